@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint proto clean
+
+demo: .venv/.installed
+	@$(BIN)/phalanx demo
+
+test: .venv/.installed-test
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: .venv/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Generated code refuses a runtime older than its generator, so the generator is kept old, and apart.
+proto: .venv-proto/.installed
+	PATH="$(CURDIR)/.venv-proto/bin:$$PATH" python -m grpc_tools.protoc -I proto \
+		--python_out=proto --grpc_python_out=proto --mypy_out=quiet:proto --mypy_grpc_out=quiet:proto \
+		proto/phalanx_proto/v1/*.proto
+
+clean:
+	rm -rf .venv .venv-proto dist
+
+.venv/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Phalanx needs Python 3.11 or later: try make PYTHON=python3.11")'
+	@echo "Installing Phalanx into .venv ..."
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/python $(INSTALL) --editable .
+	@touch $@
+
+.venv/.installed-%: .venv/.installed
+	$(BIN)/python $(INSTALL) --editable '.[$*]'
+	@touch $@
+
+.venv-proto/.installed:
+	$(PYTHON) -m venv .venv-proto
+	.venv-proto/bin/python $(INSTALL) grpcio-tools==1.71.0 mypy-protobuf==3.6.0
+	@touch $@

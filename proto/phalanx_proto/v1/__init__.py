@@ -1,0 +1,1 @@
+"""Version 1 of the API. The `.proto` files are the reference; `make proto` generates the rest."""
