@@ -1,0 +1,122 @@
+"""Between protobuf messages and the dataclasses that the rest of Phalanx works with, by field name.
+
+A dataclass may leave out fields of its message, but every field that it has must be in the message.
+
+| In the message                         | In the dataclass                             |
+| an unset optional, message or enum     | None, or the default if None is not allowed  |
+| an enum, `JOB_STATE_QUEUED`            | a StrEnum or str, "queued"                   |
+| a Timestamp                            | a datetime, or Unix time as a float          |
+| repeated, map                          | tuple, dict                                  |
+"""
+
+import dataclasses
+import types
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import cache
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+from google.protobuf.message import Message
+
+T = TypeVar("T")
+M = TypeVar("M", bound=Message)
+Convert = Callable[[Any], Any]
+
+_TIMESTAMP = "google.protobuf.Timestamp"
+
+
+def from_message(cls: type[T], message: Message) -> T:
+    value: T = _reader(cls, message.DESCRIPTOR)(message)
+    return value
+
+
+def to_message(cls: type[M], value: object) -> M:
+    return cls(**_writer(type(value), cls.DESCRIPTOR)(value))
+
+
+@cache
+def _reader(cls: Any, descriptor: Any) -> Convert:
+    plan = [
+        (field.name, field.has_presence, _read_value(hint, field))
+        for field, hint in _fields(cls, descriptor)
+    ]
+
+    def read(message: Message) -> Any:
+        return cls(
+            **{
+                name: convert(getattr(message, name))
+                for name, has_presence, convert in plan
+                if not has_presence or message.HasField(name)
+            }
+        )
+
+    return read
+
+
+def _read_value(hint: Any, field: Any) -> Convert:
+    if get_origin(hint) is dict:
+        return dict
+    if get_origin(hint) is tuple:
+        item = _read_value(get_args(hint)[0], field)
+        return lambda values: tuple(map(item, values))
+    if field.enum_type:
+        return {number: hint(word) for word, number in _enum_words(field.enum_type).items()}.get
+    if not field.message_type:
+        return _same
+    if field.message_type.full_name == _TIMESTAMP:
+        return lambda stamp: stamp.ToDatetime(UTC)
+    return _reader(hint, field.message_type)
+
+
+@cache
+def _writer(cls: Any, descriptor: Any) -> Convert:
+    plan = [(field.name, _write_value(hint, field)) for field, hint in _fields(cls, descriptor)]
+    return lambda record: {
+        name: convert(value) for name, convert in plan if (value := getattr(record, name)) is not None
+    }
+
+
+def _write_value(hint: Any, field: Any) -> Convert:
+    if get_origin(hint) is dict:
+        return _same
+    if get_origin(hint) is tuple:
+        item = _write_value(get_args(hint)[0], field)
+        return lambda values: list(map(item, values))
+    if field.enum_type:
+        return _enum_words(field.enum_type).__getitem__
+    if not field.message_type:
+        return _same
+    if field.message_type.full_name == _TIMESTAMP:
+        return _timestamp
+    return _writer(hint, field.message_type)
+
+
+def _fields(cls: Any, descriptor: Any) -> list[tuple[Any, Any]]:
+    hints = get_type_hints(cls)
+    return [
+        (descriptor.fields_by_name[field.name], _without_none(hints[field.name]))
+        for field in dataclasses.fields(cls)
+    ]
+
+
+def _without_none(hint: Any) -> Any:
+    return get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
+
+
+def _enum_words(enum: Any) -> dict[str, int]:
+    prefix = enum.values_by_number[0].name.removesuffix("UNSPECIFIED")
+    return {
+        value.name.removeprefix(prefix).lower().replace("_", "-"): value.number
+        for value in enum.values
+        if value.number
+    }
+
+
+def _timestamp(moment: float | datetime) -> dict[str, int]:
+    unix_s = moment.timestamp() if isinstance(moment, datetime) else moment
+    seconds, micros = divmod(round(unix_s * 1e6), 1_000_000)
+    return {"seconds": seconds, "nanos": micros * 1000}
+
+
+def _same(value: Any) -> Any:
+    return value

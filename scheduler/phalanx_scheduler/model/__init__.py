@@ -1,0 +1,1 @@
+"""Jobs, attempts, nodes and topology, as plain values."""

@@ -1,0 +1,109 @@
+"""What the scheduler and an agent tell each other. `agents.proto` explains each field."""
+
+from dataclasses import dataclass
+
+from phalanx_scheduler.model.attempts import Cause, Intent
+from phalanx_scheduler.model.nodes import Inventory
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class TaskId:
+    job_id: int
+    attempt: int
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    command: tuple[str, ...]
+    workdir: str
+    env: dict[str, str]
+    umask: int
+    node_rank: int
+    nodes: int
+    procs_per_node: int
+    devices: tuple[str, ...]
+    master_address: str
+    master_port: int
+    checkpoint_dir: str
+    checkpoint_dir_named: bool
+    output_dir: str
+    step_pattern: str
+    save_signal: str
+    predecessor_unconfirmed: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    id: TaskId
+    intent: Intent
+    launch: Launch | None
+    save_request: int
+    save_interval_s: float
+    kill_after_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Orders:
+    cluster_id: str
+    epoch: int
+    version: int
+    whole: bool
+    tasks: tuple[Assignment, ...]
+    dropped: tuple[TaskId, ...]
+    beat_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    step: int | None = None
+    resumed_step: int | None = None
+    saves: int = 0
+    checkpoint_step: int | None = None
+    checkpoint_age_s: float = 0.0
+    answered_request: int = 0
+    save_s: float | None = None
+    startup_s: float | None = None
+    listening: bool = False
+    finished: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class TaskResult:
+    cause: Cause | None  # None if a newer agent names a cause that this scheduler does not know.
+    detail: str = ""
+    rank: int | None = None
+    exit_code: int = 0
+    last_lines: str = ""
+    told_to_stop: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class TaskStatus:
+    id: TaskId
+    started: bool = False
+    progress: Progress = Progress()
+    result: TaskResult | None = None
+    ended: bool = False
+    result_age_s: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    version: int
+    whole: bool
+    tasks: tuple[TaskStatus, ...]
+    orders_version: int
+    beat_s: float
+    leaving: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Hello:
+    node: str
+    agent_id: str
+    boot_id: str
+    cluster_id: str
+    epoch: int
+    inventory: Inventory
+    report: Report
+    clock_s: float

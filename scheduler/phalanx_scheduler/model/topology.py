@@ -1,0 +1,27 @@
+"""Where a node sits in the scale-out network: a path of switches, in a tree of any depth."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Switch:
+    level: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.level} {self.name}"
+
+
+Path = tuple[Switch, ...]
+"""From the root down. The root itself, the whole cluster, is the empty path."""
+
+
+def common_path(paths: Iterable[Path]) -> Path:
+    """The path of the lowest switch that is above all of these."""
+    shared = []
+    for switches in zip(*set(paths), strict=False):
+        if len(set(switches)) > 1:
+            break
+        shared.append(switches[0])
+    return tuple(shared)

@@ -1,0 +1,25 @@
+"""Small helpers for the sentences that the scheduler writes to people."""
+
+import difflib
+from collections.abc import Iterable
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def gibibytes(size_bytes: int) -> str:
+    return f"{size_bytes / 2**30:.4g} GiB"
+
+
+def some_of(names: Iterable[str], most: int = 8) -> str:
+    ordered = sorted(names)
+    rest = f" and {len(ordered) - most:,} more" if len(ordered) > most else ""
+    return (", ".join(ordered[:most]) or "none") + rest
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    names = list(known)
+    close = difflib.get_close_matches(name, names[:1000], n=1)
+    hint = f"did you mean {close[0]!r}?" if close else f"it has {some_of(names)}"
+    return f"this cluster has no {kind} {name[:80]!r}; {hint}"
