@@ -172,7 +172,7 @@ def _retire(old: Path, successor: _Fence) -> None:
         for staging in stagings:
             for name in files.names_in(staging):
                 with files.unless_gone():
-                    (staging / name).rename(old / files.unique_name("trash"))
+                    (staging / name).rename(old / files.unique_name(files.TRASH))
             files.remove_if_empty(staging)
     # What cannot be deleted now stays inside the successor, and is tried again when that is retired.
     files.discard(old, through=successor.path)

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+TRASH = "trash"
+
 _NOT_EMPTY = (errno.ENOTEMPTY, errno.EEXIST)  # POSIX allows either.
 
 
@@ -48,7 +50,7 @@ def names_in(directory: Path) -> list[str]:
 def discard(path: Path, *, through: Path) -> None:
     """Make a directory vanish in one step, by moving it into `through`, and then delete what can be."""
     with unless_gone():
-        delete(path.rename(through / unique_name("trash")))
+        delete(path.rename(through / unique_name(TRASH)))
 
 
 def remove_if_empty(directory: Path) -> None:

@@ -1,0 +1,135 @@
+"""The functions that a training script calls, and the state that its process keeps between them."""
+
+import operator
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+from phalanx.job import resuming
+from phalanx.job.agreement import Agreement
+from phalanx.job.background import Background
+from phalanx.job.environment import Environment
+from phalanx.job.protocol import Reporter
+from phalanx.job.saving import Saver
+
+EVERY_STEPS_OUTSIDE_PHALANX = 1000
+
+
+def latest() -> resuming.Checkpoint | None:
+    """The newest checkpoint that passes its checksums, or None. Every rank that asks gets the same answer.
+
+    This shuts out earlier attempts first, so none of them can add a checkpoint afterwards.
+    """
+    process = _process()
+    process.background.wait()
+    process.saver.withdraw_leftovers()
+    checkpoint = resuming.latest(process.environment)
+    process.reporter.send("resumed", checkpoint.step if checkpoint else 0)
+    return checkpoint
+
+
+def report_step(step: int, *, compute_s: float | None = None) -> None:
+    """Say that a step is done. `compute_s` is this rank's own time for it, without waiting for its peers."""
+    _process().reporter.step(_checked(step, "step"), compute_s)
+
+
+def should_save(step: int, *, every_steps: int | None = None) -> bool:
+    """Whether to save now. Every rank must call this once a step, and all get the same answer.
+
+    The reason may be a request, a drain, a preemption or the passing of the advised interval. `every_steps`
+    replaces that interval. Outside Phalanx it is the only reason, and is 1000 unless given.
+    """
+    process = _process()
+    step = _checked(step, "step")
+    if every_steps is None and not process.environment.holder:
+        every_steps = EVERY_STEPS_OUTSIDE_PHALANX
+    due = every_steps is not None and step % _checked(every_steps, "every_steps", least=1) == 0 and step > 0
+    process.saver.withdraw_leftovers()
+    if not process.environment.holder:
+        return due
+    return process.agreement.poll(step, use_interval=every_steps is None) or due
+
+
+def should_stop() -> bool:
+    """Whether the last save answered a notice to stop. If so, leave the loop and exit, without `finished`."""
+    process = _process()
+    if process.stopping:
+        process.background.wait()
+    return process.stopping
+
+
+@contextmanager
+def save(step: int, *, keep: int = 3) -> Iterator[Path]:
+    """Save a checkpoint. Every rank calls this, and writes what it has, if anything, into the folder given.
+
+    No rank waits for another: the last to finish publishes the checkpoint and prunes all but the newest
+    `keep`. An exception in the body publishes nothing. An attempt that was replaced gets `FencedError`.
+    """
+    process = _process()
+    step, keep = _checked(step, "step"), _checked(keep, "keep", least=1)
+    with process.blocked_by_save(step) as request, process.saver.save(step, request, keep) as folder:
+        yield folder
+
+
+def save_in_background(step: int, write: Callable[[Path], object], *, keep: int = 3) -> None:
+    """Like `save`, but `write(folder)` runs in a thread, so it must write a snapshot and not the live state.
+
+    An earlier save is waited for first. A failure is raised by the next save or by `finished`, and otherwise
+    makes the process exit with status 1.
+    """
+    process = _process()
+    step, keep = _checked(step, "step"), _checked(keep, "keep", least=1)
+    with process.blocked_by_save(step) as request:
+
+        def write_and_commit() -> None:
+            with process.saver.save(step, request, keep) as folder:
+                write(folder)
+
+        process.background.start(write_and_commit, f"the save of step {step}")
+
+
+def finished() -> None:
+    """Say that the job's work is complete, so that it is not run again even if it had been told to stop."""
+    process = _process()
+    process.background.wait()
+    process.reporter.send("finished")
+
+
+class _Process:
+    def __init__(self, environment: Environment) -> None:
+        self.environment = environment
+        self.reporter = Reporter(environment)
+        self.agreement = Agreement(environment, self.reporter)
+        self.saver = Saver(environment, self.reporter)
+        self.background = Background()
+        self.stopping = False
+
+    @contextmanager
+    def blocked_by_save(self, step: int) -> Iterator[int]:
+        """Account for the time in which this rank does not train. Gives the request that the save answers."""
+        began_s = time.monotonic()
+        self.reporter.send("saving", step, rank=self.environment.rank)
+        try:
+            self.background.wait()
+            self.stopping = self.agreement.stop
+            yield self.agreement.request
+        finally:
+            self.agreement.restart_interval()
+            blocked_s = time.monotonic() - began_s
+            self.reporter.send("unblocked", step, blocked_s=blocked_s, rank=self.environment.rank)
+
+
+@cache
+def _process() -> _Process:
+    """Made at the first call and not at import, as a script may set `RANK` in between."""
+    return _Process(Environment.parse(os.environ))
+
+
+def _checked(number: int, name: str, *, least: int = 0) -> int:
+    number = operator.index(number)  # Accepts the integers of NumPy and PyTorch, and refuses a float.
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}.")
+    return number

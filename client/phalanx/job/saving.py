@@ -1,0 +1,140 @@
+"""Saves a checkpoint across all ranks, atomically, with no rank waiting for another.
+
+Each rank writes its folder into a draft in the staging directory, syncs it, adds a receipt with its
+checksums, and then counts the receipts. Whoever finishes last sees them all, merges them into the manifest,
+and publishes the draft with one rename. If several see them all, one rename succeeds.
+
+A draft that a crash left behind must not be completed by other processes. A new attempt has a new staging
+directory, and a draft is named after its launch, but two launches can look alike. So each process also
+withdraws its rank's leftovers at its first call. Ranks that make that call before their last collective
+ahead of a save have all done so by the time that any of them counts receipts.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from phalanx.job import files, layout, staging
+from phalanx.job.environment import Environment
+from phalanx.job.protocol import Reporter
+
+_DRAFT_PREFIX = "draft-"
+
+
+class Saver:
+    def __init__(self, environment: Environment, reporter: Reporter) -> None:
+        self._environment = environment
+        self._reporter = reporter
+        self._prefix = f"{_DRAFT_PREFIX}{environment.launch}-"
+        self._folder_name = layout.folder_name(environment.rank)
+        self._saves_by_step: Counter[int] = Counter()
+        self._withdrawn = environment.world_size == 1  # A lone rank has nobody to be mixed with.
+
+    @contextmanager
+    def save(self, step: int, request: int, keep: int) -> Iterator[Path]:
+        self.withdraw_leftovers()
+        with staging.entered(self._environment) as area:
+            draft = area / f"{self._prefix}{step}-{self._saves_by_step[step]}"
+            draft.mkdir(exist_ok=True)
+            self._withdraw(draft)
+            folder = draft / self._folder_name
+            folder.mkdir()
+            try:
+                yield folder
+                # Had the fence moved, a `makedirs` in the body could have brought the staging path back.
+                staging.check(self._environment)
+                self._add_receipt(folder, step)
+            except BaseException:
+                files.delete(folder)
+                raise
+            self._saves_by_step[step] += 1
+            if name := self._commit_if_last(draft, step):
+                self._reporter.send("saved", step, request=request, path=self._path(name))
+                self._prune(area, name, keep)
+
+    def withdraw_leftovers(self) -> None:
+        """Take back what an earlier process of this rank added to drafts. Only the first call does so."""
+        if not self._withdrawn and (area := staging.existing(self._environment)):
+            for name in files.names_in(area):
+                if name.startswith(self._prefix):
+                    self._withdraw(area / name)
+        self._withdrawn = True
+
+    def _withdraw(self, draft: Path) -> None:
+        with files.unless_gone():
+            (draft / layout.receipt_name(self._environment.rank)).unlink()
+        files.discard(draft / self._folder_name, through=draft.parent)
+
+    def _add_receipt(self, folder: Path, step: int) -> None:
+        draft = folder.parent
+        receipt = layout.Manifest(step, self._environment.world_size, list(_seal(folder, draft)))
+        _write_whole(draft, layout.receipt_name(self._environment.rank), receipt)
+
+    def _commit_if_last(self, draft: Path, step: int) -> layout.Name | None:
+        """Publish the draft if it is complete, and return its name if it was this rank that did so."""
+        directory, world_size = self._environment.directory, self._environment.world_size
+        receipts = [layout.receipt_name(rank) for rank in range(world_size)]
+        try:
+            if not set(receipts) <= set(os.listdir(draft)):
+                return None
+            blocks = [block for name in receipts for block in layout.read_manifest(draft / name).blocks]
+            _write_whole(draft, layout.MANIFEST, layout.Manifest(step, world_size, blocks))
+            files.sync_directory(draft)
+            name = layout.next_name(directory, step)
+            while not files.publish(draft, self._path(name)):
+                name = name._replace(revision=name.revision + 1)
+        except OSError:
+            if draft.name in os.listdir(draft.parent):
+                raise
+            staging.check(self._environment)
+            return None  # Another rank finished at the same moment, and was quicker.
+        files.sync_directory(directory)
+        return name
+
+    def _prune(self, area: Path, newest: layout.Name, keep: int) -> None:
+        """Counting back from the checkpoint just saved means that this one, known to be good, is kept."""
+        names = [name for name in layout.published(self._environment.directory) if name <= newest]
+        for name in names[:-keep]:
+            files.discard(self._path(name), through=area)
+        for leftover in files.names_in(area):
+            if self._is_abandoned(area / leftover):
+                files.delete(area / leftover)
+
+    def _is_abandoned(self, path: Path) -> bool:
+        if path.name.startswith(self._prefix):
+            # Faster ranks may have begun the next draft. One that this rank has been through is an older one.
+            return self._folder_name in files.names_in(path)
+        return path.name.startswith((_DRAFT_PREFIX, files.TRASH))
+
+    def _path(self, name: layout.Name) -> Path:
+        return self._environment.directory / str(name)
+
+
+def _seal(directory: Path, draft: Path) -> Iterator[layout.Block]:
+    """Sync everything under a directory, and give its checksums. Links are kept, but not followed."""
+    with os.scandir(directory) as listing:
+        entries = sorted(listing, key=lambda entry: entry.name)
+    for entry in entries:
+        path = Path(entry)
+        if entry.is_dir(follow_symlinks=False):
+            yield from _seal(path, draft)
+        elif entry.is_file(follow_symlinks=False):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+            relative, size = str(path.relative_to(draft)), path.stat().st_size
+            for offset in range(0, max(size, 1), layout.BLOCK_BYTES):
+                length = min(layout.BLOCK_BYTES, size - offset)
+                yield layout.Block(relative, size, offset, length, layout.checksum(path, offset, length))
+    files.sync_directory(directory)
+
+
+def _write_whole(draft: Path, name: str, manifest: layout.Manifest) -> None:
+    # Written beside the draft, which another rank may publish at any moment.
+    temporary = draft.parent / files.unique_name("manifest")
+    try:
+        files.write_synced(temporary, layout.encode(manifest))
+        temporary.rename(draft / name)
+    finally:
+        temporary.unlink(missing_ok=True)
