@@ -1,0 +1,151 @@
+import json
+import os
+import shutil
+import sys
+import zipfile
+from importlib.util import find_spec
+
+import pytest
+
+from phalanx.job import frameworks
+from phalanx.job.frameworks import complete_checkpoints
+from tests.job.harness import finish
+from tests.support.needs import need
+
+
+def found(directory):
+    return [
+        (str(each.path.relative_to(directory)), each.step, each.writer)
+        for each in complete_checkpoints(directory)
+    ]
+
+
+def steps(directory):
+    return [each.step for each in complete_checkpoints(directory)]
+
+
+def write(path, text="", *, at=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    if at:
+        os.utime(path, (at, at))
+
+
+def archive(path, *, at=None):
+    write(path)
+    with zipfile.ZipFile(path, "w") as file:
+        file.writestr("data.pkl", "never loaded")
+    if at:
+        os.utime(path, (at, at))
+
+
+def dcp(path):
+    write(path / "__0_0.distcp", at=100)
+    write(path / ".metadata", at=101)
+
+
+def trainer(root, step, ranks=2):
+    path = root / f"checkpoint-{step}"
+    write(path / "model.safetensors", at=100)
+    write(path / "trainer_state.json", json.dumps({"global_step": step}), at=101)
+    for rank in range(ranks):
+        archive(path / f"rng_state_{rank}.pth", at=102)
+    return path
+
+
+def test_a_missing_directory_has_no_checkpoints(tmp_path):
+    assert complete_checkpoints(tmp_path / "missing") == []
+
+
+def test_our_own_checkpoints_are_found_once_published_and_not_looked_into(job):
+    first, second = job.ranks(2)
+    first("with job.save(1) as folder: (folder / '__0_0.distcp').touch(); (folder / '.metadata').touch()")
+    assert found(job.directory) == []
+    second("save(1)")
+    assert found(job.directory) == [("step-00000001", 1, "phalanx")]
+
+
+def test_real_dcp_checkpoints_count_except_where_a_save_was_cut_short(job):
+    need(find_spec("torch"), "PyTorch is not installed")
+    script = """
+import os, torch, torch.distributed.checkpoint as dcp
+
+class Killed(dcp.FileSystemWriter):
+    def finish(self, metadata, results):
+        pass
+
+state = {"weights": torch.ones(4)}
+for step in (30, 9, 10):
+    dcp.save(state, checkpoint_id=f"checkpoints/step-{step}")
+for step in (30, 40):
+    dcp.save(state, storage_writer=Killed(f"checkpoints/step-{step}"))
+dcp.save(state, checkpoint_id="checkpoints/step-20", use_collectives=False)
+"""
+    finish(job.launch([sys.executable, "-c", script]))
+    assert (job.directory / "step-30/.metadata").exists()
+    assert found(job.directory) == [(f"step-{step}", step, "torch-dcp") for step in (9, 10, 20)]
+
+
+def test_dcp_without_collectives_needs_the_metadata_of_every_rank(tmp_path):
+    for name in ("__0_0.distcp", "__1_0.distcp", "__0.metadata"):
+        write(tmp_path / "step_5" / name)
+    assert steps(tmp_path) == []
+    write(tmp_path / "step_5/__1.metadata")
+    assert steps(tmp_path) == [5]
+
+
+@pytest.mark.parametrize(
+    "tear",
+    [
+        lambda path: (path / "trainer_state.json").unlink(),
+        lambda path: write(path / "trainer_state.json", '{"global_step": 10'),
+        lambda path: write(path / "checkpoint-is-incomplete.txt"),
+        lambda path: write(path / "model.safetensors", "being written again"),
+        lambda path: (path / "rng_state_0.pth").unlink(),
+        lambda path: (path / "rng_state_1.pth").unlink(),
+        lambda path: write(path / "rng_state_1.pth", "PK"),
+        lambda path: path.rename(path.with_name("tmp-checkpoint-1000")),
+    ],
+)
+def test_a_torn_trainer_checkpoint_is_passed_over(tmp_path, tear):
+    trainer(tmp_path, 500)
+    newest = trainer(tmp_path, 1000)
+    dcp(newest / "optimizer_0")
+    assert steps(tmp_path) == [500, 1000]
+    tear(newest)
+    assert found(tmp_path) == [("checkpoint-500", 500, "huggingface")]
+
+
+def test_an_orbax_checkpoint_needs_its_final_name_and_a_commit(tmp_path):
+    uncommitted = json.dumps({"commit_timestamp_nsecs": None})
+    write(tmp_path / "1/_CHECKPOINT_METADATA", json.dumps({"commit_timestamp_nsecs": 17}))
+    for name in ("2", "3", "4.orbax-checkpoint-tmp"):
+        write(tmp_path / name / "_CHECKPOINT_METADATA", uncommitted)
+    for name in ("2", "4.orbax-checkpoint-tmp"):
+        write(tmp_path / name / "commit_success.txt")
+    assert found(tmp_path) == [("1", 1, "orbax"), ("2", 2, "orbax")]
+
+
+def test_lightning_files_go_by_time_if_one_has_no_step_and_a_half_copied_one_is_passed_over(tmp_path):
+    folder = tmp_path / "lightning_logs/version_0/checkpoints"
+    archive(folder / "epoch=1-step=200.ckpt", at=100)
+    archive(folder / "hpc_ckpt_1.ckpt", at=200)
+    archive(folder / "epoch=2-step=300-v1.ckpt", at=300)
+    write(folder / "last.ckpt", "PK\x03\x04" + "half" * 100)
+    os.mkfifo(folder / "pipe.ckpt")
+    assert steps(tmp_path) == [200, None, 300]
+
+
+def test_the_search_is_bounded_and_keeps_the_newest(tmp_path, monkeypatch):
+    monkeypatch.setattr(frameworks, "MAX_DIRECTORIES", 4)
+    for step in range(1, 13):
+        dcp(tmp_path / f"step-{step}")
+    assert steps(tmp_path) == [10, 11, 12]
+
+
+def test_the_search_neither_goes_deep_nor_follows_links(tmp_path):
+    dcp(tmp_path / "a/b/c/d/step-1")
+    (tmp_path / "shortcut").symlink_to(tmp_path / "a/b/c")
+    assert steps(tmp_path) == []
+    shutil.move(tmp_path / "a/b/c/d/step-1", tmp_path / "a/b/c")
+    assert steps(tmp_path) == [1]
