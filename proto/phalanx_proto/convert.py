@@ -5,18 +5,19 @@ A dataclass may leave out fields of its message, but every field that it has mus
 | In the message                         | In the dataclass                             |
 | an unset optional, message or enum     | None, or the default if None is not allowed  |
 | an enum, `JOB_STATE_QUEUED`            | a StrEnum or str, "queued"                   |
-| a Timestamp                            | a datetime, or Unix time as a float          |
+| a Timestamp                            | read as a datetime, written from Unix time   |
 | repeated, map                          | tuple, dict                                  |
 """
 
 import dataclasses
 import types
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import UTC
 from functools import cache
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
 from google.protobuf.message import Message
+from google.protobuf.timestamp_pb2 import Timestamp
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
@@ -26,19 +27,29 @@ _TIMESTAMP = "google.protobuf.Timestamp"
 
 
 def from_message(cls: type[T], message: Message) -> T:
-    value: T = _reader(cls, message.DESCRIPTOR)(message)
+    value: T = _reader(cast(Any, cls), message.DESCRIPTOR)(message)
     return value
 
 
 def to_message(cls: type[M], value: object) -> M:
-    return cls(**_writer(type(value), cls.DESCRIPTOR)(value))
+    return cls(**_writer(cast(Any, type(value)), cls.DESCRIPTOR)(value))
+
+
+def enum_number(enum: Any, word: str | None) -> Any:
+    return _enum_words(enum.DESCRIPTOR)[word] if word else None
+
+
+def timestamp(unix_s: float | None) -> Timestamp | None:
+    if unix_s is None:
+        return None
+    seconds, micros = divmod(round(unix_s * 1e6), 1_000_000)
+    return Timestamp(seconds=seconds, nanos=micros * 1000)
 
 
 @cache
 def _reader(cls: Any, descriptor: Any) -> Convert:
     plan = [
-        (field.name, field.has_presence, _read_value(hint, field))
-        for field, hint in _fields(cls, descriptor)
+        (field.name, field.has_presence, _read_value(hint, field)) for field, hint in _fields(cls, descriptor)
     ]
 
     def read(message: Message) -> Any:
@@ -87,7 +98,7 @@ def _write_value(hint: Any, field: Any) -> Convert:
     if not field.message_type:
         return _same
     if field.message_type.full_name == _TIMESTAMP:
-        return _timestamp
+        return timestamp
     return _writer(hint, field.message_type)
 
 
@@ -103,6 +114,7 @@ def _without_none(hint: Any) -> Any:
     return get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
 
 
+@cache
 def _enum_words(enum: Any) -> dict[str, int]:
     prefix = enum.values_by_number[0].name.removesuffix("UNSPECIFIED")
     return {
@@ -110,12 +122,6 @@ def _enum_words(enum: Any) -> dict[str, int]:
         for value in enum.values
         if value.number
     }
-
-
-def _timestamp(moment: float | datetime) -> dict[str, int]:
-    unix_s = moment.timestamp() if isinstance(moment, datetime) else moment
-    seconds, micros = divmod(round(unix_s * 1e6), 1_000_000)
-    return {"seconds": seconds, "nanos": micros * 1000}
 
 
 def _same(value: Any) -> Any:

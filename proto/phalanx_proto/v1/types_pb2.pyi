@@ -42,11 +42,13 @@ class _CauseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     CAUSE_SUPERVISOR_LOST: _Cause.ValueType  # 6
     """The process that watched the ranks died."""
     CAUSE_FENCED: _Cause.ValueType  # 7
-    """Something else has claimed the checkpoint directory."""
+    """Another job has claimed the checkpoint directory."""
     CAUSE_CANCELLED: _Cause.ValueType  # 8
     CAUSE_TIME_LIMIT: _Cause.ValueType  # 9
     CAUSE_DRAINED: _Cause.ValueType  # 10
     """An administrator drained one of its nodes."""
+    CAUSE_INTERRUPTED: _Cause.ValueType  # 11
+    """It was stopped before it started, or by orders that a restored scheduler does not remember."""
 
 class Cause(_Cause, metaclass=_CauseEnumTypeWrapper):
     """Why an attempt, or its part on one node, ended."""
@@ -65,11 +67,13 @@ CAUSE_NODE_LOST: Cause.ValueType  # 5
 CAUSE_SUPERVISOR_LOST: Cause.ValueType  # 6
 """The process that watched the ranks died."""
 CAUSE_FENCED: Cause.ValueType  # 7
-"""Something else has claimed the checkpoint directory."""
+"""Another job has claimed the checkpoint directory."""
 CAUSE_CANCELLED: Cause.ValueType  # 8
 CAUSE_TIME_LIMIT: Cause.ValueType  # 9
 CAUSE_DRAINED: Cause.ValueType  # 10
 """An administrator drained one of its nodes."""
+CAUSE_INTERRUPTED: Cause.ValueType  # 11
+"""It was stopped before it started, or by orders that a restored scheduler does not remember."""
 global___Cause = Cause
 
 @typing.final

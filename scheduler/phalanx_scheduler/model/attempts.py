@@ -1,20 +1,9 @@
 """An attempt: one run of a job on one placement, made of a task on each node."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
-
-class Cause(StrEnum):
-    COMPLETED = "completed"
-    RANK_FAILED = "rank-failed"
-    LAUNCH_FAILED = "launch-failed"
-    LAUNCH_REFUSED = "launch-refused"
-    NODE_LOST = "node-lost"
-    SUPERVISOR_LOST = "supervisor-lost"
-    FENCED = "fenced"
-    CANCELLED = "cancelled"
-    TIME_LIMIT = "time-limit"
-    DRAINED = "drained"
+from phalanx_proto.protocol import Cause, Intent
 
 
 class Blame(StrEnum):
@@ -31,23 +20,11 @@ BLAME_FOR: dict[Cause, Blame | None] = {
     Cause.TIME_LIMIT: Blame.JOB,
     Cause.FENCED: Blame.CLUSTER,
     Cause.DRAINED: Blame.CLUSTER,
+    Cause.INTERRUPTED: Blame.CLUSTER,
     Cause.LAUNCH_REFUSED: Blame.NODE,
     Cause.NODE_LOST: Blame.NODE,
     Cause.SUPERVISOR_LOST: Blame.NODE,
 }
-
-
-class Intent(StrEnum):
-    """In order of severity."""
-
-    RUN = "run"
-    SAVE_THEN_STOP = "save-then-stop"
-    TERMINATE = "terminate"
-    KILL = "kill"
-
-    def exceeds(self, other: "Intent") -> bool:
-        order = list(Intent)
-        return order.index(self) > order.index(other)
 
 
 class TaskState(StrEnum):
@@ -69,7 +46,8 @@ class Task:
     cpus: int
     memory_bytes: int
     state: TaskState = TaskState.PENDING
-    completed: bool = False  # Its ranks all exited 0 of their own accord.
+    cause: Cause | None = None
+    saves: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +74,6 @@ class Attempt:
     ended_at: float | None = None
 
     intent: Intent = Intent.RUN
-    intent_at: float = 0.0
     kill_after_s: float = 0.0
     save_request: int = 0
     warned_of_time_limit: bool = False
@@ -114,8 +91,11 @@ class Attempt:
     detail: str = ""
     stopped_at: float | None = None  # When its useful work ended.
     first_failure: RankFailure | None = None
-    # The node that did not answer the probe after a crash. Until it is heard or given up, it has the blame.
-    awaited_node: str = ""
+    first_failure_at: float = 0.0
+    told_to_stop: bool = False  # Some rank was, before it ended.
+    culprit: str = ""  # The node that has the blame, if one has.
+    # Nodes that did not answer the probe after a crash. They have the blame unless all soon turn up.
+    awaited: list[str] = field(default_factory=list)
 
     @property
     def blame(self) -> Blame | None:

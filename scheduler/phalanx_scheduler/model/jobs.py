@@ -101,7 +101,8 @@ class Standing:
     ended_at: float | None = None
     cancel_requested: bool = False
     last_attempt: int = 0
-    attempts_made: int = 0  # Less than last_attempt once a restore has advanced the numbers.
+    attempts_made: int = 0
+    skip_attempts: int = 0  # Numbers that may have been used after the backup that was restored.
     not_before: float = 0.0  # The end of its back-off.
     run_s: float = 0.0  # Over the attempts that have ended.
     step: int | None = None
@@ -110,6 +111,8 @@ class Standing:
     save_s: float | None = None
     startup_s: float | None = None
     setbacks: dict[str, int] = field(default_factory=dict)  # Ends since the last progress, by blame.
+    keep: tuple[str, ...] = ()  # The healthy nodes of its last attempt.
+    avoid: tuple[str, ...] = ()  # The nodes that have failed it lately.
     # Tasks that were given up without being seen dead, as (node, attempt).
     unconfirmed: list[tuple[str, int]] = field(default_factory=list)
 

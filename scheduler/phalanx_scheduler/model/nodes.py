@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from phalanx_scheduler.model.topology import Path
+from phalanx_proto.protocol import Inventory
 
 
 class NodeState(StrEnum):
@@ -12,19 +12,6 @@ class NodeState(StrEnum):
     SUSPECT = "suspect"
     LOST = "lost"
     UNKNOWN = "unknown"
-
-
-@dataclass(frozen=True, slots=True)
-class Inventory:
-    path: Path
-    address: str
-    accelerator: str
-    devices: tuple[str, ...]
-    cpus: int
-    memory_bytes: int
-    simulated: bool
-    first_port: int
-    port_count: int
 
 
 @dataclass(slots=True)

@@ -1,17 +1,8 @@
 """Where a node sits in the scale-out network: a path of switches, in a tree of any depth."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
-
-@dataclass(frozen=True, slots=True, order=True)
-class Switch:
-    level: str
-    name: str
-
-    def __str__(self) -> str:
-        return f"{self.level} {self.name}"
-
+from phalanx_proto.protocol import Switch
 
 Path = tuple[Switch, ...]
 """From the root down. The root itself, the whole cluster, is the empty path."""

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from phalanx_proto.protocol import Inventory
 from phalanx_scheduler.model.jobs import Shape
-from phalanx_scheduler.model.nodes import Inventory
 from phalanx_scheduler.model.topology import Path
 
 
@@ -39,7 +39,9 @@ class Room(NamedTuple):
         total, gpus = self.total, shape.gpus_per_node
         cpus = shape.cpus_per_node or max(1, total.cpus * gpus // max(1, total.gpus))
         part, whole = (gpus, total.gpus) if gpus else (cpus, total.cpus)
-        return Resources(gpus, cpus, shape.memory_per_node_bytes or total.memory_bytes * part // max(1, whole))
+        return Resources(
+            gpus, cpus, shape.memory_per_node_bytes or total.memory_bytes * part // max(1, whole)
+        )
 
     def holds(self, shape: Shape) -> bool:
         if shape.accelerator and shape.accelerator != self.accelerator:
@@ -73,10 +75,13 @@ class Capacity:
         chain = self._chains.get(node)
         return chain[-1].nodes[node] if chain else None
 
+    def levels(self) -> set[str]:
+        return {path[-1].level for path, domain in self.domains.items() if path and domain.rooms}
+
     def chain(self, node: str) -> list[Domain]:
         return self._chains[node]
 
-    def set(self, node: str, path: Path, room: Room | None) -> bool:
+    def put(self, node: str, path: Path, room: Room | None) -> bool:
         """Give a node this room, or take it out of the tree. Says whether anything changed."""
         old = self._chains.get(node)
         if self.room(node) == room and (old is None or old[-1].path == path):
@@ -114,7 +119,11 @@ class Candidates:
     """The nodes that could each take one task of a shape, counted by switch."""
 
     def __init__(
-        self, capacity: Capacity, shape: Shape, among: Iterable[str] | None = None, without: Iterable[str] = ()
+        self,
+        capacity: Capacity,
+        shape: Shape,
+        among: Iterable[str] | None = None,
+        without: Iterable[str] = (),
     ) -> None:
         self.capacity = capacity
         self.rooms = {room for room in capacity.root.rooms if room.holds(shape)}
@@ -125,7 +134,10 @@ class Candidates:
         # Named nodes are counted one by one: as all there is, or as what to take off the tree's counts.
         named = self._without if self._among is None else self._among - self._without
         self._named = Counter(
-            id(domain) for node in named if capacity.room(node) in self.rooms for domain in capacity.chain(node)
+            id(domain)
+            for node in named
+            if capacity.room(node) in self.rooms
+            for domain in capacity.chain(node)
         )
 
     def __contains__(self, node: str) -> bool:

@@ -61,7 +61,7 @@ class _Search:
         self.capacity = capacity
         self.shape = shape
         self.candidates = Candidates(capacity, shape, without=without)
-        self.preferred = prefer and Candidates(prefer.capacity, shape, prefer.nodes, without)
+        self.preferred = Candidates(prefer.capacity, shape, prefer.nodes, without) if prefer else None
 
     def options(self) -> Iterator[_Option]:
         for domain in self._lowest(self.capacity.root, allowed=not self.shape.within):
@@ -71,7 +71,9 @@ class _Search:
                 spread=_spread(chains),
                 not_preferred=sum(not self._is_preferred(node) for node in nodes),
                 free_gpus_on_nodes=sum(c[-1].nodes[n].free.gpus for n, c in zip(nodes, chains, strict=True)),
-                free_gpus_around=tuple(above.free_gpus for above in reversed(chains[0][: len(domain.path) + 1])),
+                free_gpus_around=tuple(
+                    above.free_gpus for above in reversed(chains[0][: len(domain.path) + 1])
+                ),
                 nodes=nodes,
             )
 
@@ -94,7 +96,9 @@ class _Search:
         attached.sort(key=lambda node: (not self._is_preferred(node), domain.nodes[node], node))
         nodes = sorted(attached[:wanted])
         wanted -= len(nodes)
-        sizes = {path: size for path, child in domain.children.items() if (size := self.candidates.count(child))}
+        sizes = {
+            path: size for path, child in domain.children.items() if (size := self.candidates.count(child))
+        }
         liked = {path: self.preferred.under(path) if self.preferred else 0 for path in sizes}
         shares = {}
         while wanted:

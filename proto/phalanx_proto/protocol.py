@@ -1,15 +1,81 @@
-"""What the scheduler and an agent tell each other. `agents.proto` explains each field."""
+"""What the scheduler and an agent tell each other, as plain values. The `.proto` files explain each field.
+
+This module loads neither protobuf nor gRPC, so the pure cores and the supervisor can use it.
+"""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
-from phalanx_scheduler.model.attempts import Cause, Intent
-from phalanx_scheduler.model.nodes import Inventory
+
+class Cause(StrEnum):
+    COMPLETED = "completed"
+    RANK_FAILED = "rank-failed"
+    LAUNCH_FAILED = "launch-failed"
+    LAUNCH_REFUSED = "launch-refused"
+    NODE_LOST = "node-lost"
+    SUPERVISOR_LOST = "supervisor-lost"
+    FENCED = "fenced"
+    CANCELLED = "cancelled"
+    TIME_LIMIT = "time-limit"
+    DRAINED = "drained"
+    INTERRUPTED = "interrupted"
+
+
+class Intent(StrEnum):
+    """In order of severity."""
+
+    RUN = "run"
+    SAVE_THEN_STOP = "save-then-stop"
+    TERMINATE = "terminate"
+    KILL = "kill"
+
+    def exceeds(self, other: "Intent") -> bool:
+        order = list(Intent)
+        return order.index(self) > order.index(other)
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Switch:
+    level: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.level} {self.name}"
+
+
+@dataclass(frozen=True, slots=True)
+class Inventory:
+    path: tuple[Switch, ...]
+    address: str
+    accelerator: str
+    devices: tuple[str, ...]
+    cpus: int
+    memory_bytes: int
+    simulated: bool
+    first_port: int
+    port_count: int
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    device: str
+    utilization: float | None = None
+    memory_used_bytes: int | None = None
+    temperature_celsius: float | None = None
+    power_watts: float | None = None
 
 
 @dataclass(frozen=True, slots=True, order=True)
 class TaskId:
     job_id: int
     attempt: int
+
+    def __str__(self) -> str:
+        return f"{self.job_id}.{self.attempt}"
+
+    def log_name(self, rank: int) -> str:
+        """Of a rank's file in the job's output directory."""
+        return f"job-{self.job_id}/attempt-{self.attempt}-rank-{rank}.log"
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,202 @@
+"""The agent's one stream to the scheduler, kept up for ever, and the uploads of logs beside it."""
+
+import asyncio
+import random
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import grpc
+import structlog
+
+from phalanx_agent.node import Config, Node
+from phalanx_agent.reconciler import ForeignOrdersError, Reconciler
+from phalanx_agent.supervisor import logs, records
+from phalanx_proto.convert import from_message, to_message
+from phalanx_proto.protocol import Hello, Orders, Reading, Report, TaskId
+from phalanx_proto.transport import CHANNEL_OPTIONS, authorization
+from phalanx_proto.v1 import agents_pb2 as pb
+from phalanx_proto.v1 import agents_pb2_grpc, types_pb2
+
+BACKOFF_MIN_S, BACKOFF_MAX_S = 0.05, 1.0
+FAREWELL_S = 1.0
+LOG_POLL_S = 0.1
+LOG_CHUNK_BYTES = 256 << 10
+
+# Trying again cannot cure these. An agent that has been serving keeps trying even so, for its tasks' sake.
+_REFUSALS = {
+    grpc.StatusCode.UNAUTHENTICATED,
+    grpc.StatusCode.PERMISSION_DENIED,
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.FAILED_PRECONDITION,
+    grpc.StatusCode.ALREADY_EXISTS,
+}
+
+log = structlog.get_logger()
+
+
+class RefusedError(Exception):
+    """The scheduler will not have this agent. The message says why."""
+
+
+class Link:
+    def __init__(
+        self, config: Config, node: Node, reconciler: Reconciler, on_orders: Callable[[Orders], None]
+    ):
+        self.connected = False
+        self.connections = 0
+        self._config = config
+        self._node = node
+        self._reconciler = reconciler
+        self._on_orders = on_orders
+        self._metadata = authorization(config.token)
+        self._wake = asyncio.Event()
+        self._readings: list[Reading] | None = None
+        self._leaving = False
+
+    def wake(self) -> None:
+        """The reconciler may have news."""
+        self._wake.set()
+
+    def offer(self, readings: list[Reading]) -> None:
+        """They go with the next beat, unless newer ones come first."""
+        self._readings = readings
+
+    async def leave(self) -> None:
+        """Tell the scheduler that the coming silence is a restart."""
+        self._leaving = True
+        self.wake()
+        deadline = time.monotonic() + FAREWELL_S
+        while self.connected and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+
+    async def run(self) -> None:
+        address = self._config.scheduler
+        async with (
+            grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as control,
+            grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as bulk,
+            asyncio.TaskGroup() as uploads,
+        ):
+            backoff_s, complaint = BACKOFF_MIN_S, None
+            while not self._leaving:
+                problem = await self._attach(
+                    control, lambda request: uploads.create_task(self._upload(bulk, request))
+                )
+                if self.connected:
+                    self.connected, backoff_s, complaint = False, BACKOFF_MIN_S, None
+                if problem != complaint and not self._leaving:
+                    log.warning("disconnected", scheduler=address, error=(complaint := problem))
+                await asyncio.sleep(
+                    random.uniform(0.5, 1) * backoff_s
+                )  # So that a fleet does not move as one.
+                backoff_s = min(2 * backoff_s, BACKOFF_MAX_S)
+
+    async def _attach(self, channel: grpc.aio.Channel, upload: Callable[[pb.LogRequest], object]) -> str:
+        """One stream, from start to end. Says why it ended."""
+        call = _stub(channel).Attach(metadata=self._metadata)
+        speaking = asyncio.create_task(self._speak(call))
+        try:
+            async for message in call:
+                if not self.connected:
+                    self.connected, self.connections = True, self.connections + 1
+                    log.info("connected", scheduler=self._config.scheduler)
+                if message.HasField("orders"):
+                    self._on_orders(from_message(Orders, message.orders))
+                elif message.HasField("log_request"):
+                    upload(message.log_request)
+        except ForeignOrdersError as error:
+            return str(error)
+        except grpc.aio.AioRpcError as error:
+            if error.code() in _REFUSALS and not (self.connections or self._reconciler.observed):
+                raise RefusedError(
+                    f"the scheduler at {self._config.scheduler} said: {error.details()}"
+                ) from None
+            return str(error.details())
+        finally:
+            speaking.cancel()
+            call.cancel()
+        return "the scheduler closed the stream"
+
+    async def _speak(self, call: Any) -> None:
+        reconciler = self._reconciler
+
+        async def send(report: Report) -> None:
+            await call.write(pb.AgentMessage(report=to_message(pb.Report, report)))
+
+        try:
+            await call.write(pb.AgentMessage(hello=to_message(pb.Hello, self._hello())))
+            beat_at = time.monotonic()
+            while not self._leaving:
+                self._wake.clear()
+                now = time.monotonic()
+                if now >= beat_at + reconciler.beat_s:
+                    beat_at = now
+                    await send(reconciler.beat(now))
+                    await self._send_readings(call)
+                elif news := reconciler.news(now):
+                    await send(news)
+                else:
+                    alarm = asyncio.get_running_loop().call_later(
+                        beat_at + reconciler.beat_s - now, self.wake
+                    )
+                    await self._wake.wait()
+                    alarm.cancel()
+            await send(reconciler.beat(time.monotonic(), leaving=True))
+            await call.done_writing()
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            pass  # The reader sees the same failure, with its reason.
+
+    async def _send_readings(self, call: Any) -> None:
+        if self._readings is not None:
+            readings, self._readings = [to_message(types_pb2.Reading, each) for each in self._readings], None
+            await call.write(pb.AgentMessage(telemetry=pb.Telemetry(readings=readings)))
+
+    def _hello(self) -> Hello:
+        node, allegiance = self._node, self._reconciler.allegiance
+        return Hello(
+            node=node.name,
+            agent_id=node.identity.agent_id,
+            boot_id=node.boot_id,
+            cluster_id=allegiance.cluster_id,
+            epoch=allegiance.epoch,
+            inventory=node.inventory,
+            report=self._reconciler.connect(time.monotonic()),
+            clock_s=time.time(),
+        )
+
+    async def _upload(self, channel: grpc.aio.Channel, request: pb.LogRequest) -> None:
+        call = _stub(channel).UploadLogs(metadata=self._metadata, wait_for_ready=True)
+        try:
+            async for message in self._log_messages(request, call.done):
+                await call.write(message)
+            await call.done_writing()
+            await call
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError, OSError):
+            call.cancel()  # The reader has gone, or the scheduler will ask again.
+
+    async def _log_messages(
+        self, request: pb.LogRequest, unwanted: Callable[[], bool]
+    ) -> AsyncIterator[pb.UploadLogsRequest]:
+        task_id, offsets = from_message(TaskId, request.task), dict(request.offsets)
+        directory = self._node.task_dir(task_id)
+        yield pb.UploadLogsRequest(request_id=request.request_id)
+        while not unwanted():
+            task = self._reconciler.observed.get(task_id)
+            if task is None and not directory.exists():
+                yield pb.UploadLogsRequest(
+                    missing=f"{self._node.name} has no logs of that attempt, or no longer"
+                )
+                return
+            may_grow = request.follow and task is not None and not task.status.ended
+            pieces = await asyncio.to_thread(logs.read, directory / records.LOGS, offsets, LOG_CHUNK_BYTES)
+            for rank, offset, data in pieces:
+                yield pb.UploadLogsRequest(chunk=types_pb2.LogChunk(rank=rank, offset=offset, data=data))
+            if not (pieces or may_grow):
+                yield pb.UploadLogsRequest(complete=True)
+                return
+            if not pieces:
+                await asyncio.sleep(LOG_POLL_S)
+
+
+def _stub(channel: grpc.aio.Channel) -> Any:
+    return agents_pb2_grpc.AgentsStub(channel)

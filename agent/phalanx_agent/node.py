@@ -1,0 +1,111 @@
+"""This node: its name, its devices, and what the agent keeps in its state directory."""
+
+import contextlib
+import fcntl
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from phalanx_agent.reconciler import Allegiance
+from phalanx_agent.settings import Settings
+from phalanx_agent.supervisor import cgroups, records
+from phalanx_agent.tasks import ports
+from phalanx_agent.telemetry.source import Source
+from phalanx_proto.protocol import Inventory, Switch, TaskId
+
+FORMAT = 1
+IDENTITY = "agent.json"
+SIMULATED_BOOT = "simulated-boot"  # A testbed changes this file to pose as a reboot.
+
+
+class StateError(Exception):
+    """The state directory cannot be used. The message names it and the remedy."""
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    name: str
+    scheduler: str
+    token: str
+    address: str
+    path: tuple[Switch, ...]
+    directory: Path
+    settings: Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    agent_id: str
+    first_port: int = 0
+    allegiance: Allegiance = field(default_factory=Allegiance)
+    format: int = FORMAT
+
+
+class Node:
+    def __init__(self, config: Config, devices: Source, identity: Identity) -> None:
+        self.name = config.name
+        self.settings = config.settings
+        self.devices = devices
+        self.identity = identity
+        self.tasks_dir = config.directory / "tasks"
+        self.boot_id = _boot_id(config.directory)
+        self.inventory = Inventory(
+            path=config.path,
+            address=config.address,
+            accelerator=devices.accelerator,
+            devices=devices.ids,
+            cpus=devices.cpus,
+            memory_bytes=devices.memory_bytes,
+            simulated=devices.simulated,
+            first_port=identity.first_port,
+            port_count=ports.BLOCK,
+        )
+        self._directory = config.directory
+        self._cgroup = cgroups.own_directory() if config.settings.cgroups else None
+
+    def task_dir(self, task_id: TaskId) -> Path:
+        return self.tasks_dir / str(task_id)
+
+    def task_cgroup(self, task_id: TaskId) -> str:
+        return str(self._cgroup / f"phalanx-{self.identity.agent_id}-{task_id}") if self._cgroup else ""
+
+    def remember(self, allegiance: Allegiance) -> None:
+        self.identity = replace(self.identity, allegiance=allegiance)
+        records.write(self._directory / IDENTITY, self.identity, sync=True)
+
+
+@contextlib.contextmanager
+def open_node(config: Config, devices: Source) -> Iterator[Node]:
+    directory = config.directory
+    with contextlib.ExitStack() as held:
+        try:
+            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            fcntl.flock(held.enter_context((directory / "lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            identity = _read_identity(directory / IDENTITY)
+            first_port, lease = ports.lease(identity.first_port)
+            held.enter_context(lease)
+            node = Node(config, devices, replace(identity, first_port=first_port))
+            node.tasks_dir.mkdir(exist_ok=True)
+            node.remember(identity.allegiance)
+        except BlockingIOError:
+            raise StateError(f"an agent is already using {directory}; stop it, or choose another") from None
+        except OSError as error:
+            raise StateError(f"cannot start in {directory}: {error.strerror}; check --state-dir") from error
+        yield node
+
+
+def _read_identity(path: Path) -> Identity:
+    if not path.exists():
+        return Identity(agent_id=secrets.token_hex(6))
+    identity = records.read(path, Identity)
+    if identity is None:
+        raise StateError(f"{path} is damaged; delete it, and the node will join as new and restart its jobs")
+    if identity.format > FORMAT:
+        raise StateError(f"{path} has format {identity.format}, and this Phalanx reads {FORMAT}; upgrade it")
+    return identity
+
+
+def _boot_id(directory: Path) -> str:
+    paths = (Path("/proc/sys/kernel/random/boot_id"), directory / SIMULATED_BOOT)
+    return "".join(path.read_text().strip() for path in paths if path.exists())

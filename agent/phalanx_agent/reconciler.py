@@ -1,0 +1,163 @@
+"""The agent's decisions, as a pure state machine: compare the tasks that should run with those that do.
+
+Orders and task statuses go in; effects and reports come out. A task that has ended is reported until the
+scheduler drops it, which it does only once the result is on its disk. So nothing is lost with a message,
+a stream or either daemon.
+"""
+
+from dataclasses import dataclass, replace
+
+from phalanx_proto.protocol import Assignment, Intent, Orders, Report, TaskId, TaskStatus
+
+
+class ForeignOrdersError(Exception):
+    """The orders are from another cluster, or from a scheduler that has been superseded."""
+
+
+@dataclass(frozen=True, slots=True)
+class Allegiance:
+    """Whose orders the agent takes. As an effect: store this before carrying out the rest."""
+
+    cluster_id: str = ""
+    epoch: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    """Start the task, unless it has run here before or has no launch. Either way, a status must follow."""
+
+    assignment: Assignment
+
+
+@dataclass(frozen=True, slots=True)
+class Instruct:
+    assignment: Assignment
+
+
+@dataclass(frozen=True, slots=True)
+class Forget:
+    task_id: TaskId
+
+
+Effect = Allegiance | Start | Instruct | Forget
+
+
+@dataclass(slots=True)
+class Observed:
+    status: TaskStatus
+    at: float  # The status's ages are as of this moment.
+    devices: tuple[str, ...]
+    instructed: Assignment | None = None
+
+
+class Reconciler:
+    def __init__(self, allegiance: Allegiance, adopted: list[Observed]) -> None:
+        self.allegiance = allegiance
+        self.observed = {task.status.id: task for task in adopted}
+        self.beat_s = 1.0
+        self._desired: dict[TaskId, Assignment] | None = None  # Until the first orders, all is left alone.
+        self._orders_version = 0
+        self._report_version = 0
+        self._news: set[TaskId] = set()
+        self._owes_answer = False
+
+    def connect(self, now: float) -> Report:
+        """Begin a new stream, and give the report for its Hello."""
+        self._orders_version = self._report_version = 0
+        return self.beat(now)
+
+    def on_orders(self, orders: Orders, now: float) -> list[Effect]:
+        allegiance = Allegiance(orders.cluster_id, orders.epoch)
+        if self.allegiance.cluster_id not in ("", orders.cluster_id) or orders.epoch < self.allegiance.epoch:
+            raise ForeignOrdersError(f"refused orders from {allegiance}, having served {self.allegiance}")
+        if orders.version <= self._orders_version:
+            return []
+        if orders.whole:
+            self._desired = {}
+        elif self._desired is None or not self._orders_version or orders.version != self._orders_version + 1:
+            return []  # One went missing. Our beats will show that, and bring a whole set.
+        self._orders_version, self.beat_s = orders.version, orders.beat_s
+        self._desired.update((assignment.id, assignment) for assignment in orders.tasks)
+        for task_id in orders.dropped:
+            self._desired.pop(task_id, None)
+        # An order to kill is also a probe, and tasks can take a while to die.
+        self._owes_answer |= any(assignment.intent is Intent.KILL for assignment in orders.tasks)
+
+        effects: list[Effect] = [allegiance] if allegiance != self.allegiance else []
+        self.allegiance = allegiance
+        return effects + self._reconcile(now)
+
+    def on_status(self, status: TaskStatus, at: float) -> list[Effect]:
+        task = self.observed.get(status.id)
+        if task is None:
+            return []
+        if _milestones(status) != _milestones(task.status):
+            self._news.add(status.id)
+        task.status, task.at = status, at
+        return self._reconcile(at) if status.ended else []
+
+    def beat(self, now: float, *, leaving: bool = False) -> Report:
+        return self._report(sorted(self.observed), now, whole=True, leaving=leaving)
+
+    def news(self, now: float) -> Report | None:
+        """What should not wait for the next beat."""
+        if self._news - self.observed.keys():  # Only a whole report can say that a task is no more.
+            return self.beat(now)
+        return self._report(sorted(self._news), now, whole=False) if self._news or self._owes_answer else None
+
+    def _reconcile(self, now: float) -> list[Effect]:
+        if self._desired is None:
+            return []
+        effects: list[Effect] = []
+        for task_id, task in sorted(self.observed.items()):
+            wanted = self._desired.get(task_id)
+            if not task.status.ended:
+                instruction = replace(wanted, launch=None) if wanted else _kill(task_id)
+                if instruction != task.instructed:
+                    task.instructed = instruction
+                    effects.append(Instruct(instruction))
+            elif not wanted:
+                del self.observed[task_id]
+                effects.append(Forget(task_id))
+
+        busy = {device for task in self.observed.values() if not task.status.ended for device in task.devices}
+        for task_id in sorted(self._desired.keys() - self.observed.keys()):
+            assignment = self._desired[task_id]
+            launch = assignment.launch if assignment.intent is Intent.RUN else None
+            devices = launch.devices if launch else ()
+            if busy.isdisjoint(devices):  # Otherwise their last owner is still dying.
+                busy.update(devices)
+                self.observed[task_id] = Observed(
+                    TaskStatus(task_id), now, devices, replace(assignment, launch=None)
+                )
+                effects.append(Start(replace(assignment, launch=launch)))
+        return effects
+
+    def _report(self, task_ids: list[TaskId], now: float, *, whole: bool, leaving: bool = False) -> Report:
+        self._report_version += 1
+        self._news.clear()
+        self._owes_answer = False
+        tasks = tuple(_aged(self.observed[task_id], now) for task_id in task_ids)
+        return Report(self._report_version, whole, tasks, self._orders_version, self.beat_s, leaving)
+
+
+def _kill(task_id: TaskId) -> Assignment:
+    return Assignment(task_id, Intent.KILL, launch=None, save_request=0, save_interval_s=0, kill_after_s=0)
+
+
+def _milestones(status: TaskStatus) -> tuple[object, ...]:
+    progress = status.progress
+    return (
+        status.started,
+        status.result,
+        status.ended,
+        progress.saves,
+        progress.listening,
+        progress.resumed_step,
+    )
+
+
+def _aged(task: Observed, now: float) -> TaskStatus:
+    status, since_s = task.status, max(0.0, now - task.at)
+    progress = replace(status.progress, checkpoint_age_s=status.progress.checkpoint_age_s + since_s)
+    return replace(status, progress=progress, result_age_s=status.result_age_s + since_s)

@@ -1,0 +1,58 @@
+"""The variables that a rank gets: the submitter's, torchrun's and Phalanx's own."""
+
+import os
+from pathlib import Path
+
+from phalanx_agent.supervisor import records
+from phalanx_proto.protocol import Launch
+
+_FROM_THE_AGENT = ("PATH", "HOME", "USER", "LOGNAME", "LANG")  # For a job that brings none of its own.
+
+
+def for_rank(
+    task: records.Task, launch: Launch, directory: Path, local_rank: int, resume_from: str
+) -> dict[str, str]:
+    task_id, procs = task.assignment.id, launch.procs_per_node
+    rank, world_size = launch.node_rank * procs + local_rank, launch.nodes * procs
+    defaults: dict[str, object] = {
+        **{name: os.environ[name] for name in _FROM_THE_AGENT if name in os.environ},
+        "PYTHONUNBUFFERED": 1,  # Or a crash would take the last lines with it.
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
+        **({"OMP_NUM_THREADS": 1} if procs > 1 else {}),
+        "PET_NPROC_PER_NODE": len(launch.devices) or 1,
+    }
+    ours: dict[str, object] = {
+        **task.device_env,
+        "PWD": launch.workdir,
+        "RANK": rank,
+        "WORLD_SIZE": world_size,
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": procs,
+        "GROUP_RANK": launch.node_rank,
+        "NODE_RANK": launch.node_rank,
+        "GROUP_WORLD_SIZE": launch.nodes,
+        "ROLE_NAME": "default",
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": world_size,
+        "MASTER_ADDR": launch.master_address,
+        "MASTER_PORT": launch.master_port,
+        "TORCHELASTIC_RUN_ID": task_id.job_id,
+        "TORCHELASTIC_RESTART_COUNT": task_id.attempt - 1,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "PET_NNODES": launch.nodes,
+        "PET_NODE_RANK": launch.node_rank,
+        "PET_MASTER_ADDR": launch.master_address,
+        "PET_MASTER_PORT": launch.master_port,
+        "PHALANX_CLUSTER_ID": task.cluster_id,
+        "PHALANX_JOB_ID": task_id.job_id,
+        "PHALANX_ATTEMPT": task_id.attempt,
+        "PHALANX_NODE": task.node,
+        "PHALANX_CHECKPOINT_DIR": launch.checkpoint_dir,
+        "PHALANX_SAVE_PORT": launch.master_port + 1,
+        "PHALANX_REPORTS": directory / records.REPORTS,
+        "PHALANX_NOTICES": directory / records.NOTICES,
+        **({"PHALANX_RESUME_FROM": resume_from} if resume_from else {}),
+    }
+    env = {name: str(value) for name, value in (defaults | launch.env | ours).items()}
+    env.pop("PHALANX_TOKEN", None)
+    return env

@@ -1,0 +1,76 @@
+"""A rank's output on disk, rotated. Each segment is named for the offset of its first byte.
+
+So an offset means the same for as long as the task is kept, and a reader can carry on from one.
+"""
+
+import contextlib
+import os
+from pathlib import Path
+
+SEGMENTS = 4
+TAIL_BYTES = 4096
+
+
+class Log:
+    def __init__(self, directory: Path, rank: int, limit_bytes: int) -> None:
+        self.tail = b""
+        self._directory = directory
+        self._rank = rank
+        self._segment_bytes = max(1, limit_bytes // SEGMENTS)
+        self._starts: list[int] = []
+        self._offset = 0
+        self._file: int | None = None
+
+    def write(self, data: bytes) -> None:
+        self.tail = (self.tail + data)[-TAIL_BYTES:]
+        try:
+            if self._file is None or self._offset - self._starts[-1] >= self._segment_bytes:
+                self._rotate()
+            if self._file is None or os.write(self._file, data) < len(data):
+                self._close()
+        except OSError:  # A full disk costs the output, not the job. The next segment shows the gap.
+            self._close()
+        self._offset += len(data)
+
+    def last_lines(self) -> str:
+        whole_lines = self.tail.partition(b"\n")[2] if self._offset > TAIL_BYTES else b""
+        return (whole_lines or self.tail).decode(errors="replace")
+
+    def _rotate(self) -> None:
+        self._close()
+        if len(self._starts) >= SEGMENTS:
+            _segment(self._directory, self._rank, self._starts.pop(0)).unlink(missing_ok=True)
+        path = _segment(self._directory, self._rank, self._offset)
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._starts.append(self._offset)
+
+    def _close(self) -> None:
+        if self._file is not None:
+            os.close(self._file)
+            self._file = None
+
+
+def read(directory: Path, offsets: dict[int, int], most_bytes: int) -> list[tuple[int, int, bytes]]:
+    """The next piece of each rank that has one, as (rank, offset, data). Advances `offsets`."""
+    starts: dict[int, list[int]] = {}
+    with contextlib.suppress(FileNotFoundError):
+        for name in os.listdir(directory):
+            _, rank_text, start_text = name.removesuffix(".log").split("-")
+            starts.setdefault(int(rank_text), []).append(int(start_text))
+    pieces = []
+    for rank in sorted(offsets.keys() & starts.keys()):
+        for start in sorted(starts[rank]):
+            offset = max(offsets[rank], start)
+            with (
+                contextlib.suppress(FileNotFoundError),
+                _segment(directory, rank, start).open("rb", 0) as file,
+            ):
+                if data := os.pread(file.fileno(), most_bytes, offset - start):
+                    pieces.append((rank, offset, data))
+                    offsets[rank] = offset + len(data)
+                    break
+    return pieces
+
+
+def _segment(directory: Path, rank: int, start: int) -> Path:
+    return directory / f"rank-{rank}-{start}.log"

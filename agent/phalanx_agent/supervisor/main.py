@@ -1,0 +1,367 @@
+"""One task, from its ranks' start until the last process of their tree is gone.
+
+    preparing   the steward claims the fence
+    running     output goes to the logs, reports to the tracker, and instructions to the job
+    dying       the result is known; whatever is left of the tree is killed
+    ended       the steward has made its last round, and the status is on disk
+
+It is one loop that never blocks, with or without an agent to talk to.
+"""
+
+import contextlib
+import math
+import os
+import selectors
+import signal
+import socket
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from phalanx_agent.supervisor import cgroups, environment, processes, ranks, records, steward
+from phalanx_agent.supervisor.logs import Log
+from phalanx_agent.supervisor.progress import StepPattern, Tracker
+from phalanx_agent.supervisor.ranks import Rank
+from phalanx_proto.protocol import Assignment, Cause, Intent, TaskResult, TaskStatus
+
+READ_BYTES = 1 << 16
+STEPS_EVERY_S = 0.2
+DYING_POLL_S = 0.02
+STEWARD_WAIT_S = 3.0
+
+_decode_assignment = msgspec.json.Decoder(Assignment).decode
+_decode_steward = msgspec.json.Decoder(steward.Message).decode
+
+
+def supervise(directory: Path, listener: int) -> None:
+    os.setsid()
+    processes.become_subreaper()
+    if task := records.read(directory / records.TASK, records.Task):
+        Supervisor(directory, task, socket.socket(fileno=listener)).run()
+
+
+class Supervisor:
+    def __init__(self, directory: Path, task: records.Task, listener: socket.socket) -> None:
+        assert task.assignment.launch is not None
+        self._directory, self._task, self._launch = directory, task, task.assignment.launch
+        self._assignment = task.assignment
+        self._selector = selectors.PollSelector()
+        self._listener = listener
+        self._agent: socket.socket | None = None
+        self._tracker = Tracker(time.monotonic(), listening=bool(self._launch.save_signal))
+        self._ranks: list[Rank] = []
+        self._patterns: dict[int, StepPattern] = {}
+        self._steward_pid: int | None = None
+        self._steward, self._steward_end = socket.socketpair()
+
+        self._result: TaskResult | None = None
+        self._result_at = 0.0
+        self._ended = False
+        self._kill_at = math.inf
+        self._terminating: list[int] = []  # Those that got SIGTERM ahead of the rest.
+        self._publish_at = math.inf
+        self._worth_storing = False
+
+    def run(self) -> None:
+        self._open()
+        while self._result is None or self._tree():
+            self._turn()
+        self._close()
+
+    def _open(self) -> None:
+        self._store()  # First of all: an agent takes a task with no status for one that never began.
+        self._write_notices()
+        (self._directory / records.LOGS).mkdir(exist_ok=True)
+        os.mkfifo(self._directory / records.REPORTS, 0o600)
+        # Open for writing too, or it would read as ended whenever no rank had it open.
+        self._reports = os.open(self._directory / records.REPORTS, os.O_RDWR | os.O_NONBLOCK)
+        self._on(self._reports, self._read_reports)
+        self._on(self._listener.fileno(), self._accept)
+
+        woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._on(woken, partial(os.read, woken, READ_BYTES))
+
+        end = self._steward_end.detach()
+        self._steward_pid = processes.fork(
+            steward.serve, self._task, self._launch, self._directory, os.getpid(), end, keep=[end]
+        )
+        os.close(end)
+        self._on(self._steward.fileno(), partial(self._hear_steward, records.Lines(READ_BYTES)))
+
+    def _turn(self, wait_s: float = 60.0) -> None:
+        if self._result or self._terminating:
+            wait_s = min(wait_s, DYING_POLL_S)
+        now = time.monotonic()
+        for key, _ in self._selector.select(min(wait_s, self._kill_at - now, self._publish_at - now)):
+            if self._selector.get_map().get(key.fd) is key:  # An earlier handler may have closed it.
+                key.data()
+        self._reap()
+        now = time.monotonic()
+        if self._result or now >= self._kill_at:
+            self._kill_at = math.inf
+            if tree := self._tree():
+                cgroups.kill(self._task.cgroup)
+                processes.send(processes.with_descendants(tree), signal.SIGKILL)
+        elif self._terminating and not any(map(processes.is_alive, self._terminating)):
+            self._terminating = []
+            processes.send(processes.with_descendants(self._tree()), signal.SIGTERM)
+        if now >= self._publish_at:
+            self._publish()
+
+    def _close(self) -> None:
+        for rank in self._ranks:
+            self._drain(rank)
+        self._read_reports()
+        with contextlib.suppress(OSError):
+            self._steward.shutdown(socket.SHUT_WR)
+        deadline = time.monotonic() + (STEWARD_WAIT_S if self._ranks else 0)
+        while self._steward_pid and self._is_open(self._steward.fileno()) and time.monotonic() < deadline:
+            self._turn()
+        cgroups.remove(self._task.cgroup)
+        self._ended = self._worth_storing = True
+        self._publish()
+        self._store(sync=True)
+
+    # The ranks.
+
+    def _start_ranks(self, resume_from: str) -> None:
+        task, launch = self._task, self._launch
+        for local_rank in range(launch.procs_per_node):
+            number = launch.node_rank * launch.procs_per_node + local_rank
+            env = environment.for_rank(task, launch, self._directory, local_rank, resume_from)
+            try:
+                rank = ranks.spawn(
+                    number,
+                    Log(self._directory / records.LOGS, number, task.log_bytes),
+                    launch,
+                    env,
+                    task.cgroup,
+                )
+            except OSError as error:
+                self._conclude(
+                    Cause.LAUNCH_REFUSED, f"{task.node} could not start a process: {error.strerror}"
+                )
+                return
+            self._ranks.append(rank)
+            self._on(rank.launch, partial(self._read_launch, rank))
+            self._on(rank.output, partial(self._read_output, rank))
+            if launch.step_pattern:
+                self._patterns[number] = StepPattern(launch.step_pattern)
+
+    def _read_launch(self, rank: Rank) -> None:
+        rank.launch_error = os.read(rank.launch, READ_BYTES).decode(errors="replace")
+        rank.launched = not rank.launch_error
+        self._off(rank.launch)
+        if self._started:
+            self._changed()
+
+    @property
+    def _started(self) -> bool:
+        return sum(rank.launched for rank in self._ranks) == self._launch.procs_per_node
+
+    def _read_output(self, rank: Rank) -> bool:
+        try:
+            data = os.read(rank.output, READ_BYTES)
+        except BlockingIOError:
+            return False
+        if not data:
+            self._off(rank.output)
+            return False
+        rank.log.write(data)
+        try:
+            if (pattern := self._patterns.get(rank.number)) and (step := pattern.last_step(data)) is not None:
+                self._tracker.stepped(step, time.monotonic())
+                self._changed(urgent=False)
+        except TimeoutError:
+            self._patterns.clear()
+            self._remark("--step-pattern takes too long on this output, and is ignored from here on")
+        return True
+
+    def _drain(self, rank: Rank) -> None:
+        if self._is_open(rank.launch):
+            self._read_launch(rank)
+        for _ in range(32):  # More than a pipe holds. A child that it left behind could write for ever.
+            if not (self._is_open(rank.output) and self._read_output(rank)):
+                return
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = child
+                if pid == self._steward_pid:
+                    self._steward_pid = None
+                    self._conclude(
+                        Cause.SUPERVISOR_LOST, f"the keeper of its fence on {self._task.node} died"
+                    )
+                for rank in self._ranks:
+                    if rank.pid == pid and rank.exit_code is None:
+                        self._rank_ended(rank, os.waitstatus_to_exitcode(status))
+
+    def _rank_ended(self, rank: Rank, status: int) -> None:
+        rank.exit_code = status if status >= 0 else 128 - status
+        self._drain(rank)
+        self._read_reports()
+        if rank.launch_error:
+            self._conclude(Cause.LAUNCH_FAILED, rank.launch_error, rank)
+        elif all(each.exit_code is not None for each in self._ranks) or (status and not self._in_grace):
+            failed = rank if status else next((each for each in self._ranks if each.exit_code), None)
+            if failed:
+                self._conclude(
+                    Cause.RANK_FAILED,
+                    f"rank {failed.number} on {self._task.node} {_how(status or failed.exit_code or 0)}",
+                    failed,
+                )
+            else:
+                self._conclude(Cause.COMPLETED)
+
+    @property
+    def _in_grace(self) -> bool:
+        """After SIGTERM one rank may die at once while another is still saving."""
+        return self._assignment.intent is Intent.TERMINATE
+
+    def _conclude(self, cause: Cause, detail: str = "", rank: Rank | None = None) -> None:
+        if self._result is None:
+            told = self._assignment.intent is not Intent.RUN
+            self._result = TaskResult(cause, detail, told_to_stop=told)
+            if rank:
+                self._result = TaskResult(
+                    cause, detail, rank.number, rank.exit_code or 0, rank.log.last_lines(), told
+                )
+            self._result_at = time.monotonic()
+            if cause is not Cause.COMPLETED:  # A failure cannot wait for a tree that is slow to die.
+                self._changed()
+
+    def _tree(self) -> list[int]:
+        """The roots of it: ranks, and whatever they have orphaned."""
+        return [pid for pid in processes.children(os.getpid()) if pid != self._steward_pid]
+
+    # The job and the steward.
+
+    def _read_reports(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._changed(
+                urgent=self._tracker.read_reports(os.read(self._reports, READ_BYTES), time.monotonic())
+            )
+
+    def _write_notices(self) -> None:
+        assignment = self._assignment
+        self._tracker.save_request = assignment.save_request
+        stop = int(assignment.intent is not Intent.RUN)
+        text = f"save {assignment.save_request}\nstop {stop}\ninterval_s {assignment.save_interval_s:.3f}\n"
+        with contextlib.suppress(OSError):  # The disk is full.
+            records.replace_file(self._directory / records.NOTICES, text.encode())
+
+    def _hear_steward(self, lines: records.Lines) -> None:
+        if not (data := self._steward.recv(READ_BYTES)):
+            self._selector.unregister(self._steward.fileno())
+        for line in lines.feed(data):
+            match _decode_steward(line):
+                case steward.Ready(resume_from) if self._result is None:
+                    self._start_ranks(resume_from)
+                case steward.Saved(step):
+                    self._tracker.saved(step, time.monotonic())
+                    self._changed()
+                case steward.Notice(text):
+                    self._remark(text)
+                case steward.Stop(cause, detail):
+                    self._conclude(cause, detail)
+
+    def _remark(self, text: str) -> None:
+        for rank in self._ranks[:1]:
+            rank.log.write(f"phalanx: {text}\n".encode(errors="replace"))
+
+    # The agent.
+
+    def _accept(self) -> None:
+        self._hang_up()
+        self._agent = self._listener.accept()[0]
+        self._agent.setblocking(False)
+        self._on(self._agent.fileno(), partial(self._hear_agent, self._agent, records.Lines(READ_BYTES)))
+        self._publish()
+
+    def _hang_up(self) -> None:
+        if self._agent:
+            self._selector.unregister(self._agent.fileno())
+            self._agent.close()
+            self._agent = None
+
+    def _hear_agent(self, agent: socket.socket, lines: records.Lines) -> None:
+        data = b""
+        with contextlib.suppress(OSError):
+            data = agent.recv(READ_BYTES)
+        if not data:
+            self._hang_up()
+        for line in lines.feed(data):
+            self._obey(_decode_assignment(line))
+
+    def _obey(self, assignment: Assignment) -> None:
+        self._reap()  # A rank that has already ended did so of its own accord.
+        before = self._assignment
+        if before.intent.exceeds(assignment.intent):
+            return
+        self._assignment = assignment
+        self._write_notices()
+        if assignment.save_request > before.save_request and self._launch.save_signal:
+            number = signal.Signals[f"SIG{self._launch.save_signal}"]
+            if targets := processes.handlers(self._tree(), number):
+                processes.send(targets, number)
+            else:
+                self._remark(f"asked to save, but no process of the job handles {number.name}")
+        if assignment.intent is before.intent:
+            return
+        if assignment.intent is Intent.KILL or not self._ranks:
+            self._conclude(Cause.INTERRUPTED)
+        elif assignment.intent is Intent.TERMINATE:
+            # The trainer first, so that its data loaders and its `tee` are there while it saves.
+            self._terminating = processes.handlers(self._tree(), signal.SIGTERM)
+            processes.send(self._terminating or processes.with_descendants(self._tree()), signal.SIGTERM)
+            self._kill_at = time.monotonic() + assignment.kill_after_s
+
+    def _changed(self, *, urgent: bool = True) -> None:
+        self._worth_storing |= urgent
+        self._publish_at = min(self._publish_at, time.monotonic() + (0 if urgent else STEPS_EVERY_S))
+
+    def _publish(self) -> None:
+        if self._worth_storing:
+            self._store()
+        self._publish_at, self._worth_storing = math.inf, False
+        if self._agent:
+            try:
+                self._agent.sendall(records.line(self._status()))
+            except OSError:  # It has gone, or stopped reading. It will connect again.
+                self._hang_up()
+
+    def _store(self, *, sync: bool = False) -> None:
+        with contextlib.suppress(OSError):  # The disk is full. The agent still hears.
+            records.write(self._directory / records.STATUS, self._status(), sync=sync)
+
+    def _status(self) -> records.Status:
+        now = time.monotonic()
+        age_s = now - self._result_at if self._result else 0.0
+        progress = self._tracker.progress(now)
+        return records.Status(
+            TaskStatus(self._assignment.id, self._started, progress, self._result, self._ended, age_s), now
+        )
+
+    def _on(self, descriptor: int, handler: Callable[[], object]) -> None:
+        self._selector.register(descriptor, selectors.EVENT_READ, handler)
+
+    def _off(self, descriptor: int) -> None:
+        """It stays open, so that its number is never reused while a Rank still names it."""
+        self._selector.unregister(descriptor)
+
+    def _is_open(self, descriptor: int) -> bool:
+        return descriptor in self._selector.get_map()
+
+
+def _how(status: int) -> str:
+    if status > 0:
+        return f"exited with status {status}"
+    with contextlib.suppress(ValueError):
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"was killed by signal {-status}"

@@ -1,0 +1,115 @@
+"""Owning a process tree: finding every member, signalling the right ones, and killing them all.
+
+A process group is not enough, because data loaders and daemons leave it. The supervisor is a subreaper, so
+that whatever loses its parent becomes its child; and where a cgroup can be made the ranks are in one,
+which holds the tree together even if the supervisor dies.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import traceback
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "ash", "fish"}
+_LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed"}
+_KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+_prctl = ctypes.CDLL(None, use_errno=True).prctl
+
+
+def fork(work: Callable[..., None], *arguments: Any, keep: Iterable[int]) -> int:
+    """Run `work` in a child that has no descriptors but the standard three and `keep`, and never returns."""
+    if pid := os.fork():
+        return pid
+    status = 1
+    try:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        low = 3
+        for descriptor in [*sorted(keep), 2**31 - 1]:
+            os.closerange(low, descriptor)
+            low = descriptor + 1
+        work(*arguments)
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+def become_subreaper() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
+
+
+def die_with(parent: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def children(pid: int) -> list[int]:
+    with contextlib.suppress(OSError, psutil.Error):
+        if not _KERNEL_LISTS_CHILDREN:
+            return [child.pid for child in psutil.Process(pid).children()]
+        found: list[int] = []
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb", 0) as file:
+                found += map(int, file.read().split())
+        return found
+    return []
+
+
+def with_descendants(roots: Iterable[int]) -> list[int]:
+    tree = list(roots)
+    for pid in tree:
+        tree += children(pid)
+    return tree
+
+
+def handlers(roots: Iterable[int], number: int) -> list[int]:
+    """The processes that a signal to "the trainer" is meant for: the topmost that handle it.
+
+    Not their children, which inherit the handler but are data loaders. Not a wrapper that would die of it.
+    And not a shell or launcher above a trainer, which would pass it to everyone, or to no one.
+    """
+    found = []
+    for pid in roots:
+        catches = _catches(pid, number)
+        below = handlers(children(pid), number) if not catches or _is_wrapper(pid) else []
+        found += below or ([pid] if catches else [])
+    return found
+
+
+def send(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def _catches(pid: int, number: int) -> bool:
+    with contextlib.suppress(OSError):
+        for line in Path(f"/proc/{pid}/status").read_bytes().splitlines():
+            if line.startswith(b"SigCgt:"):
+                return bool(int(line.split()[1], 16) >> (number - 1) & 1)
+    return False
+
+
+def _is_wrapper(pid: int) -> bool:
+    try:
+        words = [word.rpartition("/")[2] for word in psutil.Process(pid).cmdline()[:4]]
+    except psutil.Error:
+        return False
+    return not (_SHELLS.isdisjoint(words[:1]) and _LAUNCHERS.isdisjoint(words))

@@ -1,0 +1,104 @@
+"""A task's directory on the node, through which the agent and the supervisor find each other again.
+
+    task.json     the intent, written by the agent before the spawn and removed when the task is forgotten
+    status.json   written by the supervisor; it outlives task.json, so that a task never runs twice
+    socket        the supervisor listens here for as long as it lives
+    reports       a FIFO, and
+    notices       a file, for the job: see docs/job-protocol.md
+    logs/         each rank's output
+
+The socket carries one JSON value a line: Assignments in, Status out. A supervisor may be older than its
+agent, so fields are only ever added, with defaults.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from phalanx_proto.protocol import Assignment, TaskStatus
+
+FORMAT = 1
+TASK, STATUS, SOCKET, REPORTS, NOTICES, LOGS = (
+    "task.json",
+    "status.json",
+    "socket",
+    "reports",
+    "notices",
+    "logs",
+)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    assignment: Assignment
+    cluster_id: str
+    node: str
+    boot_id: str
+    device_env: dict[str, str]
+    cgroup: str  # Where to make one. Empty if none can be made.
+    log_bytes: int
+    fence_poll_s: float
+    format: int = FORMAT
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    task: TaskStatus
+    at: float  # By the monotonic clock, which all processes of one boot share.
+    format: int = FORMAT
+
+
+def read(path: Path, kind: type[T]) -> T | None:
+    """None if the record is missing, or was torn by a loss of power."""
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
+
+def write(path: Path, record: object, *, sync: bool = False) -> None:
+    replace_file(path, msgspec.json.encode(record), sync=sync)
+
+
+def replace_file(path: Path, data: bytes, *, sync: bool = False) -> None:
+    fresh = f"{path}.new"
+    with open(os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(data)
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())
+    os.replace(fresh, path)
+
+
+def line(record: object) -> bytes:
+    return msgspec.json.encode(record) + b"\n"
+
+
+@contextlib.contextmanager
+def socket_address(directory: Path) -> Iterator[str]:
+    """A socket's address is limited to 107 bytes, and a state directory's path is not."""
+    descriptor = os.open(directory, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{SOCKET}"
+    finally:
+        os.close(descriptor)
+
+
+class Lines:
+    """Splits a stream into whole lines, and drops the start of any that is too long."""
+
+    def __init__(self, longest: int) -> None:
+        self._longest = longest
+        self._rest = b""
+
+    def feed(self, data: bytes) -> list[bytes]:
+        *lines, rest = (self._rest + data).split(b"\n")
+        self._rest = rest[-self._longest :]
+        return lines

@@ -1,0 +1,212 @@
+"""The supervisor's child that does all the work on the job's own paths, where a file system may hang.
+
+Before the ranks start it claims the fence, and finds the checkpoint to resume from. While they run it
+watches for a successor at the fence and for new checkpoints, and copies their output to shared storage.
+"""
+
+import contextlib
+import os
+import select
+import socket
+import time
+from pathlib import Path
+
+import msgspec
+
+from phalanx.job import fence, frameworks
+from phalanx_agent.supervisor import logs, processes, records
+from phalanx_proto.protocol import Cause, Launch
+
+COPY_EVERY_S = 0.1
+COPY_BYTES = 1 << 20
+POLLS_TO_PROVE_LIFE = 4
+POLLS_TO_WAIT_OUT = 2.5
+POLLS_PER_SCAN = 2
+
+
+class Ready(msgspec.Struct, tag=True):
+    resume_from: str
+
+
+class Saved(msgspec.Struct, tag=True):
+    step: int | None
+
+
+class Notice(msgspec.Struct, tag=True):
+    text: str
+
+
+class Stop(msgspec.Struct, tag=True):
+    cause: Cause
+    detail: str
+
+
+Message = Ready | Saved | Notice | Stop
+
+
+class _StopError(Exception):
+    """Carries a Stop."""
+
+
+def serve(task: records.Task, launch: Launch, directory: Path, parent: int, descriptor: int) -> None:
+    """Runs until the supervisor closes its side, and then makes one last round."""
+    processes.die_with(parent)
+    os.umask(launch.umask)
+    supervisor = socket.socket(fileno=descriptor)
+    keeper, copier = _FenceKeeper(task, launch), _Copier(task, launch, directory)
+
+    def send(message: Message | None) -> None:
+        if message:
+            supervisor.sendall(records.line(message))
+
+    send(keeper.prepare())
+    polled_at, last = time.monotonic(), False
+    while not last:
+        last = bool(
+            select.select([supervisor], [], [], COPY_EVERY_S if launch.output_dir else task.fence_poll_s)[0]
+        )
+        if last or time.monotonic() - polled_at >= task.fence_poll_s:
+            polled_at = time.monotonic()
+            send(keeper.poll(last=last))
+        send(copier.copy())
+
+
+class _FenceKeeper:
+    def __init__(self, task: records.Task, launch: Launch) -> None:
+        self._launch = launch
+        self._node = task.node
+        self._poll_s = task.fence_poll_s
+        self._directory = Path(launch.checkpoint_dir)
+        self._me = fence.Holder(task.cluster_id, task.assignment.id.job_id, task.assignment.id.attempt)
+        self._leads = launch.node_rank == 0  # One node is enough to show life and to look for checkpoints.
+        self._latest: frameworks.Found | None = None
+        self._polls = 0
+
+    def prepare(self) -> Ready | Stop:
+        directory, launch = self._directory, self._launch
+        try:
+            if launch.checkpoint_dir_named:
+                directory.mkdir(parents=True, exist_ok=True)
+            if directory.is_dir() and self._claim():
+                # A job that commits through the fence cannot harm its successor. Any other stops only
+                # when its supervisor next looks.
+                if launch.predecessor_unconfirmed and not fence.is_guarded(directory, self._me):
+                    time.sleep(POLLS_TO_WAIT_OUT * self._poll_s)
+                self._latest = self._scan()
+        except _StopError as error:
+            return Stop(*error.args)
+        except fence.FencedError:
+            return self._displaced_by(fence.holder(directory))
+        except (OSError, RuntimeError, ValueError) as error:
+            problem = error.strerror if isinstance(error, OSError) else error
+            return Stop(
+                Cause.LAUNCH_FAILED,
+                f"cannot use {directory} on {self._node}: {problem}; check --checkpoint-dir",
+            )
+        return Ready(str(self._latest.path) if self._latest else "")
+
+    def poll(self, *, last: bool) -> Saved | Stop | None:
+        directory, me = self._directory, self._me
+        self._polls += 1
+        try:
+            if not directory.is_dir():
+                return None
+            if fence.holder(directory) != me:  # The job has only now made its directory, or we are displaced.
+                fence.claim(directory, me)
+            if not self._leads:
+                return None
+            (fence.release if last else fence.touch)(directory, me)
+            if (last or self._polls % POLLS_PER_SCAN == 0) and not fence.is_guarded(directory, me):
+                found = self._scan()
+                if found and found != self._latest:
+                    self._latest = found
+                    return Saved(found.step)
+        except fence.FencedError:
+            return self._displaced_by(fence.holder(directory))
+        except (OSError, RuntimeError, ValueError):
+            pass  # Storage has bad moments, and they are no reason to end a job.
+        return None
+
+    def _claim(self) -> bool:
+        """Says whether there is still a directory, and so a fence."""
+        directory, other = self._directory, fence.holder(self._directory)
+        if other is None or self._is_mine(other):
+            fence.claim(directory, self._me)
+            return True
+        if self._shows_life(other):
+            raise _StopError(Cause.FENCED, self._in_use(other))
+        if self._launch.checkpoint_dir_named:
+            fence.claim(directory, self._me, take_over_from=other)
+            return True
+        # Another cluster had a job with this id. Nobody asked to resume from that, so it is moved aside.
+        # Whichever of our nodes comes second finds the name taken, and cannot move our own directory.
+        with contextlib.suppress(OSError):
+            directory.rename(f"{directory}.{other.cluster_id}")
+        if fence.holder(directory) == other:
+            raise _StopError(Cause.FENCED, self._in_use(other))
+        return False
+
+    def _shows_life(self, other: fence.Holder) -> bool:
+        first = fence.sign_of_life(self._directory)
+        for _ in range(POLLS_TO_PROVE_LIFE if first is not None else 0):
+            time.sleep(self._poll_s)
+            sign = fence.sign_of_life(self._directory)
+            if sign is None or fence.holder(self._directory) != other:
+                return False
+            if sign != first:
+                return True
+        return False
+
+    def _scan(self) -> frameworks.Found | None:
+        return next(reversed(frameworks.complete_checkpoints(self._directory)), None)
+
+    def _is_mine(self, holder: fence.Holder) -> bool:
+        return (holder.cluster_id, holder.job_id) == (self._me.cluster_id, self._me.job_id)
+
+    def _displaced_by(self, other: fence.Holder | None) -> Stop:
+        if other is None or self._is_mine(other):
+            return Stop(Cause.INTERRUPTED, f"a later attempt has claimed {self._directory}")
+        return Stop(Cause.FENCED, self._in_use(other))
+
+    def _in_use(self, other: fence.Holder) -> str:
+        where = "" if other.cluster_id == self._me.cluster_id else f" of cluster {other.cluster_id}"
+        return f"job {other.job_id}{where} is using {self._directory}; give this job its own --checkpoint-dir"
+
+
+class _Copier:
+    """The copy has the same offsets as the original, so a reader can go on from one in the other."""
+
+    def __init__(self, task: records.Task, launch: Launch, directory: Path) -> None:
+        first = launch.node_rank * launch.procs_per_node
+        self._offsets = (
+            dict.fromkeys(range(first, first + launch.procs_per_node), 0) if launch.output_dir else {}
+        )
+        self._source = directory / records.LOGS
+        self._task_id = task.assignment.id
+        self._output_dir = launch.output_dir
+        self._complained = False
+
+    def copy(self) -> Notice | None:
+        offsets, deadline = dict(self._offsets), time.monotonic() + COPY_EVERY_S  # The fence must not wait.
+        try:
+            while (
+                offsets
+                and time.monotonic() < deadline
+                and (pieces := logs.read(self._source, offsets, COPY_BYTES))
+            ):
+                for rank, offset, data in pieces:
+                    path = Path(self._output_dir, self._task_id.log_name(rank))
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    with open(
+                        os.open(path, os.O_WRONLY | os.O_CREAT | (0 if offset else os.O_TRUNC), 0o666), "wb"
+                    ) as file:
+                        file.seek(offset)
+                        file.write(data)
+                    self._offsets[rank] = offset + len(data)
+        except OSError as error:
+            if not self._complained:
+                self._complained = True
+                return Notice(
+                    f"cannot copy the output to {self._output_dir}: {error.strerror}; check --output"
+                )
+        return None

@@ -1,0 +1,40 @@
+"""The agent's handle on its fork server."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+START_S = 30.0
+
+
+class Forks:
+    def __init__(self) -> None:
+        self._start()
+        self._socket.settimeout(START_S)
+        self._socket.recv(16)
+        self._socket.setblocking(False)
+
+    def supervise(self, directory: Path, listener: socket.socket) -> None:
+        if self._process.poll() is not None:
+            self._socket.close()
+            self._start()
+        socket.send_fds(self._socket, [os.fsencode(directory)], [listener.fileno()])
+
+    def close(self) -> None:
+        self._socket.close()
+        self._process.wait()
+
+    def _start(self) -> None:
+        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._socket.setblocking(False)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "phalanx_agent.supervisor.forkserver", str(theirs.fileno())],
+                env={name: value for name, value in os.environ.items() if name != "PHALANX_TOKEN"},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C at the agent's terminal is for the agent alone.
+            )

@@ -1,0 +1,1 @@
+"""Where a node's devices and their readings come from: NVML, or a simulation."""

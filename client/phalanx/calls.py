@@ -1,0 +1,99 @@
+"""What `Client` and `AsyncClient` share: their requests, and when a failed call is tried again."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import grpc
+
+from phalanx import errors
+from phalanx_proto.v1 import scheduler_pb2 as pb
+
+CALL_TIMEOUT_S = 20.0
+RETRY_S = 5.0
+PAUSE_MIN_S, PAUSE_MAX_S = 0.05, 0.5
+
+_Code = grpc.StatusCode
+_PASSING = {_Code.UNAVAILABLE, _Code.CANCELLED, _Code.DEADLINE_EXCEEDED}
+_ERRORS: dict[grpc.StatusCode, type[errors.PhalanxError]] = {
+    _Code.INVALID_ARGUMENT: errors.InputError,
+    _Code.FAILED_PRECONDITION: errors.InputError,
+    _Code.ALREADY_EXISTS: errors.InputError,
+    _Code.NOT_FOUND: errors.NotFoundError,
+    _Code.UNAUTHENTICATED: errors.AccessError,
+    _Code.PERMISSION_DENIED: errors.AccessError,
+    _Code.RESOURCE_EXHAUSTED: errors.UnavailableError,
+}
+
+
+class Retries:
+    """Every call is safe to repeat. One that follows a job sits out any outage, once it has got through."""
+
+    def __init__(self, address: str, retry_s: float, on_outage: Callable[[str], None] | None = None) -> None:
+        self._address = address
+        self._give_up_at = time.monotonic() + retry_s
+        self._on_outage = on_outage
+        self._pause_s = PAUSE_MIN_S
+
+    def got_through(self) -> None:
+        self._give_up_at, self._pause_s = float("inf"), PAUSE_MIN_S
+
+    def pause_s(self, error: Any) -> float:
+        """How long to wait before the next try. Raises the error for users if there is to be none."""
+        code, details = error.code(), error.details() or ""
+        if code not in _PASSING and not details.startswith("Stream removed"):
+            raise _ERRORS.get(code, errors.PhalanxError)(details or code.name) from None
+        if time.monotonic() >= self._give_up_at:
+            raise errors.UnavailableError(
+                f"cannot reach the scheduler at {self._address}; check that it is running "
+                "(`phalanx up --detach` restarts a testbed) and that PHALANX_ADDRESS, if set, is right"
+            ) from None
+        if self._on_outage and self._pause_s == PAUSE_MIN_S and self._give_up_at == float("inf"):
+            self._on_outage(f"lost the scheduler at {self._address}; waiting for it")
+        self._pause_s = min(2 * self._pause_s, PAUSE_MAX_S)
+        return self._pause_s
+
+
+def submission(keys: Mapping[str, object], request_id: str | None) -> pb.SubmitJobRequest:
+    from phalanx import spec  # Only those who submit pay for the parsers.
+
+    return pb.SubmitJobRequest(
+        spec=spec.build(spec.read(keys)), request_id=request_id or os.urandom(16).hex()
+    )
+
+
+def node_names(nodes: str | Iterable[str]) -> tuple[str, ...]:
+    from phalanx.inputs import fields
+
+    return fields.hostnames(nodes if isinstance(nodes, str) else list(nodes))
+
+
+def job_id(value: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not 0 < value < 2**63:
+        raise errors.NotFoundError(f"there is no job {str(value)[:40]}; an id is a positive whole number")
+    return value
+
+
+def time_left_s(deadline: float | None, job: int) -> float | None:
+    if deadline is not None and deadline <= time.monotonic():
+        raise TimeoutError(f"job {job} has not ended yet")
+    return None if deadline is None else deadline - time.monotonic()
+
+
+@contextlib.contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
+    partial = path.parent / f".{path.name}.{os.getpid()}"
+    try:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise errors.InputError(f"cannot write {path}: {error.strerror}; name another file") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()

@@ -1,0 +1,98 @@
+"""The list of commands, and the one place where an error becomes a message and an exit status."""
+
+import io
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from phalanx.cli import admin, daemons, jobs, submit, testbed
+from phalanx.cli.output import remark
+from phalanx.errors import InputError, PhalanxError
+
+EXIT_FAILED, EXIT_BAD_INPUT, EXIT_OWN_ERROR, EXIT_INTERRUPTED, EXIT_BROKEN_PIPE = 1, 2, 125, 130, 141
+
+PANELS = {
+    "Try it": [testbed.demo, testbed.up, testbed.down, testbed.fault],
+    "Jobs": [
+        *(submit.submit, submit.run, jobs.jobs, jobs.status, jobs.wait, jobs.logs, jobs.cancel),
+        *(jobs.checkpoint, jobs.checkpoints),
+    ],
+    "The cluster": [admin.nodes, admin.drain, admin.undrain, admin.backup, admin.restore],
+    "Daemons": [daemons.scheduler, daemons.agent],
+}
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # We say what went wrong ourselves.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    arguments, command = _split(sys.argv[1:])
+    # These two pass on the job's status, so their own errors need one that jobs do not use.
+    passes_status = arguments[:1] in (["run"], ["wait"])
+    try:
+        outcome = _app(arguments[:1])(arguments, prog_name="phalanx", obj=command, standalone_mode=False)
+        sys.stdout.flush()
+        sys.exit(outcome if isinstance(outcome, int) else 0)
+    except PhalanxError as error:
+        remark(str(error))
+        status = EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(EXIT_INTERRUPTED)
+    except BrokenPipeError:
+        os._exit(EXIT_BROKEN_PIPE)
+    except OSError as error:
+        remark(f"{error.filename or 'the system'}: {error.strerror or error}")
+        status = EXIT_FAILED
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # Which class this is depends on Typer's version.
+            raise
+        if message := error.format_message():
+            remark(
+                f"{message} See `{getattr(getattr(error, 'ctx', None), 'command_path', 'phalanx')} --help`."
+            )
+        status = EXIT_BAD_INPUT
+    sys.exit(EXIT_OWN_ERROR if passes_status else status)
+
+
+def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Our own arguments, and the job's command after `--`."""
+    if arguments[:1] in (["submit"], ["run"]) and "--" in arguments:
+        at = arguments.index("--")
+        return arguments[:at], arguments[at + 1 :]
+    return arguments or ["--help"], []
+
+
+def _app(first: list[str]) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode="markdown",
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_top)
+    commands = [(panel, command) for panel, listed in PANELS.items() for command in listed]
+    for panel, command in [entry for entry in commands if [entry[1].__name__] == first] or commands:
+        app.command(rich_help_panel=panel)(command)
+    return app
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"phalanx {version('phalanx')}")
+        raise typer.Exit
+
+
+def _top(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Schedules training jobs on accelerator clusters, and keeps them running when hardware fails.
+
+    New here? Run `phalanx demo`. The cluster is found through PHALANX_HOME (default ~/.phalanx), or
+    PHALANX_ADDRESS and PHALANX_TOKEN.
+    """

@@ -1,0 +1,209 @@
+"""`submit` and `run`, which take the same job."""
+
+import inspect
+import os
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from phalanx.cli.jobs import describe_size, exit_as
+from phalanx.cli.output import connect, print_json, print_logs, remark
+from phalanx.errors import InputError
+
+if TYPE_CHECKING:
+    from phalanx.client import Client
+    from phalanx.values import Job
+
+EXIT_NOT_FOUND = 127
+
+
+class _NoProgramError(InputError):
+    pass
+
+
+def _flag(panel: str, metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
+
+
+def _switch(panel: str, name: str, text: str) -> Any:
+    return typer.Option(name, help=text, rich_help_panel=panel, show_default=False)
+
+
+Text = str | None  # Flags stay text until they meet the job file's keys, so that both are read alike.
+SIZE, WHERE, SETTING, FAULTS = "Size", "Placement", "Environment", "Checkpoints and restarts"
+
+
+def submit(
+    context: typer.Context,
+    file: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[FILE] [-- COMMAND...]", help="A YAML job file, whose keys are these flags."),
+    ] = None,
+    name: Annotated[Text, typer.Option(metavar="TEXT", help="A name for people.")] = None,
+    nodes: Annotated[Text, _flag(SIZE, "N", "The default is 1.")] = None,
+    gpus_per_node: Annotated[
+        Text, _flag(SIZE, "G", "Accelerators on each node. The default is none.")
+    ] = None,
+    gpus: Annotated[Text, _flag(SIZE, "TOTAL", "Accelerators in all, on the fewest nodes.")] = None,
+    procs_per_node: Annotated[
+        Text, _flag(SIZE, "N|gpu", "Ranks on each node. The default, 1, suits torchrun.")
+    ] = None,
+    cpus_per_node: Annotated[Text, _flag(SIZE, "N", "The default is the GPUs' share, or 1.")] = None,
+    memory_per_node: Annotated[Text, _flag(SIZE, "SIZE", "Such as 64G. The default is a like share.")] = None,
+    time: Annotated[Text, _flag(SIZE, "DURATION", "A limit over all attempts, such as 1h30m.")] = None,
+    accelerator: Annotated[Text, _flag(WHERE, "NAME", "Such as H100.")] = None,
+    within: Annotated[Text, _flag(WHERE, "LEVEL", "Keep all nodes in one rack, pod, ...")] = None,
+    nodelist: Annotated[Text, _flag(WHERE, "NODES", "Choose among these, such as `gpu[01-08]`.")] = None,
+    exclude: Annotated[Text, _flag(WHERE, "NODES", "Never these.")] = None,
+    priority: Annotated[Text, _flag(WHERE, "N", "Higher goes first. The default is 0.")] = None,
+    workdir: Annotated[Text, _flag(SETTING, "DIR", "The default is the current directory.")] = None,
+    env: Annotated[list[str] | None, _flag(SETTING, "K=V", "Set a variable. May be repeated.")] = None,
+    clean_env: Annotated[
+        bool | None, _switch(SETTING, "--clean-env", "Do not pass on your environment.")
+    ] = None,
+    output: Annotated[Text, _flag(SETTING, "DIR", "Keep a copy of the logs on shared storage.")] = None,
+    no_check: Annotated[
+        bool, _switch(SETTING, "--no-check", "The program or the directory exists only on the nodes.")
+    ] = False,
+    checkpoint_dir: Annotated[
+        Text, _flag(FAULTS, "DIR", "On shared storage. The default is phalanx-ID.")
+    ] = None,
+    checkpoint_interval: Annotated[
+        Text, _flag(FAULTS, "DURATION", "In place of the advised interval.")
+    ] = None,
+    retries: Annotated[Text, _flag(FAULTS, "N", "Restarts after crashes that made no progress.")] = None,
+    no_restart: Annotated[
+        bool | None, _switch(FAULTS, "--no-restart", "Not even after a node's fault.")
+    ] = None,
+    grace: Annotated[
+        Text, _flag(FAULTS, "DURATION", "Time to save before a stop. The default is 30s.")
+    ] = None,
+    step_pattern: Annotated[
+        Text, _flag(FAULTS, "REGEX", "Its first group reads the step from the log.")
+    ] = None,
+    save_signal: Annotated[
+        Text, _flag(FAULTS, "SIGNAL", "What makes your script save, such as USR1.")
+    ] = None,
+    restart_after_confirmed_death: Annotated[
+        bool | None, _switch(FAULTS, "--restart-after-confirmed-death", "Wait for a silent node's word.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the job as JSON.")] = False,
+) -> None:
+    """Queue a job and print its id.
+
+    For example: `phalanx submit --nodes 2 --gpus-per-node 8 -- torchrun train.py`
+    """
+    with connect() as client:
+        job = _submit(client, context)
+    print_json(job) if as_json else print(job.id)
+
+
+def run(context: typer.Context, **_: Any) -> None:
+    """Queue a job, stream its output and exit with its status. Ctrl-C cancels it.
+
+    The status is 124 after the time limit, 130 after a cancel, and 125 when the fault was not the job's.
+    """
+    with connect() as client:
+        try:
+            job = _submit(client, context)
+        except _NoProgramError as error:
+            remark(str(error))
+            raise typer.Exit(EXIT_NOT_FOUND) from None
+        try:
+            print_logs(client.logs(job.id, follow=True), label_ranks=job.nodes * job.procs_per_node > 1)
+            ended = client.wait(job.id)
+        except KeyboardInterrupt:
+            remark(f"cancelling job {job.id}")
+            client.cancel(job.id)
+            ended = client.wait(job.id)
+    exit_as(ended)
+
+
+_PARAMETERS = [each for each in inspect.signature(submit).parameters.values() if each.name != "as_json"]
+run.__signature__ = inspect.Signature(_PARAMETERS)  # type: ignore[attr-defined]  # Typer reads its flags here.
+run.__annotations__ = submit.__annotations__
+
+
+def _submit(client: "Client", context: typer.Context) -> "Job":
+    from phalanx import spec
+
+    flags = {key: value for key, value in context.params.items() if value not in (None, (), [], False)}
+    files, unchecked = flags.pop("file", []), flags.pop("no_check", False)
+    flags.pop("as_json", None)
+    if context.obj:
+        flags["command"] = context.obj
+    from_file = _read_file(files, has_command="command" in flags)
+    keys = _merge(from_file, flags)
+    built = spec.build(spec.read(keys))
+    if not unchecked:
+        _check_here(list(built.command), built.workdir, built.env.get("PATH"))
+    job = client.submit(**keys)
+
+    remark(f"job {job.id}: {describe_size(job)}; {_whereabouts(job)}")
+    if job.gpus_per_node > 1 and "procs_per_node" not in keys and _is_bare_python(job.command):
+        remark(
+            f"one process gets all {job.gpus_per_node} GPUs of a node; for one each, add --procs-per-node gpu"
+        )
+    return job
+
+
+def _read_file(files: list[str], *, has_command: bool) -> dict[str, Any]:
+    from phalanx import spec
+    from phalanx.inputs.fields import canonical
+    from phalanx.inputs.yamlfile import read_mapping
+
+    if not files:
+        return {}
+    is_program = files[0].endswith((".py", ".sh")) or (
+        not os.path.exists(files[0]) and shutil.which(files[0])
+    )
+    if len(files) > 1 or (is_program and not has_command):
+        raise InputError(f"a command goes after `--`, as in: phalanx submit -- {' '.join(files)[:200]}")
+    document = read_mapping(Path(files[0]))
+    spec.read(document.values, document.place)  # Now, while an error can still name its line.
+    return {canonical(key): value for key, value in document.values.items() if value is not None}
+
+
+def _merge(from_file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """A flag wins over the file, also where it says the same thing another way."""
+    from phalanx import spec
+
+    for one, other in (("gpus", "gpus_per_node"), ("retries", "no_restart")):
+        if flags.keys() & {one, other}:
+            from_file = {key: value for key, value in from_file.items() if key not in (one, other)}
+    variables = spec.read(from_file).get("env", {}) | spec.read(flags).get("env", {})
+    return from_file | flags | {"env": variables}
+
+
+def _check_here(command: list[str], workdir: str, path: str | None) -> None:
+    """The nodes have the last word, but a slip is best caught before a wait in the queue."""
+    remedy = "or add --no-check if only the nodes have it"
+    if not os.path.isdir(workdir):
+        raise InputError(f"the working directory {workdir} does not exist; check --workdir, {remedy}")
+    if not command or not command[0]:
+        return  # The scheduler says so.
+    program = command[0]
+    folders = (path or os.environ.get("PATH", os.defpath)).split(os.pathsep) if "/" not in program else [""]
+    if not any(os.path.isfile(os.path.join(workdir, folder, program)) for folder in folders):
+        where = f"from {workdir}" if "/" in program else "on your PATH"
+        raise _NoProgramError(
+            f"the program {program[:200]!r} was not found {where}; check the command, {remedy}"
+        )
+
+
+def _whereabouts(job: "Job") -> str:
+    from phalanx.inputs.hostlist import fold
+
+    if not job.attempts:
+        return f"queued: {job.reason}"
+    attempt = job.attempts[-1]
+    return f"on {fold(attempt.nodes)}" + (" (simulated)" if attempt.simulated and job.gpus_per_node else "")
+
+
+def _is_bare_python(command: tuple[str, ...]) -> bool:
+    launched = any(
+        word.startswith(("torch.distributed.", "accelerate", "deepspeed")) for word in command[1:4]
+    )
+    return os.path.basename(command[0]).startswith("python") and not launched

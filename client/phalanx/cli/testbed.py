@@ -1,0 +1,122 @@
+"""The commands for a cluster on one machine."""
+
+import contextlib
+import signal
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+
+from phalanx import home
+from phalanx.cli.daemons import read_simulation
+from phalanx.cli.output import AsJson, print_json, remark
+
+
+def demo() -> None:
+    """Watch a training job lose a node and resume, on a throw-away testbed."""
+    from phalanx.testbed.demo import tell_story
+
+    _end_like_ctrl_c()
+    if not tell_story():
+        raise typer.Exit(1)
+
+
+def up(
+    nodes: Annotated[int | None, typer.Option(metavar="N", min=1, max=128, help="The default is 4.")] = None,
+    gpus_per_node: Annotated[
+        int | None, typer.Option(metavar="G", min=0, max=256, help="The default is 8.")
+    ] = None,
+    accelerator: Annotated[str | None, typer.Option(metavar="NAME", help="The default is H100.")] = None,
+    nodes_per_rack: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The default makes two racks.")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="A setting of the scheduler or the agents."),
+    ] = None,
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Return once all is ready.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Start a testbed: a real scheduler and real agents, with simulated accelerators.
+
+    Run again, it starts only the processes that are missing.
+    """
+    from phalanx.testbed.bed import Layout, Testbed
+
+    testbed = Testbed(home.directory())
+    given: dict[str, Any] = {
+        "nodes": nodes,
+        "gpus_per_node": gpus_per_node,
+        "accelerator": accelerator and read_simulation(f"1x{accelerator}")[0],
+        "nodes_per_rack": nodes_per_rack,
+        **(_sort_settings(overrides) if overrides else {}),
+    }
+    layout = replace(
+        testbed.layout() or Layout(), **{key: value for key, value in given.items() if value is not None}
+    )
+    _end_like_ctrl_c()
+    was_up = testbed.is_running()
+    try:
+        started = testbed.up(layout)
+    except BaseException:
+        if not was_up:  # Leave no half of a testbed behind.
+            testbed.down()
+        raise
+    if as_json:
+        print_json(started)
+    remark(
+        f"a testbed is up at {started['address']}: {layout.nodes} nodes with "
+        f"{layout.gpus_per_node} simulated {layout.accelerator} each; metrics at {started['metrics_url']}"
+    )
+    remark(
+        "try `phalanx nodes` and `phalanx run -- hostname`; "
+        + ("`phalanx down`" if detach else "Ctrl-C")
+        + " ends it"
+    )
+    if not detach:
+        with contextlib.suppress(KeyboardInterrupt):
+            testbed.wait_until_down()
+        testbed.down()
+
+
+def down(
+    erase: Annotated[bool, typer.Option("--erase", help="Also delete its history and logs.")] = False,
+) -> None:
+    """End the testbed and all its jobs. A real cluster is never touched."""
+    from phalanx.testbed.bed import Testbed
+
+    was_running = Testbed(home.directory()).down(erase=erase)
+    remark("the testbed is down" if was_running else f"no testbed is running in {home.directory()}")
+
+
+def fault(
+    node: Annotated[str, typer.Argument(help="A node of the testbed.", show_default=False)],
+    kind: Annotated[str, typer.Argument(help="power-off, freeze, thaw or clear.", show_default=False)],
+) -> None:
+    """Make a simulated node fail, or mend it.
+
+    `power-off` kills its tasks and silences it, closing no connection. `freeze` stops all its processes,
+    and `thaw` lets them go on. `clear` undoes either.
+    """
+    from phalanx.testbed.bed import Testbed
+
+    Testbed(home.directory()).fault(node, kind.lower())
+
+
+def _sort_settings(overrides: list[str]) -> dict[str, tuple[str, ...]]:
+    from phalanx.inputs import fields, settings
+    from phalanx_agent.settings import Settings as AgentSettings
+    from phalanx_scheduler.model.settings import Settings
+
+    agent_keys = settings.keys(AgentSettings)
+    for_agents = tuple(each for each in overrides if fields.canonical(each.partition("=")[0]) in agent_keys)
+    for_scheduler = tuple(each for each in overrides if each not in for_agents)
+    settings.load(AgentSettings, None, for_agents)
+    settings.load(Settings, None, for_scheduler)
+    return {"scheduler_settings": for_scheduler, "agent_settings": for_agents}
+
+
+def _end_like_ctrl_c() -> None:
+    """So that a closed terminal or a `kill` cleans up too."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)

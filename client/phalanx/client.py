@@ -1,0 +1,159 @@
+"""The client. `AsyncClient` has the same methods."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import grpc
+
+from phalanx import calls, home
+from phalanx.logreader import LogReader
+from phalanx.values import Job, LogLine, Node
+from phalanx_proto.convert import from_message
+from phalanx_proto.transport import CHANNEL_OPTIONS, authorization
+from phalanx_proto.v1 import scheduler_pb2 as pb
+from phalanx_proto.v1.scheduler_pb2_grpc import SchedulerStub
+
+
+class Client:
+    """Finds the cluster as the command line does, unless told. May be shared between threads.
+
+    A call that cannot reach the scheduler is repeated for `retry_s`, and then raises `UnavailableError`.
+    `watch`, `wait` and `logs`, once they have got through, sit out an outage of any length and tell
+    `on_outage` about it.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        token: str | None = None,
+        *,
+        retry_s: float = calls.RETRY_S,
+        on_outage: Callable[[str], None] | None = None,
+    ) -> None:
+        credentials = home.find(address, token)
+        self.address = credentials.address
+        self._metadata = authorization(credentials.token)
+        self._retries = lambda: calls.Retries(self.address, retry_s, on_outage)
+        self._channel = grpc.insecure_channel(self.address, CHANNEL_OPTIONS)
+        self._stub = SchedulerStub(self._channel)
+
+    def submit(self, *, request_id: str | None = None, **keys: object) -> Job:
+        """Takes a job file's keys. A `request_id` that is used again returns the job that it first made."""
+        return from_message(Job, self._call(self._stub.SubmitJob, calls.submission(keys, request_id)))
+
+    def status(self, job_id: int) -> Job:
+        return from_message(Job, self._call(self._stub.GetJob, pb.GetJobRequest(id=calls.job_id(job_id))))
+
+    def jobs(self, *, include_ended: bool = False) -> list[Job]:
+        pages = self._pages(self._stub.ListJobs, pb.ListJobsRequest(include_ended=include_ended))
+        return [from_message(Job, job) for page in pages for job in page.jobs]
+
+    def cancel(self, job_id: int) -> Job:
+        """Returns once the cancel is on disk. The job may still be stopping."""
+        return from_message(
+            Job, self._call(self._stub.CancelJob, pb.CancelJobRequest(id=calls.job_id(job_id)))
+        )
+
+    def checkpoint(self, job_id: int) -> Job:
+        """Asks the job to save, and does not wait for it."""
+        request = pb.RequestCheckpointRequest(id=calls.job_id(job_id))
+        return from_message(Job, self._call(self._stub.RequestCheckpoint, request))
+
+    def watch(self, job_id: int, *, timeout_s: float | None = None) -> Iterator[Job]:
+        """The job now, and after each change, until it has ended. Raises `TimeoutError` if that is too late."""
+        request, retries = pb.WatchJobRequest(id=calls.job_id(job_id)), self._retries()
+        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        for message in self._stream(self._stub.WatchJob, lambda: request, retries, job_id, deadline):
+            yield from_message(Job, message)
+
+    def wait(self, job_id: int, *, timeout_s: float | None = None) -> Job:
+        """The job once it has ended, however it ended."""
+        return next(job for job in self.watch(job_id, timeout_s=timeout_s) if job.ended)
+
+    def logs(
+        self, job_id: int, *, rank: int | None = None, attempt: int | None = None, follow: bool = False
+    ) -> Iterator[LogLine]:
+        """Of every rank and attempt, unless told. With `follow`, until the job has ended."""
+        reader = LogReader(rank, attempt, follow)
+        for job in self.watch(job_id):
+            for each in reader.pending(job):
+                retries = self._retries()
+                if follow:
+                    retries.got_through()
+                request = partial(reader.request, job, each)
+                for response in self._stream(self._stub.StreamLogs, request, retries, job_id):
+                    yield from reader.read(job, each, response)
+                yield from reader.finish(each)
+            if reader.is_over(job):
+                return
+
+    def nodes(self) -> list[Node]:
+        pages = self._pages(self._stub.ListNodes, pb.ListNodesRequest())
+        return [from_message(Node, node) for page in pages for node in page.nodes]
+
+    def drain(self, nodes: str | Iterable[str], *, reason: str = "") -> None:
+        self._call(self._stub.DrainNodes, pb.DrainNodesRequest(nodes=calls.node_names(nodes), reason=reason))
+
+    def undrain(self, nodes: str | Iterable[str]) -> None:
+        self._call(self._stub.UndrainNodes, pb.UndrainNodesRequest(nodes=calls.node_names(nodes)))
+
+    def backup(self, path: str | os.PathLike[str]) -> None:
+        """The file appears only once it is whole. It holds jobs' environments, so only its owner may read it."""
+        retries = self._retries()
+        while True:
+            try:
+                with calls.whole_file(Path(path)) as file:
+                    for piece in self._stub.Backup(pb.BackupRequest(), metadata=self._metadata):
+                        file.write(piece.data)
+                return
+            except grpc.RpcError as error:
+                time.sleep(retries.pause_s(error))
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, method: Any, request: object) -> Any:
+        retries = self._retries()
+        while True:
+            try:
+                return method(request, metadata=self._metadata, timeout=calls.CALL_TIMEOUT_S)
+            except grpc.RpcError as error:
+                time.sleep(retries.pause_s(error))
+
+    def _pages(self, method: Any, request: Any) -> Iterator[Any]:
+        while True:
+            yield (page := self._call(method, request))
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    def _stream(
+        self,
+        method: Any,
+        request: Callable[[], object],
+        retries: calls.Retries,
+        job_id: int,
+        deadline: float | None = None,
+    ) -> Iterator[Any]:
+        while True:
+            call = method(request(), metadata=self._metadata, timeout=calls.time_left_s(deadline, job_id))
+            try:
+                for message in call:
+                    retries.got_through()
+                    yield message
+                return
+            except grpc.RpcError as error:
+                calls.time_left_s(deadline, job_id)
+                time.sleep(retries.pause_s(error))
+            finally:
+                call.cancel()

@@ -1,0 +1,123 @@
+"""From a job's keys, as a job file, flags or Python give them, to the request that the scheduler gets."""
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from phalanx.errors import InputError
+from phalanx.inputs import fields
+from phalanx_proto.v1 import types_pb2
+
+# What describes the submitter's own place in some job would mislead the new one.
+_NOT_INHERITED = re.compile(
+    r"PHALANX_(?!HOME$|ADDRESS$).*|SLURM.*|TORCHELASTIC_.*|PET_.*|PMIX?_.*|OMPI_COMM_.*|MASTER_(ADDR|PORT)"
+    r"|((LOCAL|GROUP|ROLE|NODE)_)?(RANK|WORLD_SIZE)|ROLE_NAME|.*_VISIBLE_(DEVICES|CHIPS|CORES)|GPU_DEVICE_ORDINAL"
+)
+_NEEDS_A_SHELL = re.compile(r"[|&;<>()$`*?~\n]|^\w+=")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_RENAMED = {
+    "time": "time_limit_s",
+    "grace": "grace_s",
+    "checkpoint_interval": "checkpoint_interval_s",
+    "memory_per_node": "memory_per_node_bytes",
+    "output": "output_dir",
+}
+
+
+def read(values: Mapping[str, object], place: Callable[[str], str] = lambda key: "") -> dict[str, Any]:
+    return fields.convert(values, _KEYS, place=place)
+
+
+def build(keys: Mapping[str, Any]) -> types_pb2.JobSpec:
+    """Takes what `read` gave. The job gets this process's directory, umask and environment."""
+    values = {_RENAMED.get(key, key): value for key, value in keys.items()}
+    try:
+        workdir = values["workdir"] = os.path.abspath(os.path.expanduser(values.get("workdir", ".")))
+    except FileNotFoundError:
+        raise InputError(
+            "the current directory no longer exists; change to another, or give a workdir"
+        ) from None
+    for key in values.keys() & {"checkpoint_dir", "output_dir"}:  # Real, so that one directory has one name.
+        values[key] = values[key] and os.path.realpath(os.path.join(workdir, os.path.expanduser(values[key])))
+    if values.get("procs_per_node") == "gpu":
+        values.update(procs_per_node=None, proc_per_gpu=True)
+    inherited = {} if values.pop("clean_env", False) else _inherited_environment()
+    values["env"] = inherited | values.get("env", {})
+    if _SURROGATE.search(workdir):
+        raise InputError(f"the name of the directory {workdir!r} is not UTF-8; give another workdir")
+    return types_pb2.JobSpec(**values, umask=_umask())
+
+
+def _inherited_environment() -> dict[str, str]:
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name and not _NOT_INHERITED.fullmatch(name) and not _SURROGATE.search(name + value)
+    }
+
+
+def _umask() -> int:
+    try:
+        with open("/proc/self/status", "rb") as status:  # os.umask() would change it under other threads.
+            return next(int(line.split()[1], 8) for line in status if line.startswith(b"Umask:"))
+    except (OSError, StopIteration):
+        return 0o022
+
+
+def _command(value: object) -> tuple[str, ...]:
+    if not isinstance(value, str):
+        return fields.list_of(fields.text)(value)
+    line = fields.text(value).strip()
+    if _NEEDS_A_SHELL.search(line):
+        return ("/bin/sh", "-c", line)
+    try:
+        return tuple(shlex.split(line))
+    except ValueError as error:
+        raise InputError(f"{str(error).lower()}; close the quote, or write a list of words") from None
+
+
+def _at_least(least: int) -> Callable[[object], int]:
+    """The scheduler checks this too, but cannot name the line."""
+
+    def convert(value: object) -> int:
+        if (number := fields.integer(value)) < least:
+            raise InputError(f"must be {least} or more, not {number}")
+        return number
+
+    return convert
+
+
+def _procs(value: object) -> int | str:
+    return "gpu" if str(value).lower() == "gpu" else _at_least(1)(value)
+
+
+_KEYS: dict[str, Callable[[object], Any]] = {
+    "command": _command,
+    "name": fields.text,
+    "nodes": _at_least(1),
+    "gpus_per_node": _at_least(0),
+    "gpus": _at_least(0),
+    "procs_per_node": _procs,
+    "cpus_per_node": _at_least(1),
+    "memory_per_node": fields.size,
+    "accelerator": fields.text,
+    "within": fields.text,
+    "nodelist": fields.hostnames,
+    "exclude": fields.hostnames,
+    "priority": fields.integer,
+    "time": fields.duration,
+    "workdir": fields.text,
+    "env": fields.text_mapping,
+    "clean_env": fields.boolean,
+    "retries": _at_least(0),
+    "no_restart": fields.boolean,
+    "checkpoint_dir": fields.text,
+    "output": fields.text,
+    "grace": fields.duration,
+    "checkpoint_interval": fields.duration,
+    "step_pattern": fields.text,
+    "save_signal": lambda value: fields.text(value).upper().removeprefix("SIG"),
+    "restart_after_confirmed_death": fields.boolean,
+}

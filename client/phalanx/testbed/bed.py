@@ -1,0 +1,289 @@
+"""The testbed's processes: starting those that are missing, making them fail, and ending them.
+
+Every process of a node carries that node's directory in its environment. That, and not a name, is how we
+know which processes are ours, so two testbeds never touch each other.
+"""
+
+import contextlib
+import fcntl
+import math
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+
+from phalanx import endpoints, home
+from phalanx.client import Client
+from phalanx.errors import InputError, PhalanxError, UnavailableError
+from phalanx_agent.node import SIMULATED_BOOT
+from phalanx_agent.supervisor import cgroups, processes, records
+
+MARKER = "PHALANX_TESTBED_PART"
+SCHEDULER = "scheduler"
+START_S = 60.0
+POLL_S = 0.05
+FAULTS = ("power-off", "freeze", "thaw", "clear")
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    nodes: int = 4
+    gpus_per_node: int = 8
+    accelerator: str = "H100"
+    nodes_per_rack: int = 0  # With none given, the nodes are split between two racks.
+    scheduler_settings: tuple[str, ...] = ()
+    agent_settings: tuple[str, ...] = ()
+
+    def racks(self) -> dict[str, str]:
+        """By node."""
+        per_rack = self.nodes_per_rack or math.ceil(self.nodes / 2)
+        return {f"gpu{index + 1:02}": f"r{index // per_rack + 1}" for index in range(self.nodes)}
+
+
+class Testbed:
+    __test__ = False  # Whatever pytest makes of the name.
+
+    def __init__(self, home_directory: Path) -> None:
+        self.home = home_directory
+        self.directory = home_directory.resolve() / "testbed"
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+
+    def layout(self) -> Layout | None:
+        values = home.read_json(self.directory / "layout.json")
+        try:
+            return msgspec.convert(values.get("layout"), Layout) if values else None
+        except msgspec.ValidationError:
+            raise InputError(f"{self.directory} is damaged; run `phalanx down --erase`") from None
+
+    def up(self, wanted: Layout | None = None) -> dict[str, Any]:
+        """Start whatever is missing, and wait until it serves."""
+        if home.read(self.home) and not self._owns_credentials():
+            raise InputError(
+                f"{home.client_file(self.home)} is for a real cluster, and a testbed would replace it; "
+                "set PHALANX_HOME to another directory"
+            )
+        with self._locked():
+            layout = self._settle_layout(wanted)
+            if not self.pid(SCHEDULER):
+                self._start_scheduler(layout)
+            missing = [node for node in layout.racks() if self._powered_off(node) or not self.pid(node)]
+            for node in missing:
+                self._start_agent(layout, node)
+            self._await_nodes(layout, missing)
+        endpoint = self._endpoint()
+        return {
+            "address": endpoint["address"],
+            "metrics_url": endpoint["metrics_url"],
+            "scheduler_pid": self.pid(SCHEDULER),
+            "nodes": [{"name": node, "pid": self.pid(node)} for node in layout.racks()],
+        }
+
+    def down(self, *, erase: bool = False) -> bool:
+        """Says whether anything was running."""
+        if not self.directory.exists():
+            return False
+        with self._locked():
+            # Or the next `up` would take its jobs for victims of a fault, and restart them.
+            if not erase and (scheduler := self.pid(SCHEDULER)):
+                processes.send([scheduler], signal.SIGCONT)
+                with contextlib.suppress(PhalanxError, OSError, KeyError), self.client(retry_s=0) as client:
+                    for job in client.jobs():
+                        client.cancel(job.id)
+            was_running = self._kill(self.directory)
+            if self._owns_credentials():
+                home.client_file(self.home).unlink()
+            if erase:
+                shutil.rmtree(self.directory)
+        return was_running
+
+    def fault(self, node: str, kind: str) -> None:
+        layout = self.layout()
+        if layout is None:
+            raise InputError(
+                f"faults are for simulated nodes, and {self.home} has no testbed; run `phalanx up`"
+            )
+        if node not in layout.racks():
+            raise InputError(f"the testbed has no node {node[:80]!r}; `phalanx nodes` lists them")
+        if kind not in FAULTS:
+            raise InputError(f"there is no fault {kind[:80]!r}; choose from {', '.join(FAULTS)}")
+        part = self.directory / node
+        if kind == "power-off":
+            # The agent is stopped rather than killed, because its death would close its connections.
+            (part / "powered-off").touch()
+            self._kill(part, spare=self.pid(node))
+        elif kind == "freeze":
+            self._freeze(part)
+        elif not self._powered_off(node):
+            processes.send(self._processes(part), signal.SIGCONT)
+        elif kind == "thaw":
+            raise InputError(f"{node} is powered off; `phalanx fault {node} clear` boots it")
+        else:
+            with self._locked():
+                self._start_agent(layout, node)
+                if self.pid(SCHEDULER):
+                    self._await_nodes(layout, [node])
+
+    def client(self, **options: Any) -> Client:
+        token = (self.directory / SCHEDULER / "admin.token").read_text()
+        return Client(self._endpoint()["address"], token, **options)
+
+    def pid(self, part: str) -> int | None:
+        """Of the scheduler or of a node's agent, if it is alive."""
+        record = home.read_json(self.directory / part / "pid.json")
+        if part in self._children:
+            self._children[part].poll()
+        with contextlib.suppress(psutil.Error):
+            if record and psutil.Process(record["pid"]).environ().get(MARKER) == str(self.directory / part):
+                return int(record["pid"])
+        return None
+
+    def is_running(self) -> bool:
+        return bool(self._processes(self.directory))
+
+    def wait_until_down(self) -> None:
+        while self.is_running():
+            time.sleep(1)
+
+    def log_path(self, part: str) -> Path:
+        return self.directory / part / "daemon.log"
+
+    def _settle_layout(self, wanted: Layout | None) -> Layout:
+        stored = self.layout()
+        if stored and wanted in (None, stored):
+            return stored
+        if stored and self.is_running():
+            raise InputError(
+                f"a different testbed is running in {self.home}, with {stored.nodes} nodes of "
+                f"{stored.gpus_per_node} {stored.accelerator}; drop the flags, or run `phalanx down` first"
+            )
+        if stored and wanted and wanted.nodes < stored.nodes:  # Its scheduler would miss the others for ever.
+            for part in (SCHEDULER, *stored.racks()):
+                shutil.rmtree(self.directory / part, ignore_errors=True)
+            home.client_file(self.home).unlink(missing_ok=True)
+        home.write_json(self.directory / "layout.json", {"layout": asdict(wanted or Layout())})
+        return wanted or Layout()
+
+    def _start_scheduler(self, layout: Layout) -> None:
+        self._spawn(SCHEDULER, "scheduler", *(f"--set={setting}" for setting in layout.scheduler_settings))
+        for _ in self._until_started([SCHEDULER]):
+            if self._has_announced(SCHEDULER):
+                return
+
+    def _start_agent(self, layout: Layout, node: str) -> None:
+        part = self.directory / node
+        if self._powered_off(node):
+            self._kill(part)
+            (part / SIMULATED_BOOT).write_text(os.urandom(8).hex())
+            (part / "powered-off").unlink()
+        self._spawn(
+            node,
+            "agent",
+            f"--name={node}",
+            f"--scheduler={self._endpoint()['address']}",
+            f"--token-file={self.directory / SCHEDULER / 'node.token'}",
+            f"--location=rack={layout.racks()[node]}",
+            f"--simulate={layout.gpus_per_node}x{layout.accelerator}",
+            *(f"--set={setting}" for setting in layout.agent_settings),
+        )
+
+    def _await_nodes(self, layout: Layout, started: list[str]) -> None:
+        with self.client() as client:
+            for _ in self._until_started(started):
+                serving = {node.name for node in client.nodes() if node.state in ("ready", "held")}
+                # After a scheduler's restart, the agents that were there all along must reconnect too.
+                awaited = {node for node in layout.racks() if self._is_awake(node)}
+                if all(map(self._has_announced, started)) and serving >= awaited:
+                    return
+
+    def _has_announced(self, part: str) -> bool:
+        return (endpoints.read(self.directory / part) or {}).get("pid") == self._children[part].pid
+
+    def _is_awake(self, node: str) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return bool(pid := self.pid(node)) and psutil.Process(pid).status() != psutil.STATUS_STOPPED
+        return False
+
+    def _until_started(self, parts: list[str]) -> Iterator[None]:
+        deadline = time.monotonic() + START_S + len(parts)
+        while time.monotonic() < deadline:
+            for part in parts:
+                if self._children[part].poll() is not None:
+                    last_words = self.log_path(part).read_text(errors="replace").strip().rpartition("\n")[2]
+                    raise PhalanxError(f"{part} did not start: {last_words.removeprefix('phalanx: ')}")
+            yield
+            time.sleep(POLL_S)
+        raise UnavailableError(f"the testbed did not come up in time; see the logs under {self.directory}")
+
+    def _spawn(self, part: str, *arguments: str) -> None:
+        directory = self.directory / part
+        directory.mkdir(mode=0o700, exist_ok=True)
+        env = {name: value for name, value in os.environ.items() if not name.startswith("PHALANX_")}
+        with self.log_path(part).open("ab") as log:
+            self._children[part] = subprocess.Popen(
+                [sys.executable, "-P", "-m", "phalanx", *arguments, f"--state-dir={directory}"],
+                env=env | {MARKER: str(directory), "PHALANX_HOME": str(self.home)},
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        home.write_json(directory / "pid.json", {"pid": self._children[part].pid})
+
+    def _processes(self, under: Path) -> list[int]:
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                env = process.environ()
+                if Path(env.get(MARKER) or env.get("PHALANX_REPORTS") or "").is_relative_to(under):
+                    found.append(process.pid)
+        return [pid for pid in dict.fromkeys(processes.with_descendants(found)) if pid != os.getpid()]
+
+    def _freeze(self, under: Path) -> set[int]:
+        """Until a look finds nobody new, since any of them may have been forking."""
+        frozen: set[int] = set()
+        while fresh := [pid for pid in self._processes(under) if pid not in frozen]:
+            processes.send(fresh, signal.SIGSTOP)
+            frozen.update(fresh)
+        return frozen
+
+    def _kill(self, under: Path, spare: int | None = None) -> bool:
+        """Frozen first, so that none of them lives to report on another."""
+        victims = [pid for pid in self._freeze(under) if pid != spare]
+        processes.send(victims, signal.SIGKILL)
+        deadline = time.monotonic() + START_S
+        while any(map(processes.is_alive, victims)) and time.monotonic() < deadline:
+            time.sleep(0.005)
+        for child in self._children.values():
+            child.poll()
+        for path in under.glob(f"**/tasks/*/{records.TASK}"):
+            if task := records.read(path, records.Task):
+                cgroups.kill(task.cgroup)
+                cgroups.remove(task.cgroup)
+        return bool(victims)
+
+    def _powered_off(self, node: str) -> bool:
+        return (self.directory / node / "powered-off").exists()
+
+    def _endpoint(self) -> dict[str, Any]:
+        return endpoints.read(self.directory / SCHEDULER) or {}
+
+    def _owns_credentials(self) -> bool:
+        credentials, token = home.read(self.home), self.directory / SCHEDULER / "admin.token"
+        return credentials is not None and token.exists() and token.read_text().strip() == credentials.token
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with (self.directory / "lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield

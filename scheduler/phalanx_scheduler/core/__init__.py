@@ -1,0 +1,1 @@
+"""The scheduler as a pure state machine. Start at `cluster.py`."""

@@ -1,0 +1,127 @@
+"""Taking a job in: work out its shape, and refuse it if the known nodes could never hold it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from phalanx_scheduler.core.events import JobSubmitted
+from phalanx_scheduler.core.outcome import Refusal, Why
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model import words
+from phalanx_scheduler.model.checks import spec_problem
+from phalanx_scheduler.model.jobs import Job, JobSpec, Shape, Submission
+from phalanx_scheduler.placement.capacity import Candidates, Capacity
+from phalanx_scheduler.placement.compact import NoRoom, place
+
+
+def submit(state: State, event: JobSubmitted) -> Job | Refusal:
+    spec = event.spec
+    if job_id := state.requests.get((event.owner, event.request_id)):
+        return resubmitted(state.jobs[job_id], event)
+    if problem := spec_problem(spec):
+        return Refusal(Why.INVALID, problem)
+    if holder := state.checkpoint_dirs.get(spec.checkpoint_dir):
+        return Refusal(
+            Why.UNSUITABLE,
+            f"job {holder} is using the checkpoint directory {spec.checkpoint_dir}; "
+            "name another, or wait until that job has ended",
+        )
+    shape = _unknown_name(state, spec) or _choose_shape(state.fleet.known, spec)
+    if isinstance(shape, str):
+        return Refusal(Why.UNSUITABLE, shape)
+
+    job = Job(state.next_job_id, Submission(event.owner, event.request_id, state.now, spec, shape))
+    state.next_job_id += 1
+    state.add_job(job)
+    state.queue.add(job)
+    state.outcome.submitted.append(job)
+    state.save_job(job)
+    state.note("job-submitted", f"by {event.owner}", job_id=job.id)
+    return job
+
+
+def resubmitted(job: Job, event: JobSubmitted) -> Job | Refusal:
+    if job.spec == event.spec:
+        return job
+    return Refusal(
+        Why.TAKEN, f"that request id was used for job {job.id}, which is different; choose a new one"
+    )
+
+
+def describe(shape: Shape) -> str:
+    """Such as "4 nodes with 8 H100 GPUs each in one rack"."""
+    kind = f"{shape.accelerator} GPU".strip()
+    needs = [words.count(shape.gpus_per_node, kind)] if shape.gpus_per_node else []
+    if shape.cpus_per_node or not needs:
+        needs.append(words.count(shape.cpus_per_node or 1, "CPU"))
+    if shape.memory_per_node_bytes:
+        needs.append(words.gibibytes(shape.memory_per_node_bytes))
+    each = " each" if shape.nodes > 1 else ""
+    where = f" in one {shape.within}" if shape.within else ""
+    among = (
+        " among those it names" if shape.nodelist else " besides those it excludes" if shape.exclude else ""
+    )
+    return f"{words.count(shape.nodes, 'node')} with {', '.join(needs)}{each}{where}{among}"
+
+
+def _unknown_name(state: State, spec: JobSpec) -> str | None:
+    fleet = state.fleet
+    if not fleet.members:
+        return "no node has joined this cluster yet; start `phalanx agent` on one"
+    for name in (*spec.nodelist, *spec.exclude):
+        if name not in fleet.members:
+            return words.unknown("node", name, fleet.members)
+    accelerators = {room.accelerator for room in fleet.known.root.rooms if room.accelerator}
+    if spec.accelerator and spec.accelerator.upper() not in accelerators:
+        return words.unknown("accelerator", spec.accelerator, accelerators)
+    if spec.within and spec.within.lower() not in fleet.known.levels():
+        return words.unknown("topology level", spec.within, fleet.known.levels())
+    return None
+
+
+def _choose_shape(known: Capacity, spec: JobSpec) -> Shape | str:
+    problems = []
+    for shape in _shapes(known, spec):
+        if shape.within or shape.nodes > 1:
+            found = place(known, shape)
+            most = found.most_nodes if isinstance(found, NoRoom) else shape.nodes
+        else:  # The common case needs no search.
+            most = Candidates(known, shape).count(known.root)
+        if most >= shape.nodes:
+            return shape
+        problems.append(_too_large(known, shape, most))
+    return problems[0]
+
+
+def _shapes(known: Capacity, spec: JobSpec) -> Iterator[Shape]:
+    """The ways to read the request, best first. A total of GPUs can be spread in several."""
+    shape = Shape(
+        nodes=spec.nodes or 1,
+        gpus_per_node=spec.gpus_per_node or 0,
+        cpus_per_node=spec.cpus_per_node,
+        memory_per_node_bytes=spec.memory_per_node_bytes,
+        accelerator=spec.accelerator.upper(),
+        within=spec.within.lower(),
+        nodelist=frozenset(spec.nodelist),
+        exclude=frozenset(spec.exclude),
+    )
+    if not spec.gpus:
+        yield shape
+    elif spec.nodes:
+        yield replace(shape, gpus_per_node=spec.gpus // spec.nodes)
+    else:
+        largest = max(room.total.gpus for room in known.root.rooms)
+        for per_node in range(max(1, min(largest, spec.gpus)), 0, -1):
+            if spec.gpus % per_node == 0:
+                yield replace(shape, nodes=spec.gpus // per_node, gpus_per_node=per_node)
+
+
+def _too_large(known: Capacity, shape: Shape, most: int) -> str:
+    needs = f"the job needs {describe(shape)}, but"
+    if most:
+        holder = f"the largest {shape.within}" if shape.within else "the cluster"
+        return f"{needs} {holder} has only {most:,} such; ask for less"
+    largest = max(room.total for room in known.root.rooms)
+    return (
+        f"{needs} there is no such node: the largest has {words.count(largest.gpus, 'GPU')}, "
+        f"{words.count(largest.cpus, 'CPU')} and {words.gibibytes(largest.memory_bytes)}; ask for less"
+    )

@@ -1,0 +1,256 @@
+"""The life of an attempt: started whole, stopped for one cause, and ended once all its tasks are over.
+
+Blame waits for evidence. Ranks crash well before their dead peer misses a beat, and a node that loses
+power closes no connection. So the order to kill the rest of a gang is also a probe: the job keeps the
+blame only if every node answers it. A node that does not is left behind, the job restarts without it,
+and `liveness` settles the blame when the node turns up or is lost.
+"""
+
+from phalanx_proto.protocol import Cause, Intent, TaskId
+from phalanx_scheduler.core import recovery
+from phalanx_scheduler.core.fleet import Member
+from phalanx_scheduler.core.outcome import Refusal, Why
+from phalanx_scheduler.core.progress import advised_interval_s
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model.attempts import BLAME_FOR, Attempt, Blame, Task, TaskState
+from phalanx_scheduler.model.jobs import EXIT_CANCELLED, Job, JobState
+from phalanx_scheduler.model.topology import common_path
+
+
+def start(state: State, job: Job, nodes: list[str]) -> None:
+    members = [state.fleet.members[name] for name in nodes]
+    standing = job.standing
+    standing.last_attempt += 1 + standing.skip_attempts
+    standing.skip_attempts = 0
+    standing.attempts_made += 1
+    above = common_path(member.node.inventory.path for member in members)
+    attempt = Attempt(
+        job_id=job.id,
+        number=standing.last_attempt,
+        tasks={member.name: _task(job, member, node_rank) for node_rank, member in enumerate(members)},
+        within=str(above[-1]) if above else "",
+        simulated=any(member.node.inventory.simulated for member in members),
+        master_address=members[0].node.inventory.address,
+        master_port=members[0].lease_port(),
+        predecessor_unconfirmed=bool(standing.unconfirmed),
+        save_interval_s=advised_interval_s(state, job, nodes),
+        placed_at=state.now,
+    )
+    state.move(job, JobState.STARTING)
+    state.save_attempt(attempt)
+    resume(state, attempt)
+    state.tell(attempt)
+
+
+def _task(job: Job, member: Member, node_rank: int) -> Task:
+    demand = member.room().demand(job.shape)
+    devices = tuple(member.free_devices()[: demand.gpus])
+    return Task(member.name, node_rank, devices, demand.cpus, demand.memory_bytes)
+
+
+def resume(state: State, attempt: Attempt) -> None:
+    """Take an attempt's room and set its deadlines, whether it is new or was read from the store."""
+    state.attempts[attempt.job_id] = attempt
+    for name in attempt.tasks:
+        member = state.fleet.members[name]
+        member.attempts[attempt.job_id] = attempt
+        state.fleet.refresh(member)
+    if attempt.intent is not Intent.RUN:
+        _set_stop_deadlines(state, attempt)
+    if state.jobs[attempt.job_id].spec.time_limit_s:
+        state.job_timers.set(attempt.job_id, state.now)
+
+
+def task_started(state: State, attempt: Attempt, task: Task) -> None:
+    task.state = TaskState.RUNNING
+    state.save_attempt(attempt)
+    if attempt.intent is Intent.RUN and all(t.state is not TaskState.PENDING for t in attempt.tasks.values()):
+        attempt.started_at = state.now
+        state.move(state.jobs[attempt.job_id], JobState.RUNNING)
+
+
+def cancel(state: State, job_id: int, by: str) -> None:
+    job = state.jobs.get(job_id)
+    if job is None or job.standing.cancel_requested:
+        return
+    if attempt := state.attempts.get(job_id):
+        job.standing.cancel_requested = True
+        state.save_job(job)
+        stop(state, attempt, Intent.TERMINATE, Cause.CANCELLED, f"cancelled by {by}")
+    else:
+        state.move(job, JobState.CANCELLED, f"cancelled by {by}", EXIT_CANCELLED)
+
+
+def request_save(state: State, job_id: int) -> Refusal | None:
+    attempt = state.attempts.get(job_id)
+    if attempt is None or attempt.intent is not Intent.RUN:
+        return Refusal(Why.UNSUITABLE, f"job {job_id} is not running, so it has nothing to save")
+    if not (attempt.listening or state.jobs[job_id].spec.save_signal):
+        return Refusal(
+            Why.UNSUITABLE,
+            f"job {job_id} is not listening for requests to save; it must call "
+            "phalanx.job.should_save(), or be submitted with --save-signal",
+        )
+    _ask_to_save(state, attempt)
+    return None
+
+
+def _ask_to_save(state: State, attempt: Attempt) -> None:
+    attempt.save_request += 1
+    state.save_attempt(attempt)
+    state.tell(attempt)
+
+
+def mind_time_limit(state: State, attempt: Attempt) -> None:
+    job = state.jobs[attempt.job_id]
+    limit_s, grace_s = job.spec.time_limit_s, job.spec.grace_s
+    if limit_s is None or attempt.intent.exceeds(Intent.SAVE_THEN_STOP):
+        return
+    ends_at = attempt.placed_at + limit_s - job.standing.run_s
+    warns_at = ends_at - min(grace_s, limit_s / 2)
+    if state.now >= ends_at:
+        # A job that could not hear the request to save has its grace after SIGTERM instead.
+        kill_after_s = None if attempt.listening else grace_s
+        stop(state, attempt, Intent.TERMINATE, Cause.TIME_LIMIT, "reached its time limit", kill_after_s)
+        return
+    if state.now >= warns_at and not attempt.warned_of_time_limit:
+        attempt.warned_of_time_limit = True
+        _ask_to_save(state, attempt)
+    state.job_timers.set(job.id, ends_at if attempt.warned_of_time_limit else warns_at)
+
+
+def stop_after_save(state: State, attempt: Attempt, cause: Cause, detail: str) -> None:
+    if attempt.intent is not Intent.RUN:
+        return
+    if attempt.listening:
+        _ask_to_save(state, attempt)
+        stop(state, attempt, Intent.SAVE_THEN_STOP, cause, detail)
+    else:
+        stop(state, attempt, Intent.TERMINATE, cause, detail, state.jobs[attempt.job_id].spec.grace_s)
+
+
+def stop(
+    state: State,
+    attempt: Attempt,
+    intent: Intent,
+    cause: Cause,
+    detail: str,
+    kill_after_s: float | None = None,
+) -> None:
+    """Begin to end an attempt. The first cause stands, and a later one can only hurry things up."""
+    if attempt.cause is None:
+        attempt.cause, attempt.detail = cause, detail
+        state.move(state.jobs[attempt.job_id], JobState.STOPPING, detail)
+    hurry(state, attempt, intent, kill_after_s)
+
+
+def hurry(state: State, attempt: Attempt, intent: Intent, kill_after_s: float | None = None) -> None:
+    if not intent.exceeds(attempt.intent):
+        return
+    attempt.intent = intent
+    if intent is Intent.TERMINATE:
+        attempt.kill_after_s = state.settings.kill_wait_s if kill_after_s is None else kill_after_s
+    if intent is not Intent.SAVE_THEN_STOP and attempt.stopped_at is None:
+        attempt.stopped_at = state.now
+    state.save_attempt(attempt)
+    state.tell(attempt)
+    _set_stop_deadlines(state, attempt)
+
+
+def _set_stop_deadlines(state: State, attempt: Attempt) -> None:
+    settings = state.settings
+    if attempt.intent is Intent.SAVE_THEN_STOP:
+        wait_s = state.jobs[attempt.job_id].spec.grace_s
+    else:
+        wait_s = settings.cleanup_s + (attempt.kill_after_s if attempt.intent is Intent.TERMINATE else 0)
+    state.stop_timers.set(attempt.job_id, state.listened_s + wait_s)
+
+    if attempt.intent is Intent.KILL:
+        members = _live_members(state, attempt)
+        for member in members:
+            if session := member.session:
+                session.probes[attempt.job_id] = session.orders_version + 1
+        due_s = state.listened_s + settings.probe_s
+        if not all(member.heard for member in members):  # We have only just started: let them reconnect.
+            due_s = max(due_s, settings.suspect_after_beats * settings.beat_s + settings.probe_s)
+        state.probe_timers.set(attempt.job_id, due_s)
+
+
+def stop_timed_out(state: State, attempt: Attempt) -> None:
+    if attempt.intent is Intent.SAVE_THEN_STOP:
+        hurry(state, attempt, Intent.TERMINATE)
+        return
+    for member in _live_members(state, attempt):  # Each is now held, until its processes are gone.
+        abandon(state, attempt, member)
+
+
+def probe_timed_out(state: State, attempt: Attempt) -> None:
+    silent = [m for m in _live_members(state, attempt) if not m.session or attempt.job_id in m.session.probes]
+    if silent and attempt.cause is Cause.RANK_FAILED:
+        attempt.awaited = [member.name for member in silent]
+        attempt.cause, attempt.culprit = Cause.NODE_LOST, silent[0].name
+        attempt.detail = f"{silent[0].name} stopped answering"
+        for member in silent:
+            member.awaited_by.append(attempt)
+    for member in silent:
+        abandon(state, attempt, member)
+
+
+def fail(state: State, attempt: Attempt, node: str, cause: Cause, detail: str) -> None:
+    """Something went wrong on a node. A fault of the node explains any crash of its peers."""
+    at_fault = BLAME_FOR[cause] is Blame.NODE
+    if attempt.cause is None or (attempt.cause is Cause.RANK_FAILED and cause is not Cause.RANK_FAILED):
+        stop(state, attempt, Intent.KILL, cause, detail)
+        attempt.cause, attempt.detail, attempt.culprit = cause, detail, node if at_fault else ""
+        state.save_attempt(attempt)
+    hurry(state, attempt, Intent.KILL if at_fault else Intent.TERMINATE)
+
+
+def abandon(state: State, attempt: Attempt, member: Member) -> None:
+    """Go on without a task that may still be alive. The fence keeps it from the checkpoints."""
+    job = state.jobs[attempt.job_id]
+    job.standing.unconfirmed.append((member.name, attempt.number))
+    state.save_job(job)
+    member.leftovers.add(TaskId(attempt.job_id, attempt.number))
+    if member.session:
+        member.session.abandoned_version = member.session.orders_version + 1
+    state.fleet.refresh(member)
+    task_over(state, attempt, attempt.tasks[member.name], TaskState.ABANDONED)
+
+
+def task_over(state: State, attempt: Attempt, task: Task, how: TaskState = TaskState.ENDED) -> None:
+    task.state = how
+    state.save_attempt(attempt)
+    state.tell(attempt, task.node)
+    if not any(task.state.live for task in attempt.tasks.values()):
+        _end(state, attempt)
+
+
+def _end(state: State, attempt: Attempt) -> None:
+    job = state.jobs[attempt.job_id]
+    if attempt.cause is None:
+        state.move(job, JobState.STOPPING)
+    # Many trainers exit 0 when they are told to stop, so that alone does not mean that they are done.
+    all_zero = all(task.cause is Cause.COMPLETED for task in attempt.tasks.values())
+    if attempt.cause is None or (all_zero and (attempt.finished or not attempt.told_to_stop)):
+        attempt.cause, attempt.detail, attempt.culprit = Cause.COMPLETED, "", ""
+    attempt.ended_at = state.now
+    if attempt.stopped_at is None:
+        attempt.stopped_at = state.now
+    job.standing.run_s += max(0.0, state.now - attempt.placed_at)
+
+    del state.attempts[job.id]
+    for timers in (state.job_timers, state.stop_timers, state.probe_timers):
+        timers.cancel(job.id)
+    for name in attempt.tasks:
+        member = state.fleet.members[name]
+        del member.attempts[job.id]
+        if member.session:
+            member.session.probes.pop(job.id, None)
+        state.fleet.refresh(member)
+    state.outcome.ended_attempts.append(attempt)
+    recovery.decide(state, job, attempt)
+
+
+def _live_members(state: State, attempt: Attempt) -> list[Member]:
+    return [state.fleet.members[task.node] for task in attempt.tasks.values() if task.state.live]

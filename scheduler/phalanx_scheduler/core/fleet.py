@@ -1,0 +1,127 @@
+"""The nodes as the core knows them: whether they answer, what they hold, and the room that is left."""
+
+from dataclasses import dataclass, field
+
+from phalanx_proto.protocol import TaskId
+from phalanx_scheduler.model.attempts import Attempt, Task
+from phalanx_scheduler.model.nodes import Node, NodeState
+from phalanx_scheduler.placement.capacity import Capacity, Resources, Room
+
+
+@dataclass(slots=True)
+class Session:
+    """One stream to an agent. Versions count from its start."""
+
+    id: int
+    report_version: int = 0
+    orders_version: int = 0
+    orders_version_at_beat: int = 0
+    # What the next orders must carry.
+    whole: bool = True
+    changed: set[TaskId] = field(default_factory=set)
+    # The orders that the agent must have applied, before its word counts as an answer to a job's
+    # probe, or as proof that an abandoned task is gone.
+    probes: dict[int, int] = field(default_factory=dict)
+    abandoned_version: int = 0
+
+
+@dataclass(slots=True)
+class Member:
+    node: Node
+    beat_s: float
+    session: Session | None = None
+    heard: bool = False  # Since this scheduler started.
+    heard_s: float = 0.0  # When, on the listening clock.
+    heard_at: float = 0.0
+    silent: bool = True
+    leaving: bool = False
+    clock_error_s: float = 0.0
+    attempts: dict[int, Attempt] = field(default_factory=dict)  # Those that hold room here, by job.
+    leftovers: set[TaskId] = field(default_factory=set)  # Unwanted tasks that may still be alive.
+    awaited_by: list[Attempt] = field(default_factory=list)
+    next_port: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.node.name
+
+    @property
+    def state(self) -> NodeState:
+        if self.node.lost:
+            return NodeState.LOST
+        if not self.heard:
+            return NodeState.UNKNOWN
+        if self.silent or self.leaving or self.awaited_by or not self.session:
+            return NodeState.SUSPECT
+        return NodeState.HELD if self.node.holds or self.leftovers else NodeState.READY
+
+    @property
+    def holds(self) -> dict[str, str]:
+        if not self.leftovers or self.state is not NodeState.HELD:
+            return self.node.holds
+        return {
+            **self.node.holds,
+            "cleanup": f"processes of job {min(self.leftovers).job_id} are not gone yet",
+        }
+
+    def tasks(self) -> list[Task]:
+        return [attempt.tasks[self.name] for attempt in self.attempts.values()]
+
+    def live_attempts(self) -> list[Attempt]:
+        return [attempt for attempt in self.attempts.values() if attempt.tasks[self.name].state.live]
+
+    def wanted(self, task_id: TaskId) -> Attempt | None:
+        """The attempt, if this task of it should be on the node."""
+        attempt = self.attempts.get(task_id.job_id)
+        if attempt and attempt.number == task_id.attempt and attempt.tasks[self.name].state.live:
+            return attempt
+        return None
+
+    def free_devices(self) -> list[str]:
+        taken = {device for task in self.tasks() for device in task.devices}
+        return [device for device in self.node.inventory.devices if device not in taken]
+
+    def room(self) -> Room:
+        whole, tasks = Room.whole(self.node.inventory), self.tasks()
+        free = Resources(
+            len(self.free_devices()),
+            whole.total.cpus - sum(task.cpus for task in tasks),
+            whole.total.memory_bytes - sum(task.memory_bytes for task in tasks),
+        )
+        return whole._replace(free=free)
+
+    def lease_port(self) -> int:
+        """The first of a pair. They are used in turn, so that one is not reused while it lingers."""
+        inventory = self.node.inventory
+        pairs = inventory.port_count // 2
+        taken = {attempt.master_port for attempt in self.attempts.values()}
+        for _ in range(pairs):
+            self.next_port = (self.next_port + 1) % pairs
+            if inventory.first_port + 2 * self.next_port not in taken:
+                break
+        return inventory.first_port + 2 * self.next_port
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self.members: dict[str, Member] = {}
+        self.known = Capacity()  # Every node, as if empty: what could ever fit.
+        self.usable = Capacity()  # The nodes that serve, as if empty: what is worth waiting for.
+        self.free = Capacity()  # The nodes that serve, as they are.
+        self.silent: set[str] = set()  # Silent, but not yet lost.
+        self.lost: set[str] = set()
+        self.changed = False  # Since the last scheduling pass.
+
+    def refresh(self, member: Member) -> None:
+        """Bring the counts into line with a member, after any change to it."""
+        name, inventory = member.name, member.node.inventory
+        whole, serves = Room.whole(inventory), member.state is NodeState.READY
+        self.known.put(name, inventory.path, whole)
+        self.usable.put(name, inventory.path, whole if serves else None)
+        self.changed |= self.free.put(name, inventory.path, member.room() if serves else None)
+        self.silent.discard(name)
+        self.lost.discard(name)
+        if member.node.lost:
+            self.lost.add(name)
+        elif member.silent:
+            self.silent.add(name)

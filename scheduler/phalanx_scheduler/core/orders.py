@@ -1,0 +1,70 @@
+"""Telling agents which tasks should run: the whole set on a new stream or after a loss, else the changes."""
+
+from phalanx_proto.protocol import Assignment, Launch, Orders, TaskId
+from phalanx_scheduler.core.fleet import Member, Session
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model.attempts import Attempt, Task, TaskState
+from phalanx_scheduler.model.jobs import Job
+
+
+def write(state: State) -> None:
+    for name in sorted(state.owed_orders):
+        member = state.fleet.members[name]
+        if session := member.session:
+            state.outcome.orders[session.id] = _orders(state, member, session)
+    state.owed_orders.clear()
+
+
+def _orders(state: State, member: Member, session: Session) -> Orders:
+    if session.whole:
+        wanted, dropped = member.live_attempts(), []
+    else:
+        changed = sorted(session.changed)
+        wanted = [attempt for task_id in changed if (attempt := member.wanted(task_id))]
+        dropped = [task_id for task_id in changed if not member.wanted(task_id)]
+    session.orders_version += 1
+    orders = Orders(
+        cluster_id=state.cluster_id,
+        epoch=state.epoch,
+        version=session.orders_version,
+        whole=session.whole,
+        tasks=tuple(_assignment(state.jobs[a.job_id], a, a.tasks[member.name]) for a in wanted),
+        dropped=tuple(dropped),
+        beat_s=max(state.settings.beat_s, len(state.fleet.members) / state.settings.beats_per_second),
+    )
+    session.whole = False
+    session.changed.clear()
+    return orders
+
+
+def _assignment(job: Job, attempt: Attempt, task: Task) -> Assignment:
+    return Assignment(
+        id=TaskId(job.id, attempt.number),
+        intent=attempt.intent,
+        launch=_launch(job, attempt, task) if task.state is TaskState.PENDING else None,
+        save_request=attempt.save_request,
+        save_interval_s=attempt.save_interval_s,
+        kill_after_s=attempt.kill_after_s,
+    )
+
+
+def _launch(job: Job, attempt: Attempt, task: Task) -> Launch:
+    spec = job.spec
+    return Launch(
+        command=spec.command,
+        workdir=spec.workdir,
+        env=spec.env,
+        umask=spec.umask,
+        node_rank=task.node_rank,
+        nodes=len(attempt.tasks),
+        procs_per_node=job.procs_per_node,
+        devices=task.devices,
+        master_address=attempt.master_address,
+        master_port=attempt.master_port,
+        checkpoint_dir=job.checkpoint_dir,
+        checkpoint_dir_named=bool(spec.checkpoint_dir),
+        output_dir=job.output_dir,
+        step_pattern=spec.step_pattern,
+        save_signal=spec.save_signal,
+        predecessor_unconfirmed=attempt.predecessor_unconfirmed,
+    )

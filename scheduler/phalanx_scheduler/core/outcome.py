@@ -1,0 +1,63 @@
+"""What the core hands back: records to commit, orders to send once they are committed, and refusals."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from phalanx_proto.protocol import Orders
+from phalanx_scheduler.model.attempts import Attempt
+from phalanx_scheduler.model.jobs import Job
+from phalanx_scheduler.model.nodes import Node
+
+
+class Why(Enum):
+    INVALID = auto()
+    UNKNOWN = auto()
+    UNSUITABLE = auto()
+    TAKEN = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    why: Why
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    """A line of the cluster's history, for people. State is never rebuilt from these."""
+
+    at: float
+    kind: str
+    text: str
+    job_id: int | None = None
+    attempt: int | None = None
+    node: str | None = None
+
+
+@dataclass(slots=True)
+class Outcome:
+    submitted: list[Job] = field(default_factory=list)
+    jobs: dict[int, Job] = field(default_factory=dict)
+    attempts: dict[tuple[int, int], Attempt] = field(default_factory=dict)
+    nodes: dict[str, Node] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
+
+    orders: dict[int, Orders] = field(default_factory=dict)  # By session.
+    ended_attempts: list[Attempt] = field(default_factory=list)
+    stepped: set[int] = field(default_factory=set)  # Jobs with news for watchers, but none to commit.
+
+    @property
+    def has_changes(self) -> bool:
+        return bool(self.jobs or self.attempts or self.nodes or self.notes)
+
+
+@dataclass(slots=True)
+class Snapshot:
+    """The stored state from which a core starts: all nodes, and the jobs that have not ended."""
+
+    cluster_id: str
+    epoch: int
+    next_job_id: int = 1
+    nodes: list[Node] = field(default_factory=list)
+    jobs: list[Job] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)

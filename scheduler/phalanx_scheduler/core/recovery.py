@@ -1,0 +1,136 @@
+"""What becomes of a job when its attempt has ended: it is done, or it is tried again.
+
+Each kind of blame has a budget of setbacks, which are ends with no newer checkpoint behind them. The
+job's own is `--retries`. The others are generous, and there only so that nothing restarts for ever.
+Progress refills them all.
+"""
+
+from phalanx_proto.protocol import Cause
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model import words
+from phalanx_scheduler.model.attempts import Attempt, Blame
+from phalanx_scheduler.model.jobs import (
+    EXIT_CANCELLED,
+    EXIT_NOT_THE_JOBS_FAULT,
+    EXIT_TIME_LIMIT,
+    Job,
+    JobState,
+)
+
+AVOIDED_NODES_MAX = 8
+_REFUSED = "refused"  # Launches that a node refused. They have a back-off, but no budget.
+
+
+def decide(state: State, job: Job, attempt: Attempt) -> None:
+    standing, limit_s = job.standing, job.spec.time_limit_s
+    if attempt.culprit and attempt.cause is Cause.NODE_LOST and not attempt.awaited:
+        charge_node(state, attempt.culprit)
+
+    if standing.cancel_requested:
+        reason = attempt.detail if attempt.cause is Cause.CANCELLED else "cancelled"
+        state.move(job, JobState.CANCELLED, reason, EXIT_CANCELLED)
+    elif attempt.cause is Cause.COMPLETED:
+        state.move(job, JobState.SUCCEEDED, exit_code=0)
+    elif attempt.cause is Cause.TIME_LIMIT or (limit_s and standing.run_s >= limit_s):
+        state.move(job, JobState.FAILED, "reached its time limit", EXIT_TIME_LIMIT)
+    elif (why := _why_not_again(state, job, attempt)) is not None:
+        own = attempt.first_failure if attempt.blame is Blame.JOB else None
+        exit_code = own.exit_code if own else EXIT_NOT_THE_JOBS_FAULT
+        state.move(job, JobState.FAILED, attempt.detail + why, exit_code)
+    else:
+        _requeue(state, job, attempt)
+
+
+def _why_not_again(state: State, job: Job, attempt: Attempt) -> str | None:
+    """The end of a sentence that begins with the cause, or None if the job gets another attempt."""
+    if attempt.cause is Cause.LAUNCH_REFUSED and attempt.started_at is None:
+        return None
+    if attempt.cause in (Cause.LAUNCH_FAILED, Cause.FENCED):
+        return ""  # Trying again would change nothing.
+    if job.spec.no_restart:
+        return "; it was submitted with --no-restart"
+    if attempt.progressed:
+        return None
+    setbacks = job.standing.setbacks.get(_kind(attempt), 0)
+    if attempt.blame is Blame.JOB:
+        budget = job.spec.retries
+    else:
+        budget = (
+            state.settings.node_restarts if attempt.blame is Blame.NODE else state.settings.cluster_restarts
+        )
+    if setbacks < budget:
+        return None
+    if setbacks:
+        return f"; it was restarted {words.count(setbacks, 'time')} without reaching a newer checkpoint"
+    if job.standing.attempts_made > 1:
+        return "; it reached no newer checkpoint since its restart, and --retries is 0"
+    return ""
+
+
+def _requeue(state: State, job: Job, attempt: Attempt) -> None:
+    standing, settings = job.standing, state.settings
+    setbacks = 0
+    if not attempt.progressed:
+        setbacks = standing.setbacks[_kind(attempt)] = standing.setbacks.get(_kind(attempt), 0) + 1
+    # The first setback is tried again at once, and so is the second if the job was not at fault.
+    doublings = setbacks - (2 if attempt.blame is Blame.JOB else 3)
+    if doublings >= 0 and attempt.blame is not Blame.CLUSTER:
+        standing.not_before = state.now + min(
+            settings.backoff_max_s, settings.backoff_min_s * 2 ** min(doublings, 30)
+        )
+    standing.keep = tuple(node for node in attempt.tasks if node != attempt.culprit)
+    if attempt.culprit:
+        standing.avoid = (*standing.avoid, attempt.culprit)[-AVOIDED_NODES_MAX:]
+    state.move(job, JobState.QUEUED, attempt.detail)
+    queue_when_ready(state, job)
+
+
+def queue_when_ready(state: State, job: Job) -> None:
+    """Put a waiting job in the queue, unless it must first sit out a back-off or see a task dead."""
+    if job.id in state.queue.places:
+        return
+    standing = job.standing
+    # The clock may have been set back while the scheduler was down.
+    standing.not_before = min(standing.not_before, state.now + state.settings.backoff_max_s)
+    if state.now < standing.not_before:
+        state.job_timers.set(job.id, standing.not_before)
+    elif not (job.spec.restart_after_confirmed_death and standing.unconfirmed):
+        state.queue.add(job)
+
+
+def why_waiting(state: State, job: Job) -> str:
+    standing = job.standing
+    if job.id in state.queue.places:
+        return state.queue.reason(job)
+    if job.spec.restart_after_confirmed_death and standing.unconfirmed:
+        nodes = words.some_of({node for node, _ in standing.unconfirmed})
+        return f"waits to hear from {nodes} that its last attempt is dead (--restart-after-confirmed-death)"
+    return f"restarts in {max(0.0, standing.not_before - state.now):.0f} s, after: {standing.reason}"
+
+
+def blame_job_after_all(state: State, attempt: Attempt) -> None:
+    """The nodes that missed the probe were only slow. The restart stands, but it is charged to the job."""
+    attempt.cause, attempt.culprit = Cause.RANK_FAILED, ""
+    if failure := attempt.first_failure:
+        attempt.detail = f"rank {failure.rank} on {failure.node} ended with status {failure.exit_code}"
+    job = state.jobs.get(attempt.job_id)
+    if (
+        job
+        and attempt.ended_at is not None
+        and job.standing.setbacks.get(Blame.NODE)
+        and not attempt.progressed
+    ):
+        setbacks = job.standing.setbacks
+        setbacks[Blame.NODE] -= 1
+        setbacks[Blame.JOB] = setbacks.get(Blame.JOB, 0) + 1
+        state.save_job(job)
+
+
+def charge_node(state: State, name: str) -> None:
+    member = state.fleet.members[name]
+    member.node.failures += 1
+    state.save_node(member)
+
+
+def _kind(attempt: Attempt) -> str:
+    return _REFUSED if attempt.cause is Cause.LAUNCH_REFUSED else str(attempt.blame)

@@ -1,0 +1,165 @@
+"""Hearing from agents: who they are, and what has become of their tasks."""
+
+from phalanx_proto.protocol import Cause, Hello, Intent, Report, TaskId, TaskResult, TaskStatus
+from phalanx_scheduler.core import attempts, liveness, progress, recovery
+from phalanx_scheduler.core.events import AgentAttached, AgentDetached, AgentReported
+from phalanx_scheduler.core.fleet import Member, Session
+from phalanx_scheduler.core.outcome import Refusal, Why
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model.attempts import Attempt, RankFailure, Task, TaskState
+from phalanx_scheduler.model.checks import node_problem
+from phalanx_scheduler.model.jobs import JobState
+from phalanx_scheduler.model.nodes import Node
+
+
+def attach(state: State, event: AgentAttached) -> Refusal | None:
+    hello = event.hello
+    if refusal := _refuse(state, hello):
+        return refusal
+    member = state.fleet.members.get(hello.node)
+    if member is None:
+        node = Node(hello.node, hello.agent_id, hello.boot_id, hello.inventory, joined_at=state.now)
+        member = state.fleet.members[node.name] = Member(node, state.settings.beat_s)
+        state.note("node-joined", "", node=node.name)
+        state.save_node(member)
+
+    node = member.node
+    replaced = node.agent_id != hello.agent_id
+    rebooted = not replaced and node.boot_id != hello.boot_id
+    if replaced or rebooted:
+        liveness.settle_blame(state, member, healthy=False)
+    member.session = Session(event.session)
+    member.clock_error_s = hello.clock_s - state.now
+    state.owed_orders.add(node.name)
+    _absorb(state, member, hello.report)  # First, so that a result from before a reboot is kept.
+
+    if replaced or rebooted or node.inventory != hello.inventory:
+        node.agent_id, node.boot_id, node.inventory = hello.agent_id, hello.boot_id, hello.inventory
+        if rebooted:
+            liveness.lose_tasks(state, member, "rebooted", dead=True)
+        elif replaced:
+            liveness.lose_tasks(state, member, "has a new agent, which does not know its tasks", dead=False)
+        elif _overdrawn(member):
+            liveness.lose_tasks(state, member, "came back with less than its jobs were using", dead=False)
+        state.save_node(member)
+    state.fleet.refresh(member)
+    return None
+
+
+def report(state: State, event: AgentReported) -> None:
+    member = state.fleet.members.get(event.node)
+    session = member.session if member else None
+    if member and session and session.id == event.session and event.report.version > session.report_version:
+        _absorb(state, member, event.report)
+
+
+def detach(state: State, event: AgentDetached) -> None:
+    """A closed stream proves nothing about the tasks, which outlive their agent."""
+    member = state.fleet.members.get(event.node)
+    if member and member.session and member.session.id == event.session:
+        member.session = None
+        state.fleet.refresh(member)
+
+
+def _refuse(state: State, hello: Hello) -> Refusal | None:
+    if problem := node_problem(hello.node, hello.inventory):
+        return Refusal(Why.INVALID, problem)
+    if hello.cluster_id not in ("", state.cluster_id):
+        return Refusal(
+            Why.UNSUITABLE,
+            f"this agent belongs to cluster {hello.cluster_id}, and the scheduler to {state.cluster_id}; "
+            "to move the node, stop its jobs and give the agent an empty state directory",
+        )
+    if hello.epoch > state.epoch:
+        return Refusal(
+            Why.UNSUITABLE,
+            f"this agent has seen epoch {hello.epoch}, and the scheduler is at {state.epoch}, so its state "
+            "is an old copy; stop the scheduler and put the copy in place with `phalanx restore`",
+        )
+    member = state.fleet.members.get(hello.node)
+    if member and member.session and not member.silent and member.node.agent_id != hello.agent_id:
+        return Refusal(Why.TAKEN, f"another agent is serving as {hello.node}; give this one its own --name")
+    return None
+
+
+def _overdrawn(member: Member) -> bool:
+    devices = set(member.node.inventory.devices)
+    return min(member.room().free) < 0 or any(not devices.issuperset(task.devices) for task in member.tasks())
+
+
+def _absorb(state: State, member: Member, report: Report) -> None:
+    session = member.session
+    assert session is not None
+    session.report_version = report.version
+    liveness.hear(state, member, report)
+    if session.probes:
+        session.probes = {
+            job: needed for job, needed in session.probes.items() if needed > report.orders_version
+        }
+
+    alive: set[TaskId] = set()  # Of the tasks that nobody wants.
+    for status in report.tasks:
+        if attempt := member.wanted(status.id):
+            _absorb_task(state, attempt, attempt.tasks[member.name], status)
+        elif not status.ended:
+            alive.add(status.id)
+    leftovers = member.leftovers - {status.id for status in report.tasks if status.ended}
+    if report.whole and report.orders_version >= session.abandoned_version:
+        leftovers.clear()
+    _set_leftovers(state, member, leftovers | alive)
+
+    if report.whole:
+        # Orders that were sent a whole beat ago and are still not applied have gone missing.
+        if report.orders_version < session.orders_version_at_beat:
+            session.whole = True
+            state.owed_orders.add(member.name)
+        session.orders_version_at_beat = session.orders_version
+
+
+def _set_leftovers(state: State, member: Member, leftovers: set[TaskId]) -> None:
+    if leftovers == member.leftovers:
+        return
+    for gone in sorted(member.leftovers - leftovers):
+        job = state.jobs.get(gone.job_id)
+        if job and (member.name, gone.attempt) in job.standing.unconfirmed:
+            job.standing.unconfirmed.remove((member.name, gone.attempt))
+            state.save_job(job)
+            if job.standing.state is JobState.QUEUED:
+                recovery.queue_when_ready(state, job)
+    member.leftovers = leftovers
+    state.fleet.refresh(member)
+
+
+def _absorb_task(state: State, attempt: Attempt, task: Task, status: TaskStatus) -> None:
+    if status.started and task.state is TaskState.PENDING:
+        attempts.task_started(state, attempt, task)
+    progress.record(state, attempt, task, status.progress)
+    if status.result and task.cause is None:
+        _absorb_result(state, attempt, task, status.result, at=state.now - status.result_age_s)
+    if attempt.intent is Intent.SAVE_THEN_STOP and status.progress.answered_request >= attempt.save_request:
+        attempts.hurry(state, attempt, Intent.TERMINATE)
+    if status.ended:
+        attempts.task_over(state, attempt, task)
+
+
+def _absorb_result(state: State, attempt: Attempt, task: Task, result: TaskResult, at: float) -> None:
+    cause = task.cause = result.cause or Cause.SUPERVISOR_LOST
+    attempt.told_to_stop |= result.told_to_stop
+    state.save_attempt(attempt)
+    if result.told_to_stop and attempt.cause is None:
+        detail = f"its task on {task.node} had been stopped, by orders from after the restored backup"
+        attempts.fail(state, attempt, task.node, Cause.INTERRUPTED, detail)
+    if cause is Cause.COMPLETED:
+        return
+    if result.told_to_stop:  # Its peers may be waiting for it in a save that can no longer finish.
+        attempts.hurry(state, attempt, Intent.TERMINATE)
+        return
+    attempts.fail(state, attempt, task.node, cause, result.detail)
+    # Reports race each other, so the failure that came first may be heard of last.
+    is_first = attempt.first_failure is None or at < attempt.first_failure_at
+    if result.rank is not None and (is_first or cause is Cause.LAUNCH_FAILED):
+        attempt.first_failure = RankFailure(result.rank, task.node, result.exit_code, result.last_lines)
+        attempt.first_failure_at = at
+        attempt.stopped_at = min(at, attempt.stopped_at or at)
+        if attempt.cause is cause:
+            attempt.detail = result.detail

@@ -1,0 +1,101 @@
+"""All that the core knows, and the few operations that every part of it uses."""
+
+from dataclasses import dataclass, field
+
+from phalanx_proto.protocol import TaskId
+from phalanx_scheduler.core.fleet import Fleet, Member
+from phalanx_scheduler.core.outcome import Note, Outcome
+from phalanx_scheduler.core.queue import Queue
+from phalanx_scheduler.core.timers import Timers
+from phalanx_scheduler.model.attempts import Attempt
+from phalanx_scheduler.model.jobs import NEXT_STATES, Job, JobState
+from phalanx_scheduler.model.settings import Settings
+
+
+class BrokenInvariantError(AssertionError):
+    """A bug in Phalanx. The scheduler stops rather than act on state that it cannot trust."""
+
+
+@dataclass(slots=True)
+class Brake:
+    on: bool = False
+    since_s: float | None = None  # When most of the fleet fell silent.
+    released_s: float = 0.0
+
+
+@dataclass(slots=True)
+class State:
+    settings: Settings
+    cluster_id: str
+    epoch: int
+    next_job_id: int
+
+    # Two clocks. Timestamps, back-off and time limits go by `now`. Whatever waits for a node goes by
+    # `listened_s`, which stands still while the scheduler is not there to hear it.
+    now: float
+    listened_s: float = 0.0
+    job_timers: Timers[int] = field(default_factory=Timers)  # On `now`.
+    stop_timers: Timers[int] = field(default_factory=Timers)  # On `listened_s`, as are the next two.
+    probe_timers: Timers[int] = field(default_factory=Timers)
+    node_timers: Timers[str] = field(default_factory=Timers)
+
+    jobs: dict[int, Job] = field(default_factory=dict)  # Those that have not ended, in order of id.
+    attempts: dict[int, Attempt] = field(default_factory=dict)  # Likewise, by job.
+    requests: dict[tuple[str, str], int] = field(default_factory=dict)  # Job by owner and request id.
+    checkpoint_dirs: dict[str, int] = field(default_factory=dict)
+    queue: Queue = field(default_factory=Queue)
+    fleet: Fleet = field(default_factory=Fleet)
+    brake: Brake = field(default_factory=Brake)
+
+    outcome: Outcome = field(default_factory=Outcome)
+    owed_orders: set[str] = field(default_factory=set)
+
+    def add_job(self, job: Job) -> None:
+        self.jobs[job.id] = job
+        self.checkpoint_dirs[job.checkpoint_dir] = job.id
+        if job.submission.request_id:
+            self.requests[job.submission.owner, job.submission.request_id] = job.id
+
+    def move(self, job: Job, to: JobState, reason: str = "", exit_code: int | None = None) -> None:
+        """The one place where a job changes state. A job that ends leaves memory."""
+        standing = job.standing
+        if to not in NEXT_STATES[standing.state]:
+            raise BrokenInvariantError(f"job {job.id} cannot go from {standing.state} to {to}: {standing}")
+        standing.state, standing.reason = to, reason
+        self.save_job(job)
+        self.note(f"job-{to}", reason, job_id=job.id, attempt=standing.last_attempt or None)
+        if to.ended:
+            standing.exit_code, standing.ended_at = exit_code, self.now
+            del self.jobs[job.id]
+            self.queue.remove(job)
+            self.job_timers.cancel(job.id)
+            self.requests.pop((job.submission.owner, job.submission.request_id), None)
+            if self.checkpoint_dirs.get(job.checkpoint_dir) == job.id:
+                del self.checkpoint_dirs[job.checkpoint_dir]
+
+    def save_job(self, job: Job) -> None:
+        self.outcome.jobs[job.id] = job
+
+    def save_attempt(self, attempt: Attempt) -> None:
+        self.outcome.attempts[attempt.job_id, attempt.number] = attempt
+
+    def save_node(self, member: Member) -> None:
+        self.outcome.nodes[member.name] = member.node
+        self.fleet.refresh(member)
+
+    def note(
+        self,
+        kind: str,
+        text: str,
+        job_id: int | None = None,
+        attempt: int | None = None,
+        node: str | None = None,
+    ) -> None:
+        self.outcome.notes.append(Note(self.now, kind, text, job_id, attempt, node))
+
+    def tell(self, attempt: Attempt, node: str | None = None) -> None:
+        """Have the next orders, to one node or the whole gang, carry this attempt's news."""
+        for name in [node] if node else [task.node for task in attempt.tasks.values() if task.state.live]:
+            if session := self.fleet.members[name].session:
+                session.changed.add(TaskId(attempt.job_id, attempt.number))
+                self.owed_orders.add(name)

@@ -1,0 +1,35 @@
+"""Deadlines on one clock, each under a key. Setting a key again moves its deadline."""
+
+import heapq
+import math
+from typing import Generic, TypeVar
+
+K = TypeVar("K", int, str)
+
+
+class Timers(Generic[K]):
+    def __init__(self) -> None:
+        self._due: dict[K, float] = {}
+        self._heap: list[tuple[float, K]] = []  # Entries that were moved stay, and are skipped.
+
+    def set(self, key: K, due: float) -> None:
+        if self._due.get(key) != due:
+            self._due[key] = due
+            heapq.heappush(self._heap, (due, key))
+        if len(self._heap) > 2 * len(self._due) + 64:
+            self._heap = sorted((due, key) for key, due in self._due.items())
+
+    def cancel(self, key: K) -> None:
+        self._due.pop(key, None)
+
+    def next_due(self) -> float:
+        while self._heap and self._due.get(self._heap[0][1]) != self._heap[0][0]:
+            heapq.heappop(self._heap)
+        return self._heap[0][0] if self._heap else math.inf
+
+    def pop_due(self, now: float) -> list[K]:
+        keys: list[K] = []
+        while self.next_due() <= now:
+            keys.append(heapq.heappop(self._heap)[1])
+            del self._due[keys[-1]]
+        return keys

@@ -1,0 +1,79 @@
+"""What always holds, recomputed the slow way. Tests and simulations call this after every outcome."""
+
+from collections import Counter
+
+from phalanx_proto.protocol import Intent
+from phalanx_scheduler.core.fleet import Member
+from phalanx_scheduler.core.recovery import why_waiting
+from phalanx_scheduler.core.state import BrokenInvariantError, State
+from phalanx_scheduler.model.jobs import Job, JobState
+from phalanx_scheduler.model.nodes import NodeState
+from phalanx_scheduler.placement.capacity import Capacity, Room
+
+
+def validate(state: State) -> None:
+    for job in state.jobs.values():
+        _validate_job(state, job)
+    _require(state.attempts.keys() <= state.jobs.keys(), "an attempt has outlived its job", state.attempts)
+    _require(state.queue.places.keys() <= state.jobs.keys(), "an ended job is queued", state.queue.places)
+
+    members = state.fleet.members.values()
+    for member in members:
+        _validate_node(state, member)
+    serving = [member for member in members if member.state is NodeState.READY]
+    _validate_counts(state.fleet.free, {member.name: member.room() for member in serving})
+    _validate_counts(
+        state.fleet.usable, {member.name: Room.whole(member.node.inventory) for member in serving}
+    )
+    silent = {member.name for member in members if member.silent and not member.node.lost}
+    _require(state.fleet.silent == silent, "the count of silent nodes has drifted", silent)
+
+
+def _validate_job(state: State, job: Job) -> None:
+    attempt, standing = state.attempts.get(job.id), job.standing
+    _require(not standing.state.ended, "an ended job is still in memory", job)
+    _require(
+        (attempt is None) == (standing.state is JobState.QUEUED), "a job's state belies its attempt", job
+    )
+    if attempt is None:
+        _require(bool(why_waiting(state, job)), "a job waits for no reason", job)
+        return
+    _require(job.id not in state.queue.places, "a job is both placed and queued", job)
+    _require(attempt.number == standing.last_attempt, "an attempt that is not the latest may commit", attempt)
+    _require(len(attempt.tasks) == job.shape.nodes, "a gang holds part of a placement", attempt)
+    _require(any(task.state.live for task in attempt.tasks.values()), "an attempt should have ended", attempt)
+    stopping = standing.state is JobState.STOPPING
+    _require(stopping == (attempt.intent is not Intent.RUN), "a job's state belies its orders", attempt)
+    for name, task in attempt.tasks.items():
+        _require(
+            state.fleet.members[name].attempts.get(job.id) is attempt, "a node has dropped a task", attempt
+        )
+        _require(len(task.devices) == job.shape.gpus_per_node, "a task has the wrong devices", attempt)
+
+
+def _validate_node(state: State, member: Member) -> None:
+    for job_id, attempt in member.attempts.items():
+        _require(state.attempts.get(job_id) is attempt, "an ended attempt holds a node", attempt)
+    owned = [device for task in member.tasks() for device in task.devices]
+    _require(len(owned) == len(set(owned)), "a device has two owners", member)
+    live = [task for task in member.tasks() if task.state.live]
+    inventory = member.node.inventory
+    _require(sum(task.cpus for task in live) <= inventory.cpus, "CPUs are overdrawn", member)
+    _require(sum(task.memory_bytes for task in live) <= inventory.memory_bytes, "memory is overdrawn", member)
+    _require(not (live and member.node.lost), "a lost node still has tasks", member)
+
+
+def _validate_counts(capacity: Capacity, rooms: dict[str, Room]) -> None:
+    for domain in capacity.domains.values():
+        below = {name: room for each in domain.walk() for name, room in each.nodes.items()}
+        _require(domain.rooms == Counter(below.values()), "a switch's counts have drifted", domain.path)
+        _require(
+            domain.free_gpus == sum(r.free.gpus for r in below.values()), "free GPUs drifted", domain.path
+        )
+        if domain is capacity.root:
+            _require(below == rooms, "the tree's nodes are not the fleet's", below)
+
+
+def _require(condition: bool, what: str, subject: object) -> None:
+    if not condition:
+        raise BrokenInvariantError(f"{what}: {subject!r}")

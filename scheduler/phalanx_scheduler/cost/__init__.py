@@ -1,0 +1,1 @@
+"""What things cost, in pure functions."""

@@ -1,0 +1,114 @@
+"""What makes a job or a node wrong in itself, whatever the cluster. The limits here are in `docs/jobs.md`."""
+
+import math
+import re
+from collections.abc import Iterator
+
+from phalanx_proto.protocol import Inventory
+from phalanx_scheduler.model.jobs import JobSpec
+from phalanx_scheduler.model.settings import DAY_S
+
+NODES_MAX = 100_000
+PER_NODE_MAX = 1024
+TEXT_BYTES_MAX = 1 << 20  # For the command, and for the environment.
+WORD_BYTES_MAX = 128 * 1024 - 1  # Linux refuses a longer argument or variable.
+DURATION_MAX_S = 3650 * DAY_S
+SAVE_SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP")
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,252}")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+def spec_problem(spec: JobSpec) -> str | None:
+    for check in (_number_problems, _size_problems, _text_problems):
+        for problem in check(spec):
+            return problem
+    return None
+
+
+def node_problem(name: str, inventory: Inventory) -> str | None:
+    for word in (name, *(part for switch in inventory.path for part in (switch.level, switch.name))):
+        if not _NAME.fullmatch(word):
+            return f"{word[:80]!r} cannot name a node, level or switch; use letters, digits and _.:-"
+    if len(inventory.path) > 16:
+        return f"the node is {len(inventory.path)} switches deep; the limit is 16"
+    if len(set(inventory.devices)) != len(inventory.devices) or len(inventory.devices) > PER_NODE_MAX:
+        return f"a node's devices must be distinct, and at most {PER_NODE_MAX}"
+    if inventory.cpus < 1 or inventory.memory_bytes < 1 or not inventory.address:
+        return "a node must have a CPU, some memory and an address"
+    if inventory.port_count < 2 or not 0 < inventory.first_port <= 65536 - inventory.port_count:
+        return "a node must lease at least two ports for rendezvous"
+    return label_problem("accelerator", inventory.accelerator)
+
+
+def label_problem(what: str, text: str) -> str | None:
+    if len(text) > 256 or _CONTROL.search(text):
+        return f"{what} must be one line of at most 256 characters, with no control characters"
+    return None
+
+
+def _number_problems(spec: JobSpec) -> Iterator[str]:
+    for key, value, low, high in (
+        ("nodes", spec.nodes, 1, NODES_MAX),
+        ("gpus_per_node", spec.gpus_per_node, 0, PER_NODE_MAX),
+        ("gpus", spec.gpus, 0, NODES_MAX * 8),
+        ("procs_per_node", spec.procs_per_node, 1, PER_NODE_MAX),
+        ("cpus_per_node", spec.cpus_per_node, 1, 1 << 16),
+        ("memory_per_node", spec.memory_per_node_bytes, 1, 1 << 50),
+        ("priority", spec.priority, -1_000_000, 1_000_000),
+        ("retries", spec.retries, 0, 10_000),
+        ("umask", spec.umask, 0, 0o777),
+    ):
+        if value is not None and not low <= value <= high:
+            yield f"{key} must be from {low:,} to {high:,}, not {value:,}"
+    for key, seconds, least in (
+        ("time", spec.time_limit_s, 0.001),
+        ("grace", spec.grace_s, 0),
+        ("checkpoint_interval", spec.checkpoint_interval_s, 0.001),
+    ):
+        if seconds is not None and not (math.isfinite(seconds) and least <= seconds <= DURATION_MAX_S):
+            yield f"{key} must be from {least:g}s to 3650d, not {seconds:g}s"
+
+
+def _size_problems(spec: JobSpec) -> Iterator[str]:
+    if spec.gpus is not None and spec.gpus_per_node is not None:
+        yield "give gpus (a total) or gpus_per_node, not both"
+    if spec.gpus and spec.nodes and spec.gpus % spec.nodes:
+        yield f"{spec.gpus} GPUs do not divide evenly among {spec.nodes} nodes; change one of the two"
+    if spec.proc_per_gpu and (spec.procs_per_node or not (spec.gpus or spec.gpus_per_node)):
+        yield "one rank per GPU needs gpus or gpus_per_node, and no number of procs_per_node"
+    if spec.no_restart and spec.retries:
+        yield "no_restart forbids the restarts that retries allows; give one of the two"
+    if max(len(spec.nodelist), len(spec.exclude)) > NODES_MAX:
+        yield f"nodelist and exclude may name at most {NODES_MAX:,} nodes"
+
+
+def _text_problems(spec: JobSpec) -> Iterator[str]:
+    if not spec.command or not spec.command[0]:
+        yield "the job has no command; give one after `--`, or as `command` in the job file"
+    for key, texts in (("command", spec.command), ("env", [f"{k}={v}" for k, v in spec.env.items()])):
+        sizes = [len(text.encode()) for text in texts]
+        if sum(sizes) > TEXT_BYTES_MAX or max(sizes, default=0) > WORD_BYTES_MAX:
+            yield f"{key} may hold 1 MiB, and 128 KiB in one item; pass more than that in a file"
+        if any("\0" in text for text in texts):
+            yield f"{key} holds a NUL character, which no process can be given"
+    for name in spec.env:
+        if not name or "=" in name:
+            yield f"{name[:80]!r} cannot name an environment variable"
+    for key, path in (
+        ("workdir", spec.workdir),
+        ("checkpoint_dir", spec.checkpoint_dir or "/"),
+        ("output", spec.output_dir or "/"),
+    ):
+        if not path.startswith("/") or len(path.encode()) > 3000 or _CONTROL.search(path):
+            yield f"{key} must be an absolute path of at most 3,000 bytes on one line, not {path[:80]!r}"
+    for key, label in (("name", spec.name), ("step_pattern", spec.step_pattern)):
+        if problem := label_problem(key, label):
+            yield problem
+    if spec.save_signal and spec.save_signal not in SAVE_SIGNALS:
+        yield f"save_signal must be one of {', '.join(SAVE_SIGNALS)}, not {spec.save_signal[:80]!r}"
+    try:
+        if spec.step_pattern and not re.compile(spec.step_pattern).groups:
+            yield r"step_pattern needs a group round the step, as in 'step (\d+)'"
+    except (re.error, OverflowError) as error:
+        yield f"step_pattern is not a regular expression: {error}"

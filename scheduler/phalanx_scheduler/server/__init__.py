@@ -1,0 +1,1 @@
+"""The I/O around the core: gRPC, tokens and metrics. Start at `daemon.py`."""

@@ -1,0 +1,70 @@
+"""The `Agents` service: each agent's stream becomes events for the core, and carries its orders back."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator, Sequence
+
+import grpc
+
+from phalanx_proto.convert import from_message
+from phalanx_proto.protocol import Hello, Report
+from phalanx_proto.v1 import agents_pb2 as pb
+from phalanx_proto.v1 import agents_pb2_grpc, types_pb2
+from phalanx_scheduler.core import events
+from phalanx_scheduler.core.outcome import Why
+from phalanx_scheduler.server.driver import Driver, Outbox
+from phalanx_scheduler.server.logs import LogRelay
+from phalanx_scheduler.server.status import Context, commit, nothing, refuse
+
+
+class AgentsService(agents_pb2_grpc.AgentsServicer):
+    def __init__(self, driver: Driver, logs: LogRelay) -> None:
+        self._driver = driver
+        self._logs = logs
+        self._session_ids = itertools.count(1)
+        self._sessions: dict[str, int] = {}  # The latest, by node.
+        self._telemetry: dict[str, pb.Telemetry] = {}  # It never reaches the core or the disk.
+
+    def readings(self, node: str) -> Sequence[types_pb2.Reading]:
+        return self._telemetry[node].readings if node in self._telemetry else ()
+
+    async def Attach(  # type: ignore[override]  # gRPC lets a stream be written through its context.
+        self, messages: AsyncIterator[pb.AgentMessage], context: Context
+    ) -> None:
+        first = await anext(messages, pb.AgentMessage())
+        if not (first.hello.HasField("inventory") and first.hello.HasField("report")):
+            await refuse(context, Why.INVALID, "an agent's first message must be a whole Hello")
+        hello, session = from_message(Hello, first.hello), next(self._session_ids)
+        outbox = self._driver.outboxes[session] = Outbox()
+        try:
+            await commit(self._driver, context, events.AgentAttached(session, hello), nothing)
+            if superseded := self._driver.outboxes.get(self._sessions.get(hello.node, 0)):
+                superseded.put_nowait(None)
+            self._sessions[hello.node] = session
+            listening = asyncio.create_task(self._listen(messages, session, hello.node))
+            listening.add_done_callback(lambda _: outbox.put_nowait(None))
+            try:
+                while message := await outbox.get():
+                    await context.write(message)
+            finally:
+                listening.cancel()
+        except grpc.aio.InternalError:  # The stream broke under a write.
+            return
+        finally:
+            del self._driver.outboxes[session]
+            await self._driver.tell(events.AgentDetached(session, hello.node))
+
+    async def _listen(self, messages: AsyncIterator[pb.AgentMessage], session: int, node: str) -> None:
+        async for message in messages:
+            if message.HasField("report"):
+                await self._driver.tell(
+                    events.AgentReported(session, node, from_message(Report, message.report))
+                )
+            elif message.HasField("telemetry"):
+                self._telemetry[node] = message.telemetry
+
+    async def UploadLogs(
+        self, messages: AsyncIterator[pb.UploadLogsRequest], context: Context
+    ) -> pb.UploadLogsResponse:
+        await self._logs.receive(messages)
+        return pb.UploadLogsResponse()

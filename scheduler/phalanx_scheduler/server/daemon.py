@@ -1,0 +1,109 @@
+"""The scheduler process: open the state, serve until cancelled, and close it again."""
+
+import asyncio
+import contextlib
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+import structlog
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from prometheus_client.core import Metric
+from prometheus_client.registry import CollectorRegistry
+
+from phalanx_proto.transport import SERVER_OPTIONS
+from phalanx_proto.v1 import agents_pb2_grpc, scheduler_pb2_grpc
+from phalanx_scheduler.model.settings import Settings
+from phalanx_scheduler.server.agents import AgentsService
+from phalanx_scheduler.server.auth import Guard
+from phalanx_scheduler.server.driver import Driver
+from phalanx_scheduler.server.logs import LogRelay
+from phalanx_scheduler.server.metrics import AtScrapeTime, Metrics, gauges
+from phalanx_scheduler.server.users import SchedulerService
+from phalanx_scheduler.store.sqlite import Store, StoreError
+
+SERVICES = ("phalanx.v1.Scheduler", "phalanx.v1.Agents")
+PRUNE_EVERY_S = 60.0
+PRUNE_BATCH = 500
+
+log = structlog.get_logger()
+
+
+class ListenError(Exception):
+    """The address is taken, or is not this machine's."""
+
+
+@dataclass(frozen=True, slots=True)
+class Serving:
+    port: int
+    metrics: CollectorRegistry
+
+
+async def serve(
+    directory: Path, listen: str, settings: Settings, on_ready: Callable[[Serving], None]
+) -> None:
+    with contextlib.closing(Store.open(directory)) as store:
+        metrics = Metrics()
+        guard = Guard(store, directory)
+        driver = Driver(store, settings, metrics)
+        metrics.registry.register(AtScrapeTime(_gauge_reader(driver)))
+
+        server = grpc.aio.server(interceptors=[guard], options=SERVER_OPTIONS)
+        logs = LogRelay(driver)
+        agents = AgentsService(driver, logs)
+        agents_pb2_grpc.add_AgentsServicer_to_server(agents, server)
+        users = SchedulerService(driver, guard, agents, logs, directory)
+        scheduler_pb2_grpc.add_SchedulerServicer_to_server(users, server)
+        healthy = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(healthy, server)
+        reflection.enable_server_reflection((*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
+        try:
+            port = server.add_insecure_port(listen)
+        except RuntimeError:
+            raise ListenError(
+                f"cannot listen on {listen}: it is in use, or not an address of this machine"
+            ) from None
+
+        async def report_health() -> None:
+            statuses = health_pb2.HealthCheckResponse
+            while True:
+                for service in ("", *SERVICES):
+                    await healthy.set(service, statuses.NOT_SERVING if driver.failure else statuses.SERVING)
+                await asyncio.sleep(1)
+
+        gc.freeze()  # What is loaded by now stays, so the collector need not walk it again and again.
+        await server.start()
+        try:
+            on_ready(Serving(port, metrics.registry))
+            log.info("serving", port=port, cluster=driver.state.cluster_id, epoch=driver.state.epoch)
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(driver.run())
+                tasks.create_task(report_health())
+                tasks.create_task(_prune_history(driver))
+        finally:
+            await server.stop(None)
+
+
+async def _prune_history(driver: Driver) -> None:
+    settings = driver.settings
+    while True:
+        pruned = 0
+        with contextlib.suppress(StoreError):  # The driver finds that out too, and says so.
+            async with driver.settled():
+                before = driver.clock.now() - settings.history_s
+                pruned = await driver.on_disk(driver.store.prune, before, settings.history_jobs, PRUNE_BATCH)
+        await asyncio.sleep(0.05 if pruned == PRUNE_BATCH else min(PRUNE_EVERY_S, settings.history_s))
+
+
+def _gauge_reader(driver: Driver) -> Callable[[], list[Metric]]:
+    """A scrape arrives on a thread of its own, and the core may be read only on the loop."""
+    loop = asyncio.get_running_loop()
+
+    async def read() -> list[Metric]:
+        async with driver.settled() as state:
+            return gauges(state, driver.failure is not None)
+
+    return lambda: asyncio.run_coroutine_threadsafe(read(), loop).result(timeout=10)

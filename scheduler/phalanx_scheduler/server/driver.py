@@ -1,0 +1,179 @@
+"""The one task that owns the core: take all waiting events, handle them, commit, and only then speak.
+
+While a commit is under way the core is ahead of the disk, so readers wait their turn in `settled()`.
+A failed commit throws the core away. Until a write succeeds again, reads are served from what is on disk
+and every change is refused; running jobs go on, and their agents keep the results.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import structlog
+
+from phalanx_proto.convert import to_message
+from phalanx_proto.v1 import agents_pb2
+from phalanx_scheduler.core.cluster import Cluster, Reply
+from phalanx_scheduler.core.events import Event
+from phalanx_scheduler.core.outcome import Outcome
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model.settings import Settings
+from phalanx_scheduler.server.metrics import Metrics
+from phalanx_scheduler.store.durable import decide, open_cluster
+from phalanx_scheduler.store.sqlite import Store, StoreError
+
+WAITING_MAX = 10_000
+BATCH_MAX = 1000
+STORE_RETRY_S = 1.0
+
+T = TypeVar("T")
+Outbox = asyncio.Queue[agents_pb2.SchedulerMessage | None]  # None closes the stream.
+_Asker = tuple[asyncio.Future[Any], Callable[[Reply], Any]]
+
+log = structlog.get_logger()
+
+
+class Clock:
+    """Unix time as it was at start-up, advanced by a clock that nobody can set."""
+
+    def __init__(self) -> None:
+        self._offset = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+
+    def now(self) -> float:
+        return self._offset + time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+class Driver:
+    def __init__(self, store: Store, settings: Settings, metrics: Metrics) -> None:
+        self.store = store
+        self.settings = settings
+        self.clock = Clock()
+        self.outboxes: dict[int, Outbox] = {}  # By session.
+        self.failure: StoreError | None = None
+        self._metrics = metrics
+        self._cluster = open_cluster(store, settings, self.clock.now())
+        self._waiting: asyncio.Queue[tuple[Event, _Asker | None]] = asyncio.Queue(WAITING_MAX)
+        self._watchers: dict[int, set[asyncio.Event]] = {}
+        self._turn = asyncio.Lock()
+        self._disk = ThreadPoolExecutor(1, thread_name_prefix="store")
+
+    async def run(self) -> None:
+        with self._disk:
+            while True:
+                batch = await self._next_batch()
+                try:
+                    async with self._turn:
+                        await self._handle(batch)
+                except StoreError:
+                    await self._wait_for_store()
+
+    async def tell(self, event: Event) -> None:
+        if not self.failure:
+            await self._waiting.put((event, None))
+
+    async def ask(self, event: Event, read: Callable[[Reply], T]) -> T:
+        """Wait until the event is on disk. `read` sees the reply before the core moves on."""
+        if self.failure:
+            raise StoreError(str(self.failure))
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        await self._waiting.put((event, (future, read)))
+        return await future
+
+    @property
+    def state(self) -> State:
+        """Possibly ahead of the disk: for nothing that is shown or promised."""
+        return self._cluster.state
+
+    @contextlib.asynccontextmanager
+    async def settled(self) -> AsyncIterator[State]:
+        async with self._turn:
+            yield self._cluster.state
+
+    async def on_disk(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Use the store, off the loop. The caller holds its turn."""
+        done = asyncio.get_running_loop().run_in_executor(self._disk, work, *arguments)
+        try:
+            return await asyncio.shield(done)
+        except asyncio.CancelledError:
+            await asyncio.wait([done])  # The turn must not pass on while the thread still has the store.
+            raise
+
+    @contextlib.contextmanager
+    def watching(self, job_id: int) -> Iterator[asyncio.Event]:
+        """A flag rather than a queue, so that a watcher that stalls costs nothing."""
+        changed = asyncio.Event()
+        self._watchers.setdefault(job_id, set()).add(changed)
+        try:
+            yield changed
+        finally:
+            self._watchers[job_id].remove(changed)
+            if not self._watchers[job_id]:
+                del self._watchers[job_id]
+
+    async def _next_batch(self) -> list[tuple[Event, _Asker | None]]:
+        batch = []
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._cluster.next_tick_in_s()):
+                batch.append(await self._waiting.get())
+        while len(batch) < BATCH_MAX and not self._waiting.empty():
+            batch.append(self._waiting.get_nowait())
+        return batch
+
+    async def _handle(self, batch: list[tuple[Event, _Asker | None]]) -> None:
+        try:
+            replies, outcome = decide(
+                self._cluster, self.store, [event for event, _ in batch], self.clock.now()
+            )
+            if outcome.has_changes:
+                with self._metrics.commit_seconds.time():
+                    await self.on_disk(self.store.commit, outcome)
+        except StoreError as error:
+            await self._discard_core(error, batch)
+            raise
+        for session, orders in outcome.orders.items():
+            if outbox := self.outboxes.get(session):
+                outbox.put_nowait(agents_pb2.SchedulerMessage(orders=to_message(agents_pb2.Orders, orders)))
+        for (_, asker), reply in zip(batch, replies, strict=True):
+            if asker and not asker[0].done():
+                asker[0].set_result(asker[1](reply))
+        for job_id in outcome.stepped.union(outcome.jobs, (job_id for job_id, _ in outcome.attempts)):
+            for changed in self._watchers.get(job_id, ()):
+                changed.set()
+        if outcome.notes:
+            # After a moment, because gRPC needs the loop to get the orders out, and that comes first.
+            asyncio.get_running_loop().call_later(0.02, _log, outcome)
+        self._metrics.count(outcome)
+
+    async def _discard_core(self, error: StoreError, batch: list[tuple[Event, _Asker | None]]) -> None:
+        log.error("store-failed", error=str(error))
+        self.failure = error
+        self._refuse(batch)
+        for outbox in self.outboxes.values():
+            outbox.put_nowait(None)
+        self._cluster = Cluster(await self.on_disk(self.store.load), self.settings, self.clock.now())
+
+    async def _wait_for_store(self) -> None:
+        while self.failure:
+            await asyncio.sleep(STORE_RETRY_S)
+            self._refuse([self._waiting.get_nowait() for _ in range(self._waiting.qsize())])
+            async with self._turn:
+                with contextlib.suppress(StoreError):
+                    self._cluster = await self.on_disk(
+                        open_cluster, self.store, self.settings, self.clock.now()
+                    )
+                    self.failure = None
+        log.info("store-recovered", epoch=self.state.epoch)
+
+    def _refuse(self, batch: list[tuple[Event, _Asker | None]]) -> None:
+        for _, asker in batch:
+            if asker and not asker[0].done():
+                asker[0].set_exception(StoreError(str(self.failure)))
+
+
+def _log(outcome: Outcome) -> None:
+    for note in outcome.notes:
+        context = {"job": note.job_id, "attempt": note.attempt, "node": note.node, "detail": note.text}
+        log.info(note.kind, **{key: value for key, value in context.items() if value})

@@ -1,0 +1,125 @@
+"""Relaying ranks' output from their nodes to a reader. The scheduler keeps none of it.
+
+We ask on the control stream, and the agent dials back with the bytes. One chunk per node is in flight, so
+a slow reader slows its own upload and nothing else. If an upload breaks we ask again from the same offsets.
+"""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
+
+from phalanx_proto.protocol import TaskId
+from phalanx_proto.v1 import agents_pb2
+from phalanx_proto.v1 import scheduler_pb2 as pb
+from phalanx_scheduler.model.attempts import Attempt
+from phalanx_scheduler.model.nodes import NodeState
+from phalanx_scheduler.server.driver import Driver
+
+NODES_MAX = 64
+RECHECK_S = 0.2
+DIAL_BACK_S = 10.0
+RECONNECT_S = 3.0
+
+Send = Callable[[pb.StreamLogsResponse], Awaitable[None]]
+
+
+@dataclass(slots=True)
+class _Upload:
+    offsets: dict[int, int]
+    send: Send
+    last: agents_pb2.UploadLogsRequest | None = None
+    receiver: asyncio.Task[object] | None = None
+    over: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class LogRelay:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._uploads: dict[str, _Upload] = {}
+
+    async def relay(
+        self, attempt: Attempt, offsets: dict[str, dict[int, int]], follow: bool, write: Send
+    ) -> None:
+        """`offsets` says where to start, by node and rank."""
+        writing = asyncio.Lock()
+
+        async def send(response: pb.StreamLogsResponse) -> None:
+            async with writing:
+                await write(response)
+
+        async def relay_node(node: str) -> None:
+            task_id = TaskId(attempt.job_id, attempt.number)
+            if missing := await self._fetch(node, task_id, offsets[node], follow, send):
+                await send(pb.StreamLogsResponse(gap=pb.LogGap(ranks=list(offsets[node]), reason=missing)))
+
+        async with asyncio.TaskGroup() as tasks:
+            for node in offsets:
+                tasks.create_task(relay_node(node))
+
+    async def receive(self, messages: AsyncIterator[agents_pb2.UploadLogsRequest]) -> None:
+        first = await anext(messages, agents_pb2.UploadLogsRequest())
+        upload = self._uploads.get(first.request_id)
+        if upload is None or upload.receiver:
+            return
+        upload.receiver = asyncio.current_task()
+        try:
+            async for message in messages:
+                upload.last = message
+                if chunk := message.chunk.data and message.chunk:
+                    await upload.send(pb.StreamLogsResponse(chunk=chunk))
+                    upload.offsets[chunk.rank] = chunk.offset + len(chunk.data)
+        finally:
+            upload.over.set()
+
+    async def _fetch(
+        self, node: str, task_id: TaskId, offsets: dict[int, int], follow: bool, send: Send
+    ) -> str:
+        """Says why the output is not complete, if it is not."""
+        waited_s = 0.0
+        while True:
+            upload = _Upload(offsets, send)
+            await self._request(node, task_id, follow, upload)
+            if upload.last and (upload.last.complete or upload.last.missing):
+                return upload.last.missing
+            member = self._driver.state.fleet.members[node]
+            may_return = not member.session and not member.node.lost and waited_s < RECONNECT_S
+            if not (
+                may_return or (follow and member.wanted(task_id)) or (upload.receiver and self._answers(node))
+            ):
+                return f"{node} is not answering"
+            await asyncio.sleep(RECHECK_S)
+            waited_s += RECHECK_S
+
+    async def _request(self, node: str, task_id: TaskId, follow: bool, upload: _Upload) -> None:
+        request = agents_pb2.LogRequest(
+            request_id=secrets.token_hex(16),
+            task=agents_pb2.TaskId(job_id=task_id.job_id, attempt=task_id.attempt),
+            offsets=upload.offsets,
+            follow=follow,
+        )
+        async with self._driver.settled() as state:  # So that the orders for the task go out first.
+            session = state.fleet.members[node].session
+            outbox = self._driver.outboxes.get(session.id) if session and self._answers(node) else None
+            if outbox is None:
+                return
+            outbox.put_nowait(agents_pb2.SchedulerMessage(log_request=request))
+        self._uploads[request.request_id] = upload
+        try:
+            waited_s = 0.0
+            while (
+                not upload.over.is_set()
+                and self._answers(node)
+                and (upload.receiver or waited_s < DIAL_BACK_S)
+            ):
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(upload.over.wait(), RECHECK_S)
+                waited_s += RECHECK_S
+        finally:
+            del self._uploads[request.request_id]
+            if upload.receiver and not upload.over.is_set():
+                upload.receiver.cancel()
+
+    def _answers(self, node: str) -> bool:
+        return self._driver.state.fleet.members[node].state in (NodeState.READY, NodeState.HELD)

@@ -1,0 +1,88 @@
+"""The scheduler's Prometheus metrics. No series names a job or a node, so their number stays small."""
+
+import collections
+from collections.abc import Callable, Iterable, Mapping
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from phalanx_proto.protocol import Cause
+from phalanx_scheduler.core.outcome import Outcome
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model.jobs import JobState
+from phalanx_scheduler.model.nodes import NodeState
+
+
+class Metrics:
+    def __init__(self) -> None:
+        registry = self.registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.commit_seconds = Histogram(
+            "phalanx_store_commit_seconds",
+            "Time to commit one batch of changes.",
+            buckets=(0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5),
+            registry=registry,
+        )
+        self._submitted = Counter("phalanx_jobs_submitted", "Jobs accepted.", registry=registry)
+        self._ended = Counter("phalanx_jobs_ended", "Jobs that have ended.", ["state"], registry=registry)
+        self._attempts = Counter(
+            "phalanx_attempts_ended", "Attempts that have ended.", ["cause", "blame"], registry=registry
+        )
+        self._unsaved = Counter(
+            "phalanx_unsaved_gpu_seconds",
+            "Accelerator time since the last checkpoint, in attempts that did not complete.",
+            ["cause"],
+            registry=registry,
+        )
+
+    def count(self, outcome: Outcome) -> None:
+        self._submitted.inc(len(outcome.submitted))
+        for job in outcome.jobs.values():
+            if job.standing.state.ended:
+                self._ended.labels(job.standing.state).inc()
+        for attempt in outcome.ended_attempts:
+            self._attempts.labels(attempt.cause, attempt.blame or "none").inc()
+            if attempt.cause is not Cause.COMPLETED:
+                gpus = sum(len(task.devices) for task in attempt.tasks.values())
+                self._unsaved.labels(attempt.cause).inc(gpus * attempt.unsaved_s(attempt.ended_at or 0))
+
+
+class AtScrapeTime(Collector):
+    def __init__(self, read: Callable[[], list[Metric]]) -> None:
+        self._read = read
+
+    def collect(self) -> Iterable[Metric]:
+        return self._read()
+
+
+def gauges(state: State, store_failed: bool) -> list[Metric]:
+    jobs = collections.Counter(job.standing.state for job in state.jobs.values())
+    nodes: collections.Counter[NodeState] = collections.Counter()
+    gpus: collections.Counter[tuple[str, ...]] = collections.Counter()
+    for member in state.fleet.members.values():
+        inventory = member.node.inventory
+        nodes[member.state] += 1
+        if inventory.devices:
+            kind, idle = (inventory.accelerator, str(inventory.simulated).lower()), len(member.free_devices())
+            gpus[*kind, "allocated"] += len(inventory.devices) - idle
+            gpus[*kind, "free" if member.state is NodeState.READY else "unavailable"] += idle
+    return [
+        _gauge(
+            "phalanx_jobs",
+            "Jobs that have not ended.",
+            ["state"],
+            {(s,): jobs[s] for s in JobState if not s.ended},
+        ),
+        _gauge("phalanx_nodes", "Nodes.", ["state"], {(s,): nodes[s] for s in NodeState}),
+        _gauge("phalanx_gpus", "Accelerators.", ["accelerator", "simulated", "state"], gpus),
+        _gauge("phalanx_brake_on", "1 while most of the fleet is silent.", [], {(): state.brake.on}),
+        _gauge("phalanx_store_failed", "1 while the state cannot be written.", [], {(): store_failed}),
+    ]
+
+
+def _gauge(name: str, text: str, labels: list[str], values: Mapping[tuple[str, ...], float]) -> Metric:
+    family = GaugeMetricFamily(name, text, labels=labels)
+    for key, value in values.items():
+        family.add_metric([str(label) for label in key], value)
+    return family

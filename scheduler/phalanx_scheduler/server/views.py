@@ -1,0 +1,91 @@
+"""Jobs and nodes as users see them."""
+
+from collections.abc import Iterable
+
+from phalanx_proto.convert import enum_number, timestamp, to_message
+from phalanx_proto.v1 import scheduler_pb2 as pb
+from phalanx_proto.v1 import types_pb2
+from phalanx_scheduler.core.fleet import Member
+from phalanx_scheduler.core.recovery import why_waiting
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model.attempts import Attempt
+from phalanx_scheduler.model.jobs import Job, JobState
+
+CLOCK_ERROR_MAX_S = 5.0
+
+
+def job_summary(state: State, job: Job) -> pb.Job:
+    standing, attempt = job.standing, state.attempts.get(job.id)
+    return pb.Job(
+        id=job.id,
+        name=job.name,
+        owner=job.submission.owner,
+        state=enum_number(pb.JobState, standing.state),
+        reason=why_waiting(state, job) if standing.state is JobState.QUEUED else standing.reason,
+        exit_code=standing.exit_code,
+        priority=job.spec.priority,
+        nodes=job.shape.nodes,
+        gpus_per_node=job.shape.gpus_per_node,
+        procs_per_node=job.procs_per_node,
+        submitted_at=timestamp(job.submission.at),
+        ended_at=timestamp(standing.ended_at),
+        run_s=standing.run_s + (max(0.0, state.now - attempt.placed_at) if attempt else 0.0),
+        step=standing.step,
+        checkpoint_step=standing.checkpoint_step,
+        restarts=max(0, standing.attempts_made - 1),
+    )
+
+
+def job_in_full(state: State, job: Job, earlier: Iterable[Attempt] = ()) -> pb.Job:
+    view = job_summary(state, job)
+    view.command.extend(job.spec.command)
+    view.workdir, view.checkpoint_dir, view.output_dir = job.spec.workdir, job.checkpoint_dir, job.output_dir
+    view.attempts.extend(_attempt(attempt, state.now) for attempt in earlier if attempt.ended_at is not None)
+    if live := state.attempts.get(job.id):
+        view.attempts.append(_attempt(live, state.now))
+        view.checkpoint_interval_s = live.save_interval_s
+    return view
+
+
+def _attempt(attempt: Attempt, now: float) -> pb.Attempt:
+    ended = attempt.ended_at is not None  # Before that, the evidence may still change the verdict.
+    return pb.Attempt(
+        number=attempt.number,
+        nodes=list(attempt.tasks),
+        within=attempt.within,
+        simulated=attempt.simulated,
+        placed_at=timestamp(attempt.placed_at),
+        started_at=timestamp(attempt.started_at),
+        ended_at=timestamp(attempt.ended_at),
+        cause=enum_number(types_pb2.Cause, attempt.cause if ended else None),
+        blame=enum_number(pb.Blame, attempt.blame if ended else None),
+        detail=attempt.detail,
+        first_failure=to_message(pb.RankFailure, attempt.first_failure) if attempt.first_failure else None,
+        resumed_step=attempt.resumed_step,
+        step=attempt.step,
+        checkpoint_step=attempt.checkpoint_step,
+        unsaved_s=attempt.unsaved_s(now),
+        warning=attempt.warning,
+    )
+
+
+def node(member: Member, readings: Iterable[types_pb2.Reading]) -> pb.Node:
+    inventory, room, error_s = member.node.inventory, member.room(), member.clock_error_s
+    skew = f"its clock is {abs(error_s):.0f} s {'ahead of' if error_s > 0 else 'behind'} the scheduler's"
+    return pb.Node(
+        name=member.name,
+        state=enum_number(pb.NodeState, member.state),
+        holds=[pb.Hold(owner=owner, reason=reason) for owner, reason in member.holds.items()],
+        path=[to_message(types_pb2.Switch, switch) for switch in inventory.path],
+        accelerator=inventory.accelerator,
+        simulated=inventory.simulated,
+        gpus=room.total.gpus,
+        free_gpus=room.free.gpus,
+        cpus=room.total.cpus,
+        free_cpus=room.free.cpus,
+        memory_bytes=room.total.memory_bytes,
+        free_memory_bytes=room.free.memory_bytes,
+        jobs=sorted(member.attempts),
+        readings=() if member.silent else readings,
+        warning=skew if abs(error_s) > CLOCK_ERROR_MAX_S else "",
+    )
