@@ -33,7 +33,7 @@ class AsyncClient:
         credentials = home.find(address, token)
         self.address = credentials.address
         self._metadata = authorization(credentials.token)
-        self._retries = lambda: calls.Retries(self.address, retry_s, on_outage)
+        self._retries = partial(calls.Retries, self.address, retry_s, on_outage)
         self._channel = grpc.aio.insecure_channel(self.address, CHANNEL_OPTIONS)
         self._stub: Any = SchedulerStub(self._channel)
 

@@ -37,12 +37,12 @@ class Client:
         credentials = home.find(address, token)
         self.address = credentials.address
         self._metadata = authorization(credentials.token)
-        self._retries = lambda: calls.Retries(self.address, retry_s, on_outage)
+        self._retries = partial(calls.Retries, self.address, retry_s, on_outage)
         self._channel = grpc.insecure_channel(self.address, CHANNEL_OPTIONS)
         self._stub = SchedulerStub(self._channel)
 
     def submit(self, *, request_id: str | None = None, **keys: object) -> Job:
-        """Takes a job file's keys. A `request_id` that is used again returns the job that it first made."""
+        """Takes a job file's keys. A `request_id` that is used again returns its first job."""
         return from_message(Job, self._call(self._stub.SubmitJob, calls.submission(keys, request_id)))
 
     def status(self, job_id: int) -> Job:
@@ -64,7 +64,7 @@ class Client:
         return from_message(Job, self._call(self._stub.RequestCheckpoint, request))
 
     def watch(self, job_id: int, *, timeout_s: float | None = None) -> Iterator[Job]:
-        """The job now, and after each change, until it has ended. Raises `TimeoutError` if that is too late."""
+        """The job now, and after each change, until it has ended. May raise `TimeoutError`."""
         request, retries = pb.WatchJobRequest(id=calls.job_id(job_id)), self._retries()
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
         for message in self._stream(self._stub.WatchJob, lambda: request, retries, job_id, deadline):
@@ -102,7 +102,7 @@ class Client:
         self._call(self._stub.UndrainNodes, pb.UndrainNodesRequest(nodes=calls.node_names(nodes)))
 
     def backup(self, path: str | os.PathLike[str]) -> None:
-        """The file appears only once it is whole. It holds jobs' environments, so only its owner may read it."""
+        """The file appears once it is whole. It holds jobs' environments, so only its owner may read it."""
         retries = self._retries()
         while True:
             try:

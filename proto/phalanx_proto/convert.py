@@ -3,7 +3,7 @@
 A dataclass may leave out fields of its message, but every field that it has must be in the message.
 
 | In the message                         | In the dataclass                             |
-| an unset optional, message or enum     | None, or the default if None is not allowed  |
+| an unset optional, message or enum     | the field's default, or else None            |
 | an enum, `JOB_STATE_QUEUED`            | a StrEnum or str, "queued"                   |
 | a Timestamp                            | read as a datetime, written from Unix time   |
 | repeated, map                          | tuple, dict                                  |
@@ -52,14 +52,15 @@ def _reader(cls: Any, descriptor: Any) -> Convert:
         (field.name, field.has_presence, _read_value(hint, field)) for field, hint in _fields(cls, descriptor)
     ]
 
+    unset = {field.name: None for field in dataclasses.fields(cls) if field.default is dataclasses.MISSING}
+
     def read(message: Message) -> Any:
-        return cls(
-            **{
-                name: convert(getattr(message, name))
-                for name, has_presence, convert in plan
-                if not has_presence or message.HasField(name)
-            }
-        )
+        present = {
+            name: convert(getattr(message, name))
+            for name, has_presence, convert in plan
+            if not has_presence or message.HasField(name)
+        }
+        return cls(**(unset | present))
 
     return read
 

@@ -77,9 +77,7 @@ def restore(
         restored = backup.restore(file, directory, time.time())
     except StoreError as error:
         raise PhalanxError(str(error)) from None
-    remark(
-        f"restored {directory} with {restored.live_jobs} unfinished jobs; new ids start at {restored.next_job_id}"
-    )
+    remark(f"restored {directory} with {restored.live_jobs} live jobs; ids go on from {restored.next_job_id}")
     if restored.set_aside:
         remark(f"the state that was there is now in {restored.set_aside}")
 

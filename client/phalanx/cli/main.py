@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -13,7 +14,7 @@ from phalanx.errors import InputError, PhalanxError
 
 EXIT_FAILED, EXIT_BAD_INPUT, EXIT_OWN_ERROR, EXIT_INTERRUPTED, EXIT_BROKEN_PIPE = 1, 2, 125, 130, 141
 
-PANELS = {
+PANELS: dict[str, list[Callable[..., None]]] = {
     "Try it": [testbed.demo, testbed.up, testbed.down, testbed.fault],
     "Jobs": [
         *(submit.submit, submit.run, jobs.jobs, jobs.status, jobs.wait, jobs.logs, jobs.cancel),

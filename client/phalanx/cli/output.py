@@ -1,4 +1,4 @@
-"""How commands print. Users' text is never read as markup, and its control characters are shown, not obeyed."""
+"""How commands print. Users' text is never markup, and its control characters are shown, not obeyed."""
 
 import dataclasses
 import json

@@ -100,7 +100,7 @@ class _Story:
             if each.state != "succeeded":
                 self._say(f"[red]job {each.id} {each.state}[/]: {escape(each.reason)}")
                 return False
-        if len(job.attempts) < 2 or not job.attempts[-1].resumed_step:
+        if not self._fault_at or len(job.attempts) < 2 or not job.attempts[-1].resumed_step:
             self._say("[red]the job did not resume from a checkpoint, so this proves nothing[/]")
             return False
         weights = [(self._scratch / f"{each.name}.json").read_bytes() for each in (reference, job)]

@@ -1,0 +1,30 @@
+import pytest
+
+from tests.support.live import LiveCluster
+
+
+@pytest.fixture
+def start_cluster(tmp_path):
+    """Starts a testbed of the test's own, for a test that breaks it."""
+    started = []
+
+    def start(**layout):
+        started.append(cluster := LiveCluster(tmp_path / f"cluster{len(started)}"))
+        cluster.up(**layout)
+        return cluster
+
+    yield start
+    for cluster in started:
+        cluster.close()
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """Four nodes of 8 in two racks, shared by a module's tests, which must leave it idle and healthy."""
+    shared = LiveCluster(tmp_path_factory.mktemp("cluster"))
+    try:
+        # A busy test machine must not make a healthy node miss its probe, and so take a job's blame.
+        shared.up(nodes=4, scheduler_settings=("probe=3s", "patience_min=20s"))
+        yield shared
+    finally:
+        shared.close()

@@ -1,0 +1,69 @@
+"""A real scheduler and real agents, for tests and benchmarks."""
+
+import os
+import subprocess
+import sys
+import time
+
+from phalanx.testbed.bed import Layout, Testbed
+
+TRAINER = [sys.executable, "-m", "phalanx.testbed.trainer"]
+
+
+def until(condition, timeout_s=60):
+    """Waits for `condition()` to be true, and returns what it gave."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not true after {timeout_s} s"
+        time.sleep(0.02)
+    return value
+
+
+class LiveCluster:
+    def __init__(self, directory):
+        self.work = directory / "work"
+        self.work.mkdir(parents=True)
+        self.bed = Testbed(directory / "home")
+        self.client = None
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith("PHALANX_")}
+        self.env["PHALANX_HOME"] = str(self.bed.home)
+
+    def up(self, **layout):
+        """With no arguments, starts whatever is missing."""
+        started = self.bed.up(Layout(**layout) if layout else None)
+        self.client = self.client or self.bed.client(retry_s=60)
+        return started
+
+    def submit(self, *command, **keys):
+        return self.client.submit(command=list(command), **{"workdir": self.work, **keys})
+
+    def wait(self, job):
+        return self.client.wait(job.id, timeout_s=120)
+
+    def wait_for(self, job, condition):
+        """The job, once `condition(job)` holds."""
+        for now in self.client.watch(job.id, timeout_s=120):
+            if condition(now):
+                return now
+        raise AssertionError(f"it ended first: {now}")
+
+    def output(self, job, **which):
+        return "".join(line.text for line in self.client.logs(job.id, **which))
+
+    def node(self, name):
+        return next(node for node in self.client.nodes() if node.name == name)
+
+    def cli(self, *arguments, env=None):
+        return subprocess.run(
+            [sys.executable, "-m", "phalanx", *map(str, arguments)],
+            cwd=self.work,
+            env=self.env | (env or {}),
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+
+    def close(self):
+        if self.client:
+            self.client.close()
+        self.bed.down(erase=True)
