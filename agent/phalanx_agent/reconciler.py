@@ -59,7 +59,6 @@ class Reconciler:
         self._orders_version = 0
         self._report_version = 0
         self._news: set[TaskId] = set()
-        self._owes_answer = False
 
     def connect(self, now: float) -> Report:
         """Begin a new stream, and give the report for its Hello."""
@@ -81,7 +80,7 @@ class Reconciler:
         for task_id in orders.dropped:
             self._desired.pop(task_id, None)
         # An order to kill is also a probe, and tasks can take a while to die.
-        self._owes_answer |= any(assignment.intent is Intent.KILL for assignment in orders.tasks)
+        self._news.update(assignment.id for assignment in orders.tasks if assignment.intent is Intent.KILL)
 
         effects: list[Effect] = [allegiance] if allegiance != self.allegiance else []
         self.allegiance = allegiance
@@ -103,7 +102,7 @@ class Reconciler:
         """What should not wait for the next beat."""
         if self._news - self.observed.keys():  # Only a whole report can say that a task is no more.
             return self.beat(now)
-        return self._report(sorted(self._news), now, whole=False) if self._news or self._owes_answer else None
+        return self._report(sorted(self._news), now, whole=False) if self._news else None
 
     def _reconcile(self, now: float) -> list[Effect]:
         if self._desired is None:
@@ -136,7 +135,6 @@ class Reconciler:
     def _report(self, task_ids: list[TaskId], now: float, *, whole: bool, leaving: bool = False) -> Report:
         self._report_version += 1
         self._news.clear()
-        self._owes_answer = False
         tasks = tuple(_aged(self.observed[task_id], now) for task_id in task_ids)
         return Report(self._report_version, whole, tasks, self._orders_version, self.beat_s, leaving)
 

@@ -89,6 +89,8 @@ def _choose_shape(known: Capacity, spec: JobSpec) -> Shape | str:
         if most >= shape.nodes:
             return shape
         problems.append(_too_large(known, shape, most))
+    if spec.gpus and not spec.nodes:
+        return f"{spec.gpus:,} GPUs must be spread evenly over their nodes, so {problems[0]}"
     return problems[0]
 
 

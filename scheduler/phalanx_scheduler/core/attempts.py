@@ -12,6 +12,7 @@ from phalanx_scheduler.core.fleet import Member
 from phalanx_scheduler.core.outcome import Refusal, Why
 from phalanx_scheduler.core.progress import advised_interval_s
 from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model import words
 from phalanx_scheduler.model.attempts import BLAME_FOR, Attempt, Blame, Task, TaskState
 from phalanx_scheduler.model.jobs import EXIT_CANCELLED, Job, JobState
 from phalanx_scheduler.model.topology import common_path
@@ -36,7 +37,7 @@ def start(state: State, job: Job, nodes: list[str]) -> None:
         save_interval_s=advised_interval_s(state, job, nodes),
         placed_at=state.now,
     )
-    state.move(job, JobState.STARTING)
+    state.move(job, JobState.STARTING, f"on {words.some_of(nodes)}", node=nodes[0])
     state.save_attempt(attempt)
     resume(state, attempt)
     state.tell(attempt)
@@ -65,8 +66,9 @@ def task_started(state: State, attempt: Attempt, task: Task) -> None:
     task.state = TaskState.RUNNING
     state.save_attempt(attempt)
     if attempt.intent is Intent.RUN and all(t.state is not TaskState.PENDING for t in attempt.tasks.values()):
-        attempt.started_at = state.now
-        state.move(state.jobs[attempt.job_id], JobState.RUNNING)
+        job = state.jobs[attempt.job_id]
+        attempt.started_at, job.standing.has_run = state.now, True
+        state.move(job, JobState.RUNNING)
 
 
 def cancel(state: State, job_id: int, by: str) -> None:
@@ -192,6 +194,8 @@ def probe_timed_out(state: State, attempt: Attempt) -> None:
         attempt.detail = f"{silent[0].name} stopped answering"
         for member in silent:
             member.awaited_by.append(attempt)
+            if member.session:
+                member.session.missed_probe_version = member.session.probes[attempt.job_id]
     for member in silent:
         abandon(state, attempt, member)
 
@@ -199,8 +203,10 @@ def probe_timed_out(state: State, attempt: Attempt) -> None:
 def fail(state: State, attempt: Attempt, node: str, cause: Cause, detail: str) -> None:
     """Something went wrong on a node. A fault of the node explains any crash of its peers."""
     at_fault = BLAME_FOR[cause] is Blame.NODE
-    if attempt.cause is None or (attempt.cause is Cause.RANK_FAILED and cause is not Cause.RANK_FAILED):
+    unexplained = attempt.cause is Cause.RANK_FAILED or bool(attempt.awaited)
+    if attempt.cause is None or (unexplained and cause is not Cause.RANK_FAILED):
         stop(state, attempt, Intent.KILL, cause, detail)
+        attempt.awaited.clear()
         attempt.cause, attempt.detail, attempt.culprit = cause, detail, node if at_fault else ""
         state.save_attempt(attempt)
     hurry(state, attempt, Intent.KILL if at_fault else Intent.TERMINATE)

@@ -22,6 +22,7 @@ class Session:
     # The orders that the agent must have applied, before its word counts as an answer to a job's
     # probe, or as proof that an abandoned task is gone.
     probes: dict[int, int] = field(default_factory=dict)
+    missed_probe_version: int = 0
     abandoned_version: int = 0
 
 

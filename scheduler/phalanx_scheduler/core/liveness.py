@@ -8,19 +8,19 @@ When most of the fleet is silent at once, the likelier fault is ours. Then the b
 ends an attempt: a new boot id, or a crashed rank whose peer does not answer.
 """
 
-from phalanx_proto.protocol import Cause, Report
+from phalanx_proto.protocol import Cause, Report, TaskId
 from phalanx_scheduler.core import attempts, recovery
 from phalanx_scheduler.core.fleet import Member
 from phalanx_scheduler.core.state import State
-from phalanx_scheduler.model.attempts import Attempt
+from phalanx_scheduler.model.attempts import BLAME_FOR, Attempt, Blame
 
 BEAT_MAX_S = 600.0
 
 
 def hear(state: State, member: Member, report: Report) -> None:
     before = member.state
-    if member.awaited_by:
-        settle_blame(state, member, healthy=not member.silent or not member.heard)
+    for attempt in list(member.awaited_by):
+        _weigh_late_answer(state, member, attempt, report)
     was_silent = member.silent
     member.heard, member.heard_s, member.heard_at = True, state.listened_s, state.now
     member.silent, member.leaving = False, report.leaving
@@ -55,21 +55,37 @@ def judge(state: State) -> None:
             _lose_patience(state, member)
 
 
-def settle_blame(state: State, member: Member, *, healthy: bool) -> None:
-    """A node that missed a probe has turned up before it was suspect, or it has not."""
-    for attempt in member.awaited_by:
-        if member.name not in attempt.awaited:
-            continue
-        attempt.awaited.remove(member.name)
-        if not healthy:
-            attempt.awaited.clear()
-            attempt.culprit, attempt.detail = member.name, f"{member.name} stopped answering"
-            if attempt.ended_at is not None:
-                recovery.charge_node(state, member.name)
-        elif not attempt.awaited:
-            recovery.blame_job_after_all(state, attempt)
-        state.save_attempt(attempt)
-    member.awaited_by.clear()
+def blame_for_good(state: State, member: Member) -> None:
+    """A node that missed probes has been lost or has rebooted, so the blame stays with it."""
+    for attempt in list(member.awaited_by):
+        _settle_blame(state, member, attempt, healthy=False)
+
+
+def _weigh_late_answer(state: State, member: Member, attempt: Attempt, report: Report) -> None:
+    """A node that missed a probe is cleared if it answers before it is suspect, and has no fault to tell."""
+    assert member.session is not None
+    status = next((each for each in report.tasks if each.id == TaskId(attempt.job_id, attempt.number)), None)
+    if member.silent and member.heard:
+        _settle_blame(state, member, attempt, healthy=False)
+    elif report.orders_version >= member.session.missed_probe_version and (status or report.whole):
+        cause = status.result.cause if status and status.result else None
+        at_fault = cause is not None and BLAME_FOR[cause] is Blame.NODE
+        _settle_blame(state, member, attempt, healthy=status is not None and not at_fault)
+
+
+def _settle_blame(state: State, member: Member, attempt: Attempt, *, healthy: bool) -> None:
+    member.awaited_by.remove(attempt)
+    if member.name not in attempt.awaited:  # Another node has already proved to be at fault.
+        return
+    attempt.awaited.remove(member.name)
+    if not healthy:
+        attempt.awaited.clear()
+        attempt.culprit, attempt.detail = member.name, f"{member.name} stopped answering"
+        if attempt.ended_at is not None:
+            recovery.charge_node(state, member.name)
+    elif not attempt.awaited:
+        recovery.blame_job_after_all(state, attempt)
+    state.save_attempt(attempt)
 
 
 def lose_tasks(state: State, member: Member, what_happened: str, *, dead: bool) -> None:
@@ -102,7 +118,7 @@ def _lose_patience(state: State, member: Member) -> None:
         state.node_timers.set(member.name, min(later))
         return
     member.node.lost = True
-    settle_blame(state, member, healthy=False)
+    blame_for_good(state, member)
     state.note("node-lost", what_happened, node=member.name)
     state.save_node(member)
 

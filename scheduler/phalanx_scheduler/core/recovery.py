@@ -18,6 +18,7 @@ from phalanx_scheduler.model.jobs import (
 )
 
 AVOIDED_NODES_MAX = 8
+DOUBTFUL_LAUNCHES_MAX = 3
 _REFUSED = "refused"  # Launches that a node refused. They have a back-off, but no budget.
 
 
@@ -81,7 +82,7 @@ def _requeue(state: State, job: Job, attempt: Attempt) -> None:
     standing.keep = tuple(node for node in attempt.tasks if node != attempt.culprit)
     if attempt.culprit:
         standing.avoid = (*standing.avoid, attempt.culprit)[-AVOIDED_NODES_MAX:]
-    state.move(job, JobState.QUEUED, attempt.detail)
+    state.move(job, JobState.QUEUED, attempt.detail, node=attempt.culprit)
     queue_when_ready(state, job)
 
 
@@ -106,6 +107,11 @@ def why_waiting(state: State, job: Job) -> str:
         nodes = words.some_of({node for node, _ in standing.unconfirmed})
         return f"waits to hear from {nodes} that its last attempt is dead (--restart-after-confirmed-death)"
     return f"restarts in {max(0.0, standing.not_before - state.now):.0f} s, after: {standing.reason}"
+
+
+def launch_is_known_to_work(job: Job) -> bool:
+    """Then a missing program or directory is likelier a node's broken mount, until several nodes agree."""
+    return job.standing.has_run and job.standing.setbacks.get(_REFUSED, 0) < DOUBTFUL_LAUNCHES_MAX
 
 
 def blame_job_after_all(state: State, attempt: Attempt) -> None:

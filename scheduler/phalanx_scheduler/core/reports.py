@@ -27,7 +27,7 @@ def attach(state: State, event: AgentAttached) -> Refusal | None:
     replaced = node.agent_id != hello.agent_id
     rebooted = not replaced and node.boot_id != hello.boot_id
     if replaced or rebooted:
-        liveness.settle_blame(state, member, healthy=False)
+        liveness.blame_for_good(state, member)
     member.session = Session(event.session)
     member.clock_error_s = hello.clock_s - state.now
     state.owed_orders.add(node.name)
@@ -154,6 +154,8 @@ def _absorb_result(state: State, attempt: Attempt, task: Task, result: TaskResul
     if result.told_to_stop:  # Its peers may be waiting for it in a save that can no longer finish.
         attempts.hurry(state, attempt, Intent.TERMINATE)
         return
+    if cause is Cause.LAUNCH_FAILED and recovery.launch_is_known_to_work(state.jobs[attempt.job_id]):
+        cause = Cause.LAUNCH_REFUSED
     attempts.fail(state, attempt, task.node, cause, result.detail)
     # Reports race each other, so the failure that came first may be heard of last.
     is_first = attempt.first_failure is None or at < attempt.first_failure_at

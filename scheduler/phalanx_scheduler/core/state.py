@@ -56,14 +56,18 @@ class State:
         if job.submission.request_id:
             self.requests[job.submission.owner, job.submission.request_id] = job.id
 
-    def move(self, job: Job, to: JobState, reason: str = "", exit_code: int | None = None) -> None:
+    def move(
+        self, job: Job, to: JobState, reason: str = "", exit_code: int | None = None, node: str = ""
+    ) -> None:
         """The one place where a job changes state. A job that ends leaves memory."""
         standing = job.standing
         if to not in NEXT_STATES[standing.state]:
             raise BrokenInvariantError(f"job {job.id} cannot go from {standing.state} to {to}: {standing}")
         standing.state, standing.reason = to, reason
         self.save_job(job)
-        self.note(f"job-{to}", reason, job_id=job.id, attempt=standing.last_attempt or None)
+        self.note(
+            f"job-{to}", reason, job_id=job.id, attempt=standing.last_attempt or None, node=node or None
+        )
         if to.ended:
             standing.exit_code, standing.ended_at = exit_code, self.now
             del self.jobs[job.id]

@@ -102,6 +102,7 @@ class Standing:
     cancel_requested: bool = False
     last_attempt: int = 0
     attempts_made: int = 0
+    has_run: bool = False
     skip_attempts: int = 0  # Numbers that may have been used after the backup that was restored.
     not_before: float = 0.0  # The end of its back-off.
     run_s: float = 0.0  # Over the attempts that have ended.

@@ -1,6 +1,6 @@
 """Copying the state while it is in use, and going back to a copy.
 
-Between a backup and its restore, the cluster used epochs, job ids and attempt numbers that the backup
+Between a backup and its restore, the cluster used epochs, ids and numbers that the backup
 knows nothing of, and agents and checkpoint directories remember them. So a restore leaps past anything
 that could have been used in that time.
 """
@@ -67,9 +67,14 @@ def _leap(path: Path, file_age_s: float, now: float) -> tuple[int, int]:
     with contextlib.closing(Store(path)) as store:
         snapshot, backup_at = store.load(), store.backup_at()
         age_s = max(0.0, file_age_s if backup_at is None else now - backup_at)
+        leap, outcome = ATTEMPTS_LEAP + int(ATTEMPTS_PER_S * age_s), Outcome()
         for job in snapshot.jobs:
-            job.standing.skip_attempts += ATTEMPTS_LEAP + int(ATTEMPTS_PER_S * age_s)
-        store.commit(Outcome(jobs={job.id: job for job in snapshot.jobs}))
+            job.standing.skip_attempts += leap
+            outcome.jobs[job.id] = job
+        for attempt in snapshot.attempts:
+            attempt.save_request += leap  # Which also asks it to save: no bad thing after a restore.
+            outcome.attempts[attempt.job_id, attempt.number] = attempt
+        store.commit(outcome)
         next_job_id = snapshot.next_job_id + JOB_IDS_LEAP + int(JOB_IDS_PER_S * age_s)
         store.leave_backup(snapshot.epoch + EPOCHS_LEAP + int(EPOCHS_PER_S * age_s), next_job_id)
         return len(snapshot.jobs), next_job_id

@@ -1,0 +1,109 @@
+import pytest
+
+from phalanx_scheduler.core.events import DrainRequested, JobSubmitted
+from phalanx_scheduler.core.recovery import why_waiting
+from phalanx_scheduler.core.state import BrokenInvariantError
+from phalanx_scheduler.core.validate import validate
+from phalanx_scheduler.model.jobs import JobSpec
+
+
+def reason(sim, job_id):
+    state = sim.scheduler.cluster.state
+    return why_waiting(state, state.jobs[job_id])
+
+
+def test_a_higher_priority_goes_first_and_equals_go_in_turn(sim):
+    sim.start(nodes=6, gpus_per_node=8, steps=4)
+    waiting = [sim.start(nodes=6, gpus_per_node=8, steps=1, priority=priority) for priority in (0, 5, 0)]
+    sim.run(10)
+    assert sorted(waiting, key=lambda job: sim.attempts(job)[0].placed_at) == [
+        waiting[1],
+        waiting[0],
+        waiting[2],
+    ]
+
+
+def test_two_gangs_never_hold_half_each(sim):
+    first, second = (sim.start(nodes=4, gpus_per_node=8) for _ in range(2))
+    assert (sim.state(first), sim.state(second), sim.attempts(second)) == ("running", "queued", [])
+    assert reason(sim, second) == "needs 4 nodes with 8 GPUs each; 2 such free"
+
+
+def test_a_stream_of_small_jobs_cannot_starve_a_large_one(sim):
+    sim.start(gpus_per_node=8, steps=6)
+    large = sim.start(nodes=6, gpus_per_node=8, steps=1)
+    small = sim.start(gpus_per_node=8, steps=6)
+    assert f"kept for job {large}" in reason(sim, small)
+    for _ in range(10):
+        sim.start(gpus_per_node=8, steps=6)
+        sim.run(0.5)
+    assert sim.state(large) == "succeeded"
+
+
+def test_a_waiting_job_blocks_only_what_it_could_use(sim):
+    sim.start(gpus_per_node=8, nodelist=("n1",))
+    sim.start(gpus_per_node=8, nodelist=("n1",))
+    assert sim.state(sim.start(gpus_per_node=8)) == "running"
+
+
+def test_a_job_that_needs_a_drained_node_blocks_nothing(sim):
+    sim.ask(DrainRequested(("n1",), "fan"))
+    whole = sim.start(nodes=6, gpus_per_node=8)
+    assert "only 5 such in service" in reason(sim, whole)
+    assert sim.state(sim.start(gpus_per_node=8)) == "running"
+
+
+def test_jobs_share_a_node_without_sharing_a_device(sim):
+    jobs = [sim.start(gpus_per_node=4) for _ in range(2)]
+    [first], [second] = (sim.attempts(job)[0].tasks.values() for job in jobs)
+    assert first.node == second.node
+    assert not set(first.devices) & set(second.devices)
+    assert (first.cpus, first.memory_bytes) == (48, 1 << 39)
+    assert len({sim.attempts(job)[0].master_port for job in jobs}) == 2
+
+
+@pytest.mark.parametrize(("gpus", "nodes", "each"), [(3, 1, 3), (16, 2, 8), (12, 2, 6), (9, 3, 3)])
+def test_a_total_of_gpus_is_spread_over_the_fewest_nodes(sim, gpus, nodes, each):
+    shape = sim.job(sim.start(gpus=gpus)).shape
+    assert (shape.nodes, shape.gpus_per_node) == (nodes, each)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"nodes": 7}, "needs 7 nodes with 1 CPU each, but the cluster has only 6"),
+        ({"nodes": 4, "within": "rack"}, "the largest rack has only 3"),
+        ({"gpus_per_node": 9}, "the largest has 8 GPUs, 96 CPUs and 1024 GiB"),
+        ({"within": "rak"}, "did you mean 'rack'?"),
+        ({"accelerator": "TPU"}, "it has H100"),
+        ({"nodelist": ("n9",)}, "no node 'n9'"),
+        ({"nodes": -1}, "nodes must be from 1"),
+        ({"time_limit_s": float("nan")}, "time must be"),
+        ({"gpus": 9, "nodes": 2}, "9 GPUs do not divide evenly among 2 nodes"),
+        ({"step_pattern": "step ("}, "not a regular expression"),
+        ({"name": "\x1b[2J"}, "no control characters"),
+    ],
+)
+def test_an_impossible_job_is_refused_with_the_numbers(sim, keys, message):
+    assert message in sim.refusal(JobSubmitted("ada", "", JobSpec(("true",), "/", **keys)))
+    assert sim.store.jobs_after(0, 10) == []
+
+
+def test_a_time_limit_counts_all_attempts_and_asks_for_a_save_first(sim):
+    job = sim.start(time_limit_s=20, grace_s=4, listens=True)
+    sim.run(8)
+    sim.nodes[sim.placement(job)[0]].kill_supervisors()
+    sim.run(11)
+    assert sim.state(job) == "running"
+    assert sim.job(job).standing.checkpoint_step
+    sim.run(1.5)
+    assert (sim.state(job), sim.job(job).standing.exit_code) == ("failed", 124)
+
+
+def test_validate_sees_a_device_with_two_owners(sim):
+    jobs = [sim.start(gpus_per_node=1) for _ in range(2)]
+    state = sim.scheduler.cluster.state
+    [first], [second] = (state.attempts[job].tasks.values() for job in jobs)
+    second.devices = first.devices
+    with pytest.raises(BrokenInvariantError, match="two owners"):
+        validate(state)

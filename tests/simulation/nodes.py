@@ -1,0 +1,177 @@
+"""A node whose agent is the production reconciler, and whose supervisors are make-believe."""
+
+from dataclasses import replace
+
+from phalanx_agent.reconciler import Allegiance, Forget, Instruct, Observed, Reconciler, Start
+from phalanx_proto.protocol import Cause, Hello, Intent, Inventory, Switch, TaskResult, TaskStatus
+from phalanx_scheduler.core import events
+from tests.simulation.training import VirtualTask
+
+KEEPALIVE_S = 10.0
+
+
+class VirtualNode:
+    def __init__(self, world, name, rack, gpus):
+        self.world = world
+        self.name = name
+        devices = tuple(f"{name}-gpu{index}" for index in range(gpus))
+        self.inventory = Inventory(
+            (Switch("rack", rack),), name, "H100", devices, 96, 1 << 40, True, 20000, 64
+        )
+        # What is on its disk.
+        self.allegiance = Allegiance()
+        self.tasks = {}
+        self.forgotten = set()
+        # What can go wrong with it.
+        self.boots = 1
+        self.powered = True
+        self.frozen = False
+        self.cut_off = False
+        self.clock_error_s = 0.0
+        self.refuses_launches = False
+        self.lacks_mount = False
+        self.dying_takes_s = 0.01
+        self.crashes_midway = False
+        self.refusals = []
+
+        self.reconciler = None
+        self.session = None
+        self._reached_at = 0.0
+        self.start_agent()
+        world.later(world.random.random(), self._beat)
+
+    @property
+    def running(self):
+        return self.powered and not self.frozen
+
+    def live_tasks(self):
+        return [task for task in self.tasks.values() if not task.status.ended]
+
+    # Faults, and their ends.
+
+    def start_agent(self):
+        if self.reconciler is None and self.powered:
+            kept = [task for task_id, task in self.tasks.items() if task_id not in self.forgotten]
+            self.reconciler = Reconciler(self.allegiance, [Observed(t.status, t.at, t.devices) for t in kept])
+            self._connect()
+
+    def stop_agent(self, *, orderly=False):
+        if orderly and self.reconciler and self.session and self.running:
+            report = self.reconciler.beat(self.world.now, leaving=True)
+            self.world.scheduler.hear(events.AgentReported(self.session, self.name, report))
+        if self.session and self.powered and not self.cut_off:
+            self.world.scheduler.detach(self.session)
+        self.reconciler = self.session = None
+
+    def power_off(self):
+        self.powered = False
+        self.stop_agent()
+        for task in self.live_tasks():
+            task.vanish(Cause.NODE_LOST, f"{self.name} rebooted")
+
+    def boot(self):
+        if not self.powered:
+            self.powered, self.frozen, self.boots = True, False, self.boots + 1
+            self.start_agent()
+
+    def kill_supervisors(self):
+        for task in self.live_tasks():
+            task.vanish(Cause.SUPERVISOR_LOST, f"its supervisor on {self.name} died")
+
+    # The link.
+
+    def _beat(self):
+        self.world.later(self.reconciler.beat_s if self.reconciler else 1.0, self._beat)
+        if not (self.reconciler and self.running):
+            return
+        if not (self.cut_off or self.world.scheduler.paused):
+            self._reached_at = self.world.now
+        elif self.world.now - self._reached_at > KEEPALIVE_S:
+            self.session = None
+        if self.session:
+            self._send(self.reconciler.beat(self.world.now))
+        else:
+            self._connect()
+
+    def _connect(self):
+        if self.cut_off or not self.running:
+            return
+        allegiance, report = self.reconciler.allegiance, self.reconciler.connect(self.world.now)
+        clock_s = self.world.scheduler.now + self.clock_error_s
+        identity = (
+            self.name,
+            f"agent-{self.name}",
+            f"boot-{self.boots}",
+            allegiance.cluster_id,
+            allegiance.epoch,
+        )
+        self.session = self.world.scheduler.attach(self, Hello(*identity, self.inventory, report, clock_s))
+
+    def _send(self, report):
+        if report and self.session and not self.cut_off:
+            self.world.transmit(
+                self.world.scheduler.hear, events.AgentReported(self.session, self.name, report)
+            )
+
+    def disconnected(self, session):
+        if self.session == session:
+            self.session = None
+
+    def refused(self, refusal):
+        self.refusals.append(refusal.message)
+        self.session = None
+
+    def obey(self, session, orders):
+        if self.powered and self.frozen:
+            self.world.later(0.1, self.obey, session, orders)
+        elif session == self.session and not self.cut_off:
+            self._carry_out(self.reconciler.on_orders(orders, self.world.now))
+
+    def hear_task(self, task):
+        if self.powered and self.frozen:
+            self.world.later(0.1, self.hear_task, task)
+        elif self.reconciler:
+            self._carry_out(self.reconciler.on_status(task.status, task.at))
+
+    # What the real agent's runner does.
+
+    def _carry_out(self, effects):
+        for effect in effects:
+            if self.crashes_midway and self.world.random.random() < 0.5:
+                self.crashes_midway = False
+                self.stop_agent()
+                self.world.later(0.7, self.start_agent)
+                return
+            match effect:
+                case Allegiance():
+                    self.allegiance = effect
+                case Start(assignment):
+                    self._start(assignment)
+                case Instruct(assignment):
+                    self.tasks[assignment.id].instruct(assignment)
+                case Forget(task_id):
+                    assert self.tasks[task_id].status.ended, "a live task was forgotten"
+                    self.forgotten.add(task_id)
+        self._send(self.reconciler.news(self.world.now))
+
+    def _start(self, assignment):
+        task_id, launch = assignment.id, assignment.launch
+        earlier = self.tasks.get(task_id)
+        assert not (earlier and earlier.status.started), f"task {task_id} was started twice on {self.name}"
+        self.forgotten.discard(task_id)
+        task = self.tasks[task_id] = VirtualTask(self, assignment)
+        if launch and not (self.refuses_launches or self.lacks_mount):
+            assert self.world.store.attempt(task_id.job_id, task_id.attempt), (
+                "a restart would forget this launch"
+            )
+            others = {device for other in self.live_tasks() if other is not task for device in other.devices}
+            assert others.isdisjoint(launch.devices), f"a device of {self.name} has two owners"
+            task.begin()
+            return
+        told = assignment.intent is not Intent.RUN
+        refusal = Cause.LAUNCH_FAILED if self.lacks_mount else Cause.LAUNCH_REFUSED
+        cause = Cause.INTERRUPTED if told else refusal if launch else Cause.SUPERVISOR_LOST
+        task.status = replace(
+            TaskStatus(task_id), result=TaskResult(cause, str(cause), told_to_stop=told), ended=True
+        )
+        self.world.later(0, self.hear_task, task)

@@ -1,0 +1,208 @@
+"""One seed's story: random jobs under random faults; then everything heals, and every job must finish.
+
+One seed in four is gentle. It has only what must never disturb a job: the scheduler dying or stalling,
+agents restarting, and messages that are late or repeated.
+"""
+
+from phalanx_scheduler.core import events
+from tests.simulation.world import Weather, World
+
+STORM_S = 30.0
+HEALING_S = 900.0
+
+
+def play(seed):
+    """Raises AssertionError if anything that must hold does not. Returns the world, as it ended."""
+    world = World(seed, racks=(3, 2))
+    draw, gentle = world.random, seed % 4 == 0
+    world.training.peers_crash = draw.random() < 0.7
+    world.weather = Weather(
+        0 if gentle else draw.choice([0, 0.02, 0.2]), draw.choice([0, 0.2]), draw.choice([0, 0.3])
+    )
+    if not gentle and draw.random() < 0.3:
+        world.weather.delay_s = 2.0
+
+    requests = []
+    for _ in range(draw.randint(4, 9)):
+        world.later(draw.uniform(0, STORM_S / 2), lambda: requests.append(_submit(world, gentle)))
+    for slot in range(4 if gentle else draw.randint(3, 8)):
+        at = (slot + draw.random() / 2) * STORM_S / 4 if gentle else draw.uniform(0, STORM_S)
+        world.later(at, draw.choice(GENTLE_FAULTS if gentle else FAULTS), world)
+        if not gentle and draw.random() < 0.5:  # Faults come in pairs.
+            world.later(at + draw.choice([0, 0.01, 0.4, 3]), draw.choice(FAULTS), world)
+    world.run(STORM_S + 4)
+
+    _heal(world)
+    for _ in range(int(HEALING_S)):
+        world.run(1)
+        if _is_at_rest(world, requests):
+            break
+    else:
+        raise AssertionError(f"after healing, it never came to rest: {world.scheduler.cluster.state.jobs}")
+    assert len(world.store.jobs_after(0, 1000)) == len(requests), "there are jobs that nobody asked for"
+    for job_id in world.acknowledged.values():
+        _judge(world, job_id, gentle)
+    return world
+
+
+def _submit(world, gentle):
+    draw = world.random
+    nodes, steps = draw.choice([1, 1, 2, 2, 3, 4]), draw.randint(1, 24)
+    keys = {"within": "rack"} if nodes <= 3 and draw.random() < 0.3 else {}
+    if not gentle:
+        keys |= draw.choice(
+            [{}] * 6
+            + [{"crash_at": draw.randint(1, steps), "retries": draw.randint(0, 2)}, {"no_restart": True}]
+            + [{"time_limit_s": draw.uniform(1, 20), "grace_s": 2.0}, {"restart_after_confirmed_death": True}]
+        )
+    return world.submit(
+        steps=steps,
+        save_every=draw.choice([0, 2, 5]),
+        listens=draw.random() < 0.6,
+        nodes=nodes,
+        gpus_per_node=draw.choice([0, 2, 4, 8]),
+        priority=draw.choice([0, 0, 1]),
+        **keys,
+    )
+
+
+def _heal(world):
+    world.weather = Weather()
+    world.scheduler.crash_point = None
+    world.scheduler.start()
+    world.scheduler.pause(False)
+    for node in world.nodes.values():
+        node.frozen = node.cut_off = node.refuses_launches = node.crashes_midway = False
+        node.dying_takes_s = 0.01
+        node.boot()
+        node.start_agent()
+
+
+def _is_at_rest(world, requests):
+    state = world.scheduler.cluster and world.scheduler.cluster.state
+    if state and (held := tuple(name for name, member in state.fleet.members.items() if member.node.holds)):
+        world.ask(events.UndrainRequested(held))
+    return (
+        state
+        and not state.jobs
+        and len(world.acknowledged) == len(requests)
+        and all(member.state == "ready" for member in state.fleet.members.values())
+        and all(node.reconciler and not node.reconciler.observed for node in world.nodes.values())
+        and not any(node.live_tasks() for node in world.nodes.values())
+    )
+
+
+def _judge(world, job_id, gentle):
+    job, attempts = world.job(job_id), world.attempts(job_id)
+    spec, state = job.spec, job.standing.state
+    story = f"job {job_id} {state}: {job.standing.reason}: {[(a.cause, a.detail) for a in attempts]}"
+    gangs = {key.attempt: gang for key, gang in world.training.gangs.items() if key.job_id == job_id}
+    if job_id in world.cancelled:
+        assert state == "cancelled", f"an acknowledged cancel did not hold: {story}"
+    if gentle:
+        assert (state, len(attempts)) == ("succeeded", 1), f"a restart of a daemon disturbed {story}"
+    if state == "succeeded":
+        assert gangs[attempts[-1].number].step >= int(spec.command[1]), f"unfinished, yet {story}"
+    if state == "failed":
+        crashed = any(gang.crashed_by_itself for gang in gangs.values())
+        assert crashed or spec.no_restart or spec.time_limit_s, f"through no fault of its own, {story}"
+    for attempt in attempts:
+        if attempt.cause == "rank-failed":
+            assert gangs[attempt.number].crashed_by_itself, f"blamed for another's fault: {story}"
+    for attempt in attempts[:-1]:
+        heard_to_finish = all(task.cause == "completed" for task in attempt.tasks.values())
+        assert attempt.told_to_stop or not heard_to_finish, f"finished, and was run again: {story}"
+
+
+# The faults.
+
+
+def _node(world):
+    return world.random.choice(list(world.nodes.values()))
+
+
+def _for_a_while(world, thing, flag):
+    setattr(thing, flag, True)
+    world.later(world.random.choice([0.3, 2, 7, 20]), setattr, thing, flag, False)
+
+
+def kill_scheduler(world):
+    world.scheduler.crash()
+    jump_s = world.random.choice([0, 0, -3600, 3600])
+    world.later(world.random.choice([0.1, 3, 20]), world.scheduler.start, jump_s)
+
+
+def kill_scheduler_midway(world):
+    world.scheduler.crash_point = world.random.choice(["before-commit", "after-commit", "while-sending"])
+
+
+def pause_scheduler(world):
+    world.scheduler.pause()
+    world.later(world.random.choice([0.5, 6, 20]), world.scheduler.pause, False)
+
+
+def restart_agent(world):
+    node, orderly = _node(world), world.random.random() < 0.5
+    node.stop_agent(orderly=orderly)
+    world.later(world.random.uniform(0.1, 1.5), node.start_agent)
+
+
+def kill_agent_for_long(world):
+    node = _node(world)
+    node.stop_agent(orderly=world.random.random() < 0.5)
+    world.later(world.random.uniform(2, 20), node.start_agent)
+
+
+def kill_agent_midway(world):
+    _node(world).crashes_midway = True
+
+
+def cut_power(world):
+    node = _node(world)
+    node.power_off()
+    world.later(world.random.choice([0.2, 2, 20]), node.boot)
+
+
+def freeze(world):
+    _for_a_while(world, _node(world), "frozen")
+
+
+def partition(world):
+    for node in world.random.sample(list(world.nodes.values()), world.random.choice([1, 1, 2, 3, 5])):
+        _for_a_while(world, node, "cut_off")
+
+
+def kill_supervisors(world):
+    if (node := _node(world)).running:
+        node.kill_supervisors()
+
+
+def refuse_launches(world):
+    _for_a_while(world, _node(world), "refuses_launches")
+
+
+def slow_dying(world):
+    _node(world).dying_takes_s = world.random.choice([2, 45])
+
+
+def drain(world):
+    names = (_node(world).name,)
+    world.ask(events.DrainRequested(names, "repair"))
+    world.later(world.random.uniform(1, 15), world.ask, events.UndrainRequested(names))
+
+
+def cancel(world):
+    if world.acknowledged:
+        world.cancel(world.random.choice(sorted(world.acknowledged.values())))
+
+
+def ask_to_save(world):
+    world.ask(events.SaveRequested(world.random.randint(1, 9)))
+
+
+GENTLE_FAULTS = [kill_scheduler, kill_scheduler_midway, pause_scheduler, restart_agent, ask_to_save]
+FAULTS = [
+    *GENTLE_FAULTS,
+    *(kill_agent_for_long, kill_agent_midway, cut_power, cut_power, freeze, partition, partition),
+    *(kill_supervisors, refuse_launches, slow_dying, drain, cancel),
+]

@@ -1,0 +1,22 @@
+import pytest
+
+from tests.simulation.scenario import play
+
+SEEDS_PER_TEST = 25
+
+
+@pytest.mark.parametrize("first", range(0, 400, SEEDS_PER_TEST))
+def test_every_job_finishes_and_nothing_breaks(first):
+    for seed in range(first, first + SEEDS_PER_TEST):
+        try:
+            play(seed)
+        except Exception as error:
+            error.add_note(f"replay it with: python -m benchmarks.simulation --first {seed} --seeds 1")
+            raise
+
+
+def test_a_seed_always_tells_the_same_story():
+    def story(world):
+        return [(world.job(job_id), world.attempts(job_id)) for job_id in world.acknowledged.values()]
+
+    assert story(play(7)) == story(play(7)) != story(play(9))

@@ -1,0 +1,238 @@
+"""A cluster in one thread: the production core, store and reconciler, with a virtual clock, network and jobs.
+
+Everything that varies is drawn from one seed, so a failure can be replayed. The invariants are checked as
+the events happen.
+"""
+
+import heapq
+import itertools
+import random
+from dataclasses import dataclass
+
+from phalanx_scheduler.core import events
+from phalanx_scheduler.core.outcome import Refusal
+from phalanx_scheduler.core.validate import validate
+from phalanx_scheduler.model.jobs import Job, JobSpec
+from phalanx_scheduler.model.settings import Settings
+from phalanx_scheduler.store.durable import decide, open_cluster
+from phalanx_scheduler.store.sqlite import Store
+from tests.simulation.nodes import VirtualNode
+from tests.simulation.training import Training
+
+EPOCH_S = 1_800_000_000.0
+LATENCY_S = 0.002
+
+
+@dataclass
+class Weather:
+    """What the network does to each message."""
+
+    loss: float = 0.0
+    repeat: float = 0.0
+    delay_s: float = 0.0
+
+
+class World:
+    def __init__(self, seed=0, racks=(3, 3), gpus=8, **settings):
+        self.random = random.Random(seed)
+        self.now = 0.0
+        self.weather = Weather()
+        self.store = Store(None)
+        self.training = Training(self)
+        self.scheduler = VirtualScheduler(self, Settings(**settings))
+        self.acknowledged = {}  # Job id, by request id.
+        self.cancelled = set()
+        self._agenda = []
+        self._order = itertools.count()
+        self.scheduler.start()
+        rack_names = [f"r{number}" for number, size in enumerate(racks, 1) for _ in range(size)]
+        self.nodes = {f"n{i}": VirtualNode(self, f"n{i}", rack, gpus) for i, rack in enumerate(rack_names, 1)}
+        self.run(1.5)
+
+    def later(self, delay_s, action, *arguments):
+        heapq.heappush(self._agenda, (self.now + delay_s, next(self._order), action, arguments))
+
+    def run(self, for_s, until=lambda: False):
+        """Says whether `until` came true."""
+        end = self.now + for_s
+        while self._agenda and self._agenda[0][0] <= end:
+            self.now, _, action, arguments = heapq.heappop(self._agenda)
+            action(*arguments)
+            if until():
+                return True
+        self.now = end
+        return False
+
+    def transmit(self, deliver, *arguments):
+        weather, draw = self.weather, self.random.random
+        for _ in range((draw() >= weather.loss) + (draw() < weather.repeat)):
+            self.later(LATENCY_S + weather.delay_s * draw() ** 3, deliver, *arguments)
+
+    # What users do. They try again until they get an answer.
+
+    def submit(self, steps=10**9, save_every=0, crash_at=0, listens=False, **keys):
+        """Returns the request's id. A step takes half a second."""
+        request_id = f"request-{next(self._order)}"
+        command = ("train", str(steps), str(save_every), str(crash_at), str(int(listens)))
+
+        def answered(reply):
+            if isinstance(reply, Job):
+                assert self.acknowledged.setdefault(request_id, reply.id) == reply.id, (
+                    "a retry made a second job"
+                )
+                assert list(self.acknowledged.values()).count(reply.id) == 1, "an id was used twice"
+
+        self.ask(events.JobSubmitted("ada", request_id, JobSpec(command, "/jobs", **keys)), answered)
+        return request_id
+
+    def cancel(self, job_id):
+        def answered(_):
+            if not (state := self.job(job_id).standing.state).ended or state == "cancelled":
+                self.cancelled.add(job_id)
+
+        self.ask(events.CancelRequested(job_id, "ada"), answered)
+
+    def ask(self, event, answered=lambda reply: None):
+        done = []
+
+        def on_reply(reply):
+            if self.random.random() >= self.weather.loss:
+                done.append(True)
+                answered(reply)
+
+        def send():
+            if not done:
+                self.scheduler.receive(event, on_reply)
+                self.later(2.0, send)
+
+        send()
+
+    # For stories.
+
+    def start(self, **keys):
+        """Submits a job, gives it a moment to start, and returns its id."""
+        request_id = self.submit(**keys)
+        self.run(0.2)
+        return self.acknowledged[request_id]
+
+    def refusal(self, event):
+        replies = []
+        self.ask(event, replies.append)
+        self.run(0.01)
+        return replies[0].message if isinstance(replies[0], Refusal) else None
+
+    def job(self, job_id):
+        return self.store.job(job_id)
+
+    def state(self, job_id):
+        return self.job(job_id).standing.state
+
+    def attempts(self, job_id):
+        return self.store.attempts(job_id, most=1000)
+
+    def placement(self, job_id):
+        return list(self.attempts(job_id)[-1].tasks)
+
+    def member(self, node):
+        return self.scheduler.cluster.state.fleet.members[node]
+
+
+class VirtualScheduler:
+    """Drives the core as the live server does, and can die between any two of the steps."""
+
+    def __init__(self, world, settings):
+        self.world = world
+        self.settings = settings
+        self.cluster = None
+        self.clock_error_s = 0.0
+        self.paused = False
+        self.crash_point = None  # "before-commit", "after-commit" or "while-sending".
+        self.sessions = {}
+        self._session_ids = itertools.count(1)
+        self._waiting = []
+        self._wakes = 0
+        self._endings = {}
+
+    @property
+    def now(self):
+        return EPOCH_S + self.world.now + self.clock_error_s
+
+    def start(self, clock_jump_s=0.0):
+        if self.cluster is None:
+            self.clock_error_s += clock_jump_s
+            self.cluster = open_cluster(self.world.store, self.settings, self.now)
+            for job_id in self.world.acknowledged.values():
+                assert self.world.job(job_id), f"acknowledged job {job_id} was forgotten"
+            self._wake_in(0)
+
+    def crash(self):
+        self.cluster, self.paused, self.crash_point, self._waiting = None, False, None, []
+        for session, node in self.sessions.items():
+            self.world.later(LATENCY_S, node.disconnected, session)
+        self.sessions = {}
+
+    def pause(self, paused=True):
+        self.paused = paused
+        self._wake_in(0)
+
+    def attach(self, node, hello):
+        if self.cluster is None or self.paused:
+            return None
+        session = next(self._session_ids)
+        self.sessions[session] = node
+        self.receive(events.AgentAttached(session, hello), lambda refusal: refusal and node.refused(refusal))
+        return session
+
+    def hear(self, event):
+        if (node := self.sessions.get(event.session)) and not node.cut_off:
+            self.receive(event)
+
+    def detach(self, session):
+        if node := self.sessions.pop(session, None):
+            self.receive(events.AgentDetached(session, node.name))
+
+    def receive(self, event, on_reply=None):
+        if self.cluster:
+            self._waiting.append((event, on_reply))
+            if len(self._waiting) == 1:
+                self._wake_in(0.001)
+
+    def _wake_in(self, delay_s):
+        self._wakes += 1
+        self.world.later(delay_s, self._turn, self._wakes)
+
+    def _turn(self, wake):
+        if wake != self._wakes or self.cluster is None or self.paused:
+            return
+        batch, self._waiting = self._waiting, []
+        replies, outcome = decide(self.cluster, self.world.store, [event for event, _ in batch], self.now)
+        validate(self.cluster.state)
+        if outcome.has_changes:
+            if self._dies("before-commit"):
+                return
+            self.world.store.commit(outcome)
+            for job in outcome.jobs.values():
+                assert job.id not in self._endings, f"job {job.id} changed after it had ended"
+                if job.standing.state.ended:
+                    self._endings[job.id] = job.standing.state
+            if self._dies("after-commit"):
+                return
+        for session, orders in outcome.orders.items():
+            if node := self.sessions.get(session):
+                self.world.transmit(node.obey, session, orders)
+                if self.crash_point == "while-sending":
+                    node.obey(session, orders)
+                    self._dies("while-sending")
+                    return
+        for (_, on_reply), reply in zip(batch, replies, strict=True):
+            if on_reply:
+                on_reply(reply)
+        if not self._waiting:
+            self._wake_in(self.cluster.next_tick_in_s())
+
+    def _dies(self, point):
+        if self.crash_point != point:
+            return False
+        self.crash()
+        self.world.later(self.world.random.uniform(0, 3), self.start)
+        return True
