@@ -1,0 +1,25 @@
+"""Reading a count from the command line, and summing up timings."""
+
+import argparse
+import math
+import os
+from collections.abc import Sequence
+
+
+def count(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise argparse.ArgumentTypeError(f"must be 1 or more, not {number}")
+    return number
+
+
+def percentile(values: Sequence[float], percent: int) -> float:
+    """By nearest rank, so it is always a value that was measured."""
+    return sorted(values)[math.ceil(len(values) * percent / 100) - 1]
+
+
+def verdict(measured: float, target: float) -> str:
+    return "met" if measured <= target else "MISSED"
+
+
+def machine() -> str:
+    return f"{len(os.sched_getaffinity(0))} cores, load {os.getloadavg()[0]:.1f}"
