@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -71,10 +72,12 @@ def node_names(nodes: str | Iterable[str]) -> tuple[str, ...]:
     return fields.hostnames(nodes if isinstance(nodes, str) else list(nodes))
 
 
-def job_id(value: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or not 0 < value < 2**63:
-        raise errors.NotFoundError(f"there is no job {str(value)[:40]}; an id is a positive whole number")
-    return value
+def job_id(value: object) -> int:
+    """Also from text, which is how `phalanx submit` and PHALANX_JOB_ID give it."""
+    text = str(value).strip()
+    if not re.fullmatch(r"0*[1-9][0-9]{0,17}", text):
+        raise errors.NotFoundError(f"there is no job {text[:40]}; an id is a positive whole number")
+    return int(text.lstrip("0"))
 
 
 def time_left_s(deadline: float | None, job: int) -> float | None:

@@ -1,5 +1,6 @@
 """Turning a job's log streams into lines, across attempts and reconnections. It makes no calls itself."""
 
+import codecs
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -80,7 +81,11 @@ class LogReader:
             yield LogLine(attempt.number, None, f"{skipped:,} bytes of rank {rank} were rotated away\n")
         self._offsets[rank] = offset + len(data)
         lines = (self._partial.pop(rank, b"") + data).splitlines(keepends=True)
-        if not lines[-1].endswith(b"\n") and len(lines[-1]) < LINE_BYTES_MAX:
-            self._partial[rank] = lines.pop()
+        if not lines[-1].endswith(b"\n"):
+            last = lines.pop()
+            # A very long line is handed over in pieces, which must not cut a character in two.
+            cut = codecs.utf_8_decode(last, "replace", False)[1] if len(last) >= LINE_BYTES_MAX else 0
+            lines += [last[:cut]] if cut else []
+            self._partial[rank] = last[cut:]
         for line in lines:
             yield LogLine(attempt.number, rank, line.decode(errors="replace"))

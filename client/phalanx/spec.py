@@ -30,6 +30,13 @@ def read(values: Mapping[str, object], place: Callable[[str], str] = lambda key:
     return fields.convert(values, _KEYS, place=place)
 
 
+def check_flags(flags: Mapping[str, object]) -> None:
+    """So that an error names a flag as it was typed, and not as a job file would have it."""
+    for key, value in flags.items():
+        with fields.prefixed(f"--{key.replace('_', '-')}"):
+            _KEYS[key](value)
+
+
 def build(keys: Mapping[str, Any]) -> types_pb2.JobSpec:
     """Takes what `read` gave. The job gets this process's directory, umask and environment."""
     values = {_RENAMED.get(key, key): value for key, value in keys.items()}

@@ -90,7 +90,7 @@ def logs(
     with connect() as client:
         job = client.status(job_id)
         if not job.attempts:
-            remark(f"job {job.id} has not started: {job.reason}")
+            remark(f"job {job.id} {'never ran' if job.ended else 'has not started'}: {job.reason}")
         lines = client.logs(job_id, rank=rank, attempt=attempt, follow=follow)
         if as_json:
             print_json(list(lines))
@@ -152,11 +152,15 @@ def exit_as(job: "Job") -> NoReturn:
 
 
 def describe_size(job: "Job") -> str:
-    ranks, gpus = job.nodes * job.procs_per_node, job.nodes * job.gpus_per_node
-    size = ", ".join(
-        f"{n} {noun}{'s' * (n != 1)}" for n, noun in ((job.nodes, "node"), (ranks, "rank"), (gpus, "GPU"))
-    )
-    return size + (f" ({job.procs_per_node} and {job.gpus_per_node} on each)" if job.nodes > 1 else "")
+    def share(nodes: int) -> str:
+        return f"{_count(nodes * job.procs_per_node, 'rank')}, {_count(nodes * job.gpus_per_node, 'GPU')}"
+
+    each = f" (on each node: {share(1)})" if job.nodes > 1 else ""
+    return f"{_count(job.nodes, 'node')}, {share(job.nodes)}{each}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number or 'no'} {noun}{'s' * (number > 1)}"
 
 
 def _print_status(job: "Job") -> None:

@@ -4,7 +4,7 @@ import io
 import os
 import sys
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -49,12 +49,18 @@ def main() -> None:
     except Exception as error:
         if not hasattr(error, "format_message"):  # Which class this is depends on Typer's version.
             raise
-        if message := error.format_message():
-            remark(
-                f"{message} See `{getattr(getattr(error, 'ctx', None), 'command_path', 'phalanx')} --help`."
-            )
+        _explain_usage(error, lacks_command=arguments[:1] in (["submit"], ["run"]) and not command)
         status = EXIT_BAD_INPUT
     sys.exit(EXIT_OWN_ERROR if passes_status else status)
+
+
+def _explain_usage(error: Any, *, lacks_command: bool) -> None:
+    if not (message := error.format_message().rstrip(".")):
+        return
+    advice = f"see `{getattr(getattr(error, 'ctx', None), 'command_path', 'phalanx')} --help`"
+    if lacks_command and message.startswith("No such option"):
+        advice = f"the job's own command and flags go after `--`; {advice}"
+    remark(f"{message} {advice.capitalize()}." if message.endswith("?") else f"{message}; {advice}")
 
 
 def _split(arguments: list[str]) -> tuple[list[str], list[str]]:

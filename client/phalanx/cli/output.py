@@ -40,7 +40,7 @@ def remark(text: str) -> None:
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, default=_jsonable, indent=2 if sys.stdout.isatty() else None))
+    print(json.dumps(value, default=_jsonable, indent=2 if sys.stdout.isatty() else None), flush=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:

@@ -2,15 +2,19 @@
 
 import inspect
 import os
+import shlex
 import shutil
+import signal
+import threading
 from pathlib import Path
+from time import sleep
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from phalanx.cli.jobs import describe_size, exit_as
 from phalanx.cli.output import connect, print_json, print_logs, remark
-from phalanx.errors import InputError
+from phalanx.errors import InputError, PhalanxError, UnavailableError
 
 if TYPE_CHECKING:
     from phalanx.client import Client
@@ -28,11 +32,12 @@ def _flag(panel: str, metavar: str, text: str) -> Any:
 
 
 def _switch(panel: str, name: str, text: str) -> Any:
-    return typer.Option(name, help=text, rich_help_panel=panel, show_default=False)
+    return typer.Option(name, metavar=" ", help=text, rich_help_panel=panel, show_default=False)
 
 
 Text = str | None  # Flags stay text until they meet the job file's keys, so that both are read alike.
 SIZE, WHERE, SETTING, FAULTS = "Size", "Placement", "Environment", "Checkpoints and restarts"
+STRICT = "For jobs that must never run twice at once"
 
 
 def submit(
@@ -87,7 +92,7 @@ def submit(
         Text, _flag(FAULTS, "SIGNAL", "What makes your script save, such as USR1.")
     ] = None,
     restart_after_confirmed_death: Annotated[
-        bool | None, _switch(FAULTS, "--restart-after-confirmed-death", "Wait for a silent node's word.")
+        bool | None, _switch(STRICT, "--restart-after-confirmed-death", "Wait for a silent node's word.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the job as JSON.")] = False,
 ) -> None:
@@ -95,8 +100,9 @@ def submit(
 
     For example: `phalanx submit --nodes 2 --gpus-per-node 8 -- torchrun train.py`
     """
+    keys = _read_job(context)
     with connect() as client:
-        job = _submit(client, context)
+        job = _submit(client, keys)
     print_json(job) if as_json else print(job.id)
 
 
@@ -105,19 +111,21 @@ def run(context: typer.Context, **_: Any) -> None:
 
     The status is 124 after the time limit, 130 after a cancel, and 125 when the fault was not the job's.
     """
+    try:
+        keys = _read_job(context)
+    except _NoProgramError as error:
+        remark(str(error))
+        raise typer.Exit(EXIT_NOT_FOUND) from None
     with connect() as client:
-        try:
-            job = _submit(client, context)
-        except _NoProgramError as error:
-            remark(str(error))
-            raise typer.Exit(EXIT_NOT_FOUND) from None
+        interrupted = _note_first_interrupt()  # Before the job exists, or a quick Ctrl-C would orphan it.
+        job = _submit(client, keys)
+        threading.Thread(target=_cancel_when, args=(interrupted, client, job), daemon=True).start()
         try:
             print_logs(client.logs(job.id, follow=True), label_ranks=job.nodes * job.procs_per_node > 1)
             ended = client.wait(job.id)
-        except KeyboardInterrupt:
-            remark(f"cancelling job {job.id}")
-            client.cancel(job.id)
-            ended = client.wait(job.id)
+        except (KeyboardInterrupt, BrokenPipeError, PhalanxError):
+            remark(f"no longer following job {job.id}; `phalanx status {job.id}` shows whether it goes on")
+            raise
     exit_as(ended)
 
 
@@ -126,21 +134,50 @@ run.__signature__ = inspect.Signature(_PARAMETERS)  # type: ignore[attr-defined]
 run.__annotations__ = submit.__annotations__
 
 
-def _submit(client: "Client", context: typer.Context) -> "Job":
+def _note_first_interrupt() -> threading.Event:
+    """The first Ctrl-C or SIGTERM only sets the event. A second one interrupts as usual."""
+    interrupted = threading.Event()
+
+    def note(number: int, _: object) -> None:
+        signal.signal(number, signal.default_int_handler)
+        interrupted.set()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, note)
+    return interrupted
+
+
+def _cancel_when(interrupted: threading.Event, client: "Client", job: "Job") -> None:
+    """On a thread of its own, so that the ranks' last words are still shown."""
+    interrupted.wait()
+    remark(f"cancelling job {job.id}; Ctrl-C again stops waiting for it")
+    while True:
+        try:
+            client.cancel(job.id)
+            return
+        except UnavailableError:  # Like the logs, it sits out an outage.
+            sleep(1)
+
+
+def _read_job(context: typer.Context) -> dict[str, Any]:
     from phalanx import spec
 
     flags = {key: value for key, value in context.params.items() if value not in (None, (), [], False)}
     files, unchecked = flags.pop("file", []), flags.pop("no_check", False)
     flags.pop("as_json", None)
+    spec.check_flags(flags)
     if context.obj:
         flags["command"] = context.obj
-    from_file = _read_file(files, has_command="command" in flags)
+    from_file = _read_file(context, files, has_command="command" in flags)
     keys = _merge(from_file, flags)
     built = spec.build(spec.read(keys))
     if not unchecked:
         _check_here(list(built.command), built.workdir, built.env.get("PATH"))
-    job = client.submit(**keys)
+    return keys
 
+
+def _submit(client: "Client", keys: dict[str, Any]) -> "Job":
+    job = client.submit(**keys)
     remark(f"job {job.id}: {describe_size(job)}; {_whereabouts(job)}")
     if job.gpus_per_node > 1 and "procs_per_node" not in keys and _is_bare_python(job.command):
         remark(
@@ -149,7 +186,7 @@ def _submit(client: "Client", context: typer.Context) -> "Job":
     return job
 
 
-def _read_file(files: list[str], *, has_command: bool) -> dict[str, Any]:
+def _read_file(context: typer.Context, files: list[str], *, has_command: bool) -> dict[str, Any]:
     from phalanx import spec
     from phalanx.inputs.fields import canonical
     from phalanx.inputs.yamlfile import read_mapping
@@ -160,7 +197,9 @@ def _read_file(files: list[str], *, has_command: bool) -> dict[str, Any]:
         not os.path.exists(files[0]) and shutil.which(files[0])
     )
     if len(files) > 1 or (is_program and not has_command):
-        raise InputError(f"a command goes after `--`, as in: phalanx submit -- {' '.join(files)[:200]}")
+        raise InputError(
+            f"a command goes after `--`, as in: {context.command_path} -- {shlex.join(files)[:200]}"
+        )
     document = read_mapping(Path(files[0]))
     spec.read(document.values, document.place)  # Now, while an error can still name its line.
     return {canonical(key): value for key, value in document.values.items() if value is not None}

@@ -1,6 +1,7 @@
 """The commands for a cluster on one machine."""
 
 import contextlib
+import os
 import signal
 from dataclasses import replace
 from typing import Annotated, Any
@@ -73,6 +74,8 @@ def up(
         + ("`phalanx down`" if detach else "Ctrl-C")
         + " ends it"
     )
+    if overriding := [name for name in ("PHALANX_ADDRESS", "PHALANX_TOKEN") if os.environ.get(name)]:
+        remark(f"unset {' and '.join(overriding)}, or your commands will not reach this testbed")
     if not detach:
         with contextlib.suppress(KeyboardInterrupt):
             testbed.wait_until_down()
@@ -101,6 +104,8 @@ def fault(
     from phalanx.testbed.bed import Testbed
 
     Testbed(home.directory()).fault(node, kind.lower())
+    if kind.lower() in ("power-off", "freeze"):
+        remark(f"{node} has gone silent; `phalanx fault {node} clear` brings it back")
 
 
 def _sort_settings(overrides: list[str]) -> dict[str, tuple[str, ...]]:

@@ -75,6 +75,8 @@ class Testbed:
             layout = self._settle_layout(wanted)
             if not self.pid(SCHEDULER):
                 self._start_scheduler(layout)
+            elif not home.read(self.home):
+                home.write(self.home, self._credentials())
             missing = [node for node in layout.racks() if self._powered_off(node) or not self.pid(node)]
             for node in missing:
                 self._start_agent(layout, node)
@@ -115,6 +117,8 @@ class Testbed:
             raise InputError(f"the testbed has no node {node[:80]!r}; `phalanx nodes` lists them")
         if kind not in FAULTS:
             raise InputError(f"there is no fault {kind[:80]!r}; choose from {', '.join(FAULTS)}")
+        if not self.is_running():
+            raise InputError(f"the testbed in {self.home} is down; run `phalanx up`")
         part = self.directory / node
         if kind == "power-off":
             # The agent is stopped rather than killed, because its death would close its connections.
@@ -133,8 +137,8 @@ class Testbed:
                     self._await_nodes(layout, [node])
 
     def client(self, **options: Any) -> Client:
-        token = (self.directory / SCHEDULER / "admin.token").read_text()
-        return Client(self._endpoint()["address"], token, **options)
+        credentials = self._credentials()
+        return Client(credentials.address, credentials.token, **options)
 
     def pid(self, part: str) -> int | None:
         """Of the scheduler or of a node's agent, if it is alive."""
@@ -276,6 +280,10 @@ class Testbed:
 
     def _endpoint(self) -> dict[str, Any]:
         return endpoints.read(self.directory / SCHEDULER) or {}
+
+    def _credentials(self) -> home.Credentials:
+        token = (self.directory / SCHEDULER / "admin.token").read_text().strip()
+        return home.Credentials(self._endpoint()["address"], token)
 
     def _owns_credentials(self) -> bool:
         credentials, token = home.read(self.home), self.directory / SCHEDULER / "admin.token"
