@@ -1,0 +1,92 @@
+"""Reading the ranks' output."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.live import until
+
+
+@pytest.fixture(scope="module")
+def retried(cluster):
+    """Rank 1 fails the first attempt, once both ranks have spoken."""
+    script = """
+        echo "rank $RANK, attempt $PHALANX_ATTEMPT"; touch spoke-$RANK
+        if [ $RANK$PHALANX_ATTEMPT = 11 ]; then until [ -e spoke-0 ]; do sleep 0.05; done; exit 1; fi
+    """
+    return cluster.wait(cluster.submit("sh", "-c", script, nodes=2, retries=1))
+
+
+def test_logs_label_the_ranks_and_go_attempt_by_attempt(cluster, retried):
+    lines = cluster.cli("logs", retried.id).stdout.splitlines()
+
+    assert sorted(lines[:2]) == ["[0] rank 0, attempt 1", "[1] rank 1, attempt 1"]
+    assert sorted(lines[2:]) == ["[0] rank 0, attempt 2", "[1] rank 1, attempt 2"]
+
+
+def test_one_rank_of_one_attempt_comes_unlabelled(cluster, retried):
+    assert cluster.cli("logs", retried.id, "--rank", 1, "--attempt", 1).stdout == "rank 1, attempt 1\n"
+
+
+@pytest.mark.parametrize(("flag", "message"), [("--rank", "no rank 3"), ("--attempt", "no attempt 3")])
+def test_a_rank_or_attempt_that_never_was_is_bad_input(cluster, retried, flag, message):
+    done = cluster.cli("logs", retried.id, flag, 3)
+
+    assert done.returncode == 2
+    assert message in done.stderr
+
+
+def test_follow_waits_in_the_queue_shows_lines_as_they_come_and_ends_with_the_job(cluster):
+    blocker = cluster.submit("sleep", "600", gpus=32)
+    job = cluster.submit("sh", "-c", "echo one; until [ -e go ]; do sleep 0.05; done; echo two >&2", gpus=1)
+    command = [sys.executable, "-m", "phalanx", "logs", "-f", str(job.id)]
+    with subprocess.Popen(command, env=cluster.env, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as logs:
+        assert b"has not started" in logs.stderr.readline()
+        cluster.client.cancel(blocker.id)
+        assert logs.stdout.readline() == b"one\n"
+        (cluster.work / "go").touch()
+        assert logs.stdout.read() == b"two\n"
+    assert logs.returncode == 0
+
+
+def test_much_output_arrives_whole_and_in_order(cluster):
+    job = cluster.submit("seq", "100000")
+
+    assert cluster.output(job, follow=True).split() == [str(n + 1) for n in range(100_000)]
+
+
+def test_odd_output_survives(cluster):
+    script = r"import os; os.write(1, b'\xff\n50%\r100%\n' + '€'.encode() * 100_000 + b'no newline')"
+
+    job = cluster.wait(cluster.submit(sys.executable, "-c", script))
+
+    assert cluster.output(job) == "\ufffd\n50%\r100%\n" + "€" * 100_000 + "no newline"
+
+
+def test_rotation_keeps_the_end_and_says_what_is_gone(start_cluster):
+    cluster = start_cluster(nodes=1, agent_settings=("rank_log=64K",))
+    job = cluster.wait(cluster.submit("seq", "300000"))
+
+    done = cluster.cli("logs", job.id)
+
+    kept = [int(line) for line in done.stdout.splitlines()[1:]]  # The first may have lost its start.
+    assert kept == list(range(kept[0], 300_001))
+    assert 32 << 10 < len(done.stdout) < 512 << 10
+    assert "rotated away" in done.stderr
+
+
+def test_output_keeps_the_logs_readable_when_the_node_is_dead(start_cluster):
+    cluster = start_cluster(nodes=1)
+    named, implied, bare = (
+        cluster.wait(cluster.submit("echo", "precious", **keys))
+        for keys in ({"output": "copies"}, {"checkpoint_dir": "saves"}, {})
+    )
+
+    cluster.bed.fault("gpu01", "power-off")
+    until(lambda: cluster.node("gpu01").state != "ready")
+
+    assert cluster.output(named) == cluster.output(implied) == "precious\n"
+    done = cluster.cli("logs", bare.id)
+    assert done.stdout == ""
+    assert "gpu01 is not answering; --output" in done.stderr
