@@ -94,7 +94,15 @@ class Link:
     async def _attach(self, channel: grpc.aio.Channel, upload: Callable[[pb.LogRequest], object]) -> str:
         """One stream, from start to end. Says why it ended."""
         call = _stub(channel).Attach(metadata=self._metadata)
-        speaking = asyncio.create_task(self._speak(call))
+        async with asyncio.TaskGroup() as group:  # A speaker that crashed unseen would pose as a dead node.
+            speaking = group.create_task(self._speak(call))
+            try:
+                return await self._listen(call, upload)
+            finally:
+                speaking.cancel()
+                call.cancel()
+
+    async def _listen(self, call: Any, upload: Callable[[pb.LogRequest], object]) -> str:
         try:
             async for message in call:
                 if not self.connected:
@@ -112,9 +120,6 @@ class Link:
                     f"the scheduler at {self._config.scheduler} said: {error.details()}"
                 ) from None
             return str(error.details())
-        finally:
-            speaking.cancel()
-            call.cancel()
         return "the scheduler closed the stream"
 
     async def _speak(self, call: Any) -> None:

@@ -87,7 +87,8 @@ def open_node(config: Config, devices: Source) -> Iterator[Node]:
             held.enter_context(lease)
             node = Node(config, devices, replace(identity, first_port=first_port))
             node.tasks_dir.mkdir(exist_ok=True)
-            node.remember(identity.allegiance)
+            if node.identity != identity:  # So that an agent on a full disk can still adopt its tasks.
+                node.remember(identity.allegiance)
         except BlockingIOError:
             raise StateError(f"an agent is already using {directory}; stop it, or choose another") from None
         except OSError as error:

@@ -5,6 +5,7 @@ that socket until the supervisor exits, so "can I connect?" tells any later agen
 task is still supervised, with no pid to be reused.
 """
 
+import contextlib
 import gc
 import os
 import signal
@@ -20,6 +21,11 @@ def main() -> None:
     agent = socket.socket(fileno=int(sys.argv[1]))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps them.
     gc.freeze()  # So that a collection in a child does not copy every page.
+    with contextlib.suppress(ConnectionError):  # The agent died with something unread.
+        _serve(agent)
+
+
+def _serve(agent: socket.socket) -> None:
     agent.send(b"ready")
     while True:
         path, descriptors, _, _ = socket.recv_fds(agent, 4096, 1)

@@ -11,28 +11,27 @@ It is one loop that never blocks, with or without an agent to talk to.
 import contextlib
 import math
 import os
-import selectors
 import signal
 import socket
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from phalanx_agent.supervisor import cgroups, environment, processes, ranks, records, steward
+from phalanx_agent.supervisor.contact import Contact
+from phalanx_agent.supervisor.descriptors import READ_BYTES, Descriptors
 from phalanx_agent.supervisor.logs import Log
 from phalanx_agent.supervisor.progress import StepPattern, Tracker
 from phalanx_agent.supervisor.ranks import Rank
 from phalanx_proto.protocol import Assignment, Cause, Intent, TaskResult, TaskStatus
 
-READ_BYTES = 1 << 16
-STEPS_EVERY_S = 0.2
 DYING_POLL_S = 0.02
 STEWARD_WAIT_S = 3.0
+STORE_RETRY_S = 1.0
+WIND_DOWN_S = 1.0  # Once the trainer is gone, for a `tee` to empty its pipe and a launcher to exit as it did.
 
-_decode_assignment = msgspec.json.Decoder(Assignment).decode
 _decode_steward = msgspec.json.Decoder(steward.Message).decode
 
 
@@ -48,9 +47,8 @@ class Supervisor:
         assert task.assignment.launch is not None
         self._directory, self._task, self._launch = directory, task, task.assignment.launch
         self._assignment = task.assignment
-        self._selector = selectors.PollSelector()
-        self._listener = listener
-        self._agent: socket.socket | None = None
+        self._descriptors = Descriptors()
+        self._contact = Contact(directory, listener, self._descriptors, self._status, self._obey)
         self._tracker = Tracker(time.monotonic(), listening=bool(self._launch.save_signal))
         self._ranks: list[Rank] = []
         self._patterns: dict[int, StepPattern] = {}
@@ -62,8 +60,7 @@ class Supervisor:
         self._ended = False
         self._kill_at = math.inf
         self._terminating: list[int] = []  # Those that got SIGTERM ahead of the rest.
-        self._publish_at = math.inf
-        self._worth_storing = False
+        self._terminate_rest_at = math.inf
 
     def run(self) -> None:
         self._open()
@@ -72,46 +69,48 @@ class Supervisor:
         self._close()
 
     def _open(self) -> None:
-        self._store()  # First of all: an agent takes a task with no status for one that never began.
+        self._contact.store()  # First of all: an agent takes a task with no status for one that never began.
         self._write_notices()
         (self._directory / records.LOGS).mkdir(exist_ok=True)
         os.mkfifo(self._directory / records.REPORTS, 0o600)
         # Open for writing too, or it would read as ended whenever no rank had it open.
         self._reports = os.open(self._directory / records.REPORTS, os.O_RDWR | os.O_NONBLOCK)
-        self._on(self._reports, self._read_reports)
-        self._on(self._listener.fileno(), self._accept)
+        self._descriptors.watch(self._reports, self._read_reports)
 
         woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        self._on(woken, partial(os.read, woken, READ_BYTES))
+        self._descriptors.watch(woken, partial(os.read, woken, READ_BYTES))
 
         end = self._steward_end.detach()
         self._steward_pid = processes.fork(
             steward.serve, self._task, self._launch, self._directory, os.getpid(), end, keep=[end]
         )
         os.close(end)
-        self._on(self._steward.fileno(), partial(self._hear_steward, records.Lines(READ_BYTES)))
+        self._descriptors.watch(
+            self._steward.fileno(), partial(self._hear_steward, records.Lines(READ_BYTES))
+        )
 
     def _turn(self, wait_s: float = 60.0) -> None:
         if self._result or self._terminating:
             wait_s = min(wait_s, DYING_POLL_S)
         now = time.monotonic()
-        for key, _ in self._selector.select(min(wait_s, self._kill_at - now, self._publish_at - now)):
-            if self._selector.get_map().get(key.fd) is key:  # An earlier handler may have closed it.
-                key.data()
+        due_at = min(self._kill_at, self._terminate_rest_at, self._contact.publish_at)
+        self._descriptors.handle_ready(min(wait_s, due_at - now))
         self._reap()
         now = time.monotonic()
         if self._result or now >= self._kill_at:
-            self._kill_at = math.inf
+            self._kill_at = self._terminate_rest_at = math.inf
             if tree := self._tree():
                 cgroups.kill(self._task.cgroup)
                 processes.send(processes.with_descendants(tree), signal.SIGKILL)
         elif self._terminating and not any(map(processes.is_alive, self._terminating)):
-            self._terminating = []
+            self._terminating, self._terminate_rest_at = [], now + WIND_DOWN_S
+        elif now >= self._terminate_rest_at:
+            self._terminate_rest_at = math.inf
             processes.send(processes.with_descendants(self._tree()), signal.SIGTERM)
-        if now >= self._publish_at:
-            self._publish()
+        if now >= self._contact.publish_at:
+            self._contact.publish()
 
     def _close(self) -> None:
         for rank in self._ranks:
@@ -120,12 +119,17 @@ class Supervisor:
         with contextlib.suppress(OSError):
             self._steward.shutdown(socket.SHUT_WR)
         deadline = time.monotonic() + (STEWARD_WAIT_S if self._ranks else 0)
-        while self._steward_pid and self._is_open(self._steward.fileno()) and time.monotonic() < deadline:
+        while (
+            self._steward_pid and self._steward.fileno() in self._descriptors and time.monotonic() < deadline
+        ):
             self._turn()
         cgroups.remove(self._task.cgroup)
-        self._ended = self._worth_storing = True
-        self._publish()
-        self._store(sync=True)
+        self._ended = True
+        self._contact.changed()
+        self._contact.publish()
+        # On a full disk the result is in this process alone, which must stay until the task is forgotten.
+        while not self._contact.store(sync=True) and (self._directory / records.TASK).exists():
+            self._descriptors.handle_ready(STORE_RETRY_S)
 
     # The ranks.
 
@@ -148,17 +152,17 @@ class Supervisor:
                 )
                 return
             self._ranks.append(rank)
-            self._on(rank.launch, partial(self._read_launch, rank))
-            self._on(rank.output, partial(self._read_output, rank))
+            self._descriptors.watch(rank.launch, partial(self._read_launch, rank))
+            self._descriptors.watch(rank.output, partial(self._read_output, rank))
             if launch.step_pattern:
                 self._patterns[number] = StepPattern(launch.step_pattern)
 
     def _read_launch(self, rank: Rank) -> None:
         rank.launch_error = os.read(rank.launch, READ_BYTES).decode(errors="replace")
         rank.launched = not rank.launch_error
-        self._off(rank.launch)
+        self._descriptors.drop(rank.launch)
         if self._started:
-            self._changed()
+            self._contact.changed()
 
     @property
     def _started(self) -> bool:
@@ -170,23 +174,23 @@ class Supervisor:
         except BlockingIOError:
             return False
         if not data:
-            self._off(rank.output)
+            self._descriptors.drop(rank.output)
             return False
         rank.log.write(data)
         try:
             if (pattern := self._patterns.get(rank.number)) and (step := pattern.last_step(data)) is not None:
                 self._tracker.stepped(step, time.monotonic())
-                self._changed(urgent=False)
+                self._contact.changed(urgent=False)
         except TimeoutError:
             self._patterns.clear()
             self._remark("--step-pattern takes too long on this output, and is ignored from here on")
         return True
 
     def _drain(self, rank: Rank) -> None:
-        if self._is_open(rank.launch):
+        if rank.launch in self._descriptors:
             self._read_launch(rank)
         for _ in range(32):  # More than a pipe holds. A child that it left behind could write for ever.
-            if not (self._is_open(rank.output) and self._read_output(rank)):
+            if not (rank.output in self._descriptors and self._read_output(rank)):
                 return
 
     def _reap(self) -> None:
@@ -234,7 +238,7 @@ class Supervisor:
                 )
             self._result_at = time.monotonic()
             if cause is not Cause.COMPLETED:  # A failure cannot wait for a tree that is slow to die.
-                self._changed()
+                self._contact.changed()
 
     def _tree(self) -> list[int]:
         """The roots of it: ranks, and whatever they have orphaned."""
@@ -244,7 +248,7 @@ class Supervisor:
 
     def _read_reports(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            self._changed(
+            self._contact.changed(
                 urgent=self._tracker.read_reports(os.read(self._reports, READ_BYTES), time.monotonic())
             )
 
@@ -258,14 +262,14 @@ class Supervisor:
 
     def _hear_steward(self, lines: records.Lines) -> None:
         if not (data := self._steward.recv(READ_BYTES)):
-            self._selector.unregister(self._steward.fileno())
+            self._descriptors.drop(self._steward.fileno())
         for line in lines.feed(data):
             match _decode_steward(line):
                 case steward.Ready(resume_from) if self._result is None:
                     self._start_ranks(resume_from)
                 case steward.Saved(step):
                     self._tracker.saved(step, time.monotonic())
-                    self._changed()
+                    self._contact.changed()
                 case steward.Notice(text):
                     self._remark(text)
                 case steward.Stop(cause, detail):
@@ -276,28 +280,6 @@ class Supervisor:
             rank.log.write(f"phalanx: {text}\n".encode(errors="replace"))
 
     # The agent.
-
-    def _accept(self) -> None:
-        self._hang_up()
-        self._agent = self._listener.accept()[0]
-        self._agent.setblocking(False)
-        self._on(self._agent.fileno(), partial(self._hear_agent, self._agent, records.Lines(READ_BYTES)))
-        self._publish()
-
-    def _hang_up(self) -> None:
-        if self._agent:
-            self._selector.unregister(self._agent.fileno())
-            self._agent.close()
-            self._agent = None
-
-    def _hear_agent(self, agent: socket.socket, lines: records.Lines) -> None:
-        data = b""
-        with contextlib.suppress(OSError):
-            data = agent.recv(READ_BYTES)
-        if not data:
-            self._hang_up()
-        for line in lines.feed(data):
-            self._obey(_decode_assignment(line))
 
     def _obey(self, assignment: Assignment) -> None:
         self._reap()  # A rank that has already ended did so of its own accord.
@@ -322,41 +304,12 @@ class Supervisor:
             processes.send(self._terminating or processes.with_descendants(self._tree()), signal.SIGTERM)
             self._kill_at = time.monotonic() + assignment.kill_after_s
 
-    def _changed(self, *, urgent: bool = True) -> None:
-        self._worth_storing |= urgent
-        self._publish_at = min(self._publish_at, time.monotonic() + (0 if urgent else STEPS_EVERY_S))
-
-    def _publish(self) -> None:
-        if self._worth_storing:
-            self._store()
-        self._publish_at, self._worth_storing = math.inf, False
-        if self._agent:
-            try:
-                self._agent.sendall(records.line(self._status()))
-            except OSError:  # It has gone, or stopped reading. It will connect again.
-                self._hang_up()
-
-    def _store(self, *, sync: bool = False) -> None:
-        with contextlib.suppress(OSError):  # The disk is full. The agent still hears.
-            records.write(self._directory / records.STATUS, self._status(), sync=sync)
-
     def _status(self) -> records.Status:
         now = time.monotonic()
         age_s = now - self._result_at if self._result else 0.0
         progress = self._tracker.progress(now)
-        return records.Status(
-            TaskStatus(self._assignment.id, self._started, progress, self._result, self._ended, age_s), now
-        )
-
-    def _on(self, descriptor: int, handler: Callable[[], object]) -> None:
-        self._selector.register(descriptor, selectors.EVENT_READ, handler)
-
-    def _off(self, descriptor: int) -> None:
-        """It stays open, so that its number is never reused while a Rank still names it."""
-        self._selector.unregister(descriptor)
-
-    def _is_open(self, descriptor: int) -> bool:
-        return descriptor in self._selector.get_map()
+        task = TaskStatus(self._assignment.id, self._started, progress, self._result, self._ended, age_s)
+        return records.Status(task, now, tuple(os.fstat(rank.output).st_ino for rank in self._ranks))
 
 
 def _how(status: int) -> str:

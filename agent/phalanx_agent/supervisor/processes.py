@@ -17,8 +17,11 @@ from typing import Any
 import psutil
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "ash", "fish"}
-_LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed"}
+_WRAPPERS = {
+    *("sh", "bash", "dash", "zsh", "ksh", "ash", "fish", "timeout", "uv", "conda", "mpirun", "mpiexec"),
+    *("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed"),
+    *("accelerate.commands.launch", "deepspeed.launcher.launch"),
+}
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _prctl = ctypes.CDLL(None, use_errno=True).prctl
 
@@ -109,7 +112,9 @@ def _catches(pid: int, number: int) -> bool:
 
 def _is_wrapper(pid: int) -> bool:
     try:
-        words = [word.rpartition("/")[2] for word in psutil.Process(pid).cmdline()[:4]]
+        words = [word.rpartition("/")[2] for word in psutil.Process(pid).cmdline()]
     except psutil.Error:
         return False
-    return not (_SHELLS.isdisjoint(words[:1]) and _LAUNCHERS.isdisjoint(words))
+    if words and words[0].startswith("python"):  # Only its script counts: an argument may be "deepspeed" too.
+        words = [word for word in words[1:] if not word.startswith("-")]
+    return not _WRAPPERS.isdisjoint(words[:1])

@@ -12,6 +12,7 @@ from phalanx_proto.protocol import Progress
 
 LINE_MAX = 4096
 STEP_MAX = 2**62
+SAVE_MAX_S = 86_400.0
 PATTERN_TIME_MAX_S = 0.25
 
 
@@ -49,7 +50,7 @@ class Tracker:
         self._progress = replace(
             progress,
             saves=progress.saves + 1,
-            checkpoint_step=step,
+            checkpoint_step=None if step is None or step > STEP_MAX else step,  # A date in a name, say.
             answered_request=max(progress.answered_request, answered),
         )
 
@@ -60,7 +61,7 @@ class Tracker:
             case "saved":
                 self.saved(step, now, int(fields["request"]) if "request" in fields else None)
             case "unblocked" if math.isfinite(blocked_s := float(fields.get("blocked_s", "nan"))):
-                self._progress = replace(self._progress, save_s=max(0.0, blocked_s))
+                self._progress = replace(self._progress, save_s=min(max(0.0, blocked_s), SAVE_MAX_S))
             case "resumed" if step is not None:
                 self._progress = replace(self._progress, resumed_step=step)
             case "listening":

@@ -52,6 +52,7 @@ class Task:
 class Status:
     task: TaskStatus
     at: float  # By the monotonic clock, which all processes of one boot share.
+    outputs: tuple[int, ...] = ()  # The inodes of the ranks' pipes, by which their orphans can be known.
     format: int = FORMAT
 
 

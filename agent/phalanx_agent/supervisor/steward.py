@@ -5,6 +5,7 @@ watches for a successor at the fence and for new checkpoints, and copies their o
 """
 
 import contextlib
+import math
 import os
 import select
 import socket
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import msgspec
 
-from phalanx.job import fence, frameworks
+from phalanx.job import fence, files, frameworks
 from phalanx_agent.supervisor import logs, processes, records
 from phalanx_proto.protocol import Cause, Launch
 
@@ -68,7 +69,7 @@ def serve(task: records.Task, launch: Launch, directory: Path, parent: int, desc
         if last or time.monotonic() - polled_at >= task.fence_poll_s:
             polled_at = time.monotonic()
             send(keeper.poll(last=last))
-        send(copier.copy())
+        send(copier.copy(math.inf if last else COPY_EVERY_S))  # Until the end, the fence must not wait.
 
 
 class _FenceKeeper:
@@ -87,10 +88,11 @@ class _FenceKeeper:
         try:
             if launch.checkpoint_dir_named:
                 directory.mkdir(parents=True, exist_ok=True)
+            elif launch.predecessor_unconfirmed:  # Only a fence can stop a copy that is cut off.
+                with contextlib.suppress(OSError):
+                    directory.mkdir()
             if directory.is_dir() and self._claim():
-                # A job that commits through the fence cannot harm its successor. Any other stops only
-                # when its supervisor next looks.
-                if launch.predecessor_unconfirmed and not fence.is_guarded(directory, self._me):
+                if launch.predecessor_unconfirmed and self._is_written_unfenced():
                     time.sleep(POLLS_TO_WAIT_OUT * self._poll_s)
                 self._latest = self._scan()
         except _StopError as error:
@@ -118,7 +120,8 @@ class _FenceKeeper:
             (fence.release if last else fence.touch)(directory, me)
             if (last or self._polls % POLLS_PER_SCAN == 0) and not fence.is_guarded(directory, me):
                 found = self._scan()
-                if found and found != self._latest:
+                # An older one comes to the top while the newest is being written over, and is no save.
+                if found and (self._latest is None or _is_newer(found, self._latest)):
                     self._latest = found
                     return Saved(found.step)
         except fence.FencedError:
@@ -145,6 +148,11 @@ class _FenceKeeper:
         if fence.holder(directory) == other:
             raise _StopError(Cause.FENCED, self._in_use(other))
         return False
+
+    def _is_written_unfenced(self) -> bool:
+        """Commits through the fence cannot harm a successor. Others stop when their supervisor next looks."""
+        in_use = self._launch.checkpoint_dir_named or set(files.names_in(self._directory)) - {fence.PRIVATE}
+        return bool(in_use) and not fence.is_guarded(self._directory, self._me)
 
     def _shows_life(self, other: fence.Holder) -> bool:
         first = fence.sign_of_life(self._directory)
@@ -173,6 +181,10 @@ class _FenceKeeper:
         return f"job {other.job_id}{where} is using {self._directory}; give this job its own --checkpoint-dir"
 
 
+def _is_newer(found: frameworks.Found, than: frameworks.Found) -> bool:
+    return found.saved_at > than.saved_at or (found.step or 0) > (than.step or 0)
+
+
 class _Copier:
     """The copy has the same offsets as the original, so a reader can go on from one in the other."""
 
@@ -186,8 +198,8 @@ class _Copier:
         self._output_dir = launch.output_dir
         self._complained = False
 
-    def copy(self) -> Notice | None:
-        offsets, deadline = dict(self._offsets), time.monotonic() + COPY_EVERY_S  # The fence must not wait.
+    def copy(self, for_s: float) -> Notice | None:
+        offsets, deadline = dict(self._offsets), time.monotonic() + for_s
         try:
             while (
                 offsets

@@ -1,5 +1,6 @@
 """The agent's handle on its fork server."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -7,6 +8,7 @@ import sys
 from pathlib import Path
 
 START_S = 30.0
+STOP_S = 1.0
 
 
 class Forks:
@@ -24,7 +26,8 @@ class Forks:
 
     def close(self) -> None:
         self._socket.close()
-        self._process.wait()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # It ends once it has started what it was sent.
+            self._process.wait(STOP_S)
 
     def _start(self) -> None:
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)

@@ -165,7 +165,7 @@ class Runner:
         else:
             status = _ended(TaskStatus(task_id), Cause.LAUNCH_REFUSED, f"{name} could not start a supervisor")
         self._report(replace(status, ended=False), time.monotonic())
-        while await asyncio.to_thread(orphans.kill, directory, task.cgroup):
+        while await asyncio.to_thread(orphans.kill, directory, task.cgroup, stored.outputs if stored else ()):
             await asyncio.sleep(0.05)
         self._store(status)
         self._report(status, time.monotonic())

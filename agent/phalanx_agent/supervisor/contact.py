@@ -1,0 +1,86 @@
+"""A supervisor's contact with whichever agent there is: instructions come in, and its status goes out.
+
+The status goes to the agent that is connected, and to disk for the one that comes next.
+"""
+
+import contextlib
+import math
+import socket
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from phalanx_agent.supervisor import records
+from phalanx_agent.supervisor.descriptors import READ_BYTES, Descriptors
+from phalanx_proto.protocol import Assignment
+
+STEPS_EVERY_S = 0.2
+
+_decode_assignment = msgspec.json.Decoder(Assignment).decode
+
+
+class Contact:
+    def __init__(
+        self,
+        directory: Path,
+        listener: socket.socket,
+        descriptors: Descriptors,
+        status: Callable[[], records.Status],
+        obey: Callable[[Assignment], None],
+    ) -> None:
+        self.publish_at = math.inf
+        self._directory = directory
+        self._listener = listener
+        self._descriptors = descriptors
+        self._status = status
+        self._obey = obey
+        self._agent: socket.socket | None = None
+        self._worth_storing = False
+        descriptors.watch(listener.fileno(), self._accept)
+
+    def changed(self, *, urgent: bool = True) -> None:
+        """What is not urgent, which is steps, is sent now and then and never stored."""
+        self._worth_storing |= urgent
+        self.publish_at = min(self.publish_at, time.monotonic() + (0 if urgent else STEPS_EVERY_S))
+
+    def publish(self) -> None:
+        if self._worth_storing:
+            self.store()
+        self.publish_at, self._worth_storing = math.inf, False
+        if self._agent:
+            try:
+                self._agent.sendall(records.line(self._status()))
+            except OSError:  # It has gone, or stopped reading. It will connect again.
+                self._hang_up()
+
+    def store(self, *, sync: bool = False) -> bool:
+        try:
+            records.write(self._directory / records.STATUS, self._status(), sync=sync)
+        except OSError:  # The disk is full.
+            return False
+        return True
+
+    def _accept(self) -> None:
+        self._hang_up()
+        agent = self._agent = self._listener.accept()[0]
+        agent.setblocking(False)
+        self._descriptors.watch(agent.fileno(), partial(self._hear, agent, records.Lines(READ_BYTES)))
+        self.publish()
+
+    def _hear(self, agent: socket.socket, lines: records.Lines) -> None:
+        data = b""
+        with contextlib.suppress(OSError):
+            data = agent.recv(READ_BYTES)
+        if not data:
+            self._hang_up()
+        for line in lines.feed(data):
+            self._obey(_decode_assignment(line))
+
+    def _hang_up(self) -> None:
+        if self._agent:
+            self._descriptors.drop(self._agent.fileno())
+            self._agent.close()
+            self._agent = None

@@ -1,0 +1,26 @@
+"""The descriptors that a supervisor waits on, each with what to do when it can be read."""
+
+import selectors
+from collections.abc import Callable
+
+READ_BYTES = 1 << 16
+
+
+class Descriptors:
+    def __init__(self) -> None:
+        self._selector = selectors.PollSelector()
+
+    def watch(self, descriptor: int, handler: Callable[[], object]) -> None:
+        self._selector.register(descriptor, selectors.EVENT_READ, handler)
+
+    def drop(self, descriptor: int) -> None:
+        """It stays open, so that its number is never reused while something still names it."""
+        self._selector.unregister(descriptor)
+
+    def __contains__(self, descriptor: int) -> bool:
+        return descriptor in self._selector.get_map()
+
+    def handle_ready(self, wait_s: float) -> None:
+        for key, _ in self._selector.select(wait_s):
+            if self._selector.get_map().get(key.fd) is key:  # An earlier handler may have dropped it.
+                key.data()
