@@ -74,6 +74,16 @@ def test_an_hour_without_the_scheduler_loses_no_node_and_no_result(sim, outage):
     ]
 
 
+def test_the_schedulers_own_pause_is_not_a_nodes_silence_even_without_the_brake():
+    sim = World(racks=(1,))
+    job = sim.start()
+    sim.scheduler.pause()
+    sim.run(120)
+    sim.scheduler.pause(False)
+    sim.run(10)
+    assert (sim.state(job), len(sim.attempts(job))) == ("running", 1)
+
+
 def test_a_restarted_scheduler_places_nothing_on_a_node_unheard_and_gives_it_a_minute(sim):
     job = sim.start(nodelist=("n1",))
     sim.scheduler.crash()

@@ -147,6 +147,18 @@ def test_the_copy_on_a_node_that_was_cut_off_is_dead_before_the_node_gets_work(s
     assert sim.state(following) == "running"
 
 
+def test_a_job_that_finished_on_a_lost_node_is_not_run_again_if_the_result_comes_in_time(sim):
+    job = sim.start(steps=20, nodelist=("n1",))
+    sim.nodes["n1"].stop_agent()
+    sim.run(30)
+    assert sim.state(job) == "queued"
+    sim.scheduler.crash()
+    sim.scheduler.start()
+    sim.nodes["n1"].start_agent()
+    sim.run(1)
+    assert (sim.state(job), endings(sim, job)) == ("succeeded", [("completed", None)])
+
+
 def test_a_job_may_choose_to_wait_for_a_confirmed_death(sim):
     job = sim.start(restart_after_confirmed_death=True)
     sim.nodes["n1"].power_off()

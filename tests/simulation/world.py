@@ -173,6 +173,14 @@ class VirtualScheduler:
 
     def pause(self, paused=True):
         self.paused = paused
+        if not paused:  # What piled up meanwhile is read one socket at a time.
+            backlog, self._waiting = self._waiting, []
+            lags = {session: self.world.random.uniform(0, 0.05) for session in self.sessions}
+            for event, on_reply in backlog:
+                if isinstance(event, events.AgentReported):
+                    self.world.later(lags.get(event.session, 0), self.receive, event)
+                else:
+                    self._waiting.append((event, on_reply))
         self._wake_in(0)
 
     def attach(self, node, hello):

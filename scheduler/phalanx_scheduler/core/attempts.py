@@ -236,9 +236,7 @@ def _end(state: State, attempt: Attempt) -> None:
     job = state.jobs[attempt.job_id]
     if attempt.cause is None:
         state.move(job, JobState.STOPPING)
-    # Many trainers exit 0 when they are told to stop, so that alone does not mean that they are done.
-    all_zero = all(task.cause is Cause.COMPLETED for task in attempt.tasks.values())
-    if attempt.cause is None or (all_zero and (attempt.finished or not attempt.told_to_stop)):
+    if attempt.completed:
         attempt.cause, attempt.detail, attempt.culprit = Cause.COMPLETED, "", ""
     attempt.ended_at = state.now
     if attempt.stopped_at is None:

@@ -53,7 +53,10 @@ class Cluster:
             if job.standing.state is JobState.QUEUED:
                 recovery.queue_when_ready(state, job)
         for attempt in snapshot.attempts:
-            attempts.resume(state, attempt)
+            if attempt.ended_at is None:
+                attempts.resume(state, attempt)
+            elif state.jobs[attempt.job_id].standing.unconfirmed:
+                state.given_up[attempt.job_id] = attempt
         for member in state.fleet.members.values():
             state.fleet.refresh(member)
             liveness.watch(state, member)

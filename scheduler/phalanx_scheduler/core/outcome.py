@@ -60,4 +60,4 @@ class Snapshot:
     next_job_id: int = 1
     nodes: list[Node] = field(default_factory=list)
     jobs: list[Job] = field(default_factory=list)
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)  # The latest of each job.

@@ -5,10 +5,10 @@ job's own is `--retries`. The others are generous, and there only so that nothin
 Progress refills them all.
 """
 
-from phalanx_proto.protocol import Cause
+from phalanx_proto.protocol import Cause, TaskId
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model import words
-from phalanx_scheduler.model.attempts import Attempt, Blame
+from phalanx_scheduler.model.attempts import Attempt, Blame, TaskState
 from phalanx_scheduler.model.jobs import (
     EXIT_CANCELLED,
     EXIT_NOT_THE_JOBS_FAULT,
@@ -83,6 +83,8 @@ def _requeue(state: State, job: Job, attempt: Attempt) -> None:
     if attempt.culprit:
         standing.avoid = (*standing.avoid, attempt.culprit)[-AVOIDED_NODES_MAX:]
     state.move(job, JobState.QUEUED, attempt.detail, node=attempt.culprit)
+    if standing.unconfirmed:
+        state.given_up[job.id] = attempt
     queue_when_ready(state, job)
 
 
@@ -107,6 +109,20 @@ def why_waiting(state: State, job: Job) -> str:
         nodes = words.some_of({node for node, _ in standing.unconfirmed})
         return f"waits to hear from {nodes} that its last attempt is dead (--restart-after-confirmed-death)"
     return f"restarts in {max(0.0, standing.not_before - state.now):.0f} s, after: {standing.reason}"
+
+
+def late_success(state: State, node: str, task_id: TaskId) -> None:
+    """A task that was given up had finished after all. Unless its job has restarted, that still counts."""
+    attempt = state.given_up.get(task_id.job_id)
+    task = attempt.tasks.get(node) if attempt and attempt.number == task_id.attempt else None
+    if attempt is None or task is None or task.state is not TaskState.ABANDONED:
+        return
+    task.state, task.cause = TaskState.ENDED, Cause.COMPLETED
+    state.save_attempt(attempt)
+    if attempt.completed:
+        attempt.cause, attempt.detail, attempt.culprit = Cause.COMPLETED, "", ""
+        attempt.awaited.clear()
+        state.move(state.jobs[attempt.job_id], JobState.SUCCEEDED, exit_code=0)
 
 
 def launch_is_known_to_work(job: Job) -> bool:

@@ -103,6 +103,8 @@ def _absorb(state: State, member: Member, report: Report) -> None:
             _absorb_task(state, attempt, attempt.tasks[member.name], status)
         elif not status.ended:
             alive.add(status.id)
+        elif status.result and status.result.cause is Cause.COMPLETED and not status.result.told_to_stop:
+            recovery.late_success(state, member.name, status.id)
     leftovers = member.leftovers - {status.id for status in report.tasks if status.ended}
     if report.whole and report.orders_version >= session.abandoned_version:
         leftovers.clear()
@@ -134,8 +136,9 @@ def _absorb_task(state: State, attempt: Attempt, task: Task, status: TaskStatus)
     if status.started and task.state is TaskState.PENDING:
         attempts.task_started(state, attempt, task)
     progress.record(state, attempt, task, status.progress)
-    if status.result and task.cause is None:
-        _absorb_result(state, attempt, task, status.result, at=state.now - status.result_age_s)
+    if (status.result or status.ended) and task.cause is None:
+        result = status.result or TaskResult(None)
+        _absorb_result(state, attempt, task, result, at=state.now - status.result_age_s)
     if attempt.intent is Intent.SAVE_THEN_STOP and status.progress.answered_request >= attempt.save_request:
         attempts.hurry(state, attempt, Intent.TERMINATE)
     if status.ended:

@@ -41,6 +41,7 @@ class State:
 
     jobs: dict[int, Job] = field(default_factory=dict)  # Those that have not ended, in order of id.
     attempts: dict[int, Attempt] = field(default_factory=dict)  # Likewise, by job.
+    given_up: dict[int, Attempt] = field(default_factory=dict)  # The last attempts of some waiting jobs.
     requests: dict[tuple[str, str], int] = field(default_factory=dict)  # Job by owner and request id.
     checkpoint_dirs: dict[str, int] = field(default_factory=dict)
     queue: Queue = field(default_factory=Queue)
@@ -64,6 +65,7 @@ class State:
         if to not in NEXT_STATES[standing.state]:
             raise BrokenInvariantError(f"job {job.id} cannot go from {standing.state} to {to}: {standing}")
         standing.state, standing.reason = to, reason
+        self.given_up.pop(job.id, None)
         self.save_job(job)
         self.note(
             f"job-{to}", reason, job_id=job.id, attempt=standing.last_attempt or None, node=node or None

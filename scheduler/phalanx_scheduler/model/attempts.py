@@ -101,6 +101,12 @@ class Attempt:
     def blame(self) -> Blame | None:
         return BLAME_FOR[self.cause] if self.cause else None
 
+    @property
+    def completed(self) -> bool:
+        """Many trainers exit 0 when they are told to stop, so that alone does not mean that they are done."""
+        all_zero = all(task.cause is Cause.COMPLETED for task in self.tasks.values())
+        return all_zero and (self.finished or not self.told_to_stop)
+
     def unsaved_s(self, now: float) -> float:
         until = now if self.stopped_at is None else self.stopped_at
         return max(0.0, until - (self.checkpoint_at or self.started_at or until))

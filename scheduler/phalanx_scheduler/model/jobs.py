@@ -23,7 +23,7 @@ class JobState(StrEnum):
 
 
 NEXT_STATES: dict[JobState, set[JobState]] = {
-    JobState.QUEUED: {JobState.STARTING, JobState.CANCELLED},
+    JobState.QUEUED: {JobState.STARTING, JobState.CANCELLED, JobState.SUCCEEDED},
     JobState.STARTING: {JobState.RUNNING, JobState.STOPPING},
     JobState.RUNNING: {JobState.STOPPING},
     JobState.STOPPING: {JobState.QUEUED, JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED},

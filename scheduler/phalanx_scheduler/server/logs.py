@@ -83,11 +83,12 @@ class LogRelay:
             await self._request(node, task_id, follow, upload)
             if upload.last and (upload.last.complete or upload.last.missing):
                 return upload.last.missing
+            if upload.last:  # It got somewhere before it broke.
+                waited_s = 0.0
             member = self._driver.state.fleet.members[node]
-            may_return = not member.session and not member.node.lost and waited_s < RECONNECT_S
-            if not (
-                may_return or (follow and member.wanted(task_id)) or (upload.receiver and self._answers(node))
-            ):
+            was_cut_short = not member.session or (upload.receiver and self._answers(node))
+            may_return = was_cut_short and not member.node.lost and waited_s < RECONNECT_S
+            if not (may_return or (follow and member.wanted(task_id))):
                 return f"{node} is not answering"
             await asyncio.sleep(RECHECK_S)
             waited_s += RECHECK_S

@@ -47,7 +47,9 @@ class SchedulerService(scheduler_pb2_grpc.SchedulerServicer):
         event = events.JobSubmitted(
             self._name(context), request.request_id, from_message(JobSpec, request.spec)
         )
-        return await commit(self._driver, context, event, view)
+        job = await commit(self._driver, context, event, view)
+        is_repeat_with_history = job.restarts or (job.run_s and not job.attempts)
+        return await self._view(job.id, context) if is_repeat_with_history else job
 
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.Job:
         return await self._view(request.id, context)

@@ -122,10 +122,8 @@ class Store:
                 json.decode(row[0], type=Node) for row in self._rows("SELECT record FROM nodes ORDER BY name")
             ]
             jobs = self._jobs("WHERE ended_at IS NULL ORDER BY id")
-            latest = (a for job in jobs if job.standing.last_attempt for a in self.attempts(job.id, most=1))
-            return Snapshot(
-                cluster_id, epoch, next_job_id, nodes, jobs, [a for a in latest if a.ended_at is None]
-            )
+            latest = [a for job in jobs if job.standing.last_attempt for a in self.attempts(job.id, most=1)]
+            return Snapshot(cluster_id, epoch, next_job_id, nodes, jobs, latest)
 
     def commit(self, outcome: Outcome) -> None:
         with self._transaction():
