@@ -111,6 +111,24 @@ def test_a_result_that_cannot_be_stored_waits_for_the_next_agent(cluster, tmp_pa
     until(lambda: not is_alive(supervisor.pid))
 
 
+def test_a_request_to_save_gets_through_once_the_nodes_disk_has_room(cluster):
+    script = """
+        trap 'touch signalled' USR1
+        echo $$
+        until grep -q 'save 1' "$PHALANX_NOTICES"; do sleep 0.05; done
+    """
+    job = cluster.submit("sh", "-c", script, save_signal="USR1")
+    supervisor = supervisor_of(cluster, job)
+    limit = supervisor.rlimit(resource.RLIMIT_FSIZE)
+
+    supervisor.rlimit(resource.RLIMIT_FSIZE, (0, limit[1]))
+    cluster.client.checkpoint(job.id)
+    until((cluster.work / "signalled").exists)
+    supervisor.rlimit(resource.RLIMIT_FSIZE, limit)
+
+    assert causes(cluster.wait(job)) == ["completed"]
+
+
 @pytest.mark.parametrize("cgroups", ["true", "false"])
 def test_a_dead_supervisors_tree_is_gone_before_the_next_attempt(start_cluster, cgroups):
     cluster = start_cluster(nodes=1, scheduler_settings=PATIENT, agent_settings=(f"cgroups={cgroups}",))
@@ -181,6 +199,18 @@ def test_a_node_is_held_while_a_job_is_slow_to_die_and_returns_by_itself(start_c
     assert following.state == "queued"
     supervisor.resume()
     assert cluster.wait(following).state == "succeeded"
+
+
+def test_a_blip_ends_nothing(cluster, tmp_path):
+    job = cluster.submit("sh", "-c", UNTIL_TOLD, str(tmp_path / "back"), "0")
+    printed_pids(cluster, job)
+
+    cluster.bed.fault("gpu01", "freeze")
+    until(lambda: cluster.node("gpu01").state == "suspect")
+    cluster.bed.fault("gpu01", "thaw")
+
+    (tmp_path / "back").touch()
+    assert causes(cluster.wait(job)) == ["completed"]
 
 
 def test_a_reboot_is_proof_that_the_task_is_dead(cluster):

@@ -61,6 +61,7 @@ class Supervisor:
         self._kill_at = math.inf
         self._terminating: list[int] = []  # Those that got SIGTERM ahead of the rest.
         self._terminate_rest_at = math.inf
+        self._write_notices_at = math.inf
 
     def run(self) -> None:
         self._open()
@@ -95,7 +96,7 @@ class Supervisor:
         if self._result or self._terminating:
             wait_s = min(wait_s, DYING_POLL_S)
         now = time.monotonic()
-        due_at = min(self._kill_at, self._terminate_rest_at, self._contact.publish_at)
+        due_at = min(self._kill_at, self._terminate_rest_at, self._write_notices_at, self._contact.publish_at)
         self._descriptors.handle_ready(min(wait_s, due_at - now))
         self._reap()
         now = time.monotonic()
@@ -109,6 +110,8 @@ class Supervisor:
         elif now >= self._terminate_rest_at:
             self._terminate_rest_at = math.inf
             processes.send(processes.with_descendants(self._tree()), signal.SIGTERM)
+        if now >= self._write_notices_at:
+            self._write_notices()
         if now >= self._contact.publish_at:
             self._contact.publish()
 
@@ -257,8 +260,11 @@ class Supervisor:
         self._tracker.save_request = assignment.save_request
         stop = int(assignment.intent is not Intent.RUN)
         text = f"save {assignment.save_request}\nstop {stop}\ninterval_s {assignment.save_interval_s:.3f}\n"
-        with contextlib.suppress(OSError):  # The disk is full.
+        try:
             records.replace_file(self._directory / records.NOTICES, text.encode())
+            self._write_notices_at = math.inf
+        except OSError:  # The disk is full.
+            self._write_notices_at = time.monotonic() + STORE_RETRY_S
 
     def _hear_steward(self, lines: records.Lines) -> None:
         if not (data := self._steward.recv(READ_BYTES)):
