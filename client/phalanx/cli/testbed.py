@@ -4,13 +4,16 @@ import contextlib
 import os
 import signal
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from phalanx import home
 from phalanx.cli.daemons import read_simulation
 from phalanx.cli.output import AsJson, print_json, remark
+
+if TYPE_CHECKING:
+    from phalanx.testbed.bed import Layout
 
 
 def demo() -> None:
@@ -63,22 +66,14 @@ def up(
         if not was_up:  # Leave no half of a testbed behind.
             testbed.down()
         raise
-    if as_json:
-        print_json(started)
-    remark(
-        f"a testbed is up at {started['address']}: {layout.nodes} nodes with "
-        f"{layout.gpus_per_node} simulated {layout.accelerator} each; metrics at {started['metrics_url']}"
-    )
-    remark(
-        "try `phalanx nodes` and `phalanx run -- hostname`; "
-        + ("`phalanx down`" if detach else "Ctrl-C")
-        + " ends it"
-    )
-    if overriding := [name for name in ("PHALANX_ADDRESS", "PHALANX_TOKEN") if os.environ.get(name)]:
-        remark(f"unset {' and '.join(overriding)}, or your commands will not reach this testbed")
-    if not detach:
+    if detach:
+        _announce(started, layout, as_json=as_json, ended_by="`phalanx down`")
+        return
+    try:
         with contextlib.suppress(KeyboardInterrupt):
+            _announce(started, layout, as_json=as_json, ended_by="Ctrl-C")
             testbed.wait_until_down()
+    finally:
         testbed.down()
 
 
@@ -106,6 +101,17 @@ def fault(
     Testbed(home.directory()).fault(node, kind.lower())
     if kind.lower() in ("power-off", "freeze"):
         remark(f"{node} has gone silent; `phalanx fault {node} clear` brings it back")
+
+
+def _announce(started: dict[str, Any], layout: "Layout", *, as_json: bool, ended_by: str) -> None:
+    if as_json:
+        print_json(started)
+    remark(
+        f"a testbed is up at {started['address']}: {layout.describe()}; metrics at {started['metrics_url']}"
+    )
+    remark(f"try `phalanx nodes` and `phalanx run -- hostname`; {ended_by} ends it")
+    if overriding := [name for name in ("PHALANX_ADDRESS", "PHALANX_TOKEN") if os.environ.get(name)]:
+        remark(f"unset {' and '.join(overriding)}, or your commands will not reach this testbed")
 
 
 def _sort_settings(overrides: list[str]) -> dict[str, tuple[str, ...]]:

@@ -43,6 +43,10 @@ class Layout:
     scheduler_settings: tuple[str, ...] = ()
     agent_settings: tuple[str, ...] = ()
 
+    def describe(self) -> str:
+        devices = f"{self.gpus_per_node} simulated {self.accelerator}" if self.gpus_per_node else "no GPU"
+        return f"1 node with {devices}" if self.nodes == 1 else f"{self.nodes} nodes with {devices} each"
+
     def racks(self) -> dict[str, str]:
         """By node."""
         per_rack = self.nodes_per_rack or math.ceil(self.nodes / 2)
@@ -166,8 +170,8 @@ class Testbed:
             return stored
         if stored and self.is_running():
             raise InputError(
-                f"a different testbed is running in {self.home}, with {stored.nodes} nodes of "
-                f"{stored.gpus_per_node} {stored.accelerator}; drop the flags, or run `phalanx down` first"
+                f"a different testbed is running in {self.home}: {stored.describe()}; "
+                "drop the flags, or run `phalanx down` first"
             )
         if stored and wanted and wanted.nodes < stored.nodes:  # Its scheduler would miss the others for ever.
             for part in (SCHEDULER, *stored.racks()):
