@@ -75,9 +75,14 @@ def read_json(path: Path) -> dict[str, Any] | None:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check PHALANX_HOME") from error
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not JSON of at most 1 MiB ({error}); mend it or delete it") from error
-    if not isinstance(values, dict) or values.get("format", FORMAT) != FORMAT:
-        raise InputError(f"{path} is not in a format that this Phalanx reads; upgrade it, or delete the file")
+        raise InputError(f"{path} is not valid JSON ({error}); mend it or delete it") from error
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold a JSON object; mend it or delete it")
+    if (written := values.get("format", FORMAT)) != FORMAT:
+        raise InputError(
+            f'{path} has "format": {json.dumps(written)[:40]}, and this Phalanx reads {FORMAT}; '
+            "mend the file, or upgrade Phalanx"
+        )
     return values
 
 

@@ -97,7 +97,12 @@ def _at_least(least: int) -> Callable[[object], int]:
 
 
 def _procs(value: object) -> int | str:
-    return "gpu" if str(value).lower() == "gpu" else _at_least(1)(value)
+    if str(value).strip().lower() == "gpu":
+        return "gpu"
+    try:
+        return _at_least(1)(value)
+    except InputError as error:
+        raise InputError(f"{error}; write a number of ranks, or `gpu` for one on each GPU") from None
 
 
 _KEYS: dict[str, Callable[[object], Any]] = {

@@ -157,7 +157,7 @@ def _suggest() -> None:
         _console.print(f"  source {escape(os.path.relpath(programs / 'activate'))}")
     _console.print(
         "  phalanx up --detach\n"
-        "  phalanx submit --nodes 2 --gpus-per-node 8 --checkpoint-interval 5s \\\n"
+        "  phalanx submit --nodes 2 --gpus-per-node 2 --procs-per-node gpu --checkpoint-interval 5s \\\n"
         "      -- python -m phalanx.testbed.trainer --steps 1000 --step-s 0.1\n"
         "  phalanx fault gpu02 power-off\n"
         "  phalanx status 1\n"
