@@ -131,6 +131,13 @@ def stop_after_save(state: State, attempt: Attempt, cause: Cause, detail: str) -
         stop(state, attempt, Intent.TERMINATE, cause, detail, state.jobs[attempt.job_id].spec.grace_s)
 
 
+def saved_for_stop(state: State, attempt: Attempt) -> None:
+    if state.jobs[attempt.job_id].spec.save_signal:
+        hurry(state, attempt, Intent.TERMINATE)
+    else:  # It read the notice, so it is probably on its way out, and SIGTERM would only spoil its log.
+        state.stop_timers.bring_forward(attempt.job_id, state.listened_s + state.settings.kill_wait_s)
+
+
 def stop(
     state: State,
     attempt: Attempt,

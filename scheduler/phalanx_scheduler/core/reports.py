@@ -140,7 +140,7 @@ def _absorb_task(state: State, attempt: Attempt, task: Task, status: TaskStatus)
         result = status.result or TaskResult(None)
         _absorb_result(state, attempt, task, result, at=state.now - status.result_age_s)
     if attempt.intent is Intent.SAVE_THEN_STOP and status.progress.answered_request >= attempt.save_request:
-        attempts.hurry(state, attempt, Intent.TERMINATE)
+        attempts.saved_for_stop(state, attempt)
     if status.ended:
         attempts.task_over(state, attempt, task)
 

@@ -19,6 +19,9 @@ class Timers(Generic[K]):
         if len(self._heap) > 2 * len(self._due) + 64:
             self._heap = sorted((due, key) for key, due in self._due.items())
 
+    def bring_forward(self, key: K, due: float) -> None:
+        self.set(key, min(due, self._due.get(key, due)))
+
     def cancel(self, key: K) -> None:
         self._due.pop(key, None)
 
