@@ -63,7 +63,7 @@ def test_a_job_that_restarted_since_the_backup_gets_past_its_own_fence(start_clu
     assert after.attempts[-1].resumed_step >= before.checkpoint_step
 
 
-def test_a_job_still_saves_on_request_after_a_restore(start_cluster):
+def test_a_job_saves_after_a_restore_and_still_does_on_request(start_cluster):
     cluster = start_cluster(nodes=1, scheduler_settings=PATIENT)
     job = cluster.submit(*TRAINER, "--steps=1000000", "--step-s=0.02", checkpoint_interval="1h")
     cluster.wait_for(job, lambda job: job.step and job.step > 1)
@@ -72,7 +72,7 @@ def test_a_job_still_saves_on_request_after_a_restore(start_cluster):
     first = cluster.wait_for(job, lambda job: job.checkpoint_step).checkpoint_step
 
     restore(cluster)
-    cluster.wait_for(job, lambda job: job.checkpoint_step == first)
+    second = cluster.wait_for(job, lambda job: (job.checkpoint_step or 0) > first).checkpoint_step
     cluster.client.checkpoint(job.id)
 
-    until(lambda: cluster.client.status(job.id).checkpoint_step > first, timeout_s=30)
+    assert cluster.wait_for(job, lambda job: job.checkpoint_step > second).restarts == 0
