@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.support import figures, scratch
+from phalanx_agent.node import IDENTITY, Identity
 from phalanx_agent.supervisor import cgroups, processes, records
 
 TOOLS = ("ip", "nft", "unshare", "nsenter", "setsid")
@@ -66,9 +67,11 @@ def _run_inside(*arguments: str) -> int:
 
 def _remove_cgroups(root: Path) -> None:
     """Those of tasks that were still running, or whose node lost power."""
-    for path in root.glob(f"*/tasks/*/{records.TASK}"):
-        if task := records.read(path, records.Task):
-            cgroups.remove(task.cgroup)
+    parent = cgroups.own_directory()
+    for path in root.glob(f"*/{IDENTITY}"):
+        if parent and (identity := records.read(path, Identity)):
+            for cgroup in parent.glob(f"phalanx-{identity.agent_id}-*"):
+                cgroups.remove(str(cgroup))
 
 
 def _sockets_and_fifos(directory: str, names: list[str]) -> list[str]:
