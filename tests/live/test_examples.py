@@ -14,7 +14,7 @@ from tests.support.needs import need
 CHECKOUT = Path(__file__).parents[2]
 EXAMPLES = CHECKOUT / "examples"
 ACTIVATED = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-TRAINING = [EXAMPLES / "ddp.py", "--steps", "60", "--save-every", "10"]
+TRAINING = [EXAMPLES / "ddp.py", "--steps", "200", "--save-every", "10"]
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,9 @@ def test_the_ddp_job_file_is_accepted_as_it_stands(cluster):
 
 @pytest.mark.parametrize("launcher", ["python", "torchrun"])
 def test_ddp_resumes_after_a_power_cut_with_the_same_weights(cluster, undisturbed, launcher):
-    job = cluster.submit(launcher, *TRAINING, "--step-s", "0.1", nodes=2, gpus_per_node=1, env=ACTIVATED)
+    # The first attempt dawdles, so that it cannot finish before the power is cut.
+    paced = 'exec "$@" --step-s "0.$((PHALANX_ATTEMPT == 1 ? 3 : 0))"'
+    job = cluster.submit("sh", "-c", paced, "-", launcher, *TRAINING, nodes=2, gpus_per_node=1, env=ACTIVATED)
     victim = cluster.wait_for(job, lambda now: now.checkpoint_step).attempts[-1].nodes[-1]
 
     cluster.bed.fault(victim, "power-off")
