@@ -118,6 +118,8 @@ class Agent:
     async def _prune(self) -> None:
         settings = self._node.settings
         while True:
-            before = time.time() - settings.kept_logs_s
-            await asyncio.to_thread(retention.prune, self._node.tasks_dir, before, settings.kept_logs_bytes)
-            await asyncio.sleep(min(PRUNE_EVERY_S, settings.kept_logs_s))
+            before = time.time() - settings.kept_logs_age_s
+            await asyncio.to_thread(
+                retention.prune, self._node.tasks_dir, before, settings.kept_logs_size_bytes
+            )
+            await asyncio.sleep(min(PRUNE_EVERY_S, settings.kept_logs_age_s))

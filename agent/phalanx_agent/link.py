@@ -130,6 +130,7 @@ class Link:
 
         try:
             await call.write(pb.AgentMessage(hello=to_message(pb.Hello, self._hello())))
+            await self._send_readings(call)
             beat_at = time.monotonic()
             while not self._leaving:
                 self._wake.clear()

@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields
 @dataclass(frozen=True, slots=True)
 class Settings:
     rank_log_bytes: int = 64 << 20
-    kept_logs_bytes: int = 10 << 30
-    kept_logs_s: float = 14 * 86_400.0
+    kept_logs_size_bytes: int = 10 << 30
+    kept_logs_age_s: float = 14 * 86_400.0
     fence_poll_s: float = 0.5
     telemetry_s: float = 2.0
     cgroups: bool = True

@@ -8,13 +8,16 @@ task is still supervised, with no pid to be reused.
 import contextlib
 import gc
 import os
+import select
 import signal
 import socket
 import sys
 from pathlib import Path
 
-from phalanx_agent.supervisor.main import supervise
-from phalanx_agent.supervisor.processes import fork
+from phalanx_agent.supervisor.main import prepare, supervise
+from phalanx_agent.supervisor.spares import Spare
+
+REFILL_AFTER_S = 0.05
 
 
 def main() -> None:
@@ -26,15 +29,21 @@ def main() -> None:
 
 
 def _serve(agent: socket.socket) -> None:
+    spare: Spare | None = Spare(supervise, prepare)
     agent.send(b"ready")
     while True:
+        # The next spare is made after a pause, so that it does not compete with the start just before.
+        if spare is None and not select.select([agent], [], [], REFILL_AFTER_S)[0]:
+            with contextlib.suppress(OSError):
+                spare = Spare(supervise, prepare)
         path, descriptors, _, _ = socket.recv_fds(agent, 4096, 1)
         if not path:  # The agent has gone. Its supervisors go on.
             return
         try:
-            fork(supervise, Path(os.fsdecode(path)), descriptors[0], keep=descriptors)
+            (spare or Spare(supervise, prepare)).start(Path(os.fsdecode(path)), descriptors=descriptors)
         except OSError as error:  # The agent sees the socket close, and refuses the launch.
             print(f"cannot start a supervisor: {error}", file=sys.stderr)
+        spare = None
         os.close(descriptors[0])
 
 

@@ -25,6 +25,7 @@ from phalanx_agent.supervisor.descriptors import READ_BYTES, Descriptors
 from phalanx_agent.supervisor.logs import Log
 from phalanx_agent.supervisor.progress import StepPattern, Tracker
 from phalanx_agent.supervisor.ranks import Rank
+from phalanx_agent.supervisor.spares import Spare
 from phalanx_proto.protocol import Assignment, Cause, Intent, TaskResult, TaskStatus
 
 DYING_POLL_S = 0.02
@@ -35,15 +36,22 @@ WIND_DOWN_S = 1.0  # Once the trainer is gone, for a `tee` to empty its pipe and
 _decode_steward = msgspec.json.Decoder(steward.Message).decode
 
 
-def supervise(directory: Path, listener: int) -> None:
+def prepare() -> tuple[Spare, Spare]:
+    """What can be done before the task is known."""
     os.setsid()
     processes.become_subreaper()
+    return Spare(steward.serve), ranks.spare()
+
+
+def supervise(spare_steward: Spare, spare_rank: Spare, directory: Path, listener: int) -> None:
     if task := records.read(directory / records.TASK, records.Task):
-        Supervisor(directory, task, socket.socket(fileno=listener)).run()
+        Supervisor(directory, task, socket.socket(fileno=listener), spare_rank).run(spare_steward)
 
 
 class Supervisor:
-    def __init__(self, directory: Path, task: records.Task, listener: socket.socket) -> None:
+    def __init__(
+        self, directory: Path, task: records.Task, listener: socket.socket, spare_rank: Spare
+    ) -> None:
         assert task.assignment.launch is not None
         self._directory, self._task, self._launch = directory, task, task.assignment.launch
         self._assignment = task.assignment
@@ -51,6 +59,7 @@ class Supervisor:
         self._contact = Contact(directory, listener, self._descriptors, self._status, self._obey)
         self._tracker = Tracker(time.monotonic(), listening=bool(self._launch.save_signal))
         self._ranks: list[Rank] = []
+        self._spare_rank = spare_rank
         self._patterns: dict[int, StepPattern] = {}
         self._steward_pid: int | None = None
         self._steward, self._steward_end = socket.socketpair()
@@ -63,14 +72,19 @@ class Supervisor:
         self._terminate_rest_at = math.inf
         self._write_notices_at = math.inf
 
-    def run(self) -> None:
-        self._open()
+    def run(self, spare_steward: Spare) -> None:
+        self._open(spare_steward)
         while self._result is None or self._tree():
             self._turn()
         self._close()
 
-    def _open(self) -> None:
+    def _open(self, spare_steward: Spare) -> None:
         self._contact.store()  # First of all: an agent takes a task with no status for one that never began.
+        with self._steward_end as end:
+            spare_steward.start(
+                self._task, self._launch, self._directory, os.getpid(), descriptors=[end.fileno()]
+            )
+        self._steward_pid = spare_steward.pid
         self._write_notices()
         (self._directory / records.LOGS).mkdir(exist_ok=True)
         os.mkfifo(self._directory / records.REPORTS, 0o600)
@@ -83,11 +97,6 @@ class Supervisor:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         self._descriptors.watch(woken, partial(os.read, woken, READ_BYTES))
 
-        end = self._steward_end.detach()
-        self._steward_pid = processes.fork(
-            steward.serve, self._task, self._launch, self._directory, os.getpid(), end, keep=[end]
-        )
-        os.close(end)
         self._descriptors.watch(
             self._steward.fileno(), partial(self._hear_steward, records.Lines(READ_BYTES))
         )
@@ -143,6 +152,7 @@ class Supervisor:
             env = environment.for_rank(task, launch, self._directory, local_rank, resume_from)
             try:
                 rank = ranks.spawn(
+                    ranks.spare() if local_rank else self._spare_rank,
                     number,
                     Log(self._directory / records.LOGS, number, task.log_bytes),
                     launch,

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from phalanx_agent.supervisor import cgroups, processes
 from phalanx_agent.supervisor.logs import Log
+from phalanx_agent.supervisor.spares import Spare
 from phalanx_proto.protocol import Launch
 
 EXIT_NO_WORKDIR, EXIT_CANNOT_RUN, EXIT_NOT_FOUND = 125, 126, 127  # As env(1) has them.
@@ -25,17 +26,20 @@ class Rank:
     exit_code: int | None = None
 
 
-def spawn(number: int, log: Log, launch: Launch, env: dict[str, str], cgroup: str) -> Rank:
+def spare() -> Spare:
+    return Spare(_become_rank)
+
+
+def spawn(process: Spare, number: int, log: Log, launch: Launch, env: dict[str, str], cgroup: str) -> Rank:
     output, output_end = os.pipe()
     verdict, verdict_end = os.pipe()
     try:
-        arguments = (launch, env, cgroup, os.getpid(), output_end, verdict_end)
-        pid = processes.fork(_become_rank, *arguments, keep=(output_end, verdict_end))
+        process.start(launch, env, cgroup, os.getpid(), descriptors=[output_end, verdict_end])
     finally:
         os.close(output_end)
         os.close(verdict_end)
     os.set_blocking(output, False)
-    return Rank(number, pid, log, output, verdict)
+    return Rank(number, process.pid, log, output, verdict)
 
 
 def _become_rank(

@@ -119,6 +119,9 @@ class Runner:
             listener.listen()
             self._forks.supervise(directory, listener)
         self._connect(assignment.id)
+        log.info(
+            "task-started", job=assignment.id.job_id, attempt=assignment.id.attempt, devices=launch.devices
+        )
         self._group.create_task(self._follow(task, None))
 
     def _connect(self, task_id: TaskId) -> bool:
@@ -173,7 +176,14 @@ class Runner:
     def _report(self, status: TaskStatus, at: float) -> None:
         self._on_status(status, at)
         if status.ended and (result := status.result):
-            log.info("task-ended", job=status.id.job_id, attempt=status.id.attempt, cause=result.cause)
+            cause = "stopped" if result.told_to_stop else result.cause
+            log.info(
+                "task-ended",
+                job=status.id.job_id,
+                attempt=status.id.attempt,
+                cause=cause,
+                status=result.exit_code,
+            )
 
     def _store(self, status: TaskStatus) -> None:
         path: Path = self._node.task_dir(status.id) / records.STATUS
