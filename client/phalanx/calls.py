@@ -38,6 +38,7 @@ class Retries:
         self._give_up_at = time.monotonic() + retry_s
         self._on_outage = on_outage
         self._pause_s = PAUSE_MIN_S
+        self._may_have_arrived = False
 
     def got_through(self) -> None:
         self._give_up_at, self._pause_s = float("inf"), PAUSE_MIN_S
@@ -47,7 +48,15 @@ class Retries:
         code, details = error.code(), error.details() or ""
         if code not in _PASSING and not details.startswith("Stream removed"):
             raise _ERRORS.get(code, errors.PhalanxError)(details or code.name) from None
+        self._may_have_arrived |= not re.search(
+            "failed to connect|resolution failed|errors resolving", details, re.I
+        )
         if time.monotonic() >= self._give_up_at:
+            if self._may_have_arrived:
+                raise errors.UnavailableError(
+                    f"lost the scheduler at {self._address} before it answered, so the request may yet take "
+                    "effect; check `phalanx jobs --all` before you repeat it"
+                ) from None
             raise errors.UnavailableError(
                 f"cannot reach the scheduler at {self._address}; check that it is running "
                 "(`phalanx up --detach` restarts a testbed) and that PHALANX_ADDRESS, if set, is right"

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.live.test_testbed import processes_with
+from tests.support.live import processes_with
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
 
-from tests.live.test_testbed import processes_with
+from tests.support.live import processes_with
 from tests.support.needs import need
 
 CHECKOUT = Path(__file__).parents[2]

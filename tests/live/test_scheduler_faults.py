@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from phalanx import UnavailableError
 from phalanx.errors import NotFoundError, UnavailableError
 from phalanx_agent.supervisor import records
 from tests.support.live import LiveCluster, until
@@ -195,7 +196,7 @@ def test_a_full_disk_acknowledges_nothing_false_and_is_survived(small_cluster):
 
 def test_old_history_and_logs_are_removed_but_no_live_job_or_id(start_cluster):
     cluster = start_cluster(
-        nodes=1, scheduler_settings=(*PATIENT, "history=1s"), agent_settings=("kept_logs=1s",)
+        nodes=1, scheduler_settings=(*PATIENT, "history=1s"), agent_settings=("kept_logs_age=1s",)
     )
     live = cluster.submit("sh", "-c", "echo still here; exec sleep 600")
     until(lambda: cluster.output(live))
@@ -209,3 +210,16 @@ def test_old_history_and_logs_are_removed_but_no_live_job_or_id(start_cluster):
         cluster.client.status(old.id)
     assert cluster.output(live) == "still here\n"
     assert cluster.submit("true").id > old.id
+
+
+def test_a_client_that_gives_up_on_a_paused_scheduler_says_that_the_request_may_stand(start_cluster):
+    cluster = start_cluster(nodes=1)
+    scheduler = psutil.Process(cluster.bed.pid("scheduler"))
+    with cluster.bed.client(retry_s=0) as impatient:
+        impatient.nodes()
+        scheduler.suspend()
+        with pytest.raises(UnavailableError, match="may yet take effect"):
+            impatient.submit(command=["true"], workdir=cluster.work, request_id="once")
+    scheduler.resume()
+    cluster.wait(cluster.submit("true", request_id="once"))
+    assert len(cluster.client.jobs(include_ended=True)) == 1

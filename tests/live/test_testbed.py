@@ -11,17 +11,7 @@ import psutil
 import pytest
 
 from phalanx import home
-from tests.support.live import LiveCluster, until
-
-
-def processes_with(name, value):
-    """Whatever inherited this variable, found without asking the testbed."""
-    found = []
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            if process.environ().get(name) == str(value):
-                found.append(process)
-    return found
+from tests.support.live import LiveCluster, processes_with, until
 
 
 class User(LiveCluster):

@@ -1,9 +1,12 @@
 """A real scheduler and real agents, for tests and benchmarks."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import time
+
+import psutil
 
 from phalanx.testbed.bed import Layout, Testbed
 
@@ -17,6 +20,16 @@ def until(condition, timeout_s=60):
         assert time.monotonic() < deadline, f"still not true after {timeout_s} s"
         time.sleep(0.02)
     return value
+
+
+def processes_with(name, value):
+    """Whatever inherited this variable, found without asking the testbed."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get(name) == str(value):
+                found.append(process)
+    return found
 
 
 class LiveCluster:
