@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from phalanx import UnavailableError
 from phalanx.errors import NotFoundError, UnavailableError
 from phalanx_agent.supervisor import records
 from tests.support.live import LiveCluster, until
