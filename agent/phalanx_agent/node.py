@@ -101,7 +101,7 @@ def _read_identity(path: Path) -> Identity:
         return Identity(agent_id=secrets.token_hex(6))
     identity = records.read(path, Identity)
     if identity is None:
-        raise StateError(f"{path} is damaged; delete it, and the node will join as new and restart its jobs")
+        raise StateError(f"{path} is damaged; reboot the node and delete it, and the node will join as new")
     if identity.format > FORMAT:
         raise StateError(f"{path} has format {identity.format}, and this Phalanx reads {FORMAT}; upgrade it")
     return identity

@@ -59,6 +59,7 @@ class Reconciler:
         self._orders_version = 0
         self._report_version = 0
         self._news: set[TaskId] = set()
+        self._announced_beat_s = self.beat_s
 
     def connect(self, now: float) -> Report:
         """Begin a new stream, and give the report for its Hello."""
@@ -100,7 +101,9 @@ class Reconciler:
 
     def news(self, now: float) -> Report | None:
         """What should not wait for the next beat."""
-        if self._news - self.observed.keys():  # Only a whole report can say that a task is no more.
+        # Only a whole report can say that a task is no more. And the scheduler times us by the beat that
+        # we last told it, so it must hear of a slower one before we keep to that.
+        if self._news - self.observed.keys() or self.beat_s != self._announced_beat_s:
             return self.beat(now)
         return self._report(sorted(self._news), now, whole=False) if self._news else None
 
@@ -135,6 +138,7 @@ class Reconciler:
     def _report(self, task_ids: list[TaskId], now: float, *, whole: bool, leaving: bool = False) -> Report:
         self._report_version += 1
         self._news.clear()
+        self._announced_beat_s = self.beat_s
         tasks = tuple(_aged(self.observed[task_id], now) for task_id in task_ids)
         return Report(self._report_version, whole, tasks, self._orders_version, self.beat_s, leaving)
 

@@ -103,10 +103,13 @@ class Cluster:
         self.start(node)
 
     def strays(self) -> list[census.Process]:
-        """Whatever an idle cluster should not have. An agent's one child is its fork server."""
+        """Whatever an idle cluster should not have. An agent has a fork server, and that has one spare."""
         daemons = {daemon.pid for daemon in self._daemons.values()}
         ours = {1, os.getpid(), *daemons, *(holder.pid for holder in self.network.holders.values())}
-        return [each for each in census.everyone() if each.pid not in ours and each.parent not in daemons]
+        everyone = census.everyone()
+        for server in (each for each in everyone if each.parent in daemons):
+            ours |= {server.pid, *_spare_of(server, everyone)}
+        return [each for each in everyone if each.pid not in ours]
 
     def crashes(self) -> list[str]:
         return [self._obituary(host) for host, daemon in self._daemons.items() if daemon.poll() is not None]
@@ -122,6 +125,15 @@ class Cluster:
     def _processes(self, host: str) -> list[census.Process]:
         namespace, holder = self.network.namespace(host), self.network.holders[host].pid
         return [each for each in census.everyone() if each.namespace == namespace and each.pid != holder]
+
+
+def _spare_of(server: census.Process, everyone: list[census.Process]) -> list[int]:
+    """A supervisor with a steward and a rank, none of which has been given a task."""
+    for spare in (each for each in everyone if each.parent == server.pid):
+        children = [each for each in everyone if each.parent == spare.pid]
+        if [each.command for each in children] == [server.command] * 2:
+            return [spare.pid, *(each.pid for each in children)]
+    return []
 
 
 def until(condition: Callable[[], object], timeout_s: float = TIMEOUT_S) -> bool:

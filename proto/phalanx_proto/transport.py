@@ -1,6 +1,6 @@
 """The gRPC options that the two ends of a connection must agree on."""
 
-MESSAGE_BYTES_MAX = 64 << 20
+MESSAGE_BYTES_MAX = 512 << 20  # Orders for a node full of jobs, each as large as a job may be.
 REQUEST_BYTES_MAX = 4 << 20
 
 CHANNEL_OPTIONS: list[tuple[str, int]] = [

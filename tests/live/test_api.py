@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from phalanx import home
 from phalanx_proto.transport import CHANNEL_OPTIONS, authorization
-from phalanx_proto.v1 import agents_pb2
+from phalanx_proto.v1 import agents_pb2, agents_pb2_grpc
 from phalanx_proto.v1 import scheduler_pb2 as pb
 from phalanx_proto.v1.scheduler_pb2_grpc import SchedulerStub
 from phalanx_proto.v1.types_pb2 import JobSpec
@@ -224,3 +224,15 @@ def test_a_job_has_an_owner_and_never_shows_its_environment(cluster, stub):
 
     assert job.owner
     assert b"hush-hush" not in stub.GetJob(pb.GetJobRequest(id=job.id)).SerializeToString()
+
+
+def test_a_report_that_could_not_be_stored_is_refused(cluster):
+    status = agents_pb2.TaskStatus(id={"job_id": 1, "attempt": 1}, result_age_s=float("inf"))
+    hello = agents_pb2.Hello(node="faulty", inventory={"cpus": 1}, report={"tasks": [status]})
+    credentials = home.read(cluster.bed.home)
+    with (
+        grpc.insecure_channel(credentials.address) as channel,
+        pytest.raises(grpc.RpcError, match="whole Hello"),
+    ):
+        messages = iter([agents_pb2.AgentMessage(hello=hello)])
+        next(agents_pb2_grpc.AgentsStub(channel).Attach(messages, metadata=authorization(credentials.token)))

@@ -178,3 +178,12 @@ def test_the_copy_on_shared_storage_is_whole_when_the_job_ends(cluster):
 
     copies = [path.read_text() for path in (cluster.work / f"copies/job-{job.id}").iterdir()]
     assert copies == ["".join(f"{n}\n" for n in range(1, 500_001))] * 2
+
+
+def test_a_cancel_cuts_short_the_grace_of_a_job_that_ignores_sigterm(start_cluster):
+    cluster = start_cluster(nodes=1, scheduler_settings=("kill_wait=200ms", "cleanup=1h", "patience_min=30s"))
+    job = cluster.submit("sh", "-c", "trap '' TERM; touch deaf; sleep 1000", grace="1h")
+    until((cluster.work / "deaf").exists)
+    cluster.client.drain("gpu01")
+    cluster.client.cancel(job.id)
+    assert cluster.wait(job).state == "cancelled"

@@ -160,3 +160,20 @@ def test_an_agent_of_another_cluster_or_a_later_epoch_is_turned_away(sim, cluste
     sim.run(0.1)
     assert remedy in node.refusals[0]
     assert sim.member("n1").state == "suspect"
+
+
+def test_an_agent_that_restarts_under_a_slow_beat_is_not_missed():
+    sim = World(beat_s=10.0)
+    job = sim.start()
+    sim.run(sim.random.uniform(20, 21))
+    sim.nodes["n1"].stop_agent()
+    sim.nodes["n1"].start_agent()
+    sim.run(60)
+    assert (sim.state(job), len(sim.attempts(job))) == ("running", 1)
+
+
+def test_a_stream_that_is_no_longer_heard_is_closed(sim):
+    node = sim.nodes["n1"]
+    first, node.session = node.session, None
+    sim.run(2)
+    assert (first in sim.scheduler.sessions, sim.member("n1").state) == (False, "ready")

@@ -81,6 +81,7 @@ def test_a_total_of_gpus_is_spread_over_the_fewest_nodes(sim, gpus, nodes, each)
         ({"time_limit_s": float("nan")}, "time must be"),
         ({"gpus": 9, "nodes": 2}, "9 GPUs do not divide evenly among 2 nodes"),
         ({"step_pattern": "step ("}, "not a regular expression"),
+        ({"step_pattern": r"(?a)(?u)(\d+)"}, "not a regular expression"),
         ({"name": "\x1b[2J"}, "no control characters"),
     ],
 )
@@ -107,3 +108,9 @@ def test_validate_sees_a_device_with_two_owners(sim):
     second.devices = first.devices
     with pytest.raises(BrokenInvariantError, match="two owners"):
         validate(state)
+
+
+def test_a_node_takes_no_more_jobs_than_it_has_ports_for(sim):
+    jobs = [sim.start(nodelist=("n1",)) for _ in range(33)]
+    assert len({sim.attempts(job)[0].master_port for job in jobs[:32]}) == 32
+    assert sim.state(jobs[32]) == "queued"

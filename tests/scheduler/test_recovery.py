@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 
+from phalanx_proto.protocol import Cause
 from phalanx_scheduler.core.events import DrainRequested, UndrainRequested
 from phalanx_scheduler.cost.checkpointing import daly_interval_s
 from tests.simulation.world import Weather, World
@@ -214,3 +215,50 @@ def test_the_advised_interval_follows_the_save_time_and_the_nodes_record():
 )
 def test_dalys_formula(save_s, mtbf_s, interval_s):
     assert daly_interval_s(save_s, mtbf_s) == pytest.approx(interval_s, abs=0.1)
+
+
+def test_an_outage_past_the_time_limit_does_not_hide_an_earlier_crash(sim):
+    crashing, short = sim.start(nodes=2, crash_at=10, time_limit_s=60), sim.start(steps=10, time_limit_s=60)
+    sim.scheduler.crash()
+    sim.run(100)
+    sim.scheduler.start()
+    sim.run(3)
+    assert [sim.job(job).standing.exit_code for job in (crashing, short)] == [1, 0]
+    assert [round(sim.job(job).standing.run_s) for job in (crashing, short)] == [5, 5]
+
+
+def test_no_restart_holds_when_part_of_the_gang_had_started(sim):
+    sim.nodes["n2"].refuses_launches = True
+    job = sim.start(nodes=2, no_restart=True)
+    assert (sim.state(job), len(sim.attempts(job))) == ("failed", 1)
+
+
+def test_an_agent_that_has_lost_its_records_confirms_no_death(sim):
+    careful, other = sim.start(restart_after_confirmed_death=True), sim.start()
+    node = sim.nodes["n1"]
+    node.stop_agent()
+    node.agent_id, node.forgotten = "new", set(node.tasks)
+    node.start_agent()
+    sim.run(10)
+    assert sim.state(careful) == "queued"
+    assert sim.attempts(other)[1].predecessor_unconfirmed
+
+
+def test_saves_that_name_no_step_do_not_excuse_crashes_for_ever(sim):
+    job = sim.start()
+    for _ in range(6):
+        for task in sim.nodes["n1"].live_tasks():
+            task.progress(saves=1, checkpoint_age_s=0.0)
+            task.conclude(Cause.RANK_FAILED)
+        sim.run(0.1)
+    assert (sim.state(job), len(sim.attempts(job))) == ("failed", 4)
+
+
+def test_a_cancel_cuts_a_long_grace_short(sim):
+    job = sim.start(grace_s=3600)
+    sim.nodes["n1"].dying_takes_s = 10_000
+    sim.ask(DrainRequested(("n1",), ""))
+    sim.run(1)
+    sim.cancel(job)
+    sim.run(40)
+    assert (sim.state(job), sim.attempts(job)[0].kill_after_s) == ("cancelled", 5)

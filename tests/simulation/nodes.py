@@ -19,6 +19,7 @@ class VirtualNode:
             (Switch("rack", rack),), name, "H100", devices, 96, 1 << 40, True, 20000, 64
         )
         # What is on its disk.
+        self.agent_id = f"agent-{name}"
         self.allegiance = Allegiance()
         self.tasks = {}
         self.forgotten = set()
@@ -100,7 +101,7 @@ class VirtualNode:
         clock_s = self.world.scheduler.now + self.clock_error_s
         identity = (
             self.name,
-            f"agent-{self.name}",
+            self.agent_id,
             f"boot-{self.boots}",
             allegiance.cluster_id,
             allegiance.epoch,

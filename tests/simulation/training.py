@@ -46,7 +46,9 @@ class VirtualTask:
         self.world.later(self.node.dying_takes_s, lambda: self.status.ended or self._update(ended=True))
 
     def vanish(self, cause, detail):
-        self._update(result=self.status.result or TaskResult(cause, detail), ended=True)
+        if not self.status.result:
+            self._update(result=TaskResult(cause, detail), result_age_s=0.0)
+        self._update(ended=True)
         self.world.training.leave(self)
 
     def _aged(self):

@@ -232,6 +232,9 @@ class VirtualScheduler:
                     node.obey(session, orders)
                     self._dies("while-sending")
                     return
+        for session in outcome.superseded:
+            if node := self.sessions.pop(session, None):
+                node.disconnected(session)
         for (_, on_reply), reply in zip(batch, replies, strict=True):
             if on_reply:
                 on_reply(reply)

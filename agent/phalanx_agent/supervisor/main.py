@@ -311,6 +311,8 @@ class Supervisor:
             else:
                 self._remark(f"asked to save, but no process of the job handles {number.name}")
         if assignment.intent is before.intent:
+            if assignment.kill_after_s < before.kill_after_s:  # A cancel has cut the grace short.
+                self._kill_at = min(self._kill_at, time.monotonic() + assignment.kill_after_s)
             return
         if assignment.intent is Intent.KILL or not self._ranks:
             self._conclude(Cause.INTERRUPTED)

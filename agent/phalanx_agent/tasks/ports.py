@@ -8,7 +8,7 @@ import errno
 import random
 import socket
 
-BLOCK = 64
+BLOCK = 256
 FIRST_PORTS = range(10_000, 32_000 - BLOCK, BLOCK)
 
 

@@ -26,7 +26,7 @@ def demo() -> None:
 
 
 def up(
-    nodes: Annotated[int | None, typer.Option(metavar="N", min=1, max=128, help="The default is 4.")] = None,
+    nodes: Annotated[int | None, typer.Option(metavar="N", min=1, max=64, help="The default is 4.")] = None,
     gpus_per_node: Annotated[
         int | None, typer.Option(metavar="G", min=0, max=256, help="The default is 8.")
     ] = None,

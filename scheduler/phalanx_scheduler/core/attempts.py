@@ -33,7 +33,7 @@ def start(state: State, job: Job, nodes: list[str]) -> None:
         simulated=any(member.node.inventory.simulated for member in members),
         master_address=members[0].node.inventory.address,
         master_port=members[0].lease_port(),
-        predecessor_unconfirmed=bool(standing.unconfirmed),
+        predecessor_unconfirmed=standing.may_have_a_copy,
         save_interval_s=advised_interval_s(state, job, nodes),
         placed_at=state.now,
     )
@@ -63,7 +63,7 @@ def resume(state: State, attempt: Attempt) -> None:
 
 
 def task_started(state: State, attempt: Attempt, task: Task) -> None:
-    task.state = TaskState.RUNNING
+    task.state, attempt.partly_started = TaskState.RUNNING, True
     state.save_attempt(attempt)
     if attempt.intent is Intent.RUN and all(t.state is not TaskState.PENDING for t in attempt.tasks.values()):
         job = state.jobs[attempt.job_id]
@@ -154,11 +154,16 @@ def stop(
 
 
 def hurry(state: State, attempt: Attempt, intent: Intent, kill_after_s: float | None = None) -> None:
-    if not intent.exceeds(attempt.intent):
+    kill_after_s = state.settings.kill_wait_s if kill_after_s is None else kill_after_s
+    cancelled = state.jobs[attempt.job_id].standing.cancel_requested
+    cuts_grace = (
+        cancelled and intent is attempt.intent is Intent.TERMINATE and kill_after_s < attempt.kill_after_s
+    )
+    if not (intent.exceeds(attempt.intent) or cuts_grace):
         return
     attempt.intent = intent
     if intent is Intent.TERMINATE:
-        attempt.kill_after_s = state.settings.kill_wait_s if kill_after_s is None else kill_after_s
+        attempt.kill_after_s = kill_after_s
     if intent is not Intent.SAVE_THEN_STOP and attempt.stopped_at is None:
         attempt.stopped_at = state.now
     state.save_attempt(attempt)
@@ -207,11 +212,14 @@ def probe_timed_out(state: State, attempt: Attempt) -> None:
         abandon(state, attempt, member)
 
 
-def fail(state: State, attempt: Attempt, node: str, cause: Cause, detail: str) -> None:
+def fail(state: State, attempt: Attempt, node: str, cause: Cause, detail: str, at: float) -> None:
     """Something went wrong on a node. A fault of the node explains any crash of its peers."""
     at_fault = BLAME_FOR[cause] is Blame.NODE
     unexplained = attempt.cause is Cause.RANK_FAILED or bool(attempt.awaited)
-    if attempt.cause is None or (unexplained and cause is not Cause.RANK_FAILED):
+    # After an outage of ours the limit may have passed, for an attempt that in truth failed long before.
+    came_first = attempt.cause is Cause.TIME_LIMIT and at < (attempt.stopped_at or at)
+    attempt.stopped_at = min(at, attempt.stopped_at or at)
+    if attempt.cause is None or came_first or (unexplained and cause is not Cause.RANK_FAILED):
         stop(state, attempt, Intent.KILL, cause, detail)
         attempt.awaited.clear()
         attempt.cause, attempt.detail, attempt.culprit = cause, detail, node if at_fault else ""
@@ -245,10 +253,9 @@ def _end(state: State, attempt: Attempt) -> None:
         state.move(job, JobState.STOPPING)
     if attempt.completed:
         attempt.cause, attempt.detail, attempt.culprit = Cause.COMPLETED, "", ""
+        attempt.stopped_at = attempt.last_result_at
     attempt.ended_at = state.now
-    if attempt.stopped_at is None:
-        attempt.stopped_at = state.now
-    job.standing.run_s += max(0.0, state.now - attempt.placed_at)
+    job.standing.run_s += max(0.0, (attempt.stopped_at or state.now) - attempt.placed_at)
 
     del state.attempts[job.id]
     for timers in (state.job_timers, state.stop_timers, state.probe_timers):

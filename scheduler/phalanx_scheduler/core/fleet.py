@@ -89,13 +89,18 @@ class Member:
             whole.total.cpus - sum(task.cpus for task in tasks),
             whole.total.memory_bytes - sum(task.memory_bytes for task in tasks),
         )
-        return whole._replace(free=free)
+        out_of_ports = len(tasks) >= self.node.inventory.port_count // 2  # Then no CPU is on offer.
+        return whole._replace(free=free._replace(cpus=min(0, free.cpus)) if out_of_ports else free)
 
     def lease_port(self) -> int:
         """The first of a pair. They are used in turn, so that one is not reused while it lingers."""
         inventory = self.node.inventory
         pairs = inventory.port_count // 2
-        taken = {attempt.master_port for attempt in self.attempts.values()}
+        taken = {
+            attempt.master_port
+            for attempt in self.attempts.values()
+            if not attempt.tasks[self.name].node_rank
+        }
         for _ in range(pairs):
             self.next_port = (self.next_port + 1) % pairs
             if inventory.first_port + 2 * self.next_port not in taken:

@@ -94,9 +94,8 @@ def lose_tasks(state: State, member: Member, what_happened: str, *, dead: bool) 
 
 
 def _lose_task(state: State, member: Member, attempt: Attempt, what_happened: str, *, dead: bool) -> None:
-    if attempt.stopped_at is None:
-        attempt.stopped_at = max(member.heard_at, attempt.placed_at)
-    attempts.fail(state, attempt, member.name, Cause.NODE_LOST, f"{member.name} {what_happened}")
+    at = attempt.stopped_at or max(member.heard_at, attempt.placed_at)
+    attempts.fail(state, attempt, member.name, Cause.NODE_LOST, f"{member.name} {what_happened}", at)
     if dead:
         attempts.task_over(state, attempt, attempt.tasks[member.name])
     else:

@@ -43,6 +43,7 @@ class Outcome:
     notes: list[Note] = field(default_factory=list)
 
     orders: dict[int, Orders] = field(default_factory=dict)  # By session.
+    superseded: list[int] = field(default_factory=list)  # Sessions to close, being no longer heard.
     ended_attempts: list[Attempt] = field(default_factory=list)
     stepped: set[int] = field(default_factory=set)  # Jobs with news for watchers, but none to commit.
 

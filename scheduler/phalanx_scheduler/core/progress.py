@@ -9,6 +9,8 @@ from phalanx_scheduler.model.attempts import Attempt, Task
 from phalanx_scheduler.model.jobs import Job
 
 SAVE_MIN_S = 0.001
+PROVEN_AFTER_S = 600.0
+ON_TRUST_MAX = 3
 
 
 def record(state: State, attempt: Attempt, task: Task, progress: Progress) -> None:
@@ -63,12 +65,26 @@ def _saved(state: State, job: Job, attempt: Attempt, progress: Progress) -> None
     ):  # Any node may be the one to commit.
         attempt.checkpoint_at = saved_at
         attempt.checkpoint_step = standing.checkpoint_step = step
-    if step is None or step > standing.best_step:
-        standing.best_step = step or standing.best_step
+    if _is_progress(job, attempt, attempt.step if step is None else step, saved_at):
         standing.setbacks.clear()
         attempt.progressed = True
     state.save_attempt(attempt)
     state.save_job(job)
+
+
+def _is_progress(job: Job, attempt: Attempt, step: int | None, saved_at: float) -> bool:
+    standing = job.standing
+    if step is not None:
+        standing.best_step, best_before = max(step, standing.best_step), standing.best_step
+        return step > best_before
+    # With no step to go by, a script that saves and then crashes looks just like one that gets somewhere.
+    if saved_at - attempt.placed_at >= PROVEN_AFTER_S:
+        standing.taken_on_trust = 0
+    elif not attempt.progressed:
+        if standing.taken_on_trust >= ON_TRUST_MAX:
+            return False
+        standing.taken_on_trust += 1
+    return True
 
 
 def _timed_save(state: State, job: Job, attempt: Attempt, save_s: float) -> None:

@@ -44,7 +44,7 @@ def decide(state: State, job: Job, attempt: Attempt) -> None:
 
 def _why_not_again(state: State, job: Job, attempt: Attempt) -> str | None:
     """The end of a sentence that begins with the cause, or None if the job gets another attempt."""
-    if attempt.cause is Cause.LAUNCH_REFUSED and attempt.started_at is None:
+    if attempt.cause is Cause.LAUNCH_REFUSED and not (job.spec.no_restart and attempt.partly_started):
         return None
     if attempt.cause in (Cause.LAUNCH_FAILED, Cause.FENCED):
         return ""  # Trying again would change nothing.
@@ -97,7 +97,7 @@ def queue_when_ready(state: State, job: Job) -> None:
     standing.not_before = min(standing.not_before, state.now + state.settings.backoff_max_s)
     if state.now < standing.not_before:
         state.job_timers.set(job.id, standing.not_before)
-    elif not (job.spec.restart_after_confirmed_death and standing.unconfirmed):
+    elif not (job.spec.restart_after_confirmed_death and standing.may_have_a_copy):
         state.queue.add(job)
 
 
@@ -105,6 +105,8 @@ def why_waiting(state: State, job: Job) -> str:
     standing = job.standing
     if job.id in state.queue.places:
         return state.queue.reason(job)
+    if job.spec.restart_after_confirmed_death and standing.beyond_proof:
+        return "a node has lost its record of the last attempt; make sure that it is dead, and submit it anew"
     if job.spec.restart_after_confirmed_death and standing.unconfirmed:
         nodes = words.some_of({node for node, _ in standing.unconfirmed})
         return f"waits to hear from {nodes} that its last attempt is dead (--restart-after-confirmed-death)"

@@ -28,6 +28,12 @@ def attach(state: State, event: AgentAttached) -> Refusal | None:
     rebooted = not replaced and node.boot_id != hello.boot_id
     if replaced or rebooted:
         liveness.blame_for_good(state, member)
+    if replaced:  # The newcomer's report says nothing of what its predecessor started.
+        for job_id in {*member.attempts, *(task.job_id for task in member.leftovers)} & state.jobs.keys():
+            state.jobs[job_id].standing.beyond_proof = True
+            state.save_job(state.jobs[job_id])
+    if member.session:
+        state.outcome.superseded.append(member.session.id)
     member.session = Session(event.session)
     member.clock_error_s = hello.clock_s - state.now
     state.owed_orders.add(node.name)
@@ -148,10 +154,11 @@ def _absorb_task(state: State, attempt: Attempt, task: Task, status: TaskStatus)
 def _absorb_result(state: State, attempt: Attempt, task: Task, result: TaskResult, at: float) -> None:
     cause = task.cause = result.cause or Cause.SUPERVISOR_LOST
     attempt.told_to_stop |= result.told_to_stop
+    attempt.last_result_at = max(attempt.last_result_at, at)
     state.save_attempt(attempt)
     if result.told_to_stop and attempt.cause is None:
         detail = f"its task on {task.node} had been stopped, by orders from after the restored backup"
-        attempts.fail(state, attempt, task.node, Cause.INTERRUPTED, detail)
+        attempts.fail(state, attempt, task.node, Cause.INTERRUPTED, detail, at)
     if cause is Cause.COMPLETED:
         return
     if result.told_to_stop:  # Its peers may be waiting for it in a save that can no longer finish.
@@ -159,12 +166,11 @@ def _absorb_result(state: State, attempt: Attempt, task: Task, result: TaskResul
         return
     if cause is Cause.LAUNCH_FAILED and recovery.launch_is_known_to_work(state.jobs[attempt.job_id]):
         cause = Cause.LAUNCH_REFUSED
-    attempts.fail(state, attempt, task.node, cause, result.detail)
+    attempts.fail(state, attempt, task.node, cause, result.detail, at)
     # Reports race each other, so the failure that came first may be heard of last.
     is_first = attempt.first_failure is None or at < attempt.first_failure_at
     if result.rank is not None and (is_first or cause is Cause.LAUNCH_FAILED):
         attempt.first_failure = RankFailure(result.rank, task.node, result.exit_code, result.last_lines)
         attempt.first_failure_at = at
-        attempt.stopped_at = min(at, attempt.stopped_at or at)
         if attempt.cause is cause:
             attempt.detail = result.detail

@@ -70,6 +70,7 @@ class Attempt:
     predecessor_unconfirmed: bool
     save_interval_s: float
     placed_at: float
+    partly_started: bool = False
     started_at: float | None = None
     ended_at: float | None = None
 
@@ -92,6 +93,7 @@ class Attempt:
     stopped_at: float | None = None  # When its useful work ended.
     first_failure: RankFailure | None = None
     first_failure_at: float = 0.0
+    last_result_at: float = 0.0
     told_to_stop: bool = False  # Some rank was, before it ended.
     culprit: str = ""  # The node that has the blame, if one has.
     # Nodes that did not answer the probe after a crash. They have the blame unless all soon turn up.

@@ -110,5 +110,5 @@ def _text_problems(spec: JobSpec) -> Iterator[str]:
     try:
         if spec.step_pattern and not re.compile(spec.step_pattern).groups:
             yield r"step_pattern needs a group round the step, as in 'step (\d+)'"
-    except (re.error, OverflowError) as error:
+    except (re.error, OverflowError, ValueError, RecursionError) as error:
         yield f"step_pattern is not a regular expression: {error}"

@@ -109,6 +109,7 @@ class Standing:
     step: int | None = None
     checkpoint_step: int | None = None
     best_step: int = 0  # The highest ever saved. Only a save beyond it is progress.
+    taken_on_trust: int = 0  # Short attempts in a row whose saves named no step.
     save_s: float | None = None
     startup_s: float | None = None
     setbacks: dict[str, int] = field(default_factory=dict)  # Ends since the last progress, by blame.
@@ -116,6 +117,11 @@ class Standing:
     avoid: tuple[str, ...] = ()  # The nodes that have failed it lately.
     # Tasks that were given up without being seen dead, as (node, attempt).
     unconfirmed: list[tuple[str, int]] = field(default_factory=list)
+    beyond_proof: bool = False  # The agent that could have confirmed one of them has been replaced.
+
+    @property
+    def may_have_a_copy(self) -> bool:
+        return bool(self.unconfirmed) or self.beyond_proof
 
 
 @dataclass(slots=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 from collections.abc import AsyncIterator, Sequence
 
 import grpc
@@ -22,7 +23,6 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
         self._driver = driver
         self._logs = logs
         self._session_ids = itertools.count(1)
-        self._sessions: dict[str, int] = {}  # The latest, by node.
         self._telemetry: dict[str, pb.Telemetry] = {}  # It never reaches the core or the disk.
 
     def readings(self, node: str) -> Sequence[types_pb2.Reading]:
@@ -32,15 +32,16 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
         self, messages: AsyncIterator[pb.AgentMessage], context: Context
     ) -> None:
         first = await anext(messages, pb.AgentMessage())
-        if not (first.hello.HasField("inventory") and first.hello.HasField("report")):
+        if not (
+            first.hello.HasField("inventory")
+            and first.hello.HasField("report")
+            and _is_sound(first.hello.report)
+        ):
             await refuse(context, Why.INVALID, "an agent's first message must be a whole Hello")
         hello, session = from_message(Hello, first.hello), next(self._session_ids)
         outbox = self._driver.outboxes[session] = Outbox()
         try:
             await commit(self._driver, context, events.AgentAttached(session, hello), nothing)
-            if superseded := self._driver.outboxes.get(self._sessions.get(hello.node, 0)):
-                superseded.put_nowait(None)
-            self._sessions[hello.node] = session
             listening = asyncio.create_task(self._listen(messages, session, hello.node))
             listening.add_done_callback(lambda _: outbox.put_nowait(None))
             try:
@@ -56,6 +57,8 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
 
     async def _listen(self, messages: AsyncIterator[pb.AgentMessage], session: int, node: str) -> None:
         async for message in messages:
+            if not _is_sound(message.report):
+                return
             if message.HasField("report"):
                 await self._driver.tell(
                     events.AgentReported(session, node, from_message(Report, message.report))
@@ -68,3 +71,13 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
     ) -> pb.UploadLogsResponse:
         await self._logs.receive(messages)
         return pb.UploadLogsResponse()
+
+
+def _is_sound(report: pb.Report) -> bool:
+    """A faulty agent must not get a NaN into the store, which could not read it back."""
+    return all(
+        task.HasField("id")
+        and math.isfinite(task.result_age_s + task.progress.checkpoint_age_s)
+        and math.isfinite(task.progress.save_s + task.progress.startup_s)
+        for task in report.tasks
+    )

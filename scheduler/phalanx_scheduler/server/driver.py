@@ -136,6 +136,9 @@ class Driver:
         for session, orders in outcome.orders.items():
             if outbox := self.outboxes.get(session):
                 outbox.put_nowait(agents_pb2.SchedulerMessage(orders=to_message(agents_pb2.Orders, orders)))
+        for session in outcome.superseded:
+            if outbox := self.outboxes.get(session):
+                outbox.put_nowait(None)
         for (_, asker), reply in zip(batch, replies, strict=True):
             if asker and not asker[0].done():
                 asker[0].set_result(asker[1](reply))
