@@ -162,3 +162,15 @@ async def test_both_clients_follow_logs_through_a_schedulers_restart(cluster):
         assert [line.text async for line in async_lines] == [line.text for line in lines] == ["after\n"]
         await restarting
     assert "lost the scheduler" in outages[0]
+
+
+async def test_a_thousand_jobs_can_be_listed_and_then_ended_at_once(start_cluster):
+    cluster = start_cluster(nodes=1)
+    cluster.client.drain("gpu01")
+    credentials = home.read(cluster.bed.home)
+    async with phalanx.AsyncClient(credentials.address, credentials.token, retry_s=60) as client:
+        submissions = (client.submit(command=["true"], workdir="/", clean_env=True) for _ in range(1001))
+        ids = sorted(job.id for job in await asyncio.gather(*submissions))
+        assert [job.id for job in await client.jobs()] == ids == list(range(1, 1002))
+        await asyncio.gather(*map(client.cancel, ids))
+        assert [job.state for job in await client.jobs(include_ended=True)] == ["cancelled"] * 1001
