@@ -182,6 +182,7 @@ def test_a_drain_loses_no_step_and_exit_zero_is_not_taken_for_success(sim):
     first, second = sim.attempts(job)
     assert (first.cause, first.blame, second.resumed_step) == ("drained", "cluster", first.step)
     assert "n1" not in second.tasks
+    assert first.unsaved_s(sim.scheduler.now) < 0.1
     sim.ask(UndrainRequested(("n1",)))
     sim.run(0.1)
     assert sim.member("n1").state == "ready"

@@ -15,6 +15,10 @@ def test_every_job_finishes_and_nothing_breaks(first):
             raise
 
 
+def test_a_dead_supervisor_keeps_the_blame_when_the_time_limit_passed_during_an_outage():
+    play(2742)
+
+
 def test_a_seed_always_tells_the_same_story():
     def story(world):
         return [(world.job(job_id), world.attempts(job_id)) for job_id in world.acknowledged.values()]

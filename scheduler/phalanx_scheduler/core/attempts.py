@@ -217,7 +217,7 @@ def fail(state: State, attempt: Attempt, node: str, cause: Cause, detail: str, a
     at_fault = BLAME_FOR[cause] is Blame.NODE
     unexplained = attempt.cause is Cause.RANK_FAILED or bool(attempt.awaited)
     # After an outage of ours the limit may have passed, for an attempt that in truth failed long before.
-    came_first = attempt.cause is Cause.TIME_LIMIT and at < (attempt.stopped_at or at)
+    came_first = attempt.cause is Cause.TIME_LIMIT and (at_fault or at < (attempt.stopped_at or at))
     attempt.stopped_at = min(at, attempt.stopped_at or at)
     if attempt.cause is None or came_first or (unexplained and cause is not Cause.RANK_FAILED):
         stop(state, attempt, Intent.KILL, cause, detail)
@@ -255,7 +255,8 @@ def _end(state: State, attempt: Attempt) -> None:
         attempt.cause, attempt.detail, attempt.culprit = Cause.COMPLETED, "", ""
         attempt.stopped_at = attempt.last_result_at
     attempt.ended_at = state.now
-    job.standing.run_s += max(0.0, (attempt.stopped_at or state.now) - attempt.placed_at)
+    attempt.stopped_at = attempt.stopped_at or attempt.last_result_at or state.now
+    job.standing.run_s += max(0.0, attempt.stopped_at - attempt.placed_at)
 
     del state.attempts[job.id]
     for timers in (state.job_timers, state.stop_timers, state.probe_timers):
