@@ -22,13 +22,18 @@ _NOT_WESTERN = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}|[\x80-\x9f
 _DOS_END_OF_FILE = "\x1a"
 
 
-def read_text(path: Path, *, limit_bytes: int) -> str:
-    """The file's text, with no byte-order mark and with `\\n` ending each line."""
+def read_text(path: Path, *, limit_bytes: int, damaged_ok: bool = False) -> str:
+    """The file's text, with no byte-order mark and with `\\n` ending each line.
+
+    A log is worth reading even with the stray bytes that a crash leaves in it: that is `damaged_ok`.
+    """
     name = file_name(path)
     data = _read_bytes(path, limit_bytes)
     if len(data) > limit_bytes:
         raise InputError(f"{name} is over the limit of {format_size(limit_bytes)}: is it the right file?")
     text = _decode(data)
+    if damaged_ok:
+        text = (text or data.decode(errors="replace")).replace("\0", "")
     if text is None or "\0" in text:
         raise InputError(f"{name} is binary or in an unknown encoding: save it as plain UTF-8 text")
     text = text.lstrip("\ufeff").removesuffix(_DOS_END_OF_FILE)

@@ -1,0 +1,66 @@
+# The built-in rules. A site's file has the same form, and is asked first. docs/health.md explains both.
+#
+# The actions for Xids follow NVIDIA's Xid catalogue of October 2025, unless a comment says otherwise.
+
+limits:
+  gpu_celsius: 87 # An H100 starts to throttle at about 86, and an A100 slows down at 89.
+  memory_celsius: 95 # Assumed: a usual limit for HBM.
+
+rules:
+  # The application's faults. The GPU stays in service.
+  - {signals: ["xid:13"], blame: job, action: restart-job, meaning: a kernel raised an exception}
+  - {signals: ["xid:31"], blame: job, action: restart-job, meaning: a kernel touched memory that was not its own}
+  - {signals: ["xid:43"], blame: job, action: none, meaning: a channel was stopped after an application's fault}
+  - signals: ["xid:8", "xid:11", "xid:25", "xid:32", "xid:39-41", "xid:60", "xid:68-72", "xid:75-77", "xid:80",
+              "xid:82-86", "xid:88-89", "xid:96-105", "xid:126-135", "xid:139"]
+    blame: job
+    action: restart-job
+    meaning: an engine reported an error, usually the application's
+
+  # Nobody's.
+  - {signals: ["xid:45"], blame: none, action: none, meaning: clean-up after a kill or after another error}
+  - signals: ["xid:37-38", "xid:44", "xid:66-67", "xid:93", "xid:106-107", "xid:137", "xid:141", "xid:152-153",
+              "xid:157", "xid:160-161", "xid:154:none"]
+    blame: none
+    action: none
+    meaning: a notice that needs no action
+
+  # Memory.
+  - {signals: ["xid:48", "xid:171-172", ecc-uncorrected], blame: node, action: reset-device,
+     meaning: an uncorrectable memory error}
+  - {signals: ["xid:63"], blame: node, action: none, meaning: a memory row will be remapped at the next reset}
+  - {signals: ["xid:92"], blame: node, action: none, meaning: many single-bit memory errors were corrected}
+  - {signals: ["xid:94"], blame: node, action: restart-job, meaning: a memory error was contained in one application}
+  - {signals: ["xid:95", "xid:140"], blame: node, action: reset-device, meaning: a memory error was not contained}
+  # A reset comes first, but a failed remapping is permanent, and is NVIDIA's ground for a replacement.
+  - {signals: ["xid:64", row-remap-failed], blame: node, action: repair, meaning: a memory row could not be remapped}
+
+  # The device and its firmware.
+  - {signals: ["xid:79"], blame: node, action: reboot-node, meaning: the GPU fell off the bus}
+  - {signals: ["xid:119-120"], blame: node, action: reset-device, meaning: the GPU's firmware timed out or failed}
+  - {signals: ["xid:143"], blame: node, action: reset-device, meaning: the GPU failed to initialise}
+  # Disputed: NVIDIA's own Kubernetes plug-in keeps such a GPU in service.
+  - {signals: ["xid:109"], blame: node, action: reset-device, meaning: a context switch timed out}
+  - signals: ["xid:46", "xid:62", "xid:110", "xid:136", "xid:155-156", "xid:158"]
+    blame: node
+    action: reset-device
+    meaning: the GPU has stopped working properly
+  - {signals: ["xid:54"], blame: node, action: repair, meaning: a power cable is loose}
+  - {signals: ["xid:78"], blame: node, action: repair, meaning: the driver needs an update}
+  - {signals: ["xid:151"], blame: node, action: reboot-node, meaning: the virtual machine must be restarted}
+
+  # Links.
+  - {signals: ["xid:74", "xid:144-150"], blame: node, action: reset-device, meaning: an NVLink failed}
+  - {signals: ["xid:121", "xid:144-150:nonfatal"], blame: node, action: none, meaning: a link recovered from an error}
+  - {signals: ["sxid:*:nonfatal"], blame: node, action: none, meaning: an NVSwitch recovered from an error}
+  - {signals: ["sxid:*"], blame: node, action: reboot-node, meaning: an NVSwitch failed}
+
+  # The driver's own verdict on another Xid.
+  - {signals: ["xid:154"], blame: node, action: reset-device, meaning: the driver asks for a reset}
+  - {signals: ["xid:154:reboot"], blame: node, action: reboot-node, meaning: the driver asks for a reboot}
+
+  # Heat and power. A hardware slowdown at least halves the clock.
+  - {signals: [overheating], blame: node, action: repair, meaning: the GPU or its memory is too hot}
+  - {signals: [power-brake], blame: node, action: repair, meaning: the power supply is braking the GPU}
+
+  - {signals: ["xid:*"], blame: node, action: repair, meaning: an Xid with no known remedy; ask the vendor}
