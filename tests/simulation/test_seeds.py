@@ -15,8 +15,9 @@ def test_every_job_finishes_and_nothing_breaks(first):
             raise
 
 
-def test_a_dead_supervisor_keeps_the_blame_when_the_time_limit_passed_during_an_outage():
-    play(2742)
+@pytest.mark.parametrize("seed", [2742, 7342, 9010, 9501])
+def test_blame_is_right_when_a_time_limit_meets_an_outage_or_a_clock_jump(seed):
+    play(seed)
 
 
 def test_a_seed_always_tells_the_same_story():

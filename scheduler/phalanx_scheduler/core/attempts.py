@@ -165,7 +165,7 @@ def hurry(state: State, attempt: Attempt, intent: Intent, kill_after_s: float | 
     if intent is Intent.TERMINATE:
         attempt.kill_after_s = kill_after_s
     if intent is not Intent.SAVE_THEN_STOP and attempt.stopped_at is None:
-        attempt.stopped_at = state.now
+        attempt.stopped_at, attempt.stop_epoch = state.now, state.epoch
     state.save_attempt(attempt)
     state.tell(attempt)
     _set_stop_deadlines(state, attempt)
@@ -217,7 +217,9 @@ def fail(state: State, attempt: Attempt, node: str, cause: Cause, detail: str, a
     at_fault = BLAME_FOR[cause] is Blame.NODE
     unexplained = attempt.cause is Cause.RANK_FAILED or bool(attempt.awaited)
     # After an outage of ours the limit may have passed, for an attempt that in truth failed long before.
-    came_first = attempt.cause is Cause.TIME_LIMIT and (at_fault or at < (attempt.stopped_at or at))
+    # Times from different epochs do not compare, since the clock may have been set in between.
+    earlier = attempt.stop_epoch == state.epoch and at < (attempt.stopped_at or at)
+    came_first = attempt.cause is Cause.TIME_LIMIT and (at_fault or earlier)
     attempt.stopped_at = min(at, attempt.stopped_at or at)
     if attempt.cause is None or came_first or (unexplained and cause is not Cause.RANK_FAILED):
         stop(state, attempt, Intent.KILL, cause, detail)

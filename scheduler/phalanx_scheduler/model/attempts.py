@@ -91,6 +91,7 @@ class Attempt:
     cause: Cause | None = None
     detail: str = ""
     stopped_at: float | None = None  # When its useful work ended.
+    stop_epoch: int = 0  # Of the scheduler that ordered that, if one did.
     first_failure: RankFailure | None = None
     first_failure_at: float = 0.0
     last_result_at: float = 0.0
