@@ -52,14 +52,18 @@ def train(steps: int, step_s: float, save_every: int | None) -> None:
     say(f"starting at step {done}")
 
     for step in range(done + 1, steps + 1):
+        began_s = time.monotonic()
         inputs, targets = batch(step)
+        loaded_s = time.monotonic()
         loss = nn.functional.mse_loss(model(inputs), targets)
+        time.sleep(step_s)
+        # The forward pass alone, since the backward pass waits for the slowest rank and so is alike on all.
+        compute_s = time.monotonic() - loaded_s
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        time.sleep(step_s)
 
-        job.report_step(step)
+        job.report_step(step, compute_s=compute_s, input_s=loaded_s - began_s)
         say(f"step {step} loss {loss.item():.4f}")
         if job.should_save(step, every_steps=save_every):
             with job.save(step) as folder:  # Every rank takes part, though only one has anything to write.

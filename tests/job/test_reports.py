@@ -23,6 +23,16 @@ def test_a_rank_tells_its_story(job):
     ]
 
 
+def test_a_step_carries_the_times_that_it_is_given(job):
+    (rank,) = job.ranks()
+    rank("job.report_step(1); job.report_step(2, input_s=0); job.report_step(3, compute_s=2, input_s=0.5)")
+    assert job.reports() == [
+        "step 1 rank=0",
+        "step 2 rank=0 input_s=0.000000",
+        "step 3 rank=0 compute_s=2.000000 input_s=0.500000",
+    ]
+
+
 def test_a_flood_of_steps_that_nobody_reads_neither_blocks_nor_crowds_out_a_save(job):
     (rank,) = job.ranks()
     rank("for step in range(20_000): job.report_step(step)")

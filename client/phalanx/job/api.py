@@ -31,9 +31,13 @@ def latest() -> resuming.Checkpoint | None:
     return checkpoint
 
 
-def report_step(step: int, *, compute_s: float | None = None) -> None:
-    """Say that a step is done. `compute_s` is this rank's own time for it, without waiting for its peers."""
-    _process().reporter.step(_checked(step, "step"), compute_s)
+def report_step(step: int, *, compute_s: float | None = None, input_s: float | None = None) -> None:
+    """Say that a step is done, and if you can, where its time went.
+
+    `compute_s` is this rank's own work in the step, without waiting for its peers. It shows which rank is
+    slow. `input_s` is how long it waited for data. It shows why the devices are idle.
+    """
+    _process().reporter.step(_checked(step, "step"), compute_s=compute_s, input_s=input_s)
 
 
 def should_save(step: int, *, every_steps: int | None = None) -> bool:

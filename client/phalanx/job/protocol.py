@@ -34,14 +34,12 @@ class Reporter:
             with suppress(OSError):
                 os.write(descriptor, line + b"\n")
 
-    def step(self, step: int, compute_s: float | None) -> None:
+    def step(self, step: int, **times_s: float | None) -> None:
         # The next step makes up for a lost one. Nothing makes up for a lost `saved`, so leave room for it.
         if (descriptor := self._open()) is None or _is_half_full(descriptor):
             return
-        if compute_s is None:
-            self.send("step", step, rank=self._rank)
-        else:
-            self.send("step", step, rank=self._rank, compute_s=float(compute_s))
+        given = {key: float(value) for key, value in times_s.items() if value is not None}
+        self.send("step", step, path=None, rank=self._rank, **given)
 
     def _open(self) -> int | None:
         if self._descriptor is None and self._path:
