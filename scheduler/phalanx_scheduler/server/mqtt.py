@@ -1,0 +1,209 @@
+"""Takes in telemetry and facility events from an MQTT broker. `docs/mqtt.md` has the payloads.
+
+Telemetry may be dropped and a leak may not, so each has a connection of its own, with its own queue at the
+broker. The facility's session outlives the scheduler, and a message is acknowledged only once the core's
+answer to it is on disk. Until then messages about one switch are merged, the newest winning, which bounds
+our memory and the work that a chattering sensor can give the core.
+"""
+
+import asyncio
+import dataclasses
+import re
+import time
+from functools import partial
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+from aiomqtt import Message
+
+from phalanx_proto.broker import Broker
+from phalanx_proto.convert import to_message
+from phalanx_proto.mqtt import (
+    PAYLOAD_BYTES_MAX,
+    Complaint,
+    Connection,
+    Dialer,
+    Session,
+    TelemetryPayload,
+    node_topic,
+)
+from phalanx_proto.protocol import Reading, Switch
+from phalanx_proto.v1 import types_pb2
+from phalanx_scheduler.core.events import FacilityReported
+from phalanx_scheduler.core.outcome import Refusal
+from phalanx_scheduler.model.checks import label_problem
+from phalanx_scheduler.server.driver import Driver
+from phalanx_scheduler.server.telemetry import Telemetry
+from phalanx_scheduler.store.sqlite import StoreError
+
+FACILITY_BYTES_MAX = 1024
+TELEMETRY_AGE_MAX_S = 10.0
+SESSION_KEPT_S = 7 * 86_400
+WAITING_SWITCHES_MAX = 10_000
+EVENTS_PER_COMMIT = 100
+ROUND_GAP_S = 0.05
+STORE_RETRY_S = 0.25
+
+T = TypeVar("T")
+
+_NAME = r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,252}"
+_SWITCH = re.compile(f"({_NAME})/({_NAME})")
+
+
+class _FacilityPayload(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Strict, because a misspelt key would otherwise be a leak that nobody hears of."""
+
+    version: Literal[1] = 1
+    leak: bool | None = None
+    coolant_celsius: Annotated[float, msgspec.Meta(ge=-50, le=150)] | None = None
+    power_limit_watts: Annotated[float, msgspec.Meta(ge=0, le=1e10)] | None = None
+
+
+class Listener:
+    def __init__(self, broker: Broker, driver: Driver, telemetry: Telemetry) -> None:
+        self.malformed = 0
+        self._broker = broker
+        self._dialer = Dialer(broker)
+        self._driver = driver
+        self._telemetry = telemetry
+        self._subscribed: set[str] = set()
+        self._waiting: dict[Switch, FacilityReported] = {}
+        self._unacknowledged: list[tuple[Connection, int]] = []
+        self._arrived = asyncio.Event()
+        # Apart, so that a noisy kind cannot hide the others.
+        self._bad_telemetry = Complaint("mqtt-malformed-telemetry")
+        self._stale_telemetry = Complaint("mqtt-stale-telemetry")
+        self._bad_facility = Complaint("mqtt-malformed-facility")
+        self._refused_facility = Complaint("mqtt-refused-facility")
+
+    @property
+    def connected(self) -> bool:
+        return len(self._subscribed) == 2
+
+    async def run(self) -> None:
+        broker, stay_connected = self._broker, self._dialer.stay_connected
+        client = f"{broker.prefix}:scheduler:{self._driver.state.cluster_id}"
+        facility = Session(f"{client}:facility", on_message=self._on_facility, kept_s=SESSION_KEPT_S)
+        telemetry = Session(f"{client}:telemetry", on_message=self._on_telemetry)
+        async with asyncio.TaskGroup() as tasks:
+            for session, pattern, qos in (
+                (facility, f"{broker.prefix}/facility/#", 1),
+                (telemetry, node_topic(broker, "+", "telemetry"), 0),
+            ):
+                tasks.create_task(stay_connected(session, partial(self._subscribe, pattern, qos)))
+            tasks.create_task(self._forward())
+
+    async def _subscribe(self, pattern: str, qos: int, connection: Connection) -> None:
+        """Even in a session that has it already: retained messages make up for a queue that overflowed."""
+        await connection.listen(pattern, qos=qos)
+        self._subscribed.add(pattern)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            self._subscribed.remove(pattern)
+
+    def _on_telemetry(self, _: Connection, message: Message) -> None:
+        node = message.topic.value.split("/")[-2]
+        if message.retain or not message.payload or node not in self._driver.state.fleet.members:
+            return
+        try:
+            payload = _decode(message, TelemetryPayload, PAYLOAD_BYTES_MAX)
+            readings = _checked(payload.readings)
+        except ValueError as error:
+            self._reject(self._bad_telemetry, message, error)
+            return
+        if abs(age_s := time.time() - payload.time) > TELEMETRY_AGE_MAX_S:
+            self._stale_telemetry.make(node=node, age_s=round(age_s, 1))
+        else:
+            self._telemetry.put(node, readings, by_broker=True)
+
+    def _on_facility(self, connection: Connection, message: Message) -> None:
+        if message.qos:
+            # Older connections' messages will be sent again, and must not pile up while the store is down.
+            if self._unacknowledged and self._unacknowledged[0][0] is not connection:
+                self._unacknowledged.clear()
+            self._unacknowledged.append((connection, message.mid))
+        self._arrived.set()
+        try:
+            event = _facility_event(message, self._broker.prefix)
+        except ValueError as error:
+            self._reject(self._bad_facility, message, error)
+            return
+        if event is None:
+            return
+        room = WAITING_SWITCHES_MAX * (2 if event.leak else 1)  # Lesser news cannot crowd out a leak.
+        if earlier := self._waiting.get(event.where):
+            self._waiting[event.where] = _merged(earlier, event)
+        elif len(self._waiting) < room:
+            self._waiting[event.where] = event
+        else:
+            self._refused_facility.make(where=str(event.where), error="too many switches are waiting")
+
+    def _reject(self, complaint: Complaint, message: Message, error: ValueError) -> None:
+        self.malformed += 1
+        complaint.make(topic=message.topic.value[:200], error=str(error)[:200])
+
+    async def _forward(self) -> None:
+        while True:
+            await self._arrived.wait()
+            self._arrived.clear()
+            events = sorted(self._waiting.values(), key=lambda event: not event.leak)
+            messages, self._waiting, self._unacknowledged = self._unacknowledged, {}, []
+            for start in range(0, len(events), EVENTS_PER_COMMIT):
+                await asyncio.gather(*map(self._commit, events[start : start + EVENTS_PER_COMMIT]))
+            for connection, message_id in messages:
+                connection.acknowledge(message_id)
+            await asyncio.sleep(ROUND_GAP_S)
+
+    async def _commit(self, event: FacilityReported) -> None:
+        """By `ask`, since `tell` would not say if a failing store had cost us the event."""
+        while True:
+            try:
+                reply = await self._driver.ask(event, lambda reply: reply)
+            except StoreError:
+                await asyncio.sleep(STORE_RETRY_S)
+                continue
+            if isinstance(reply, Refusal):
+                self._refused_facility.make(where=str(event.where), error=reply.message)
+            return
+
+
+def _facility_event(message: Message, prefix: str) -> FacilityReported | None:
+    if not message.payload:  # That is how a retained message is deleted.
+        return None
+    names = _SWITCH.fullmatch(message.topic.value[len(f"{prefix}/facility/") :])
+    if not names:
+        raise ValueError(f"the topic must be {prefix}/facility/LEVEL/NAME, with letters, digits and _.:-")
+    payload = _decode(message, _FacilityPayload, FACILITY_BYTES_MAX)
+    if payload == _FacilityPayload():
+        raise ValueError("it has none of leak, coolant_celsius and power_limit_watts")
+    # A replayed "no leak" may be older than a leak that was published without being retained.
+    leak = None if message.retain and not payload.leak else payload.leak
+    where = Switch(names[1].lower(), names[2])
+    event = FacilityReported(where, payload.power_limit_watts, payload.coolant_celsius, leak)
+    return None if event == FacilityReported(where) else event
+
+
+def _merged(earlier: FacilityReported, later: FacilityReported) -> FacilityReported:
+    values = {field.name: getattr(later, field.name) for field in dataclasses.fields(later)}
+    return dataclasses.replace(earlier, **{key: value for key, value in values.items() if value is not None})
+
+
+def _checked(readings: list[Reading]) -> list[types_pb2.Reading]:
+    if len({reading.device for reading in readings}) < len(readings):
+        raise ValueError("a device has two readings")
+    for reading in readings:
+        if problem := label_problem("a device's name", reading.device):
+            raise ValueError(problem)
+        if not 0 <= (reading.utilization or 0) <= 1:
+            raise ValueError("utilization must be from 0 to 1")
+    return [to_message(types_pb2.Reading, reading) for reading in readings]  # It refuses what overflows.
+
+
+def _decode(message: Message, kind: type[T], limit_bytes: int) -> T:
+    if len(message.payload) > limit_bytes:
+        raise ValueError(f"it has {len(message.payload):,} bytes; the limit is {limit_bytes:,}")
+    try:
+        return msgspec.json.decode(message.payload, type=kind)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(str(error)) from None
