@@ -42,7 +42,7 @@ class Contact:
         descriptors.watch(listener.fileno(), self._accept)
 
     def changed(self, *, urgent: bool = True) -> None:
-        """What is not urgent, which is steps, is sent now and then and never stored."""
+        """What is not urgent, such as steps, is sent now and then and never stored."""
         self._worth_storing |= urgent
         self.publish_at = min(self.publish_at, time.monotonic() + (0 if urgent else STEPS_EVERY_S))
 

@@ -13,9 +13,10 @@ class Descriptors:
     def watch(self, descriptor: int, handler: Callable[[], object]) -> None:
         self._selector.register(descriptor, selectors.EVENT_READ, handler)
 
-    def drop(self, descriptor: int) -> None:
-        """It stays open, so that its number is never reused while something still names it."""
-        self._selector.unregister(descriptor)
+    def drop(self, descriptor: int) -> Callable[[], object]:
+        """Returns its handler. It stays open, so that its number is never reused while something names it."""
+        handler: Callable[[], object] = self._selector.unregister(descriptor).data
+        return handler
 
     def __contains__(self, descriptor: int) -> bool:
         return descriptor in self._selector.get_map()

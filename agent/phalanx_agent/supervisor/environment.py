@@ -17,6 +17,7 @@ def for_rank(
     defaults: dict[str, object] = {
         **{name: os.environ[name] for name in _FROM_THE_AGENT if name in os.environ},
         "PYTHONUNBUFFERED": 1,  # Or a crash would take the last lines with it.
+        "PYTHONFAULTHANDLER": 1,  # It is how the stacks of a hung job are taken.
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
         **({"OMP_NUM_THREADS": 1} if procs > 1 else {}),
         "PET_NPROC_PER_NODE": len(launch.devices) or 1,

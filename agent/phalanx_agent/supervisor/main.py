@@ -2,6 +2,7 @@
 
     preparing   the steward claims the fence
     running     output goes to the logs, reports to the tracker, and instructions to the job
+    hung        only if the scheduler says so: the tree is frozen, and an inquest takes its stacks
     dying       the result is known; whatever is left of the tree is killed
     ended       the steward has made its last round, and the status is on disk
 
@@ -14,6 +15,7 @@ import os
 import signal
 import socket
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -22,13 +24,18 @@ import msgspec
 from phalanx_agent.supervisor import cgroups, environment, processes, ranks, records, steward
 from phalanx_agent.supervisor.contact import Contact
 from phalanx_agent.supervisor.descriptors import READ_BYTES, Descriptors
+from phalanx_agent.supervisor.inquest import Inquest
 from phalanx_agent.supervisor.logs import Log
+from phalanx_agent.supervisor.pace import Layout, Source
 from phalanx_agent.supervisor.progress import StepPattern, Tracker
 from phalanx_agent.supervisor.ranks import Rank
 from phalanx_agent.supervisor.spares import Spare
+from phalanx_agent.supervisor.stillness import Stillness
 from phalanx_proto.protocol import Assignment, Cause, Intent, TaskResult, TaskStatus
 
 DYING_POLL_S = 0.02
+# Waking for each report costs more than reading it, so those of a fast job are left to gather.
+FAST_STEP_S, GATHER_S, GATHER_BYTES_MAX = 0.004, 0.02, 1 << 14
 STEWARD_WAIT_S = 3.0
 STORE_RETRY_S = 1.0
 WIND_DOWN_S = 1.0  # Once the trainer is gone, for a `tee` to empty its pipe and a launcher to exit as it did.
@@ -57,7 +64,12 @@ class Supervisor:
         self._assignment = task.assignment
         self._descriptors = Descriptors()
         self._contact = Contact(directory, listener, self._descriptors, self._status, self._obey)
-        self._tracker = Tracker(time.monotonic(), listening=bool(self._launch.save_signal))
+        first = self._launch.node_rank * self._launch.procs_per_node
+        layout = Layout(range(first, first + self._launch.procs_per_node), self._launch.devices)
+        self._tracker = Tracker(time.monotonic(), layout, listening=bool(self._launch.save_signal))
+        self._stillness = Stillness(self._tree)
+        self._signs_of_life: int | None = None  # As many as the stillness has been told of.
+        self._inquest: Inquest | None = None
         self._ranks: list[Rank] = []
         self._spare_rank = spare_rank
         self._patterns: dict[int, StepPattern] = {}
@@ -71,6 +83,7 @@ class Supervisor:
         self._terminating: list[int] = []  # Those that got SIGTERM ahead of the rest.
         self._terminate_rest_at = math.inf
         self._write_notices_at = math.inf
+        self._read_reports_at = math.inf
 
     def run(self, spare_steward: Spare) -> None:
         self._open(spare_steward)
@@ -105,10 +118,19 @@ class Supervisor:
         if self._result or self._terminating:
             wait_s = min(wait_s, DYING_POLL_S)
         now = time.monotonic()
-        due_at = min(self._kill_at, self._terminate_rest_at, self._write_notices_at, self._contact.publish_at)
+        due_at = min(
+            self._kill_at,
+            self._terminate_rest_at,
+            self._write_notices_at,
+            self._read_reports_at,
+            self._stillness.look_at,
+            self._inquest.over_at if self._inquest else math.inf,
+            self._contact.publish_at,
+        )
         self._descriptors.handle_ready(min(wait_s, due_at - now))
         self._reap()
         now = time.monotonic()
+        self._watch_job(now)
         if self._result or now >= self._kill_at:
             self._kill_at = self._terminate_rest_at = math.inf
             if tree := self._tree():
@@ -123,6 +145,20 @@ class Supervisor:
             self._write_notices()
         if now >= self._contact.publish_at:
             self._contact.publish()
+
+    def _watch_job(self, now: float) -> None:
+        if now >= self._read_reports_at:
+            self._read_reports_at = math.inf
+            self._descriptors.watch(self._reports, self._read_reports)
+        if self._inquest and now >= self._inquest.over_at:
+            self._conclude(Cause.HUNG)
+        if self._result or self._inquest:
+            self._stillness.look_at = math.inf
+        elif self._signs_of_life != self._tracker.signs_of_life and self._tracker.has_spoken and self._ranks:
+            self._signs_of_life = self._tracker.signs_of_life
+            self._stillness.heard(now)
+        elif now >= self._stillness.look_at and self._stillness.look(now):
+            self._contact.changed(urgent=False)
 
     def _close(self) -> None:
         for rank in self._ranks:
@@ -192,7 +228,7 @@ class Supervisor:
         rank.log.write(data)
         try:
             if (pattern := self._patterns.get(rank.number)) and (step := pattern.last_step(data)) is not None:
-                self._tracker.stepped(step, time.monotonic())
+                self._tracker.stepped(Source(rank.number, printed=True), step, time.monotonic())
                 self._contact.changed(urgent=False)
         except TimeoutError:
             self._patterns.clear()
@@ -223,6 +259,8 @@ class Supervisor:
         rank.exit_code = status if status >= 0 else 128 - status
         self._drain(rank)
         self._read_reports()
+        if self._inquest:  # Taking a rank's stack kills it.
+            return
         if rank.launch_error:
             self._conclude(Cause.LAUNCH_FAILED, rank.launch_error, rank)
         elif all(each.exit_code is not None for each in self._ranks) or (status and not self._in_grace):
@@ -245,7 +283,10 @@ class Supervisor:
         if self._result is None:
             told = self._assignment.intent is not Intent.RUN
             self._result = TaskResult(cause, detail, told_to_stop=told)
-            if rank:
+            if self._inquest:  # Whatever cuts it short, the job had hung first.
+                stalls, self._inquest = self._inquest.close(self._tracker.pacer.steps()), None
+                self._result = TaskResult(Cause.HUNG, told_to_stop=True, stalls=stalls)
+            elif rank:
                 self._result = TaskResult(
                     cause, detail, rank.number, rank.exit_code or 0, rank.log.last_lines(), told
                 )
@@ -261,9 +302,12 @@ class Supervisor:
 
     def _read_reports(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            self._contact.changed(
-                urgent=self._tracker.read_reports(os.read(self._reports, READ_BYTES), time.monotonic())
-            )
+            data, now = os.read(self._reports, READ_BYTES), time.monotonic()
+            self._contact.changed(urgent=self._tracker.read_reports(data, now))
+            fast = self._tracker.pacer.latest_step_s < FAST_STEP_S
+            if fast and len(data) < GATHER_BYTES_MAX and self._reports in self._descriptors:
+                self._descriptors.drop(self._reports)
+                self._read_reports_at = now + GATHER_S
 
     def _write_notices(self) -> None:
         assignment = self._assignment
@@ -286,6 +330,9 @@ class Supervisor:
                 case steward.Saved(step):
                     self._tracker.saved(step, time.monotonic())
                     self._contact.changed()
+                case steward.Written():
+                    self._tracker.signs_of_life += 1
+                    self._contact.changed(urgent=False)
                 case steward.Notice(text):
                     self._remark(text)
                 case steward.Stop(cause, detail):
@@ -304,6 +351,9 @@ class Supervisor:
             return
         self._assignment = assignment
         self._write_notices()
+        if assignment.intent is Intent.TERMINATE and (self._inquest or (assignment.hung and self._ranks)):
+            self._begin_inquest()
+            return
         if assignment.save_request > before.save_request and self._launch.save_signal:
             number = signal.Signals[f"SIG{self._launch.save_signal}"]
             if targets := processes.handlers(self._tree(), number):
@@ -322,10 +372,16 @@ class Supervisor:
             processes.send(self._terminating or processes.with_descendants(self._tree()), signal.SIGTERM)
             self._kill_at = time.monotonic() + assignment.kill_after_s
 
+    def _begin_inquest(self) -> None:
+        if not (self._inquest or self._result):
+            self._terminating, self._kill_at, self._terminate_rest_at = [], math.inf, math.inf
+            self._inquest = Inquest(self._ranks, self._tree(), self._descriptors)
+            self._remark("the job has hung, so its ranks are aborted to show their stacks")
+
     def _status(self) -> records.Status:
         now = time.monotonic()
         age_s = now - self._result_at if self._result else 0.0
-        progress = self._tracker.progress(now)
+        progress = replace(self._tracker.progress(now), still_s=self._stillness.still_s)
         task = TaskStatus(self._assignment.id, self._started, progress, self._result, self._ended, age_s)
         return records.Status(task, now, tuple(os.fstat(rank.output).st_ino for rank in self._ranks))
 

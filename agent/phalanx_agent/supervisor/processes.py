@@ -83,9 +83,9 @@ def handlers(roots: Iterable[int], number: int) -> list[int]:
     """
     found = []
     for pid in roots:
-        catches = _catches(pid, number)
-        below = handlers(children(pid), number) if not catches or _is_wrapper(pid) else []
-        found += below or ([pid] if catches else [])
+        handles = catches(pid, number)
+        below = handlers(children(pid), number) if not handles or is_wrapper(pid) else []
+        found += below or ([pid] if handles else [])
     return found
 
 
@@ -102,7 +102,7 @@ def is_alive(pid: int) -> bool:
         return False
 
 
-def _catches(pid: int, number: int) -> bool:
+def catches(pid: int, number: int) -> bool:
     with contextlib.suppress(OSError):
         for line in Path(f"/proc/{pid}/status").read_bytes().splitlines():
             if line.startswith(b"SigCgt:"):
@@ -110,7 +110,7 @@ def _catches(pid: int, number: int) -> bool:
     return False
 
 
-def _is_wrapper(pid: int) -> bool:
+def is_wrapper(pid: int) -> bool:
     try:
         words = [word.rpartition("/")[2] for word in psutil.Process(pid).cmdline()]
     except psutil.Error:

@@ -7,46 +7,69 @@ import signal
 from dataclasses import replace
 from types import FrameType
 
+from phalanx_agent.supervisor.pace import SOURCES_MAX, Layout, Pacer, Source
 from phalanx_agent.supervisor.records import Lines
+from phalanx_agent.supervisor.trainers import RANK_MAX
 from phalanx_proto.protocol import Progress
 
 LINE_MAX = 4096
 STEP_MAX = 2**62
-SAVE_MAX_S = 86_400.0
+SECONDS_MAX = 86_400.0
 PATTERN_TIME_MAX_S = 0.25
 
 
 class Tracker:
-    def __init__(self, launched_at: float, *, listening: bool) -> None:
+    def __init__(self, launched_at: float, layout: Layout, *, listening: bool) -> None:
         self.save_request = 0
+        self.signs_of_life = 0
+        self.pacer = Pacer(layout)
+        self._step: int | None = None  # Apart from the rest, which is too slow to copy at every step.
         self._progress = Progress(listening=listening)
+        self._saves = _Saves()
         self._launched_at = launched_at
         self._saved_at = launched_at
         self._lines = Lines(LINE_MAX)
 
+    @property
+    def has_spoken(self) -> bool:
+        return self._step is not None or self._progress.listening
+
     def progress(self, now: float) -> Progress:
-        return replace(self._progress, checkpoint_age_s=now - self._saved_at)
+        return replace(
+            self._progress,
+            step=self._step,
+            checkpoint_age_s=now - self._saved_at,
+            signs_of_life=self.signs_of_life,
+            saving=self._saves.blocking,
+            pace=self.pacer.pace(),
+        )
 
     def read_reports(self, data: bytes, now: float) -> bool:
         """Says whether there was more in them than steps."""
-        before = self._progress
+        before, was_saving = self._progress, self._saves.blocking
         for line in self._lines.feed(data):
             verb, *words = line.decode(errors="replace").partition("path=")[0].split() or [""]
             fields = dict(word.partition("=")[::2] for word in words)
             with contextlib.suppress(ValueError):  # A garbled report is not worth a job.
                 self._report(verb, _step(words[0]) if words and "=" not in words[0] else None, fields, now)
-        return replace(self._progress, step=before.step) != before
+        return self._saves.blocking != was_saving or (
+            self._progress is not before and self._progress != before
+        )
 
-    def stepped(self, step: int, now: float) -> None:
-        progress = self._progress
-        if progress.step is None:
-            self._progress = replace(progress, step=step, startup_s=now - self._launched_at)
-        elif step > progress.step:
-            self._progress = replace(progress, step=step)
+    def stepped(self, source: Source, step: int, now: float) -> None:
+        if self._step is None:
+            self._progress = replace(self._progress, startup_s=now - self._launched_at)
+        self._step = max(step, self._step or 0)
+        self.signs_of_life += 1
+        self._saves.stepped(source, step, now)
+        starting = step in (0, self._progress.resumed_step)
+        self.pacer.stepped(source, step, self._saves.training_clock(now), starting=starting)
 
     def saved(self, step: int | None, now: float, request: int | None = None) -> None:
         progress, self._saved_at = self._progress, now
         answered = self.save_request if request is None else min(request, self.save_request)
+        self.signs_of_life += 1
+        self._saves.end(Source(), now)  # A script that names no ranks need not send `unblocked` as well.
         self._progress = replace(
             progress,
             saves=progress.saves + 1,
@@ -55,19 +78,58 @@ class Tracker:
         )
 
     def _report(self, verb: str, step: int | None, fields: dict[str, str], now: float) -> None:
+        source = Source(_rank(fields.get("rank")))
         match verb.lower():
             case "step" if step is not None:
-                self.stepped(step, now)
+                self.stepped(source, step, now)
+                self.pacer.spent(source, _seconds(fields.get("compute_s")), _seconds(fields.get("input_s")))
+            case "saving":
+                self.signs_of_life += 1
+                self._saves.begin(source, max(step or 0, self._step or 0), now)
             case "saved":
                 self.saved(step, now, int(fields["request"]) if "request" in fields else None)
-            case "unblocked" if math.isfinite(blocked_s := float(fields.get("blocked_s", "nan"))):
-                self._progress = replace(self._progress, save_s=min(max(0.0, blocked_s), SAVE_MAX_S))
+            case "unblocked":
+                self.signs_of_life += 1
+                self._saves.end(source, now)
+                if math.isfinite(blocked_s := float(fields.get("blocked_s", "nan"))):
+                    self._progress = replace(self._progress, save_s=min(max(0.0, blocked_s), SECONDS_MAX))
             case "resumed" if step is not None:
                 self._progress = replace(self._progress, resumed_step=step)
             case "listening":
                 self._progress = replace(self._progress, listening=True)
             case "finished":
                 self._progress = replace(self._progress, finished=True)
+
+
+class _Saves:
+    """Which ranks are blocked by a save, and a clock that stands while any is."""
+
+    def __init__(self) -> None:
+        self._steps: dict[Source, int] = {}
+        self._blocked_at = 0.0
+        self._blocked_s = 0.0
+
+    @property
+    def blocking(self) -> bool:
+        return bool(self._steps)
+
+    def training_clock(self, now: float) -> float:
+        return (self._blocked_at if self._steps else now) - self._blocked_s
+
+    def begin(self, source: Source, step: int, now: float) -> None:
+        if not self._steps:
+            self._blocked_at = now
+        if len(self._steps) < SOURCES_MAX:
+            self._steps[source] = step
+
+    def end(self, source: Source, now: float) -> None:
+        if self._steps.pop(source, None) is not None and not self._steps:
+            self._blocked_s += now - self._blocked_at
+
+    def stepped(self, source: Source, step: int, now: float) -> None:
+        """An `unblocked` can be lost. Another rank may be one step ahead of a save, but not two."""
+        for saver in [each for each, at_step in self._steps.items() if each == source or step > at_step + 1]:
+            self.end(saver, now)
 
 
 class StepPattern:
@@ -95,6 +157,20 @@ def _step(text: str) -> int:
     if not 0 <= (step := int(text)) <= STEP_MAX:
         raise ValueError(step)
     return step
+
+
+def _rank(text: str | None) -> int | None:
+    try:
+        return rank if text and 0 <= (rank := int(text)) <= RANK_MAX else None
+    except ValueError:
+        return None
+
+
+def _seconds(text: str | None) -> float | None:
+    try:
+        return seconds if text and 0 <= (seconds := float(text)) <= SECONDS_MAX else None
+    except ValueError:
+        return None
 
 
 def _time_out(_number: int, _frame: FrameType | None) -> None:

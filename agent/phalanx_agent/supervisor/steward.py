@@ -16,6 +16,7 @@ import msgspec
 
 from phalanx.job import fence, files, frameworks
 from phalanx_agent.supervisor import logs, processes, records
+from phalanx_agent.supervisor.writing import Writing
 from phalanx_proto.protocol import Cause, Launch
 
 COPY_EVERY_S = 0.1
@@ -33,6 +34,10 @@ class Saved(msgspec.Struct, tag=True):
     step: int | None
 
 
+class Written(msgspec.Struct, tag=True):
+    """The checkpoint directory is growing."""
+
+
 class Notice(msgspec.Struct, tag=True):
     text: str
 
@@ -42,7 +47,7 @@ class Stop(msgspec.Struct, tag=True):
     detail: str
 
 
-Message = Ready | Saved | Notice | Stop
+Message = Ready | Saved | Written | Notice | Stop
 
 
 class _StopError(Exception):
@@ -81,6 +86,7 @@ class _FenceKeeper:
         self._me = fence.Holder(task.cluster_id, task.assignment.id.job_id, task.assignment.id.attempt)
         self._leads = launch.node_rank == 0  # One node is enough to show life and to look for checkpoints.
         self._latest: frameworks.Found | None = None
+        self._writing = Writing(self._directory)
         self._polls = 0
 
     def prepare(self) -> Ready | Stop:
@@ -107,7 +113,7 @@ class _FenceKeeper:
             )
         return Ready(str(self._latest.path) if self._latest else "")
 
-    def poll(self, *, last: bool) -> Saved | Stop | None:
+    def poll(self, *, last: bool) -> Saved | Written | Stop | None:
         directory, me = self._directory, self._me
         self._polls += 1
         try:
@@ -124,6 +130,8 @@ class _FenceKeeper:
                 if found and (self._latest is None or _is_newer(found, self._latest)):
                     self._latest = found
                     return Saved(found.step)
+                if self._writing.goes_on():
+                    return Written()
         except fence.FencedError:
             return self._displaced_by(fence.holder(directory))
         except (OSError, RuntimeError, ValueError):

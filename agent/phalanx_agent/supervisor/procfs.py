@@ -1,0 +1,59 @@
+"""What the kernel says that a process is doing. None of these reads waits for a process that is stuck."""
+
+import contextlib
+import os
+import time
+
+_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+_STATE, _FLAGS, _REAPED_USER, _REAPED_SYSTEM = 0, 6, 13, 14  # Fields of `stat`, counted from after the name.
+_PF_EXITING = 0x4
+_CPUCLOCK_SCHED = 2
+
+
+def cpu_s(pid: int) -> float:
+    """With that of the children it has reaped. Raises OSError if it has gone."""
+    fields = _stat(f"/proc/{pid}")
+    reaped_s = (int(fields[_REAPED_USER]) + int(fields[_REAPED_SYSTEM])) / _TICKS_PER_S
+    # The clock that clock_getcpuclockid(3) names. `stat` counts ticks, too coarse for 2% of a second.
+    return time.clock_gettime(~pid << 3 | _CPUCLOCK_SCHED) + reaped_s
+
+
+def moved_bytes(pid: int) -> int:
+    """By read and write, and from disk into mapped files. The kernel does not count send and recv."""
+    with contextlib.suppress(OSError, KeyError), open(f"/proc/{pid}/io", "rb", 0) as file:
+        words = file.read().split()
+        counts = dict(zip(words[::2], words[1::2], strict=False))
+        return sum(int(counts[name]) for name in (b"rchar:", b"wchar:", b"read_bytes:"))
+    return 0
+
+
+def state(pid: int) -> str:
+    """That of its main thread, as ps(1) shows it. Empty if it has gone."""
+    with contextlib.suppress(OSError):
+        return _stat(f"/proc/{pid}")[_STATE].decode()
+    return ""
+
+
+def waits_in_kernel(pid: int) -> bool:
+    """Whether any of its threads is in state D, as one is that waits for a disk or a driver."""
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError):
+                if _stat(f"/proc/{pid}/task/{thread}")[_STATE] == b"D":
+                    return True
+    return False
+
+
+def is_exiting(pid: int) -> bool:
+    """True long before a large process has given back its memory."""
+    with contextlib.suppress(OSError):
+        fields = _stat(f"/proc/{pid}")
+        return fields[_STATE] == b"Z" or bool(int(fields[_FLAGS]) & _PF_EXITING)
+    return True
+
+
+def _stat(directory: str) -> list[bytes]:
+    with open(f"{directory}/stat", "rb", 0) as file:
+        if fields := file.read().rpartition(b")")[2].split():
+            return fields
+    raise ProcessLookupError(directory)

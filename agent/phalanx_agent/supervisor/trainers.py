@@ -1,0 +1,64 @@
+"""Which processes of a task are its ranks, when shells and launchers are above them and data loaders below.
+
+A launcher is known by giving its children another RANK or WORLD_SIZE than its own. Below the launchers, a
+rank is the topmost Python process that is no wrapper. Reading a process's environment can block.
+"""
+
+import contextlib
+import os
+from typing import NamedTuple
+
+import psutil
+
+from phalanx_agent.supervisor import processes, procfs
+
+RANK_MAX = 2**31 - 1
+
+
+class Trainer(NamedTuple):
+    rank: int
+    world_size: str
+    pid: int
+    python: bool
+
+
+def under(pid: int, rank: int) -> dict[int, list[Trainer]]:
+    """By rank: the Python process that is the rank, or else all the processes that make it up."""
+    by_rank: dict[int, list[Trainer]] = {}
+    for each in _candidates(pid, rank, ""):
+        by_rank.setdefault(each.rank, []).append(each)
+    for number, candidates in by_rank.items():
+        if pythons := [each for each in candidates if each.python]:
+            # A script may have started TensorBoard too.
+            by_rank[number] = [max(pythons, key=_cpu_s)]
+    return by_rank
+
+
+def multiprocessing_children(pid: int) -> list[int]:
+    """In the order of their start, and without the helpers that `multiprocessing` starts for itself."""
+    found = []
+    for child in processes.children(pid):
+        with contextlib.suppress(psutil.Error):
+            if "--multiprocessing-fork" in psutil.Process(child).cmdline():
+                found.append(child)
+    return found
+
+
+def _candidates(pid: int, rank: int, world_size: str) -> list[Trainer]:
+    python = False
+    with contextlib.suppress(psutil.Error, OSError, ValueError):
+        process = psutil.Process(pid)
+        python = os.path.basename(process.exe()).startswith("python") and not processes.is_wrapper(pid)
+        variables = process.environ()  # Empty once a process has set its title.
+        if 0 <= (own := int(variables.get("RANK", ""))) <= RANK_MAX:
+            rank, world_size = own, variables.get("WORLD_SIZE", world_size)
+    below = [each for child in processes.children(pid) for each in _candidates(child, rank, world_size)]
+    if launched := [each for each in below if (each.rank, each.world_size) != (rank, world_size)]:
+        return launched
+    return [Trainer(rank, world_size, pid, python), *([] if python else below)]
+
+
+def _cpu_s(trainer: Trainer) -> float:
+    with contextlib.suppress(OSError):
+        return procfs.cpu_s(trainer.pid)
+    return 0.0
