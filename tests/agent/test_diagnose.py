@@ -6,9 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from phalanx.cli.diagnose import exporter_signals
 from phalanx_agent.health.rules import Rules
 from phalanx_agent.telemetry import dcgm
 from phalanx_agent.telemetry.kernel_log import KernelLog
+from phalanx_proto.protocol import Reading
 from tests.support.shared import sample
 
 RULES = Rules()
@@ -67,9 +69,9 @@ def test_what_an_exporter_leaves_out_or_marks_as_no_value_is_unknown():
         for name in ("h100x8", "t4", "blank-value")
     )
     assert (len(h100s), h100s[0].device, h100s[0].figures["power_watts"]) == (8, "0000:53:00", 113.611)
-    assert (t4.figures["gpu_celsius"], t4.device.startswith("GPU-")) == (25, True)
+    assert (t4.figures["temperature_celsius"], t4.device.startswith("GPU-")) == (25, True)
     assert "row_remap_failed" not in t4.figures
-    assert blank.figures == {}
+    assert blank.figures == {"clock_mhz": 139}
 
 
 @pytest.mark.parametrize(
@@ -110,7 +112,10 @@ def test_old_and_new_names_give_the_same_figures():
         GPU_TEMP_CELSIUS=60, BOARD_POWER_WATTS=300, GPU_UTIL_RATIO=0.5, FB_USED_BYTES=2 << 20, XID_ERROR=79
     )
     assert old.figures == new.figures
-    assert len(old.figures) == 5
+    assert (new.reading(), new.last_xid) == (Reading("GPU-1", 0.5, 2 << 20, 60, 300), 79)
+    assert exporter(SM_CLOCK=1980).reading() == exporter(SM_CLOCK_HERTZ=1.98e9).reading()
+    counts = exporter(ECC_SBE_VOL_TOTAL=7, ECC_DBE_VOL_TOTAL=0, ROW_REMAP_FAILED=0, FB_USED=1e18).reading()
+    assert counts == Reading("GPU-1", ecc_corrected=7, ecc_uncorrected=0, row_remap_failed=False)
 
 
 @pytest.mark.parametrize(
@@ -121,12 +126,15 @@ def test_old_and_new_names_give_the_same_figures():
         ({"GPU_TEMP": 36, "SLOWDOWN_TEMP": -2}, []),
         ({"GPU_TEMP": 0x7FFFFFF2, "MEMORY_TEMP": 2**47, "XID_ERRORS": "NaN"}, []),
         ({"XID_ERRORS": 48, "ROW_REMAP_FAILURE": 1}, ["row-remap-failed"]),
+        ({"ECC_DBE_VOL_TOTAL": 1}, ["ecc-uncorrected"]),
+        ({"MEMORY_TEMP": 96}, ["overheating"]),
         ({"CLOCK_THROTTLE_REASONS": 0x4}, []),
         ({"CLOCK_THROTTLE_REASONS": 0x84}, ["power-brake"]),
     ],
 )
 def test_an_exporters_figures_are_judged(figures, codes):
-    assert [found.code for found in RULES.judge(dcgm.signals(exporter(**figures), RULES.limit))] == codes
+    signals = exporter_signals(exporter(**figures), RULES.limits)
+    assert [found.code for found in RULES.judge(signals)] == codes
 
 
 def test_a_site_overrides_a_rule_and_keeps_the_rest(tmp_path):

@@ -1,6 +1,7 @@
 """`diagnose`: the health rules, applied to a saved file."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,8 +11,9 @@ from phalanx.cli.output import AsJson, print_json, print_table, remark
 from phalanx.errors import InputError
 
 if TYPE_CHECKING:
-    from phalanx_agent.health.rules import Rules
+    from phalanx_agent.health.rules import Limits, Rules
     from phalanx_agent.health.signals import Signal
+    from phalanx_agent.telemetry.dcgm import Gpu
 
 FILE_MAX_BYTES = 256 << 20
 
@@ -74,7 +76,7 @@ def _read(file: Path, rules: "Rules") -> "tuple[list[Signal], str]":
             gpus = dcgm.read(lines)
         except dcgm.ExporterFormatError as error:
             raise InputError(f"{file_name(file)}: {error}; save the exporter's /metrics again") from None
-        signals += (signal for gpu in gpus for signal in dcgm.signals(gpu, rules.limit))
+        signals += (signal for gpu in gpus for signal in exporter_signals(gpu, rules.limits))
         return signals, f"the exporter's figures for {len(gpus)} GPU{'s' * (len(gpus) != 1)}"
     if not (signals or _KERNEL_LINE.search(text)):  # A clean bill of health for the wrong file would mislead.
         raise InputError(
@@ -82,3 +84,14 @@ def _read(file: Path, rules: "Rules") -> "tuple[list[Signal], str]":
             "save `dmesg`, `journalctl -k` or the exporter's /metrics"
         )
     return signals, f"{sum(map(bool, lines)):,} lines of kernel log"
+
+
+def exporter_signals(gpu: "Gpu", limits: "Limits") -> "Iterator[Signal]":
+    from phalanx_agent.health.signals import Signal
+    from phalanx_agent.health.symptoms import amiss
+    from phalanx_agent.telemetry.dcgm import LAST_XID
+
+    xids = [(LAST_XID, f"xid:{gpu.last_xid}")] if gpu.last_xid else []
+    for figure, name in (*xids, *amiss(gpu.reading(), limits)):
+        line, evidence = gpu.sources[figure]
+        yield Signal(gpu.device, name, evidence, line, gpu.uuid)
