@@ -1,63 +1,108 @@
-"""Real NVIDIA GPUs, through NVML."""
+"""Real NVIDIA GPUs, through NVML. The calls themselves are made in `nvml_probe`, a process of its own."""
 
-import re
-from collections.abc import Callable, Set
-from typing import Any, TypeVar
+import os
+import threading
+from dataclasses import replace
+from typing import Any
 
-import pynvml
 import structlog
 
-from phalanx_agent.telemetry.source import Source
+from phalanx_agent.health.signals import Signal
+from phalanx_agent.telemetry import nvml_link
+from phalanx_agent.telemetry.children import REAP_S
+from phalanx_agent.telemetry.inventory import FoundGpu, address_of, short_name
+from phalanx_agent.telemetry.source import Sample, Source, SourceError
 from phalanx_proto.protocol import Reading
 
-T = TypeVar("T")
+XIDS_MAX_BYTES = 1 << 16  # In one sample: about 1,400.
+
+_VERDICT_XID = "154"  # An event does not say which verdict it is, and the conditions do.
 
 log = structlog.get_logger()
 
 
-def discover() -> Source:
-    """The node's NVIDIA GPUs, or a node with no devices if it has none."""
-    try:
-        pynvml.nvmlInit()
-        return Nvml() if pynvml.nvmlDeviceGetCount() else Source()
-    except pynvml.NVMLError as error:
-        if error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
-            log.warning("nvml-unusable", error=str(error), remedy="check the driver; serving with no GPUs")
-        return Source()
-
-
 class Nvml(Source):
-    def __init__(self) -> None:
-        super().__init__()
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        self._handles = {pynvml.nvmlDeviceGetUUID(handle): handle for handle in handles}
-        self.ids = tuple(self._handles)
-        self.accelerator = short_name(pynvml.nvmlDeviceGetName(handles[0]))
+    name = "nvml"
+    vital = True
 
-    def read(self, busy: Set[str], now: float) -> list[Reading]:
-        return [_reading(device, handle) for device, handle in self._handles.items()]
+    def __init__(self, timeout_s: float, *, with_xids: bool) -> None:
+        self.deadline_s = timeout_s + 2 * REAP_S
+        self.tells_xids = with_xids
+        self.ids: tuple[str, ...] = ()  # The GPUs that it speaks of.
+        self.unopened: list[str] = []
+        self._timeout_s = timeout_s
+        self._link = nvml_link.ProbeLink(with_xids=with_xids)
+        self._last = Sample()
+        self._half_a_line = b""
+        self._asking = threading.Lock()  # `release` and `close` come from other threads than samples do.
 
+    def find(self) -> list[FoundGpu]:
+        """Before the first sample. Raises SourceError if the driver is absent or broken."""
+        answer = self._link.ask("list", max(self._timeout_s, nvml_link.START_S))
+        assert answer is not None
+        gpus, self.unopened = answer["gpus"], answer["unopened"]
+        self.ids = tuple(gpu["uuid"] for gpu in gpus)
+        if self.tells_xids and not all(gpu["tells_xids"] for gpu in gpus):
+            self.tells_xids = False
+            log.warning("nvml-gives-no-xids", remedy="let the agent read the kernel log")
+        return [FoundGpu(gpu["uuid"], short_name(gpu["product"]), address_of(gpu["bus_id"])) for gpu in gpus]
 
-def short_name(product: str) -> str:
-    """ "NVIDIA H100 80GB HBM3" is what users call an H100."""
-    model = re.search(r"\b[A-Z]{1,2}\d{1,4}[A-Z]?\b", product)
-    return (model[0] if model else product.removeprefix("NVIDIA ").replace(" ", "-")).upper()
+    def sample(self) -> Sample:
+        try:
+            with self._asking:
+                answer = self._link.ask("read", self._timeout_s, yield_to_xids=True)
+        except SourceError:
+            self._last = Sample(conditions=self._last.conditions)
+            if events := self._xids():  # They say why, and the failure will still be there next time.
+                return replace(self._last, events=events)
+            raise
+        if answer is not None:
+            self._last = self._understand(answer)
+        return replace(self._last, events=self._xids())
 
+    def fileno(self) -> int | None:
+        return self._link.xid_fd
 
-def _reading(device: str, handle: Any) -> Reading:
-    return Reading(
-        device,
-        utilization=_if_known(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100),
-        memory_used_bytes=_if_known(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used),
-        temperature_celsius=_if_known(
-            lambda: pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU)
-        ),
-        power_watts=_if_known(lambda: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000),
-    )
+    def release(self) -> None:
+        """Lets go of the GPUs until the next sample, for the driver resets none that a process has open.
 
+        It waits for a sample that is under way.
+        """
+        with self._asking:
+            self._link.end()
+            self._last = Sample()
 
-def _if_known(query: Callable[[], T]) -> T | None:
-    try:
-        return query()
-    except pynvml.NVMLError:
-        return None
+    def close(self) -> None:
+        self._link.close()
+        if self._asking.acquire(blocking=False):  # Or else the sample under way clears up.
+            self._link.end()
+            self._asking.release()
+
+    def _understand(self, answer: dict[str, Any]) -> Sample:
+        gpus = {gpu["uuid"]: gpu for gpu in answer["gpus"]}
+        present = [uuid for uuid in self.ids if uuid in gpus]
+        missing = [uuid for uuid in self.ids if uuid not in gpus]
+        conditions = [
+            Signal(uuid, name, evidence, uuid=uuid)
+            for uuid in present
+            for name, evidence in gpus[uuid]["conditions"].items()
+        ]
+        conditions += (Signal(uuid, "device-lost", "NVML no longer finds it", uuid=uuid) for uuid in missing)
+        if len(answer["unopened"]) > len(missing):  # It was lost before we could learn its name.
+            conditions.append(Signal("", "device-lost", "; ".join(answer["unopened"])))
+        readings = tuple(Reading(uuid, **gpus[uuid]["figures"]) for uuid in present)
+        return Sample(readings, conditions=tuple(conditions))
+
+    def _xids(self) -> tuple[Signal, ...]:
+        if self._link.xid_fd is None:
+            return ()
+        try:
+            data = os.read(self._link.xid_fd, XIDS_MAX_BYTES)
+        except BlockingIOError:
+            return ()
+        *lines, self._half_a_line = (self._half_a_line + data).split(b"\n")
+        return tuple(
+            Signal(uuid, f"xid:{code}", f"NVML: Xid {code}", uuid=uuid)
+            for uuid, code in (line.decode().split() for line in lines)
+            if uuid in self.ids and code != _VERDICT_XID
+        )
