@@ -5,31 +5,40 @@ import contextlib
 import gc
 import time
 from collections.abc import Callable
-from typing import assert_never
+from typing import TYPE_CHECKING, assert_never
 
 import structlog
 from prometheus_client import CollectorRegistry
 
 from phalanx_agent import metrics
+from phalanx_agent.health.rules import Rules
+from phalanx_agent.health.watch import Watch
 from phalanx_agent.link import Link
 from phalanx_agent.node import Config, Node, open_node
-from phalanx_agent.reconciler import Allegiance, Effect, Forget, Instruct, Reconciler, Start
+from phalanx_agent.reconciler import Allegiance, Effect, Forget, Instruct, Observed, Reconciler, Start, Tend
 from phalanx_agent.tasks import retention
 from phalanx_agent.tasks.forks import Forks
 from phalanx_agent.tasks.runner import Runner
-from phalanx_agent.telemetry.source import Source
-from phalanx_proto.protocol import Orders, Reading, TaskStatus
+from phalanx_agent.telemetry import usage
+from phalanx_agent.telemetry.hardware import Hardware
+from phalanx_proto.protocol import Health, Orders, Reading, TaskStatus
 
+if TYPE_CHECKING:
+    from phalanx_agent.mqtt import Publisher
+
+FIRST_LOOK_S = 2.0
 PRUNE_EVERY_S = 600.0
 
 log = structlog.get_logger()
 
 
-async def serve(config: Config, devices: Source, on_ready: Callable[[CollectorRegistry], None]) -> None:
+async def serve(
+    config: Config, hardware: Hardware, rules: Rules, on_ready: Callable[[CollectorRegistry], None]
+) -> None:
     """Runs until it is cancelled. Its tasks then go on without it."""
     structlog.contextvars.bind_contextvars(node=config.name)
-    with open_node(config, devices) as node, contextlib.closing(Forks()) as forks:
-        agent = Agent(config, node, forks)
+    with open_node(config, hardware) as node, contextlib.closing(Forks()) as forks:
+        agent = Agent(config, node, rules, forks)
         running = asyncio.create_task(agent.run(on_ready))
         try:
             await asyncio.shield(running)
@@ -40,22 +49,39 @@ async def serve(config: Config, devices: Source, on_ready: Callable[[CollectorRe
 
 
 class Agent:
-    def __init__(self, config: Config, node: Node, forks: Forks) -> None:
+    def __init__(self, config: Config, node: Node, rules: Rules, forks: Forks) -> None:
         self._config = config
         self._node = node
         self._forks = forks
         self._link: Link | None = None
         self._readings: list[Reading] = []
+        self._rules = rules
+        self._publisher: Publisher | None = None
+        if config.settings.mqtt.url:
+            from phalanx_agent import mqtt  # Those with no broker do not pay for its client.
+
+            inventory = node.inventory
+            self._publisher = mqtt.Publisher(
+                config.settings.mqtt,
+                node.name,
+                accelerator=inventory.accelerator,
+                simulated=inventory.simulated,
+            )
 
     async def run(self, on_ready: Callable[[CollectorRegistry], None]) -> None:
         node = self._node
         async with asyncio.TaskGroup() as group:
             self._runner = Runner(node, self._forks, group, self._on_status)
             self._reconciler = Reconciler(node.identity.allegiance, self._runner.adopt())
-            link = self._link = Link(self._config, node, self._reconciler, self._on_orders)
+            self._watch = Watch(node, self._rules, self._reconciler.devices_by_task, self._on_health)
+            group.create_task(self._watch.run())
+            await self._watch.look(crash=False, timeout_s=FIRST_LOOK_S)
+            link = self._link = Link(self._config, node, self._reconciler, self._on_orders, self._watch.look)
             on_ready(
                 metrics.registry(
-                    lambda: metrics.View(node, self._readings, self._busy_tasks(), link.connected)
+                    lambda: metrics.View(
+                        node, self._readings, self._reconciler.health, len(self._live_tasks()), link.connected
+                    )
                 )
             )
             log.info(
@@ -65,8 +91,10 @@ class Agent:
                 simulated=node.inventory.simulated,
             )
             gc.freeze()
+            group.create_task(self._pass_on_readings(link))
             group.create_task(link.run())
-            group.create_task(self._sample(link))
+            if self._publisher:
+                group.create_task(self._publisher.run())
             group.create_task(self._prune())
 
     async def leave(self) -> None:
@@ -78,6 +106,13 @@ class Agent:
 
     def _on_status(self, status: TaskStatus, at: float) -> None:
         self._carry_out(self._reconciler.on_status(status, at))
+
+    def _on_health(self, health: Health) -> None:
+        if health != self._reconciler.health:
+            self._reconciler.on_health(health)
+            self._carry_out([])
+            if self._publisher:
+                self._publisher.offer(self._readings, health)
 
     def _carry_out(self, effects: list[Effect]) -> None:
         for effect in effects:
@@ -93,27 +128,29 @@ class Agent:
                     self._runner.instruct(assignment)
                 case Forget(task_id):
                     self._runner.forget(task_id)
+                case Tend(may_mend, retest):
+                    self._watch.obey(may_mend=may_mend, retest=retest)
                 case _:
                     assert_never(effect)
         if self._link:
             self._link.wake()
 
-    def _busy_tasks(self) -> list[tuple[str, ...]]:
-        """The devices of each."""
-        return [task.devices for task in list(self._reconciler.observed.values()) if not task.status.ended]
+    def _live_tasks(self) -> list[Observed]:
+        return [task for task in list(self._reconciler.observed.values()) if not task.status.ended]
 
-    async def _sample(self, link: Link) -> None:
-        period_s = self._node.settings.telemetry_s
+    async def _pass_on_readings(self, link: Link) -> None:
+        history = usage.History()
         while True:
-            busy = {device for devices in self._busy_tasks() for device in devices}
-            # A sick device can block the driver. Its figures are then unknown, and beats go on.
-            reading = asyncio.create_task(asyncio.to_thread(self._node.devices.read, busy, time.monotonic()))
-            if not (await asyncio.wait([reading], timeout=3 * period_s))[0]:
-                self._readings = []
-                link.offer([])
-            self._readings = await reading
+            tasks, self._readings = self._live_tasks(), self._watch.readings()
+            loads = {device: usage.load(task.status.progress) for task in tasks for device in task.devices}
+            self._node.hardware.bear(loads)
+            history.add([reading for reading in self._readings if reading.device in loads])
+            for task in tasks:
+                task.usage = history.usage(task.devices)
             link.offer(self._readings)
-            await asyncio.sleep(period_s)
+            if self._publisher:
+                self._publisher.offer(self._readings, self._reconciler.health)
+            await asyncio.sleep(self._node.settings.telemetry_s)
 
     async def _prune(self) -> None:
         settings = self._node.settings

@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import grpc
@@ -41,7 +41,12 @@ class RefusedError(Exception):
 
 class Link:
     def __init__(
-        self, config: Config, node: Node, reconciler: Reconciler, on_orders: Callable[[Orders], None]
+        self,
+        config: Config,
+        node: Node,
+        reconciler: Reconciler,
+        on_orders: Callable[[Orders], None],
+        look: Callable[[], Awaitable[None]],
     ):
         self.connected = False
         self.connections = 0
@@ -49,6 +54,8 @@ class Link:
         self._node = node
         self._reconciler = reconciler
         self._on_orders = on_orders
+        self._look = look
+        self._telemetry_wanted = True
         self._metadata = authorization(config.token)
         self._wake = asyncio.Event()
         self._readings: list[Reading] | None = None
@@ -112,6 +119,8 @@ class Link:
                     self._on_orders(from_message(Orders, message.orders))
                 elif message.HasField("log_request"):
                     upload(message.log_request)
+                elif message.HasField("telemetry_wanted"):
+                    self._telemetry_wanted = message.telemetry_wanted
         except ForeignOrdersError as error:
             return str(error)
         except grpc.aio.AioRpcError as error:
@@ -128,14 +137,19 @@ class Link:
         async def send(report: Report) -> None:
             await call.write(pb.AgentMessage(report=to_message(pb.Report, report)))
 
+        self._telemetry_wanted = True
         try:
+            while reconciler.take_crash():
+                await self._look()
             await call.write(pb.AgentMessage(hello=to_message(pb.Hello, self._hello())))
             await self._send_readings(call)
             beat_at = time.monotonic()
             while not self._leaving:
                 self._wake.clear()
                 now = time.monotonic()
-                if now >= beat_at + reconciler.beat_s:
+                if reconciler.take_crash():
+                    await self._look()
+                elif now >= beat_at + reconciler.beat_s:
                     beat_at = now
                     await send(reconciler.beat(now))
                     await self._send_readings(call)
@@ -153,7 +167,7 @@ class Link:
             pass  # The reader sees the same failure, with its reason.
 
     async def _send_readings(self, call: Any) -> None:
-        if self._readings is not None:
+        if self._readings is not None and self._telemetry_wanted:
             readings, self._readings = [to_message(types_pb2.Reading, each) for each in self._readings], None
             await call.write(pb.AgentMessage(telemetry=pb.Telemetry(readings=readings)))
 

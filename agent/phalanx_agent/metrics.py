@@ -8,13 +8,17 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from phalanx_agent.node import Node
-from phalanx_proto.protocol import Reading
+from phalanx_proto.protocol import Health, Reading, Severity
 
 _DEVICE_GAUGES = (
     ("utilization", "phalanx_gpu_utilization_ratio", "Share of time in which the device was busy."),
     ("memory_used_bytes", "phalanx_gpu_memory_used_bytes", "Device memory in use."),
     ("temperature_celsius", "phalanx_gpu_temperature_celsius", "Temperature of the chip."),
     ("power_watts", "phalanx_gpu_power_watts", "Power drawn by the board."),
+    ("memory_celsius", "phalanx_gpu_memory_temperature_celsius", "Temperature of the device's memory."),
+    ("clock_mhz", "phalanx_gpu_clock_hertz", "The clock of its processors."),
+    ("ecc_corrected", "phalanx_gpu_corrected_errors", "Memory errors corrected since the driver was loaded."),
+    ("ecc_uncorrected", "phalanx_gpu_uncorrected_errors", "Those that could not be corrected."),
 )
 
 
@@ -22,7 +26,8 @@ _DEVICE_GAUGES = (
 class View:
     node: Node
     readings: list[Reading]
-    tasks: list[tuple[str, ...]]
+    health: Health
+    tasks: int
     connected: bool
 
 
@@ -42,15 +47,21 @@ class _Live(Collector):
         name, inventory = view.node.name, view.node.inventory
         for metric, text, value in (
             ("phalanx_agent_connected", "1 while the agent has a stream to the scheduler.", view.connected),
-            ("phalanx_agent_tasks", "Tasks whose processes are alive.", len(view.tasks)),
+            ("phalanx_agent_tasks", "Tasks whose processes are alive.", view.tasks),
         ):
             family = GaugeMetricFamily(metric, text, labels=["node"])
             family.add_metric([name], value)
             yield family
+        family = GaugeMetricFamily("phalanx_agent_faults", "Faults that stand.", labels=["node", "severity"])
+        for severity in Severity:
+            family.add_metric(
+                [name, severity], sum(fault.severity is severity for fault in view.health.faults)
+            )
+        yield family
         for field, metric, text in _DEVICE_GAUGES:
             family = GaugeMetricFamily(metric, text, labels=["node", "device", "accelerator", "simulated"])
             for reading in view.readings:
                 if (figure := getattr(reading, field)) is not None:
                     labels = [name, reading.device, inventory.accelerator, str(inventory.simulated).lower()]
-                    family.add_metric(labels, figure)
+                    family.add_metric(labels, figure * 1e6 if field == "clock_mhz" else figure)
             yield family

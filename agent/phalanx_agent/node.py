@@ -11,7 +11,7 @@ from phalanx_agent.reconciler import Allegiance
 from phalanx_agent.settings import Settings
 from phalanx_agent.supervisor import cgroups, records
 from phalanx_agent.tasks import ports
-from phalanx_agent.telemetry.source import Source
+from phalanx_agent.telemetry.hardware import Hardware
 from phalanx_proto.protocol import Inventory, Switch, TaskId
 
 FORMAT = 1
@@ -43,25 +43,25 @@ class Identity:
 
 
 class Node:
-    def __init__(self, config: Config, devices: Source, identity: Identity) -> None:
+    def __init__(self, config: Config, hardware: Hardware, identity: Identity) -> None:
         self.name = config.name
         self.settings = config.settings
-        self.devices = devices
+        self.hardware = hardware
         self.identity = identity
         self.tasks_dir = config.directory / "tasks"
         self.boot_id = _boot_id(config.directory)
         self.inventory = Inventory(
             path=config.path,
             address=config.address,
-            accelerator=devices.accelerator,
-            devices=devices.ids,
-            cpus=devices.cpus,
-            memory_bytes=devices.memory_bytes,
-            simulated=devices.simulated,
+            accelerator=hardware.accelerator,
+            devices=hardware.ids,
+            cpus=hardware.cpus,
+            memory_bytes=hardware.memory_bytes,
+            simulated=hardware.simulated,
             first_port=identity.first_port,
             port_count=ports.BLOCK,
         )
-        self._directory = config.directory
+        self.directory = config.directory
         self._cgroup = cgroups.own_directory() if config.settings.cgroups else None
 
     def task_dir(self, task_id: TaskId) -> Path:
@@ -72,11 +72,11 @@ class Node:
 
     def remember(self, allegiance: Allegiance) -> None:
         self.identity = replace(self.identity, allegiance=allegiance)
-        records.write(self._directory / IDENTITY, self.identity, sync=True)
+        records.write(self.directory / IDENTITY, self.identity, sync=True)
 
 
 @contextlib.contextmanager
-def open_node(config: Config, devices: Source) -> Iterator[Node]:
+def open_node(config: Config, hardware: Hardware) -> Iterator[Node]:
     directory = config.directory
     with contextlib.ExitStack() as held:
         try:
@@ -85,7 +85,7 @@ def open_node(config: Config, devices: Source) -> Iterator[Node]:
             identity = _read_identity(directory / IDENTITY)
             first_port, lease = ports.lease(identity.first_port)
             held.enter_context(lease)
-            node = Node(config, devices, replace(identity, first_port=first_port))
+            node = Node(config, hardware, replace(identity, first_port=first_port))
             node.tasks_dir.mkdir(exist_ok=True)
             if node.identity != identity:  # So that an agent on a full disk can still adopt its tasks.
                 node.remember(identity.allegiance)

@@ -7,7 +7,17 @@ a stream or either daemon.
 
 from dataclasses import dataclass, replace
 
-from phalanx_proto.protocol import Assignment, Intent, Orders, Report, TaskId, TaskStatus
+from phalanx_proto.protocol import (
+    Assignment,
+    Cause,
+    Health,
+    Intent,
+    Orders,
+    Report,
+    TaskId,
+    TaskStatus,
+    Usage,
+)
 
 
 class ForeignOrdersError(Exception):
@@ -39,7 +49,15 @@ class Forget:
     task_id: TaskId
 
 
-Effect = Allegiance | Start | Instruct | Forget
+@dataclass(frozen=True, slots=True)
+class Tend:
+    """What the scheduler wants of the node itself."""
+
+    may_mend: bool
+    retest: int
+
+
+Effect = Allegiance | Start | Instruct | Forget | Tend
 
 
 @dataclass(slots=True)
@@ -48,6 +66,7 @@ class Observed:
     at: float  # The status's ages are as of this moment.
     devices: tuple[str, ...]
     instructed: Assignment | None = None
+    usage: Usage | None = None
 
 
 class Reconciler:
@@ -60,6 +79,9 @@ class Reconciler:
         self._report_version = 0
         self._news: set[TaskId] = set()
         self._announced_beat_s = self.beat_s
+        self.health = Health()
+        self._health_is_news = False
+        self._crashed = False
 
     def connect(self, now: float) -> Report:
         """Begin a new stream, and give the report for its Hello."""
@@ -81,11 +103,13 @@ class Reconciler:
         for task_id in orders.dropped:
             self._desired.pop(task_id, None)
         # An order to kill is also a probe, and tasks can take a while to die.
-        self._news.update(assignment.id for assignment in orders.tasks if assignment.intent is Intent.KILL)
+        probed = [assignment.id for assignment in orders.tasks if assignment.intent is Intent.KILL]
+        self._news.update(probed)
+        self._crashed |= bool(probed)
 
         effects: list[Effect] = [allegiance] if allegiance != self.allegiance else []
         self.allegiance = allegiance
-        return effects + self._reconcile(now)
+        return [*effects, *self._reconcile(now), Tend(orders.may_mend, orders.retest)]
 
     def on_status(self, status: TaskStatus, at: float) -> list[Effect]:
         task = self.observed.get(status.id)
@@ -93,8 +117,24 @@ class Reconciler:
             return []
         if _milestones(status) != _milestones(task.status):
             self._news.add(status.id)
+        if status.result and not task.status.result:
+            self._crashed |= status.result.cause in (Cause.RANK_FAILED, Cause.HUNG)
         task.status, task.at = status, at
         return self._reconcile(at) if status.ended else []
+
+    def on_health(self, health: Health) -> None:
+        if health != self.health:
+            self._health_is_news |= _verdict(health) != _verdict(self.health)
+            self.health = health
+
+    def take_crash(self) -> bool:
+        """Whether a rank has crashed, here or on a peer. Then look at the hardware before the next report."""
+        crashed, self._crashed = self._crashed, False
+        return crashed
+
+    def devices_by_task(self) -> dict[TaskId, tuple[str, ...]]:
+        """With those that have ended but are not yet dropped, since a fault may be why they ended."""
+        return {task_id: task.devices for task_id, task in self.observed.items()}
 
     def beat(self, now: float, *, leaving: bool = False) -> Report:
         return self._report(sorted(self.observed), now, whole=True, leaving=leaving)
@@ -105,7 +145,9 @@ class Reconciler:
         # we last told it, so it must hear of a slower one before we keep to that.
         if self._news - self.observed.keys() or self.beat_s != self._announced_beat_s:
             return self.beat(now)
-        return self._report(sorted(self._news), now, whole=False) if self._news else None
+        if self._news or self._health_is_news:
+            return self._report(sorted(self._news), now, whole=False)
+        return None
 
     def _reconcile(self, now: float) -> list[Effect]:
         if self._desired is None:
@@ -138,9 +180,12 @@ class Reconciler:
     def _report(self, task_ids: list[TaskId], now: float, *, whole: bool, leaving: bool = False) -> Report:
         self._report_version += 1
         self._news.clear()
+        self._health_is_news = False
         self._announced_beat_s = self.beat_s
         tasks = tuple(_aged(self.observed[task_id], now) for task_id in task_ids)
-        return Report(self._report_version, whole, tasks, self._orders_version, self.beat_s, leaving)
+        return Report(
+            self._report_version, whole, tasks, self._orders_version, self.beat_s, leaving, self.health
+        )
 
 
 def _kill(task_id: TaskId) -> Assignment:
@@ -159,7 +204,11 @@ def _milestones(status: TaskStatus) -> tuple[object, ...]:
     )
 
 
+def _verdict(health: Health) -> tuple[object, ...]:
+    return (health.testing, health.retested, *(fault.id for fault in health.faults))
+
+
 def _aged(task: Observed, now: float) -> TaskStatus:
     status, since_s = task.status, max(0.0, now - task.at)
     progress = replace(status.progress, checkpoint_age_s=status.progress.checkpoint_age_s + since_s)
-    return replace(status, progress=progress, result_age_s=status.result_age_s + since_s)
+    return replace(status, progress=progress, result_age_s=status.result_age_s + since_s, usage=task.usage)

@@ -1,6 +1,9 @@
 """The agent's settings. `docs/running.md` has the same list for administrators."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+
+from phalanx_agent.telemetry.settings import Sources
+from phalanx_proto.broker import Broker
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,7 +15,17 @@ class Settings:
     telemetry_s: float = 2.0
     cgroups: bool = True
 
+    sources: Sources = field(default_factory=Sources)
+    rules: str = ""  # A site's file.
+    reset_command: str = ""
+    reboot_command: str = ""
+    mend_timeout_s: float = 600.0
+    simulated_cooling: str = ""  # The default is the accelerator's usual one.
+    mqtt: Broker = field(default_factory=Broker)
+
     def __post_init__(self) -> None:
-        for field in fields(self):
-            if field.type is not bool and getattr(self, field.name) <= 0:
-                raise ValueError(f"{field.name.rpartition('_')[0]} must be more than zero")
+        for each in fields(self):
+            if each.type in (int, float) and getattr(self, each.name) <= 0:
+                raise ValueError(f"{each.name.rpartition('_')[0]} must be more than zero")
+        if self.simulated_cooling not in ("", "air", "liquid"):
+            raise ValueError("simulated_cooling must be air or liquid")

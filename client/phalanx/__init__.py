@@ -14,13 +14,14 @@ if TYPE_CHECKING:
     from phalanx.async_client import AsyncClient
     from phalanx.client import Client
     from phalanx.errors import AccessError, InputError, NotFoundError, PhalanxError, UnavailableError
-    from phalanx.values import Attempt, Job, LogLine, Node
+    from phalanx.values import Attempt, Event, Job, LogLine, Node
 
 __all__ = [
     "AccessError",
     "AsyncClient",
     "Attempt",
     "Client",
+    "Event",
     "InputError",
     "Job",
     "LogLine",

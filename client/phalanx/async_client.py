@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +13,7 @@ import grpc
 
 from phalanx import calls, home
 from phalanx.logreader import LogReader
-from phalanx.values import Job, LogLine, Node
+from phalanx.values import Event, Job, LogLine, Node
 from phalanx_proto.convert import from_message
 from phalanx_proto.transport import CHANNEL_OPTIONS, authorization
 from phalanx_proto.v1 import scheduler_pb2 as pb
@@ -90,10 +91,38 @@ class AsyncClient:
         pages = self._pages(self._stub.ListNodes, pb.ListNodesRequest())
         return [from_message(Node, node) async for page in pages for node in page.nodes]
 
-    async def drain(self, nodes: str | Iterable[str], *, reason: str = "") -> None:
-        await self._call(
-            self._stub.DrainNodes, pb.DrainNodesRequest(nodes=calls.node_names(nodes), reason=reason)
+    async def node(self, name: str) -> Node:
+        return from_message(
+            Node, await self._call(self._stub.GetNode, pb.GetNodeRequest(name=calls.text(name)))
         )
+
+    async def events(
+        self,
+        *,
+        node: str = "",
+        job_id: int | None = None,
+        kind: str = "",
+        since: datetime | None = None,
+        after_id: int = 0,
+        last: int | None = None,
+    ) -> list[Event]:
+        pages = calls.EventPages(node, job_id, kind, since, after_id, last)
+        while pages.request:
+            pages.take(await self._call(self._stub.ListEvents, pages.request))
+        return pages.events()
+
+    async def drain(
+        self,
+        nodes: str | Iterable[str],
+        *,
+        reason: str = "",
+        at_checkpoint: bool = False,
+        deadline_s: float | None = None,
+    ) -> None:
+        await self._call(self._stub.DrainNodes, calls.drain(nodes, reason, at_checkpoint, deadline_s))
+
+    async def retest(self, nodes: str | Iterable[str]) -> None:
+        await self._call(self._stub.RetestNodes, pb.RetestNodesRequest(nodes=calls.node_names(nodes)))
 
     async def undrain(self, nodes: str | Iterable[str]) -> None:
         await self._call(self._stub.UndrainNodes, pb.UndrainNodesRequest(nodes=calls.node_names(nodes)))

@@ -5,16 +5,20 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import grpc
 
 from phalanx import errors
+from phalanx.values import Event
+from phalanx_proto.convert import from_message, timestamp
 from phalanx_proto.v1 import scheduler_pb2 as pb
 
 CALL_TIMEOUT_S = 20.0
 RETRY_S = 5.0
+PAGE_MAX = 1000
 PAUSE_MIN_S, PAUSE_MAX_S = 0.05, 0.5
 
 _Code = grpc.StatusCode
@@ -73,6 +77,48 @@ def submission(keys: Mapping[str, object], request_id: str | None) -> pb.SubmitJ
     return pb.SubmitJobRequest(
         spec=spec.build(spec.read(keys)), request_id=request_id or os.urandom(16).hex()
     )
+
+
+def drain(
+    nodes: str | Iterable[str], reason: str, at_checkpoint: bool, deadline_s: float | None
+) -> pb.DrainNodesRequest:
+    return pb.DrainNodesRequest(
+        nodes=node_names(nodes), reason=text(reason), at_checkpoint=at_checkpoint, deadline_s=deadline_s
+    )
+
+
+class EventPages:
+    """Reads the timeline backwards until it has enough."""
+
+    def __init__(
+        self, node: str, job: int | None, kind: str, since: datetime | None, after_id: int, last: int | None
+    ) -> None:
+        self.request: pb.ListEventsRequest | None = pb.ListEventsRequest(
+            newest=True,
+            page_size=min(PAGE_MAX, max(1, PAGE_MAX if last is None else last)),
+            after_id=after_id,
+            node=text(node),
+            job_id=None if job is None else job_id(job),
+            kind=text(kind),
+            since=timestamp(since.timestamp()) if since else None,
+        )
+        self._last = last
+        self._newest_first: list[pb.Event] = []
+
+    def take(self, page: pb.ListEventsResponse) -> None:
+        self._newest_first += reversed(page.events)
+        if self.request and page.more and (self._last is None or len(self._newest_first) < self._last):
+            self.request.before_id = page.events[0].id
+        else:
+            self.request = None
+
+    def events(self) -> list[Event]:
+        return [from_message(Event, event) for event in reversed(self._newest_first[: self._last])]
+
+
+def text(value: str) -> str:
+    """A shell can pass bytes that are not UTF-8, and a request cannot hold those."""
+    return value.encode(errors="replace").decode()
 
 
 def node_names(nodes: str | Iterable[str]) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -11,7 +12,7 @@ import grpc
 
 from phalanx import calls, home
 from phalanx.logreader import LogReader
-from phalanx.values import Job, LogLine, Node
+from phalanx.values import Event, Job, LogLine, Node
 from phalanx_proto.convert import from_message
 from phalanx_proto.transport import CHANNEL_OPTIONS, authorization
 from phalanx_proto.v1 import scheduler_pb2 as pb
@@ -95,8 +96,39 @@ class Client:
         pages = self._pages(self._stub.ListNodes, pb.ListNodesRequest())
         return [from_message(Node, node) for page in pages for node in page.nodes]
 
-    def drain(self, nodes: str | Iterable[str], *, reason: str = "") -> None:
-        self._call(self._stub.DrainNodes, pb.DrainNodesRequest(nodes=calls.node_names(nodes), reason=reason))
+    def node(self, name: str) -> Node:
+        return from_message(Node, self._call(self._stub.GetNode, pb.GetNodeRequest(name=calls.text(name))))
+
+    def events(
+        self,
+        *,
+        node: str = "",
+        job_id: int | None = None,
+        kind: str = "",
+        since: datetime | None = None,
+        after_id: int = 0,
+        last: int | None = None,
+    ) -> list[Event]:
+        """Oldest first. A kind matches by its beginning. To poll, give the last id seen as `after_id`."""
+        pages = calls.EventPages(node, job_id, kind, since, after_id, last)
+        while pages.request:
+            pages.take(self._call(self._stub.ListEvents, pages.request))
+        return pages.events()
+
+    def drain(
+        self,
+        nodes: str | Iterable[str],
+        *,
+        reason: str = "",
+        at_checkpoint: bool = False,
+        deadline_s: float | None = None,
+    ) -> None:
+        """Jobs are asked to save and move at once, unless they may wait for a checkpoint or a deadline."""
+        self._call(self._stub.DrainNodes, calls.drain(nodes, reason, at_checkpoint, deadline_s))
+
+    def retest(self, nodes: str | Iterable[str]) -> None:
+        """Says that the nodes have been repaired, and does not wait for the result."""
+        self._call(self._stub.RetestNodes, pb.RetestNodesRequest(nodes=calls.node_names(nodes)))
 
     def undrain(self, nodes: str | Iterable[str]) -> None:
         self._call(self._stub.UndrainNodes, pb.UndrainNodesRequest(nodes=calls.node_names(nodes)))

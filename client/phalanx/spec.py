@@ -20,6 +20,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _RENAMED = {
     "time": "time_limit_s",
     "grace": "grace_s",
+    "hang_timeout": "hang_timeout_s",
     "checkpoint_interval": "checkpoint_interval_s",
     "memory_per_node": "memory_per_node_bytes",
     "output": "output_dir",
@@ -128,6 +129,7 @@ _KEYS: dict[str, Callable[[object], Any]] = {
     "checkpoint_dir": fields.text,
     "output": fields.text,
     "grace": fields.duration,
+    "hang_timeout": lambda value: 0.0 if str(value).strip().lower() == "never" else fields.duration(value),
     "checkpoint_interval": fields.duration,
     "step_pattern": fields.text,
     "save_signal": lambda value: fields.text(value).upper().removeprefix("SIG"),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from phalanx_proto.protocol import Reading, Switch
+from phalanx_proto.protocol import Fault, Reading, Switch
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +34,12 @@ class Attempt:
     warning: str
 
 
+@dataclass(frozen=True, slots=True)
+class Concern:
+    kind: str
+    text: str
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
     """In a list of jobs, the fields from `command` on are empty."""
@@ -54,6 +60,7 @@ class Job:
     step: int | None = None
     checkpoint_step: int | None = None
     restarts: int
+    concerns: tuple[Concern, ...]
     command: tuple[str, ...]
     workdir: str
     checkpoint_dir: str
@@ -70,10 +77,35 @@ class Job:
 class Hold:
     owner: str
     reason: str
+    since: datetime | None = None
+    deadline: datetime | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Reputation:
+    failures: float
+    expected_failures: float
+    lemon: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    id: str
+    job_id: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Facility:
+    where: Switch
+    power_limit_watts: float | None = None
+    coolant_celsius: float | None = None
+    leak: bool | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Node:
+    """In a list of nodes, `devices` and `facilities` are empty."""
+
     name: str
     state: str
     holds: tuple[Hold, ...]
@@ -89,6 +121,22 @@ class Node:
     jobs: tuple[int, ...]
     readings: tuple[Reading, ...]
     warning: str
+    faults: tuple[Fault, ...]
+    probation_until: datetime | None = None
+    reputation: Reputation
+    devices: tuple[Device, ...]
+    facilities: tuple[Facility, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    id: int
+    at: datetime
+    kind: str
+    text: str
+    job_id: int | None = None
+    attempt: int | None = None
+    node: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,6 +19,11 @@ class Cause(StrEnum):
     TIME_LIMIT = "time-limit"
     DRAINED = "drained"
     INTERRUPTED = "interrupted"
+    HARDWARE_FAULT = "hardware-fault"
+    NODE_UNWELL = "node-unwell"
+    STRAGGLER = "straggler"
+    HUNG = "hung"
+    EVACUATED = "evacuated"
 
 
 class Intent(StrEnum):
@@ -63,6 +68,13 @@ class Reading:
     memory_used_bytes: int | None = None
     temperature_celsius: float | None = None
     power_watts: float | None = None
+    memory_celsius: float | None = None
+    slowdown_celsius: float | None = None
+    clock_mhz: float | None = None
+    clock_reasons: int | None = None
+    ecc_corrected: int | None = None
+    ecc_uncorrected: int | None = None
+    row_remap_failed: bool | None = None
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -76,6 +88,45 @@ class TaskId:
     def log_name(self, rank: int) -> str:
         """Of a rank's file in the job's output directory."""
         return f"job-{self.job_id}/attempt-{self.attempt}-rank-{rank}.log"
+
+
+class Severity(StrEnum):
+    NOTICE = "notice"
+    WARNING = "warning"
+    FATAL = "fatal"
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    id: int
+    device: str
+    code: str
+    blame: str
+    action: str
+    severity: Severity | None  # None if a newer agent names one that this scheduler does not know.
+    meaning: str = ""
+    evidence: str = ""
+    count: int = 1
+    tasks: tuple[TaskId, ...] = ()
+    network: bool = False
+
+    @property
+    def unfits_node(self) -> bool:
+        """Whether it needs more of a cure than restarting a job."""
+        return self.severity is Severity.WARNING or (
+            self.severity is Severity.FATAL and self.action != "restart-job"
+        )
+
+    def __str__(self) -> str:
+        code = f"Xid {self.code}" if self.code.isdigit() else self.code
+        return code + (self.device and f" on {self.device}") + (self.meaning and f": {self.meaning}")
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    faults: tuple[Fault, ...] = ()
+    testing: bool = False
+    retested: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +157,7 @@ class Assignment:
     save_request: int
     save_interval_s: float
     kill_after_s: float
+    hung: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +169,19 @@ class Orders:
     tasks: tuple[Assignment, ...]
     dropped: tuple[TaskId, ...]
     beat_s: float
+    may_mend: bool = False
+    retest: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Pace:
+    step_s: float
+    longest_step_s: float
+    compute_s: float | None = None
+    input_s: float | None = None
+    slowest_rank: int = 0
+    slowest_compute_s: float | None = None
+    slowest_device: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +196,28 @@ class Progress:
     startup_s: float | None = None
     listening: bool = False
     finished: bool = False
+    signs_of_life: int = 0
+    saving: bool = False
+    still_s: float = 0.0
+    pace: Pace | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    utilization: float
+    clock_mhz: float | None = None
+    lowest_clock_mhz: float | None = None
+    lowest_clock_device: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Stall:
+    rank: int
+    step: int | None = None
+    blocked: bool = False
+    communicating: bool = False
+    calls: str = ""
+    stack: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +228,7 @@ class TaskResult:
     exit_code: int = 0
     last_lines: str = ""
     told_to_stop: bool = False
+    stalls: tuple[Stall, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,6 +239,7 @@ class TaskStatus:
     result: TaskResult | None = None
     ended: bool = False
     result_age_s: float = 0.0
+    usage: Usage | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,6 +250,7 @@ class Report:
     orders_version: int
     beat_s: float
     leaving: bool = False
+    health: Health = Health()
 
 
 @dataclass(frozen=True, slots=True)

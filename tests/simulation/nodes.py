@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from phalanx_agent.reconciler import Allegiance, Forget, Instruct, Observed, Reconciler, Start
-from phalanx_proto.protocol import Cause, Hello, Intent, Inventory, Switch, TaskResult, TaskStatus
+from phalanx_agent.reconciler import Allegiance, Forget, Instruct, Observed, Reconciler, Start, Tend
+from phalanx_proto.protocol import Cause, Health, Hello, Intent, Inventory, Switch, TaskResult, TaskStatus
 from phalanx_scheduler.core import events
 from tests.simulation.training import VirtualTask
 
@@ -21,6 +21,7 @@ class VirtualNode:
         # What is on its disk.
         self.agent_id = f"agent-{name}"
         self.allegiance = Allegiance()
+        self.health = Health()
         self.tasks = {}
         self.forgotten = set()
         # What can go wrong with it.
@@ -54,6 +55,7 @@ class VirtualNode:
         if self.reconciler is None and self.powered:
             kept = [task for task_id, task in self.tasks.items() if task_id not in self.forgotten]
             self.reconciler = Reconciler(self.allegiance, [Observed(t.status, t.at, t.devices) for t in kept])
+            self.reconciler.on_health(self.health)
             self._connect()
 
     def stop_agent(self, *, orderly=False):
@@ -150,6 +152,9 @@ class VirtualNode:
                     self._start(assignment)
                 case Instruct(assignment):
                     self.tasks[assignment.id].instruct(assignment)
+                case Tend(_, retest):
+                    self.health = replace(self.health, retested=retest)
+                    self.reconciler.on_health(self.health)
                 case Forget(task_id):
                     assert self.tasks[task_id].status.ended, "a live task was forgotten"
                     self.forgotten.add(task_id)

@@ -2,19 +2,22 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import StrEnum
 from pathlib import Path
 
 from phalanx.inputs import settings
 from phalanx_agent.health.signals import Signal
+from phalanx_proto.protocol import Severity
 
 BUILT_IN = Path(__file__).with_name("rules.yaml")
 RANGE_MAX = 1000
 
 _PATTERN = re.compile(
     r"s?xid:(\*|\d+(-\d+)?)(:(fatal|nonfatal|none|reboot))?"
-    r"|overheating|power-brake|row-remap-failed|ecc-uncorrected"
+    r"|check:(\*|[a-z0-9_-]+)|overheating|power-brake|row-remap-failed|ecc-(uncorrected|rising)"
+    r"|device-lost|(reset|reboot)-required|link-(down|degraded|flapping|errors)"
+    r"|disk-(full|unwritable)|low-memory|unresponsive|unreadable|mending"
 )
 
 
@@ -28,7 +31,7 @@ class Action(StrEnum):
     REPAIR = "repair"
 
     @property
-    def severity(self) -> int:
+    def rank(self) -> int:
         return list(Action).index(self)
 
 
@@ -44,9 +47,19 @@ class Rule:
     blame: Blame
     action: Action
     meaning: str = ""
+    severity: Severity | None = None
 
     def __post_init__(self) -> None:
         self.names()
+        if self.blame is not Blame.NODE and self.severity not in (None, Severity.NOTICE):
+            raise ValueError(f"a {self.severity} severity holds a node, so it needs `blame: node`")
+
+    @property
+    def urgency(self) -> Severity:
+        """An application's fault is only a notice: the application may well handle it, and if not it dies."""
+        if self.severity:
+            return self.severity
+        return Severity.FATAL if self.blame is Blame.NODE and self.action.rank else Severity.NOTICE
 
     def names(self) -> list[str]:
         """With ranges, such as `xid:96-105`, spelt out."""
@@ -67,8 +80,21 @@ class Rule:
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    gpu_celsius: float | None = None
-    memory_celsius: float | None = None
+    gpu_celsius: float = 87  # An H100 starts to throttle at about 86, and an A100 slows down at 89.
+    memory_celsius: float = 95  # Assumed: a usual limit for HBM.
+    sustained_s: float = 5  # How long a reading must stay wrong. One sample may be a glitch.
+    clear_after_s: float = 30  # And how long it must then stay right.
+    window_s: float = 600  # For the next three.
+    ecc_corrected: int = 100
+    link_downs: int = 3
+    link_errors: int = 1000
+    disk_free_bytes: int = 256 << 20
+    memory_available_bytes: int = 256 << 20
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            if getattr(self, each.name) <= 0:
+                raise ValueError(f"{re.sub('_(s|bytes)$', '', each.name)} must be more than zero")
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,10 +124,7 @@ class Rules:
         """A site's rules are asked first, and the built-in ones cover whatever they leave."""
         files = [settings.load(RulesFile, path, []) for path in (site_file, BUILT_IN) if path]
         self._tables = [{name: rule for rule in file.rules for name in rule.names()} for file in files]
-        self._limits = [file.limits for file in files]
-
-    def limit(self, name: str) -> float:
-        return float(next(value for limits in self._limits if (value := getattr(limits, name)) is not None))
+        self.limits = files[0].limits
 
     def rule_for(self, name: str) -> Rule:
         family, *rest = name.split(":")
@@ -123,11 +146,11 @@ class Rules:
             cause = storms.get((device, Blame.NODE)) or storms.get((device, Blame.JOB))
             if blame is Blame.NONE and cause:
                 cause += storms.pop((device, blame))
-        return sorted(map(_finding, storms.values()), key=lambda found: (-found.action.severity, found.line))
+        return sorted(map(_finding, storms.values()), key=lambda found: (-found.action.rank, found.line))
 
 
 def _finding(storm: list[tuple[Signal, Rule]]) -> Finding:
-    worst, rule = max(storm, key=lambda pair: pair[1].action.severity)
+    worst, rule = max(storm, key=lambda pair: pair[1].action.rank)
     in_order = sorted((signal for signal, _ in storm), key=lambda signal: signal.line)
     return Finding(
         device=worst.device,

@@ -2,10 +2,6 @@
 #
 # The actions for Xids follow NVIDIA's Xid catalogue of October 2025, unless a comment says otherwise.
 
-limits:
-  gpu_celsius: 87 # An H100 starts to throttle at about 86, and an A100 slows down at 89.
-  memory_celsius: 95 # Assumed: a usual limit for HBM.
-
 rules:
   # The application's faults. The GPU stays in service.
   - {signals: ["xid:13"], blame: job, action: restart-job, meaning: a kernel raised an exception}
@@ -33,10 +29,17 @@ rules:
   - {signals: ["xid:94"], blame: node, action: restart-job, meaning: a memory error was contained in one application}
   - {signals: ["xid:95", "xid:140"], blame: node, action: reset-device, meaning: a memory error was not contained}
   # A reset comes first, but a failed remapping is permanent, and is NVIDIA's ground for a replacement.
-  - {signals: ["xid:64", row-remap-failed], blame: node, action: repair, meaning: a memory row could not be remapped}
+  - {signals: ["xid:64"], blame: node, action: repair, meaning: a memory row could not be remapped}
+  - {signals: [row-remap-failed], blame: node, action: repair, severity: warning,
+     meaning: a memory row could not be remapped}
+  - {signals: [ecc-rising], blame: node, action: repair, severity: warning,
+     meaning: corrected memory errors are mounting}
 
   # The device and its firmware.
   - {signals: ["xid:79"], blame: node, action: reboot-node, meaning: the GPU fell off the bus}
+  - {signals: [device-lost], blame: node, action: reboot-node, meaning: a device has vanished}
+  - {signals: [unresponsive], blame: node, action: reboot-node, severity: warning,
+     meaning: "its telemetry has stopped, so its health is unknown"}
   - {signals: ["xid:119-120"], blame: node, action: reset-device, meaning: the GPU's firmware timed out or failed}
   - {signals: ["xid:143"], blame: node, action: reset-device, meaning: the GPU failed to initialise}
   # Disputed: NVIDIA's own Kubernetes plug-in keeps such a GPU in service.
@@ -45,7 +48,7 @@ rules:
     blame: node
     action: reset-device
     meaning: the GPU has stopped working properly
-  - {signals: ["xid:54"], blame: node, action: repair, meaning: a power cable is loose}
+  - {signals: ["xid:54"], blame: node, action: repair, severity: warning, meaning: a power cable is loose}
   - {signals: ["xid:78"], blame: node, action: repair, meaning: the driver needs an update}
   - {signals: ["xid:151"], blame: node, action: reboot-node, meaning: the virtual machine must be restarted}
 
@@ -54,13 +57,29 @@ rules:
   - {signals: ["xid:121", "xid:144-150:nonfatal"], blame: node, action: none, meaning: a link recovered from an error}
   - {signals: ["sxid:*:nonfatal"], blame: node, action: none, meaning: an NVSwitch recovered from an error}
   - {signals: ["sxid:*"], blame: node, action: reboot-node, meaning: an NVSwitch failed}
+  - {signals: [link-down], blame: node, action: repair, meaning: a network link is down}
+  - {signals: [link-degraded], blame: node, action: repair, severity: warning, meaning: a network link is slow}
+  - {signals: [link-flapping, link-errors], blame: node, action: repair, severity: warning,
+     meaning: a network link is unreliable}
 
   # The driver's own verdict on another Xid.
-  - {signals: ["xid:154"], blame: node, action: reset-device, meaning: the driver asks for a reset}
-  - {signals: ["xid:154:reboot"], blame: node, action: reboot-node, meaning: the driver asks for a reboot}
+  - {signals: ["xid:154", reset-required], blame: node, action: reset-device, meaning: the driver asks for a reset}
+  - {signals: ["xid:154:reboot", reboot-required], blame: node, action: reboot-node, meaning: the driver asks for a reboot}
 
   # Heat and power. A hardware slowdown at least halves the clock.
-  - {signals: [overheating], blame: node, action: repair, meaning: the GPU or its memory is too hot}
-  - {signals: [power-brake], blame: node, action: repair, meaning: the power supply is braking the GPU}
+  - {signals: [overheating], blame: node, action: repair, severity: warning, meaning: the GPU or its memory is too hot}
+  - {signals: [power-brake], blame: node, action: repair, severity: warning,
+     meaning: the power supply is braking the GPU}
 
-  - {signals: ["xid:*"], blame: node, action: repair, meaning: an Xid with no known remedy; ask the vendor}
+  # The host, and the site's own checks.
+  - {signals: [disk-full, disk-unwritable], blame: node, action: repair, severity: warning,
+     meaning: a disk cannot take more}
+  - {signals: [low-memory], blame: node, action: reboot-node, severity: warning,
+     meaning: the host is short of memory with no job on it}
+  - {signals: ["check:*"], blame: node, action: repair, severity: warning, meaning: a check of the site's failed}
+  - {signals: [unreadable], blame: node, action: none, meaning: a source of telemetry cannot be read}
+  - {signals: [mending], blame: node, action: none, meaning: a command of the site's was run}
+
+  # It may be harmless, so the jobs get to save.
+  - {signals: ["xid:*"], blame: node, action: repair, severity: warning,
+     meaning: an Xid with no known remedy; ask the vendor}

@@ -105,7 +105,7 @@ class Runner:
             cluster_id=cluster_id,
             node=node.name,
             boot_id=node.boot_id,
-            device_env=node.devices.environment(launch.devices),
+            device_env=node.hardware.environment(launch.devices),
             cgroup=node.task_cgroup(assignment.id),
             log_bytes=node.settings.rank_log_bytes,
             fence_poll_s=node.settings.fence_poll_s,

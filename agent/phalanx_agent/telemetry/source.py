@@ -1,27 +1,65 @@
-"""What the agent needs from a node's hardware. By itself, this is a node with no devices."""
+"""The one interface behind which every kind of telemetry sits. A source tells facts, and never judges."""
 
-import os
-from collections.abc import Set
+from dataclasses import dataclass
 
-import psutil
-
+from phalanx_agent.health.signals import Signal
 from phalanx_proto.protocol import Reading
 
 
+class SourceError(Exception):
+    """The source could not be read, so what it watches is unknown. The message says why."""
+
+
+@dataclass(frozen=True, slots=True)
+class Port:
+    """Of the scale-out network. The counters are totals, and only their growth means anything."""
+
+    name: str
+    up: bool
+    rate_gbps: float | None = None
+    downs: int | None = None
+    errors: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Disk:
+    path: str
+    free_bytes: int
+    writable: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    readings: tuple[Reading, ...] = ()
+    ports: tuple[Port, ...] | None = None  # All that there are, from the source that knows.
+    disks: tuple[Disk, ...] = ()
+    memory_available_bytes: int | None = None
+    events: tuple[Signal, ...] = ()  # What has happened since the last sample. Each is told once.
+    conditions: tuple[Signal, ...] = ()  # What is so now. Each is told again for as long as it is.
+    cursor: int | None = None  # How far a log has been read, for the next agent of this boot.
+
+
 class Source:
-    simulated = False
+    name = ""
+    period_s: float | None = None  # Between samples. None takes the agent's `telemetry` setting.
+    deadline_s = 10.0  # A sample that takes longer has failed.
+    vital = False  # If it fails, the node cannot be trusted with work.
+    lists_devices = False  # It has a reading for every device that is there, so one with none is lost.
+    quick = True  # It is asked again before a crash is reported, in case the hardware explains it.
 
-    def __init__(self) -> None:
-        self.accelerator = ""
-        self.ids: tuple[str, ...] = ()
-        self.cpus = len(os.sched_getaffinity(0))
-        self.memory_bytes = psutil.virtual_memory().total
+    def resume(self, cursor: int | None) -> None:
+        """Before the first sample: the last cursor given, 0 after a reboot, or None on a new node."""
 
-    def read(self, busy: Set[str], now: float) -> list[Reading]:
-        """`busy` names the devices that tasks hold. May block."""
-        return []
+    def sample(self) -> Sample:
+        """May block, or raise SourceError. It runs in a thread, and never twice at once."""
+        raise NotImplementedError
 
-    def environment(self, devices: tuple[str, ...]) -> dict[str, str]:
-        """The variables that show a task these devices alone. Empty shows none, where unset shows all."""
-        # By UUID, because CUDA and NVML may number devices differently.
-        return {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
+    def fileno(self) -> int | None:
+        """A descriptor that is readable when there is news that should not wait. `sample` empties it."""
+        return None
+
+    def release(self) -> None:
+        """Let go of the devices until the next sample, so that they can be reset."""
+
+    def close(self) -> None:
+        """May be called while a sample is stuck."""

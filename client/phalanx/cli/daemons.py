@@ -14,6 +14,8 @@ from phalanx import home
 from phalanx.errors import InputError, PhalanxError
 
 if TYPE_CHECKING:
+    from phalanx_agent.node import Config
+    from phalanx_agent.telemetry.hardware import Hardware
     from phalanx_proto.protocol import Switch
 
 StateDir = Annotated[
@@ -47,6 +49,7 @@ def scheduler(
     from phalanx import endpoints
     from phalanx.cli import hosting
     from phalanx.inputs import settings
+    from phalanx_proto.broker import BrokerError
     from phalanx_scheduler.model.settings import Settings
     from phalanx_scheduler.server import daemon
     from phalanx_scheduler.server.auth import Role, token_file
@@ -67,7 +70,8 @@ def scheduler(
             hosting.serve_metrics(serving.metrics, metrics, directory, address=address, port=serving.port)
 
         hosting.run(
-            daemon.serve(directory, f"{host}:{port}", loaded, on_ready), (StoreError, daemon.ListenError)
+            daemon.serve(directory, f"{host}:{port}", loaded, on_ready),
+            (StoreError, daemon.ListenError, BrokerError),
         )
 
 
@@ -101,10 +105,12 @@ def agent(
     from phalanx.cli import hosting
     from phalanx.inputs import settings, textfile
     from phalanx_agent import daemon, link, node
+    from phalanx_agent.health.rules import Rules
     from phalanx_agent.settings import Settings
-    from phalanx_agent.telemetry import nvml, simulated
+    from phalanx_proto.broker import BrokerError
 
     loaded = settings.load(Settings, settings_file, overrides or [])
+    rules = Rules(Path(loaded.rules).expanduser() if loaded.rules else None)
     credentials = home.find(
         scheduler, textfile.read_text(token_file, limit_bytes=4096) if token_file else None
     )
@@ -124,15 +130,31 @@ def agent(
     )
     os.environ.pop("PHALANX_TOKEN", None)
     hosting.configure_logs()
-    devices = simulated.Simulated(name, *read_simulation(simulate)) if simulate else nvml.discover()
     serving = daemon.serve(
-        config, devices, lambda registry: hosting.serve_metrics(registry, metrics, directory)
+        config,
+        _hardware(config, simulate),
+        rules,
+        lambda registry: hosting.serve_metrics(registry, metrics, directory),
     )
-    hosting.run(serving, (node.StateError, link.RefusedError))
+    hosting.run(serving, (node.StateError, link.RefusedError, BrokerError))
+
+
+def _hardware(config: "Config", simulate: str | None) -> "Hardware":
+    from phalanx_agent.telemetry import discovery
+    from phalanx_agent.telemetry.simulated.server import Simulated
+
+    settings = config.settings
+    if not simulate:
+        return discovery.discover(settings.sources, config.directory)
+    hardware = Simulated(
+        config.name, *read_simulation(simulate), config.directory, settings.simulated_cooling
+    )
+    hardware.sources += discovery.configured(settings.sources)
+    return hardware
 
 
 def read_simulation(text: str) -> tuple[str, int]:
-    from phalanx_agent.telemetry.simulated import MODELS
+    from phalanx_agent.telemetry.simulated.physics import MODELS
 
     match = re.fullmatch(r"([0-9]{1,4})x(.+)", text, re.IGNORECASE)
     if not match or int(match[1]) > 256:

@@ -12,7 +12,9 @@ from phalanx.cli.output import (
     JobId,
     coloured,
     connect,
+    local,
     plain,
+    print_facts,
     print_json,
     print_logs,
     print_table,
@@ -44,7 +46,8 @@ def jobs(
         rows = (
             [
                 *(job.id, job.name[:30], job.owner, job.state, job.nodes, job.nodes * job.gpus_per_node),
-                *(format_duration(job.run_s) if job.run_s else None, job.step, job.restarts, job.reason),
+                *(format_duration(job.run_s) if job.run_s else None, job.step, job.restarts),
+                job.reason or "; ".join(f"{concern.kind}: {concern.text}" for concern in job.concerns),
             ]
             for job in listed
         )
@@ -134,7 +137,7 @@ def checkpoints(job_id: JobId, as_json: AsJson = False) -> None:
     if as_json:
         print_json(found)
     elif found:
-        rows = ([each["step"], _local(each["saved_at"]), each["writer"], each["path"]] for each in found)
+        rows = ([each["step"], local(each["saved_at"]), each["writer"], each["path"]] for each in found)
         print_table(["STEP", "SAVED", "WRITER", "PATH"], rows)
     else:
         told = (
@@ -173,24 +176,23 @@ def _print_status(job: "Job") -> None:
         "; the GPUs are simulated" if job.gpus_per_node and any(a.simulated for a in job.attempts) else ""
     )
     saved = "nothing saved" if job.checkpoint_step is None else f"saved at {job.checkpoint_step}"
-    for label, text in (
+    print_facts(
         ("Reason", job.reason),
         ("Command", shlex.join(job.command)),
         ("Directory", job.workdir),
         ("Size", describe_size(job) + simulated),
-        ("Submitted", f"{_local(job.submitted_at)} by {job.owner}"),
+        ("Submitted", f"{local(job.submitted_at)} by {job.owner}"),
         ("Running time", job.run_s and format_duration(job.run_s)),
         ("Progress", job.step is not None and f"step {job.step}, {saved}"),
         ("Checkpoints", job.checkpoint_step is not None and job.checkpoint_dir),
-    ):
-        if text:
-            print(f"  {label:<13}{plain(text)}")
+        *((concern.kind.capitalize(), concern.text) for concern in job.concerns),
+    )
     if not job.attempts:
         return
     print()
     header = ["ATTEMPT", "NODES", "WITHIN", "STARTED", "STEPS", "CAUSE", "BLAME", "DETAIL"]
     rows = (
-        [a.number, fold(a.nodes), a.within, _local(a.placed_at), _steps(a), a.cause, a.blame, a.detail]
+        [a.number, fold(a.nodes), a.within, local(a.placed_at), _steps(a), a.cause, a.blame, a.detail]
         for a in job.attempts
     )
     print_table(header, rows, indent="  ")
@@ -205,18 +207,18 @@ def _print_failure(attempt: "Attempt") -> None:
     failure = attempt.first_failure
     assert failure is not None
     excuse = f" That was not its fault: {attempt.detail}." if attempt.blame in ("node", "cluster") else ""
-    print(
-        f"\n  In attempt {attempt.number}, rank {failure.rank} on {failure.node} failed first, "
-        f"with status {failure.exit_code}.{plain(excuse)}"
+    who, lines = (
+        f"In attempt {attempt.number}, rank {failure.rank} on {failure.node}",
+        failure.last_lines.splitlines(),
     )
-    for line in failure.last_lines.splitlines()[-LAST_LINES:]:
+    if attempt.cause == "hung":
+        print(f"\n  {who} stood here. `phalanx logs` has the stack of every rank.")
+    else:
+        print(f"\n  {who} failed first, with status {failure.exit_code}.{plain(excuse)}")
+        lines = lines[-LAST_LINES:]
+    for line in lines:
         print(f"    | {plain(line)}")
 
 
 def _steps(attempt: "Attempt") -> str:
     return "" if attempt.step is None else f"{attempt.resumed_step or 0}-{attempt.step}"
-
-
-def _local(moment: object) -> str:
-    assert isinstance(moment, datetime)
-    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from phalanx.cli import admin, daemons, diagnose, jobs, submit, testbed
+from phalanx.cli import admin, daemons, diagnose, events, jobs, nodes, submit, testbed
 from phalanx.cli.output import remark
 from phalanx.errors import InputError, PhalanxError
 
@@ -20,7 +20,10 @@ PANELS: dict[str, list[Callable[..., None]]] = {
         *(submit.submit, submit.run, jobs.jobs, jobs.status, jobs.wait, jobs.logs, jobs.cancel),
         *(jobs.checkpoint, jobs.checkpoints),
     ],
-    "The cluster": [admin.nodes, admin.drain, admin.undrain, diagnose.diagnose, admin.backup, admin.restore],
+    "The cluster": [
+        *(nodes.nodes, nodes.node, events.events, nodes.drain, nodes.undrain, nodes.retest),
+        *(diagnose.diagnose, admin.backup, admin.restore),
+    ],
     "Daemons": [daemons.scheduler, daemons.agent],
 }
 

@@ -60,6 +60,18 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], indent:
         typer.echo(indent + "  ".join(padded))
 
 
+def print_facts(*facts: tuple[str, object]) -> None:
+    """Those that are empty are left out."""
+    for label, text in facts:
+        if text:
+            print(f"  {label:<13}{plain(str(text))}")
+
+
+def local(moment: object) -> str:
+    assert isinstance(moment, datetime)
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
 def coloured(state: str) -> str:
     return typer.style(state, fg=_COLOURS.get(state), bold=True)
 
@@ -83,5 +95,9 @@ def print_logs(lines: "Iterable[LogLine]", *, label_ranks: bool) -> None:
 def _jsonable(value: object) -> object:
     if isinstance(value, datetime):
         return value.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    return as_fields(value)
+
+
+def as_fields(value: object) -> dict[str, object]:
     assert dataclasses.is_dataclass(value)
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

@@ -85,6 +85,9 @@ def submit(
     grace: Annotated[
         Text, _flag(FAULTS, "DURATION", "Time to save before a stop. The default is 30s.")
     ] = None,
+    hang_timeout: Annotated[
+        Text, _flag(FAULTS, "DURATION|never", "Time allowed between steps. The default is learned.")
+    ] = None,
     step_pattern: Annotated[
         Text, _flag(FAULTS, "REGEX", "Its first group reads the step from the log.")
     ] = None,

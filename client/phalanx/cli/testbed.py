@@ -89,18 +89,24 @@ def down(
 
 def fault(
     node: Annotated[str, typer.Argument(help="A node of the testbed.", show_default=False)],
-    kind: Annotated[str, typer.Argument(help="power-off, freeze, thaw or clear.", show_default=False)],
+    kind: Annotated[str, typer.Argument(help="See above.", show_default=False)],
+    device: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="From 0. The default is the first that is in use.")
+    ] = None,
 ) -> None:
-    """Make a simulated node fail, or mend it.
+    """Make a simulated node fail, or mend it. Phalanx sees only the symptoms.
 
-    `power-off` kills its tasks and silences it, closing no connection. `freeze` stops all its processes,
-    and `thaw` lets them go on. `clear` undoes either.
+    * `power-off` kills its tasks and silences it, closing no connection.
+    * `freeze` stops all its processes, and `thaw` lets them go on.
+    * A device: `xid:N` (such as `xid:79`), `off-bus`, `ecc`, `ecc-uncorrectable`,
+      `overheat`, `slow`, `hang`, `corrupt`.
+    * Its network port: `link-down`, `link-degraded`, `link-flap`. The host: `disk-full`.
+    * `clear` repairs it all, and has the node retested.
     """
     from phalanx.testbed.bed import Testbed
 
-    Testbed(home.directory()).fault(node, kind.lower())
-    if kind.lower() in ("power-off", "freeze"):
-        remark(f"{node} has gone silent; `phalanx fault {node} clear` brings it back")
+    if done := Testbed(home.directory()).fault(node, kind.lower().replace("_", "-"), device):
+        remark(f"{done}; `phalanx fault {node} clear` mends it")
 
 
 def _announce(started: dict[str, Any], layout: "Layout", *, as_json: bool, ended_by: str) -> None:
@@ -119,9 +125,11 @@ def _sort_settings(overrides: list[str]) -> dict[str, tuple[str, ...]]:
     from phalanx_agent.settings import Settings as AgentSettings
     from phalanx_scheduler.model.settings import Settings
 
-    agent_keys = settings.keys(AgentSettings)
-    for_agents = tuple(each for each in overrides if fields.canonical(each.partition("=")[0]) in agent_keys)
-    for_scheduler = tuple(each for each in overrides if each not in for_agents)
+    def key(override: str) -> str:
+        return fields.canonical(override.partition("=")[0].partition(".")[0])
+
+    for_agents = tuple(each for each in overrides if key(each) in settings.keys(AgentSettings))
+    for_scheduler = tuple(each for each in overrides if each not in for_agents or key(each) == "mqtt")
     settings.load(AgentSettings, None, for_agents)
     settings.load(Settings, None, for_scheduler)
     return {"scheduler_settings": for_scheduler, "agent_settings": for_agents}

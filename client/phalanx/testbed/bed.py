@@ -26,12 +26,13 @@ from phalanx.client import Client
 from phalanx.errors import InputError, PhalanxError, UnavailableError
 from phalanx_agent.node import SIMULATED_BOOT
 from phalanx_agent.supervisor import cgroups, processes, records
+from phalanx_agent.telemetry.simulated import faults
 
 MARKER = "PHALANX_TESTBED_PART"
 SCHEDULER = "scheduler"
 START_S = 60.0
 POLL_S = 0.05
-FAULTS = ("power-off", "freeze", "thaw", "clear")
+OF_THE_WHOLE_NODE = ("power-off", "freeze", "thaw", "clear")
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +112,8 @@ class Testbed:
                 shutil.rmtree(self.directory)
         return was_running
 
-    def fault(self, node: str, kind: str) -> None:
+    def fault(self, node: str, kind: str, device: int | None = None) -> str | None:
+        """Says what harm was done, if any."""
         layout = self.layout()
         if layout is None:
             raise InputError(
@@ -119,20 +121,44 @@ class Testbed:
             )
         if node not in layout.racks():
             raise InputError(f"the testbed has no node {node[:80]!r}; `phalanx nodes` lists them")
-        if kind not in FAULTS:
-            raise InputError(f"there is no fault {kind[:80]!r}; choose from {', '.join(FAULTS)}")
+        if kind not in OF_THE_WHOLE_NODE and not faults.is_kind(kind):
+            kinds = ", ".join([*OF_THE_WHOLE_NODE, *faults.KINDS])
+            raise InputError(f"there is no fault {kind[:80]!r}; choose from {kinds}")
         if not self.is_running():
             raise InputError(f"the testbed in {self.home} is down; run `phalanx up`")
         part = self.directory / node
+        if kind not in OF_THE_WHOLE_NODE:
+            return self._inject(layout, node, kind, device)
         if kind == "power-off":
             # The agent is stopped rather than killed, because its death would close its connections.
             (part / "powered-off").touch()
             self._kill(part, spare=self.pid(node))
         elif kind == "freeze":
             self._freeze(part)
-        elif not self._powered_off(node):
-            processes.send(self._processes(part), signal.SIGCONT)
-        elif kind == "thaw":
+        else:
+            repaired = kind == "clear" and faults.clear(part)
+            self._wake(layout, node, may_boot=kind == "clear")
+            if repaired and self.pid(SCHEDULER):
+                with self.client() as client:
+                    client.retest(node)
+            return None
+        return f"{node} has gone silent"
+
+    def _inject(self, layout: Layout, node: str, kind: str, device: int | None) -> str:
+        if kind != "disk-full" and (device or 0) >= layout.gpus_per_node:
+            has = f"devices 0 to {layout.gpus_per_node - 1}" if layout.gpus_per_node else "no device"
+            raise InputError(f"{node} has {has}; `phalanx node {node}` shows it")
+        if device is None and self.pid(SCHEDULER):
+            with contextlib.suppress(PhalanxError), self.client(retry_s=0) as client:
+                device = next((n for n, each in enumerate(client.node(node).devices) if each.job_id), 0)
+        faults.inject(self.directory / node, kind, device or 0)
+        where = node if kind == "disk-full" else f"{node}, simulated device {device or 0}"
+        return f"{where}: {faults.KINDS.get(kind) or faults.KINDS['xid:N']}"
+
+    def _wake(self, layout: Layout, node: str, *, may_boot: bool) -> None:
+        if not self._powered_off(node):
+            processes.send(self._processes(self.directory / node), signal.SIGCONT)
+        elif not may_boot:
             raise InputError(f"{node} is powered off; `phalanx fault {node} clear` boots it")
         else:
             with self._locked():

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from phalanx import job
 from phalanx.job.star import Star
+from phalanx.testbed.device import DeviceError, Devices
 
 HIDDEN = 8
 WEIGHTS = 4 * HIDDEN + 1  # Each hidden unit has two inputs, a bias and an output; then the output's bias.
@@ -33,18 +34,21 @@ def main() -> None:
     checkpoint = job.latest()
     model = Model.load(checkpoint.folder(0)) if checkpoint else Model.new(options.seed)
     done = checkpoint.step if checkpoint else 0
-    ranks = Ranks(rank, world_size)
+    devices, ranks = Devices(), Ranks(rank, world_size)
     _say(f"rank {rank} starting at step {done}")
 
     for step in range(done + 1, options.steps + 1):
+        time.sleep(options.input_s)
         began_s = time.monotonic()
         loss, gradient = model.gradient(random.Random(f"{options.seed} {step} {rank}"))
-        time.sleep(options.step_s)
+        if not devices.compute(options.step_s):
+            sys.exit(f"rank {rank}: the loss is NaN at step {step}")
         compute_s = time.monotonic() - began_s
 
+        devices.exchange(options.step_s)
         loss, *gradient = ranks.average([loss, *gradient])
         model.update(gradient)
-        job.report_step(step, compute_s=compute_s)
+        job.report_step(step, compute_s=compute_s, input_s=options.input_s)
         if rank == 0:
             _say(f"step {step} loss {loss:.4f}")
         if job.should_save(step, every_steps=options.save_every):
@@ -164,12 +168,13 @@ def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Train a small network across the ranks of a job.")
     parser.add_argument("--steps", type=int, default=200, metavar="N", help="steps to train (default: 200)")
     parser.add_argument("--step-s", type=float, default=0.0, metavar="X", help="simulated seconds per step")
+    parser.add_argument("--input-s", type=float, default=0.0, metavar="X", help="seconds of waiting for data")
     parser.add_argument("--save-every", type=int, metavar="N", help="steps per save (default: as advised)")
     parser.add_argument("--result", type=Path, metavar="FILE", help="where to write the final weights")
     parser.add_argument("--seed", type=int, default=0, help="chooses the first weights and the data")
     options = parser.parse_args()
-    if options.steps < 0 or not options.step_s >= 0:
-        parser.error("--steps and --step-s cannot be negative")
+    if options.steps < 0 or not (options.step_s >= 0 and options.input_s >= 0):
+        parser.error("--steps, --step-s and --input-s cannot be negative")
     if options.save_every is not None and options.save_every < 1:
         parser.error("--save-every must be at least 1")
     return options
@@ -178,5 +183,5 @@ def _parse_options() -> argparse.Namespace:
 if __name__ == "__main__":
     try:
         main()
-    except (ConnectionError, TimeoutError, job.FencedError) as error:
+    except (ConnectionError, TimeoutError, DeviceError, job.FencedError) as error:
         sys.exit(f"rank {os.environ.get('RANK', 0)}: {error}")

@@ -83,6 +83,9 @@ class SchedulerMessage(google.protobuf.message.Message):
 
     ORDERS_FIELD_NUMBER: builtins.int
     LOG_REQUEST_FIELD_NUMBER: builtins.int
+    TELEMETRY_WANTED_FIELD_NUMBER: builtins.int
+    telemetry_wanted: builtins.bool
+    """False while this node's telemetry reaches the scheduler through a broker. A new stream wants it."""
     @property
     def orders(self) -> global___Orders: ...
     @property
@@ -92,10 +95,11 @@ class SchedulerMessage(google.protobuf.message.Message):
         *,
         orders: global___Orders | None = ...,
         log_request: global___LogRequest | None = ...,
+        telemetry_wanted: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["kind", b"kind", "log_request", b"log_request", "orders", b"orders"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["kind", b"kind", "log_request", b"log_request", "orders", b"orders"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["orders", "log_request"] | None: ...
+    def HasField(self, field_name: typing.Literal["kind", b"kind", "log_request", b"log_request", "orders", b"orders", "telemetry_wanted", b"telemetry_wanted"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["kind", b"kind", "log_request", b"log_request", "orders", b"orders", "telemetry_wanted", b"telemetry_wanted"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["orders", "log_request", "telemetry_wanted"] | None: ...
 
 global___SchedulerMessage = SchedulerMessage
 
@@ -145,26 +149,6 @@ class Hello(google.protobuf.message.Message):
 global___Hello = Hello
 
 @typing.final
-class TaskId(google.protobuf.message.Message):
-    """The part of one attempt that runs on one node."""
-
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    JOB_ID_FIELD_NUMBER: builtins.int
-    ATTEMPT_FIELD_NUMBER: builtins.int
-    job_id: builtins.int
-    attempt: builtins.int
-    def __init__(
-        self,
-        *,
-        job_id: builtins.int = ...,
-        attempt: builtins.int = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "job_id", b"job_id"]) -> None: ...
-
-global___TaskId = TaskId
-
-@typing.final
 class Orders(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -175,6 +159,8 @@ class Orders(google.protobuf.message.Message):
     TASKS_FIELD_NUMBER: builtins.int
     DROPPED_FIELD_NUMBER: builtins.int
     BEAT_S_FIELD_NUMBER: builtins.int
+    MAY_MEND_FIELD_NUMBER: builtins.int
+    RETEST_FIELD_NUMBER: builtins.int
     cluster_id: builtins.str
     """An agent refuses another cluster, and an epoch lower than one that it has seen."""
     epoch: builtins.int
@@ -183,10 +169,14 @@ class Orders(google.protobuf.message.Message):
     whole: builtins.bool
     beat_s: builtins.float
     """How often to send a whole report."""
+    may_mend: builtins.bool
+    """The node is held and empty, so the agent may run the site's commands for a reset or a reboot."""
+    retest: builtins.int
+    """Rises with each request to forget past faults and test the node anew."""
     @property
     def tasks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Assignment]: ...
     @property
-    def dropped(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TaskId]:
+    def dropped(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[phalanx_proto.v1.types_pb2.TaskId]:
         """Tasks to kill, if they still run, and then to stop reporting."""
 
     def __init__(
@@ -197,10 +187,12 @@ class Orders(google.protobuf.message.Message):
         version: builtins.int = ...,
         whole: builtins.bool = ...,
         tasks: collections.abc.Iterable[global___Assignment] | None = ...,
-        dropped: collections.abc.Iterable[global___TaskId] | None = ...,
+        dropped: collections.abc.Iterable[phalanx_proto.v1.types_pb2.TaskId] | None = ...,
         beat_s: builtins.float = ...,
+        may_mend: builtins.bool = ...,
+        retest: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["beat_s", b"beat_s", "cluster_id", b"cluster_id", "dropped", b"dropped", "epoch", b"epoch", "tasks", b"tasks", "version", b"version", "whole", b"whole"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["beat_s", b"beat_s", "cluster_id", b"cluster_id", "dropped", b"dropped", "epoch", b"epoch", "may_mend", b"may_mend", "retest", b"retest", "tasks", b"tasks", "version", b"version", "whole", b"whole"]) -> None: ...
 
 global___Orders = Orders
 
@@ -214,13 +206,16 @@ class Assignment(google.protobuf.message.Message):
     SAVE_REQUEST_FIELD_NUMBER: builtins.int
     SAVE_INTERVAL_S_FIELD_NUMBER: builtins.int
     KILL_AFTER_S_FIELD_NUMBER: builtins.int
+    HUNG_FIELD_NUMBER: builtins.int
     intent: global___Intent.ValueType
     save_request: builtins.int
     """Rises with each request to save."""
     save_interval_s: builtins.float
     kill_after_s: builtins.float
+    hung: builtins.bool
+    """With INTENT_TERMINATE: the job has hung, so take its stacks and kill it."""
     @property
-    def id(self) -> global___TaskId: ...
+    def id(self) -> phalanx_proto.v1.types_pb2.TaskId: ...
     @property
     def launch(self) -> global___Launch:
         """Unset once the task is known to have started, so that it is never started twice."""
@@ -228,15 +223,16 @@ class Assignment(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        id: global___TaskId | None = ...,
+        id: phalanx_proto.v1.types_pb2.TaskId | None = ...,
         intent: global___Intent.ValueType = ...,
         launch: global___Launch | None = ...,
         save_request: builtins.int = ...,
         save_interval_s: builtins.float = ...,
         kill_after_s: builtins.float = ...,
+        hung: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["id", b"id", "launch", b"launch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["id", b"id", "intent", b"intent", "kill_after_s", b"kill_after_s", "launch", b"launch", "save_interval_s", b"save_interval_s", "save_request", b"save_request"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hung", b"hung", "id", b"id", "intent", b"intent", "kill_after_s", b"kill_after_s", "launch", b"launch", "save_interval_s", b"save_interval_s", "save_request", b"save_request"]) -> None: ...
 
 global___Assignment = Assignment
 
@@ -334,6 +330,7 @@ class Report(google.protobuf.message.Message):
     ORDERS_VERSION_FIELD_NUMBER: builtins.int
     BEAT_S_FIELD_NUMBER: builtins.int
     LEAVING_FIELD_NUMBER: builtins.int
+    HEALTH_FIELD_NUMBER: builtins.int
     version: builtins.int
     whole: builtins.bool
     """A whole report is the beat."""
@@ -345,6 +342,10 @@ class Report(google.protobuf.message.Message):
     """The agent is shutting down in good order, and leaves its tasks running."""
     @property
     def tasks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TaskStatus]: ...
+    @property
+    def health(self) -> global___Health:
+        """Whole in every report. One that tells of a crash, or answers a probe, follows a fresh look."""
+
     def __init__(
         self,
         *,
@@ -354,10 +355,36 @@ class Report(google.protobuf.message.Message):
         orders_version: builtins.int = ...,
         beat_s: builtins.float = ...,
         leaving: builtins.bool = ...,
+        health: global___Health | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["beat_s", b"beat_s", "leaving", b"leaving", "orders_version", b"orders_version", "tasks", b"tasks", "version", b"version", "whole", b"whole"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["health", b"health"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["beat_s", b"beat_s", "health", b"health", "leaving", b"leaving", "orders_version", b"orders_version", "tasks", b"tasks", "version", b"version", "whole", b"whole"]) -> None: ...
 
 global___Report = Report
+
+@typing.final
+class Health(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FAULTS_FIELD_NUMBER: builtins.int
+    TESTING_FIELD_NUMBER: builtins.int
+    RETESTED_FIELD_NUMBER: builtins.int
+    testing: builtins.bool
+    """Some source has yet to answer, so a lack of faults proves nothing."""
+    retested: builtins.int
+    """The last request to retest that has been carried out."""
+    @property
+    def faults(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[phalanx_proto.v1.types_pb2.Fault]: ...
+    def __init__(
+        self,
+        *,
+        faults: collections.abc.Iterable[phalanx_proto.v1.types_pb2.Fault] | None = ...,
+        testing: builtins.bool = ...,
+        retested: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["faults", b"faults", "retested", b"retested", "testing", b"testing"]) -> None: ...
+
+global___Health = Health
 
 @typing.final
 class TaskStatus(google.protobuf.message.Message):
@@ -369,6 +396,7 @@ class TaskStatus(google.protobuf.message.Message):
     RESULT_FIELD_NUMBER: builtins.int
     ENDED_FIELD_NUMBER: builtins.int
     RESULT_AGE_S_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
     started: builtins.bool
     """All its ranks were started."""
     ended: builtins.bool
@@ -376,27 +404,64 @@ class TaskStatus(google.protobuf.message.Message):
     result_age_s: builtins.float
     """How long ago the result came about, by the node's monotonic clock. It orders failures across nodes."""
     @property
-    def id(self) -> global___TaskId: ...
+    def id(self) -> phalanx_proto.v1.types_pb2.TaskId: ...
     @property
     def progress(self) -> global___Progress: ...
     @property
     def result(self) -> global___TaskResult:
         """Set as soon as the outcome is known."""
 
+    @property
+    def usage(self) -> global___Usage:
+        """Unset if its devices give no readings."""
+
     def __init__(
         self,
         *,
-        id: global___TaskId | None = ...,
+        id: phalanx_proto.v1.types_pb2.TaskId | None = ...,
         started: builtins.bool = ...,
         progress: global___Progress | None = ...,
         result: global___TaskResult | None = ...,
         ended: builtins.bool = ...,
         result_age_s: builtins.float = ...,
+        usage: global___Usage | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["id", b"id", "progress", b"progress", "result", b"result"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ended", b"ended", "id", b"id", "progress", b"progress", "result", b"result", "result_age_s", b"result_age_s", "started", b"started"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["id", b"id", "progress", b"progress", "result", b"result", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ended", b"ended", "id", b"id", "progress", b"progress", "result", b"result", "result_age_s", b"result_age_s", "started", b"started", "usage", b"usage"]) -> None: ...
 
 global___TaskStatus = TaskStatus
+
+@typing.final
+class Usage(google.protobuf.message.Message):
+    """How a task has been using its devices over the last few readings."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    UTILIZATION_FIELD_NUMBER: builtins.int
+    CLOCK_MHZ_FIELD_NUMBER: builtins.int
+    LOWEST_CLOCK_MHZ_FIELD_NUMBER: builtins.int
+    LOWEST_CLOCK_DEVICE_FIELD_NUMBER: builtins.int
+    utilization: builtins.float
+    clock_mhz: builtins.float
+    """Of the devices that are under load: the median, and the lowest."""
+    lowest_clock_mhz: builtins.float
+    lowest_clock_device: builtins.str
+    def __init__(
+        self,
+        *,
+        utilization: builtins.float = ...,
+        clock_mhz: builtins.float | None = ...,
+        lowest_clock_mhz: builtins.float | None = ...,
+        lowest_clock_device: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_clock_mhz", b"_clock_mhz", "_lowest_clock_mhz", b"_lowest_clock_mhz", "clock_mhz", b"clock_mhz", "lowest_clock_mhz", b"lowest_clock_mhz"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_clock_mhz", b"_clock_mhz", "_lowest_clock_mhz", b"_lowest_clock_mhz", "clock_mhz", b"clock_mhz", "lowest_clock_device", b"lowest_clock_device", "lowest_clock_mhz", b"lowest_clock_mhz", "utilization", b"utilization"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_clock_mhz", b"_clock_mhz"]) -> typing.Literal["clock_mhz"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_lowest_clock_mhz", b"_lowest_clock_mhz"]) -> typing.Literal["lowest_clock_mhz"] | None: ...
+
+global___Usage = Usage
 
 @typing.final
 class Progress(google.protobuf.message.Message):
@@ -414,6 +479,10 @@ class Progress(google.protobuf.message.Message):
     STARTUP_S_FIELD_NUMBER: builtins.int
     LISTENING_FIELD_NUMBER: builtins.int
     FINISHED_FIELD_NUMBER: builtins.int
+    SIGNS_OF_LIFE_FIELD_NUMBER: builtins.int
+    SAVING_FIELD_NUMBER: builtins.int
+    STILL_S_FIELD_NUMBER: builtins.int
+    PACE_FIELD_NUMBER: builtins.int
     step: builtins.int
     resumed_step: builtins.int
     saves: builtins.int
@@ -431,6 +500,16 @@ class Progress(google.protobuf.message.Message):
     """It can hear a request to save."""
     finished: builtins.bool
     """It says that its work is complete."""
+    signs_of_life: builtins.int
+    """Rises with every report of a step or of a save's beginning or end."""
+    saving: builtins.bool
+    """Some rank is blocked by a save."""
+    still_s: builtins.float
+    """For how long none of its processes has computed or waited for a disk. 0 if that is not known."""
+    @property
+    def pace(self) -> global___Pace:
+        """Unset until it has taken a few steps."""
+
     def __init__(
         self,
         *,
@@ -444,9 +523,13 @@ class Progress(google.protobuf.message.Message):
         startup_s: builtins.float | None = ...,
         listening: builtins.bool = ...,
         finished: builtins.bool = ...,
+        signs_of_life: builtins.int = ...,
+        saving: builtins.bool = ...,
+        still_s: builtins.float = ...,
+        pace: global___Pace | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_resumed_step", b"_resumed_step", "_save_s", b"_save_s", "_startup_s", b"_startup_s", "_step", b"_step", "checkpoint_step", b"checkpoint_step", "resumed_step", b"resumed_step", "save_s", b"save_s", "startup_s", b"startup_s", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_resumed_step", b"_resumed_step", "_save_s", b"_save_s", "_startup_s", b"_startup_s", "_step", b"_step", "answered_request", b"answered_request", "checkpoint_age_s", b"checkpoint_age_s", "checkpoint_step", b"checkpoint_step", "finished", b"finished", "listening", b"listening", "resumed_step", b"resumed_step", "save_s", b"save_s", "saves", b"saves", "startup_s", b"startup_s", "step", b"step"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_resumed_step", b"_resumed_step", "_save_s", b"_save_s", "_startup_s", b"_startup_s", "_step", b"_step", "checkpoint_step", b"checkpoint_step", "pace", b"pace", "resumed_step", b"resumed_step", "save_s", b"save_s", "startup_s", b"startup_s", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_resumed_step", b"_resumed_step", "_save_s", b"_save_s", "_startup_s", b"_startup_s", "_step", b"_step", "answered_request", b"answered_request", "checkpoint_age_s", b"checkpoint_age_s", "checkpoint_step", b"checkpoint_step", "finished", b"finished", "listening", b"listening", "pace", b"pace", "resumed_step", b"resumed_step", "save_s", b"save_s", "saves", b"saves", "saving", b"saving", "signs_of_life", b"signs_of_life", "startup_s", b"startup_s", "step", b"step", "still_s", b"still_s"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_step", b"_checkpoint_step"]) -> typing.Literal["checkpoint_step"] | None: ...
     @typing.overload
@@ -461,6 +544,88 @@ class Progress(google.protobuf.message.Message):
 global___Progress = Progress
 
 @typing.final
+class Pace(google.protobuf.message.Message):
+    """Medians over the latest steps of one node's ranks."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_S_FIELD_NUMBER: builtins.int
+    LONGEST_STEP_S_FIELD_NUMBER: builtins.int
+    COMPUTE_S_FIELD_NUMBER: builtins.int
+    INPUT_S_FIELD_NUMBER: builtins.int
+    SLOWEST_RANK_FIELD_NUMBER: builtins.int
+    SLOWEST_COMPUTE_S_FIELD_NUMBER: builtins.int
+    SLOWEST_DEVICE_FIELD_NUMBER: builtins.int
+    step_s: builtins.float
+    longest_step_s: builtins.float
+    """The longest time between two reports of a step so far, saves apart."""
+    compute_s: builtins.float
+    """What a typical rank spends on its own work, and on waiting for data. Unset unless the job says."""
+    input_s: builtins.float
+    slowest_rank: builtins.int
+    slowest_compute_s: builtins.float
+    slowest_device: builtins.str
+    """Empty unless each rank has one device."""
+    def __init__(
+        self,
+        *,
+        step_s: builtins.float = ...,
+        longest_step_s: builtins.float = ...,
+        compute_s: builtins.float | None = ...,
+        input_s: builtins.float | None = ...,
+        slowest_rank: builtins.int = ...,
+        slowest_compute_s: builtins.float | None = ...,
+        slowest_device: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_compute_s", b"_compute_s", "_input_s", b"_input_s", "_slowest_compute_s", b"_slowest_compute_s", "compute_s", b"compute_s", "input_s", b"input_s", "slowest_compute_s", b"slowest_compute_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_compute_s", b"_compute_s", "_input_s", b"_input_s", "_slowest_compute_s", b"_slowest_compute_s", "compute_s", b"compute_s", "input_s", b"input_s", "longest_step_s", b"longest_step_s", "slowest_compute_s", b"slowest_compute_s", "slowest_device", b"slowest_device", "slowest_rank", b"slowest_rank", "step_s", b"step_s"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_compute_s", b"_compute_s"]) -> typing.Literal["compute_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_input_s", b"_input_s"]) -> typing.Literal["input_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_slowest_compute_s", b"_slowest_compute_s"]) -> typing.Literal["slowest_compute_s"] | None: ...
+
+global___Pace = Pace
+
+@typing.final
+class Stall(google.protobuf.message.Message):
+    """Where one rank of a hung job stood."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    BLOCKED_FIELD_NUMBER: builtins.int
+    COMMUNICATING_FIELD_NUMBER: builtins.int
+    CALLS_FIELD_NUMBER: builtins.int
+    STACK_FIELD_NUMBER: builtins.int
+    rank: builtins.int
+    step: builtins.int
+    blocked: builtins.bool
+    """Its process was stopped, or stuck in the kernel."""
+    communicating: builtins.bool
+    """Its stack looks like that of a rank that waits for its peers."""
+    calls: builtins.str
+    """The functions on its main thread's stack, innermost first. Ranks that stand together have the same."""
+    stack: builtins.str
+    def __init__(
+        self,
+        *,
+        rank: builtins.int = ...,
+        step: builtins.int | None = ...,
+        blocked: builtins.bool = ...,
+        communicating: builtins.bool = ...,
+        calls: builtins.str = ...,
+        stack: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_step", b"_step", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_step", b"_step", "blocked", b"blocked", "calls", b"calls", "communicating", b"communicating", "rank", b"rank", "stack", b"stack", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
+
+global___Stall = Stall
+
+@typing.final
 class TaskResult(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -470,6 +635,7 @@ class TaskResult(google.protobuf.message.Message):
     EXIT_CODE_FIELD_NUMBER: builtins.int
     LAST_LINES_FIELD_NUMBER: builtins.int
     TOLD_TO_STOP_FIELD_NUMBER: builtins.int
+    STALLS_FIELD_NUMBER: builtins.int
     cause: phalanx_proto.v1.types_pb2.Cause.ValueType
     detail: builtins.str
     rank: builtins.int
@@ -478,6 +644,10 @@ class TaskResult(google.protobuf.message.Message):
     last_lines: builtins.str
     told_to_stop: builtins.bool
     """It had been told to stop, so its status says nothing about its work."""
+    @property
+    def stalls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Stall]:
+        """With CAUSE_HUNG."""
+
     def __init__(
         self,
         *,
@@ -487,9 +657,10 @@ class TaskResult(google.protobuf.message.Message):
         exit_code: builtins.int = ...,
         last_lines: builtins.str = ...,
         told_to_stop: builtins.bool = ...,
+        stalls: collections.abc.Iterable[global___Stall] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_rank", b"_rank", "rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "cause", b"cause", "detail", b"detail", "exit_code", b"exit_code", "last_lines", b"last_lines", "rank", b"rank", "told_to_stop", b"told_to_stop"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "cause", b"cause", "detail", b"detail", "exit_code", b"exit_code", "last_lines", b"last_lines", "rank", b"rank", "stalls", b"stalls", "told_to_stop", b"told_to_stop"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
 global___TaskResult = TaskResult
@@ -540,7 +711,7 @@ class LogRequest(google.protobuf.message.Message):
     """To be echoed in UploadLogs."""
     follow: builtins.bool
     @property
-    def task(self) -> global___TaskId: ...
+    def task(self) -> phalanx_proto.v1.types_pb2.TaskId: ...
     @property
     def offsets(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
         """By rank: where to start."""
@@ -549,7 +720,7 @@ class LogRequest(google.protobuf.message.Message):
         self,
         *,
         request_id: builtins.str = ...,
-        task: global___TaskId | None = ...,
+        task: phalanx_proto.v1.types_pb2.TaskId | None = ...,
         offsets: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
         follow: builtins.bool = ...,
     ) -> None: ...

@@ -135,6 +135,7 @@ class Job(google.protobuf.message.Message):
     STEP_FIELD_NUMBER: builtins.int
     CHECKPOINT_STEP_FIELD_NUMBER: builtins.int
     RESTARTS_FIELD_NUMBER: builtins.int
+    CONCERNS_FIELD_NUMBER: builtins.int
     COMMAND_FIELD_NUMBER: builtins.int
     WORKDIR_FIELD_NUMBER: builtins.int
     CHECKPOINT_DIR_FIELD_NUMBER: builtins.int
@@ -150,7 +151,7 @@ class Job(google.protobuf.message.Message):
     """Why it waits, or why it ended, in words."""
     exit_code: builtins.int
     """Once it has ended: its own status (128 + N after signal N), 124 for the time limit, 130 for a
-    cancel, or 125 when the fault was not the job's.
+    cancel, 137 after a hang, or 125 when the fault was not the job's.
     """
     priority: builtins.int
     nodes: builtins.int
@@ -171,6 +172,10 @@ class Job(google.protobuf.message.Message):
     def submitted_at(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     @property
     def ended_at(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def concerns(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Concern]:
+        """What is amiss with the running attempt: a rank that lags, starved devices, a hang that is only observed."""
+
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The fields below are left out of lists."""
@@ -198,6 +203,7 @@ class Job(google.protobuf.message.Message):
         step: builtins.int | None = ...,
         checkpoint_step: builtins.int | None = ...,
         restarts: builtins.int = ...,
+        concerns: collections.abc.Iterable[global___Concern] | None = ...,
         command: collections.abc.Iterable[builtins.str] | None = ...,
         workdir: builtins.str = ...,
         checkpoint_dir: builtins.str = ...,
@@ -206,7 +212,7 @@ class Job(google.protobuf.message.Message):
         attempts: collections.abc.Iterable[global___Attempt] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s", "_checkpoint_step", b"_checkpoint_step", "_exit_code", b"_exit_code", "_step", b"_step", "checkpoint_interval_s", b"checkpoint_interval_s", "checkpoint_step", b"checkpoint_step", "ended_at", b"ended_at", "exit_code", b"exit_code", "step", b"step", "submitted_at", b"submitted_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s", "_checkpoint_step", b"_checkpoint_step", "_exit_code", b"_exit_code", "_step", b"_step", "attempts", b"attempts", "checkpoint_dir", b"checkpoint_dir", "checkpoint_interval_s", b"checkpoint_interval_s", "checkpoint_step", b"checkpoint_step", "command", b"command", "ended_at", b"ended_at", "exit_code", b"exit_code", "gpus_per_node", b"gpus_per_node", "id", b"id", "name", b"name", "nodes", b"nodes", "output_dir", b"output_dir", "owner", b"owner", "priority", b"priority", "procs_per_node", b"procs_per_node", "reason", b"reason", "restarts", b"restarts", "run_s", b"run_s", "state", b"state", "step", b"step", "submitted_at", b"submitted_at", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s", "_checkpoint_step", b"_checkpoint_step", "_exit_code", b"_exit_code", "_step", b"_step", "attempts", b"attempts", "checkpoint_dir", b"checkpoint_dir", "checkpoint_interval_s", b"checkpoint_interval_s", "checkpoint_step", b"checkpoint_step", "command", b"command", "concerns", b"concerns", "ended_at", b"ended_at", "exit_code", b"exit_code", "gpus_per_node", b"gpus_per_node", "id", b"id", "name", b"name", "nodes", b"nodes", "output_dir", b"output_dir", "owner", b"owner", "priority", b"priority", "procs_per_node", b"procs_per_node", "reason", b"reason", "restarts", b"restarts", "run_s", b"run_s", "state", b"state", "step", b"step", "submitted_at", b"submitted_at", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s"]) -> typing.Literal["checkpoint_interval_s"] | None: ...
     @typing.overload
@@ -217,6 +223,25 @@ class Job(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
 
 global___Job = Job
+
+@typing.final
+class Concern(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    kind: builtins.str
+    """"straggler", "starved", "hung", or "staying" on a node that is held."""
+    text: builtins.str
+    def __init__(
+        self,
+        *,
+        kind: builtins.str = ...,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["kind", b"kind", "text", b"text"]) -> None: ...
+
+global___Concern = Concern
 
 @typing.final
 class Attempt(google.protobuf.message.Message):
@@ -337,17 +362,108 @@ class Hold(google.protobuf.message.Message):
 
     OWNER_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
+    SINCE_FIELD_NUMBER: builtins.int
+    DEADLINE_FIELD_NUMBER: builtins.int
     owner: builtins.str
     reason: builtins.str
+    @property
+    def since(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def deadline(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When the jobs that are still there will be stopped."""
+
     def __init__(
         self,
         *,
         owner: builtins.str = ...,
         reason: builtins.str = ...,
+        since: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        deadline: google.protobuf.timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["owner", b"owner", "reason", b"reason"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["deadline", b"deadline", "since", b"since"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["deadline", b"deadline", "owner", b"owner", "reason", b"reason", "since", b"since"]) -> None: ...
 
 global___Hold = Hold
+
+@typing.final
+class Device(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    JOB_ID_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    job_id: builtins.int
+    """The job that holds it."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        job_id: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_job_id", b"_job_id", "job_id", b"job_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_job_id", b"_job_id", "id", b"id", "job_id", b"job_id"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_job_id", b"_job_id"]) -> typing.Literal["job_id"] | None: ...
+
+global___Device = Device
+
+@typing.final
+class Facility(google.protobuf.message.Message):
+    """What the facility last said of a switch's part of the room, such as a rack."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WHERE_FIELD_NUMBER: builtins.int
+    POWER_LIMIT_WATTS_FIELD_NUMBER: builtins.int
+    COOLANT_CELSIUS_FIELD_NUMBER: builtins.int
+    LEAK_FIELD_NUMBER: builtins.int
+    power_limit_watts: builtins.float
+    coolant_celsius: builtins.float
+    leak: builtins.bool
+    @property
+    def where(self) -> phalanx_proto.v1.types_pb2.Switch: ...
+    def __init__(
+        self,
+        *,
+        where: phalanx_proto.v1.types_pb2.Switch | None = ...,
+        power_limit_watts: builtins.float | None = ...,
+        coolant_celsius: builtins.float | None = ...,
+        leak: builtins.bool | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_coolant_celsius", b"_coolant_celsius", "_leak", b"_leak", "_power_limit_watts", b"_power_limit_watts", "coolant_celsius", b"coolant_celsius", "leak", b"leak", "power_limit_watts", b"power_limit_watts", "where", b"where"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_coolant_celsius", b"_coolant_celsius", "_leak", b"_leak", "_power_limit_watts", b"_power_limit_watts", "coolant_celsius", b"coolant_celsius", "leak", b"leak", "power_limit_watts", b"power_limit_watts", "where", b"where"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_coolant_celsius", b"_coolant_celsius"]) -> typing.Literal["coolant_celsius"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_leak", b"_leak"]) -> typing.Literal["leak"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_power_limit_watts", b"_power_limit_watts"]) -> typing.Literal["power_limit_watts"] | None: ...
+
+global___Facility = Facility
+
+@typing.final
+class Reputation(google.protobuf.message.Message):
+    """A node's part in failed attempts. Old ones count for less."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FAILURES_FIELD_NUMBER: builtins.int
+    EXPECTED_FAILURES_FIELD_NUMBER: builtins.int
+    LEMON_FIELD_NUMBER: builtins.int
+    failures: builtins.float
+    expected_failures: builtins.float
+    """What chance would give, going by attempts of the same sizes on other nodes."""
+    lemon: builtins.bool
+    """Chance is too poor an explanation, so large jobs are kept off it."""
+    def __init__(
+        self,
+        *,
+        failures: builtins.float = ...,
+        expected_failures: builtins.float = ...,
+        lemon: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["expected_failures", b"expected_failures", "failures", b"failures", "lemon", b"lemon"]) -> None: ...
+
+global___Reputation = Reputation
 
 @typing.final
 class Node(google.protobuf.message.Message):
@@ -368,6 +484,11 @@ class Node(google.protobuf.message.Message):
     JOBS_FIELD_NUMBER: builtins.int
     READINGS_FIELD_NUMBER: builtins.int
     WARNING_FIELD_NUMBER: builtins.int
+    FAULTS_FIELD_NUMBER: builtins.int
+    PROBATION_UNTIL_FIELD_NUMBER: builtins.int
+    REPUTATION_FIELD_NUMBER: builtins.int
+    DEVICES_FIELD_NUMBER: builtins.int
+    FACILITIES_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: global___NodeState.ValueType
     accelerator: builtins.str
@@ -392,6 +513,20 @@ class Node(google.protobuf.message.Message):
     def readings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[phalanx_proto.v1.types_pb2.Reading]:
         """Empty while the node is silent."""
 
+    @property
+    def faults(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[phalanx_proto.v1.types_pb2.Fault]: ...
+    @property
+    def probation_until(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """It was held until lately. Large jobs are kept off it, and a relapse counts against it."""
+
+    @property
+    def reputation(self) -> global___Reputation: ...
+    @property
+    def devices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Device]:
+        """The fields below are left out of lists."""
+
+    @property
+    def facilities(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Facility]: ...
     def __init__(
         self,
         *,
@@ -410,10 +545,61 @@ class Node(google.protobuf.message.Message):
         jobs: collections.abc.Iterable[builtins.int] | None = ...,
         readings: collections.abc.Iterable[phalanx_proto.v1.types_pb2.Reading] | None = ...,
         warning: builtins.str = ...,
+        faults: collections.abc.Iterable[phalanx_proto.v1.types_pb2.Fault] | None = ...,
+        probation_until: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        reputation: global___Reputation | None = ...,
+        devices: collections.abc.Iterable[global___Device] | None = ...,
+        facilities: collections.abc.Iterable[global___Facility] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["accelerator", b"accelerator", "cpus", b"cpus", "free_cpus", b"free_cpus", "free_gpus", b"free_gpus", "free_memory_bytes", b"free_memory_bytes", "gpus", b"gpus", "holds", b"holds", "jobs", b"jobs", "memory_bytes", b"memory_bytes", "name", b"name", "path", b"path", "readings", b"readings", "simulated", b"simulated", "state", b"state", "warning", b"warning"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["probation_until", b"probation_until", "reputation", b"reputation"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["accelerator", b"accelerator", "cpus", b"cpus", "devices", b"devices", "facilities", b"facilities", "faults", b"faults", "free_cpus", b"free_cpus", "free_gpus", b"free_gpus", "free_memory_bytes", b"free_memory_bytes", "gpus", b"gpus", "holds", b"holds", "jobs", b"jobs", "memory_bytes", b"memory_bytes", "name", b"name", "path", b"path", "probation_until", b"probation_until", "readings", b"readings", "reputation", b"reputation", "simulated", b"simulated", "state", b"state", "warning", b"warning"]) -> None: ...
 
 global___Node = Node
+
+@typing.final
+class Event(google.protobuf.message.Message):
+    """A line of the cluster's history."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    AT_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    JOB_ID_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """Rises with each."""
+    kind: builtins.str
+    """Such as "job-failed" or "node-held"."""
+    text: builtins.str
+    job_id: builtins.int
+    attempt: builtins.int
+    node: builtins.str
+    @property
+    def at(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        kind: builtins.str = ...,
+        text: builtins.str = ...,
+        job_id: builtins.int | None = ...,
+        attempt: builtins.int | None = ...,
+        node: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_job_id", b"_job_id", "_node", b"_node", "at", b"at", "attempt", b"attempt", "job_id", b"job_id", "node", b"node"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_job_id", b"_job_id", "_node", b"_node", "at", b"at", "attempt", b"attempt", "id", b"id", "job_id", b"job_id", "kind", b"kind", "node", b"node", "text", b"text"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_attempt", b"_attempt"]) -> typing.Literal["attempt"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_job_id", b"_job_id"]) -> typing.Literal["job_id"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_node", b"_node"]) -> typing.Literal["node"] | None: ...
+
+global___Event = Event
 
 @typing.final
 class SubmitJobRequest(google.protobuf.message.Message):
@@ -673,12 +859,33 @@ class ListNodesResponse(google.protobuf.message.Message):
 global___ListNodesResponse = ListNodesResponse
 
 @typing.final
+class GetNodeRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___GetNodeRequest = GetNodeRequest
+
+@typing.final
 class DrainNodesRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NODES_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
+    AT_CHECKPOINT_FIELD_NUMBER: builtins.int
+    DEADLINE_S_FIELD_NUMBER: builtins.int
     reason: builtins.str
+    at_checkpoint: builtins.bool
+    """Do not ask the jobs to save: move each when it next saves by itself."""
+    deadline_s: builtins.float
+    """Let the jobs run for this long. Whatever is still there is then asked to save, and stopped."""
     @property
     def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -686,8 +893,12 @@ class DrainNodesRequest(google.protobuf.message.Message):
         *,
         nodes: collections.abc.Iterable[builtins.str] | None = ...,
         reason: builtins.str = ...,
+        at_checkpoint: builtins.bool = ...,
+        deadline_s: builtins.float | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["nodes", b"nodes", "reason", b"reason"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_deadline_s", b"_deadline_s", "deadline_s", b"deadline_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_deadline_s", b"_deadline_s", "at_checkpoint", b"at_checkpoint", "deadline_s", b"deadline_s", "nodes", b"nodes", "reason", b"reason"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_deadline_s", b"_deadline_s"]) -> typing.Literal["deadline_s"] | None: ...
 
 global___DrainNodesRequest = DrainNodesRequest
 
@@ -726,6 +937,102 @@ class UndrainNodesResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___UndrainNodesResponse = UndrainNodesResponse
+
+@typing.final
+class RetestNodesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODES_FIELD_NUMBER: builtins.int
+    @property
+    def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        nodes: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["nodes", b"nodes"]) -> None: ...
+
+global___RetestNodesRequest = RetestNodesRequest
+
+@typing.final
+class RetestNodesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___RetestNodesResponse = RetestNodesResponse
+
+@typing.final
+class ListEventsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    AFTER_ID_FIELD_NUMBER: builtins.int
+    BEFORE_ID_FIELD_NUMBER: builtins.int
+    NEWEST_FIELD_NUMBER: builtins.int
+    SINCE_FIELD_NUMBER: builtins.int
+    JOB_ID_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    page_size: builtins.int
+    """At most 1,000, which is the default."""
+    after_id: builtins.int
+    """Only events with a higher id: the last one seen, to get the next page or to poll."""
+    before_id: builtins.int
+    """Only events with a lower id, to page backwards."""
+    newest: builtins.bool
+    """Give the newest of those that match, in place of the oldest."""
+    job_id: builtins.int
+    node: builtins.str
+    kind: builtins.str
+    @property
+    def since(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Filters. A kind matches by its beginning, so "node" gives all of "node-held", "node-lost" and so on."""
+
+    def __init__(
+        self,
+        *,
+        page_size: builtins.int = ...,
+        after_id: builtins.int = ...,
+        before_id: builtins.int | None = ...,
+        newest: builtins.bool = ...,
+        since: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        job_id: builtins.int | None = ...,
+        node: builtins.str = ...,
+        kind: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_before_id", b"_before_id", "_job_id", b"_job_id", "before_id", b"before_id", "job_id", b"job_id", "since", b"since"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_before_id", b"_before_id", "_job_id", b"_job_id", "after_id", b"after_id", "before_id", b"before_id", "job_id", b"job_id", "kind", b"kind", "newest", b"newest", "node", b"node", "page_size", b"page_size", "since", b"since"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_before_id", b"_before_id"]) -> typing.Literal["before_id"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_job_id", b"_job_id"]) -> typing.Literal["job_id"] | None: ...
+
+global___ListEventsRequest = ListEventsRequest
+
+@typing.final
+class ListEventsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EVENTS_FIELD_NUMBER: builtins.int
+    MORE_FIELD_NUMBER: builtins.int
+    more: builtins.bool
+    """More match than were sent."""
+    @property
+    def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Event]:
+        """Oldest first."""
+
+    def __init__(
+        self,
+        *,
+        events: collections.abc.Iterable[global___Event] | None = ...,
+        more: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["events", b"events", "more", b"more"]) -> None: ...
+
+global___ListEventsResponse = ListEventsResponse
 
 @typing.final
 class BackupRequest(google.protobuf.message.Message):

@@ -74,6 +74,11 @@ class SchedulerStub(object):
                 request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListNodesRequest.SerializeToString,
                 response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListNodesResponse.FromString,
                 _registered_method=True)
+        self.GetNode = channel.unary_unary(
+                '/phalanx.v1.Scheduler/GetNode',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.GetNodeRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Node.FromString,
+                _registered_method=True)
         self.DrainNodes = channel.unary_unary(
                 '/phalanx.v1.Scheduler/DrainNodes',
                 request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.DrainNodesRequest.SerializeToString,
@@ -83,6 +88,16 @@ class SchedulerStub(object):
                 '/phalanx.v1.Scheduler/UndrainNodes',
                 request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.UndrainNodesRequest.SerializeToString,
                 response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.UndrainNodesResponse.FromString,
+                _registered_method=True)
+        self.RetestNodes = channel.unary_unary(
+                '/phalanx.v1.Scheduler/RetestNodes',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.RetestNodesRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.RetestNodesResponse.FromString,
+                _registered_method=True)
+        self.ListEvents = channel.unary_unary(
+                '/phalanx.v1.Scheduler/ListEvents',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListEventsRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListEventsResponse.FromString,
                 _registered_method=True)
         self.Backup = channel.unary_stream(
                 '/phalanx.v1.Scheduler/Backup',
@@ -150,6 +165,12 @@ class SchedulerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetNode(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DrainNodes(self, request, context):
         """Gives the nodes no new work, and has their jobs save and move.
         """
@@ -159,6 +180,21 @@ class SchedulerServicer(object):
 
     def UndrainNodes(self, request, context):
         """Lifts the hold that DrainNodes placed, and no other.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RetestNodes(self, request, context):
+        """Says that the nodes have been repaired. Each forgets its past faults and runs its checks, and if they
+        pass it returns on probation. A drain stays.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListEvents(self, request, context):
+        """The cluster's timeline, oldest first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -214,6 +250,11 @@ def add_SchedulerServicer_to_server(servicer, server):
                     request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListNodesRequest.FromString,
                     response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListNodesResponse.SerializeToString,
             ),
+            'GetNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetNode,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.GetNodeRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Node.SerializeToString,
+            ),
             'DrainNodes': grpc.unary_unary_rpc_method_handler(
                     servicer.DrainNodes,
                     request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.DrainNodesRequest.FromString,
@@ -223,6 +264,16 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.UndrainNodes,
                     request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.UndrainNodesRequest.FromString,
                     response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.UndrainNodesResponse.SerializeToString,
+            ),
+            'RetestNodes': grpc.unary_unary_rpc_method_handler(
+                    servicer.RetestNodes,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.RetestNodesRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.RetestNodesResponse.SerializeToString,
+            ),
+            'ListEvents': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListEvents,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListEventsRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListEventsResponse.SerializeToString,
             ),
             'Backup': grpc.unary_stream_rpc_method_handler(
                     servicer.Backup,
@@ -457,6 +508,33 @@ class Scheduler(object):
             _registered_method=True)
 
     @staticmethod
+    def GetNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/GetNode',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.GetNodeRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.Node.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def DrainNodes(request,
             target,
             options=(),
@@ -500,6 +578,60 @@ class Scheduler(object):
             '/phalanx.v1.Scheduler/UndrainNodes',
             phalanx__proto_dot_v1_dot_scheduler__pb2.UndrainNodesRequest.SerializeToString,
             phalanx__proto_dot_v1_dot_scheduler__pb2.UndrainNodesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RetestNodes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/RetestNodes',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.RetestNodesRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.RetestNodesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/ListEvents',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ListEventsRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ListEventsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -80,6 +80,11 @@ class SchedulerStub:
     ]
     """In order of name."""
 
+    GetNode: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.GetNodeRequest,
+        phalanx_proto.v1.scheduler_pb2.Node,
+    ]
+
     DrainNodes: grpc.UnaryUnaryMultiCallable[
         phalanx_proto.v1.scheduler_pb2.DrainNodesRequest,
         phalanx_proto.v1.scheduler_pb2.DrainNodesResponse,
@@ -91,6 +96,20 @@ class SchedulerStub:
         phalanx_proto.v1.scheduler_pb2.UndrainNodesResponse,
     ]
     """Lifts the hold that DrainNodes placed, and no other."""
+
+    RetestNodes: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.RetestNodesRequest,
+        phalanx_proto.v1.scheduler_pb2.RetestNodesResponse,
+    ]
+    """Says that the nodes have been repaired. Each forgets its past faults and runs its checks, and if they
+    pass it returns on probation. A drain stays.
+    """
+
+    ListEvents: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ListEventsRequest,
+        phalanx_proto.v1.scheduler_pb2.ListEventsResponse,
+    ]
+    """The cluster's timeline, oldest first."""
 
     Backup: grpc.UnaryStreamMultiCallable[
         phalanx_proto.v1.scheduler_pb2.BackupRequest,
@@ -148,6 +167,11 @@ class SchedulerAsyncStub:
     ]
     """In order of name."""
 
+    GetNode: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.GetNodeRequest,
+        phalanx_proto.v1.scheduler_pb2.Node,
+    ]
+
     DrainNodes: grpc.aio.UnaryUnaryMultiCallable[
         phalanx_proto.v1.scheduler_pb2.DrainNodesRequest,
         phalanx_proto.v1.scheduler_pb2.DrainNodesResponse,
@@ -159,6 +183,20 @@ class SchedulerAsyncStub:
         phalanx_proto.v1.scheduler_pb2.UndrainNodesResponse,
     ]
     """Lifts the hold that DrainNodes placed, and no other."""
+
+    RetestNodes: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.RetestNodesRequest,
+        phalanx_proto.v1.scheduler_pb2.RetestNodesResponse,
+    ]
+    """Says that the nodes have been repaired. Each forgets its past faults and runs its checks, and if they
+    pass it returns on probation. A drain stays.
+    """
+
+    ListEvents: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ListEventsRequest,
+        phalanx_proto.v1.scheduler_pb2.ListEventsResponse,
+    ]
+    """The cluster's timeline, oldest first."""
 
     Backup: grpc.aio.UnaryStreamMultiCallable[
         phalanx_proto.v1.scheduler_pb2.BackupRequest,
@@ -233,6 +271,13 @@ class SchedulerServicer(metaclass=abc.ABCMeta):
         """In order of name."""
 
     @abc.abstractmethod
+    def GetNode(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.GetNodeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.Node, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.Node]]: ...
+
+    @abc.abstractmethod
     def DrainNodes(
         self,
         request: phalanx_proto.v1.scheduler_pb2.DrainNodesRequest,
@@ -247,6 +292,24 @@ class SchedulerServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.UndrainNodesResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.UndrainNodesResponse]]:
         """Lifts the hold that DrainNodes placed, and no other."""
+
+    @abc.abstractmethod
+    def RetestNodes(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.RetestNodesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.RetestNodesResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.RetestNodesResponse]]:
+        """Says that the nodes have been repaired. Each forgets its past faults and runs its checks, and if they
+        pass it returns on probation. A drain stays.
+        """
+
+    @abc.abstractmethod
+    def ListEvents(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.ListEventsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.ListEventsResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.ListEventsResponse]]:
+        """The cluster's timeline, oldest first."""
 
     @abc.abstractmethod
     def Backup(

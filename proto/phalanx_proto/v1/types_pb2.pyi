@@ -49,6 +49,16 @@ class _CauseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     """An administrator drained one of its nodes."""
     CAUSE_INTERRUPTED: _Cause.ValueType  # 11
     """It was stopped before it started, or by orders that a restored scheduler does not remember."""
+    CAUSE_HARDWARE_FAULT: _Cause.ValueType  # 12
+    """A device or a link that it was using failed."""
+    CAUSE_NODE_UNWELL: _Cause.ValueType  # 13
+    """It was moved off a node that showed a warning sign."""
+    CAUSE_STRAGGLER: _Cause.ValueType  # 14
+    """It was moved off a node that slowed the whole gang."""
+    CAUSE_HUNG: _Cause.ValueType  # 15
+    """It stopped reporting steps."""
+    CAUSE_EVACUATED: _Cause.ValueType  # 16
+    """The facility reported a leak, or coolant that is too warm."""
 
 class Cause(_Cause, metaclass=_CauseEnumTypeWrapper):
     """Why an attempt, or its part on one node, ended."""
@@ -74,7 +84,42 @@ CAUSE_DRAINED: Cause.ValueType  # 10
 """An administrator drained one of its nodes."""
 CAUSE_INTERRUPTED: Cause.ValueType  # 11
 """It was stopped before it started, or by orders that a restored scheduler does not remember."""
+CAUSE_HARDWARE_FAULT: Cause.ValueType  # 12
+"""A device or a link that it was using failed."""
+CAUSE_NODE_UNWELL: Cause.ValueType  # 13
+"""It was moved off a node that showed a warning sign."""
+CAUSE_STRAGGLER: Cause.ValueType  # 14
+"""It was moved off a node that slowed the whole gang."""
+CAUSE_HUNG: Cause.ValueType  # 15
+"""It stopped reporting steps."""
+CAUSE_EVACUATED: Cause.ValueType  # 16
+"""The facility reported a leak, or coolant that is too warm."""
 global___Cause = Cause
+
+class _Severity:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _SeverityEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Severity.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    SEVERITY_UNSPECIFIED: _Severity.ValueType  # 0
+    SEVERITY_NOTICE: _Severity.ValueType  # 1
+    """It is recorded, and nothing more."""
+    SEVERITY_WARNING: _Severity.ValueType  # 2
+    """The node is held, and its jobs save and move."""
+    SEVERITY_FATAL: _Severity.ValueType  # 3
+    """The jobs that it hit are restarted at once. Unless that is all the cure it needs, the node is held too."""
+
+class Severity(_Severity, metaclass=_SeverityEnumTypeWrapper): ...
+
+SEVERITY_UNSPECIFIED: Severity.ValueType  # 0
+SEVERITY_NOTICE: Severity.ValueType  # 1
+"""It is recorded, and nothing more."""
+SEVERITY_WARNING: Severity.ValueType  # 2
+"""The node is held, and its jobs save and move."""
+SEVERITY_FATAL: Severity.ValueType  # 3
+"""The jobs that it hit are restarted at once. Unless that is all the cure it needs, the node is held too."""
+global___Severity = Severity
 
 @typing.final
 class JobSpec(google.protobuf.message.Message):
@@ -125,6 +170,7 @@ class JobSpec(google.protobuf.message.Message):
     STEP_PATTERN_FIELD_NUMBER: builtins.int
     SAVE_SIGNAL_FIELD_NUMBER: builtins.int
     RESTART_AFTER_CONFIRMED_DEATH_FIELD_NUMBER: builtins.int
+    HANG_TIMEOUT_S_FIELD_NUMBER: builtins.int
     name: builtins.str
     """For people. Defaults to the program's name."""
     nodes: builtins.int
@@ -171,6 +217,8 @@ class JobSpec(google.protobuf.message.Message):
     """The signal that makes an unchanged script save, such as "USR1"."""
     restart_after_confirmed_death: builtins.bool
     """Do not restart until every process of the last attempt is known to be dead."""
+    hang_timeout_s: builtins.float
+    """How long it may go without reporting a step or a save, in place of the learned limits. 0 is for ever."""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The program and its arguments. No shell is involved; the program is looked up on env's PATH."""
@@ -215,9 +263,10 @@ class JobSpec(google.protobuf.message.Message):
         step_pattern: builtins.str = ...,
         save_signal: builtins.str = ...,
         restart_after_confirmed_death: builtins.bool = ...,
+        hang_timeout_s: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s", "_cpus_per_node", b"_cpus_per_node", "_gpus", b"_gpus", "_gpus_per_node", b"_gpus_per_node", "_grace_s", b"_grace_s", "_memory_per_node_bytes", b"_memory_per_node_bytes", "_nodes", b"_nodes", "_procs_per_node", b"_procs_per_node", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "checkpoint_interval_s", b"checkpoint_interval_s", "cpus_per_node", b"cpus_per_node", "gpus", b"gpus", "gpus_per_node", b"gpus_per_node", "grace_s", b"grace_s", "memory_per_node_bytes", b"memory_per_node_bytes", "nodes", b"nodes", "procs_per_node", b"procs_per_node", "time_limit_s", b"time_limit_s", "umask", b"umask"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s", "_cpus_per_node", b"_cpus_per_node", "_gpus", b"_gpus", "_gpus_per_node", b"_gpus_per_node", "_grace_s", b"_grace_s", "_memory_per_node_bytes", b"_memory_per_node_bytes", "_nodes", b"_nodes", "_procs_per_node", b"_procs_per_node", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "accelerator", b"accelerator", "checkpoint_dir", b"checkpoint_dir", "checkpoint_interval_s", b"checkpoint_interval_s", "command", b"command", "cpus_per_node", b"cpus_per_node", "env", b"env", "exclude", b"exclude", "gpus", b"gpus", "gpus_per_node", b"gpus_per_node", "grace_s", b"grace_s", "memory_per_node_bytes", b"memory_per_node_bytes", "name", b"name", "no_restart", b"no_restart", "nodelist", b"nodelist", "nodes", b"nodes", "output_dir", b"output_dir", "priority", b"priority", "proc_per_gpu", b"proc_per_gpu", "procs_per_node", b"procs_per_node", "restart_after_confirmed_death", b"restart_after_confirmed_death", "retries", b"retries", "save_signal", b"save_signal", "step_pattern", b"step_pattern", "time_limit_s", b"time_limit_s", "umask", b"umask", "within", b"within", "workdir", b"workdir"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s", "_cpus_per_node", b"_cpus_per_node", "_gpus", b"_gpus", "_gpus_per_node", b"_gpus_per_node", "_grace_s", b"_grace_s", "_hang_timeout_s", b"_hang_timeout_s", "_memory_per_node_bytes", b"_memory_per_node_bytes", "_nodes", b"_nodes", "_procs_per_node", b"_procs_per_node", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "checkpoint_interval_s", b"checkpoint_interval_s", "cpus_per_node", b"cpus_per_node", "gpus", b"gpus", "gpus_per_node", b"gpus_per_node", "grace_s", b"grace_s", "hang_timeout_s", b"hang_timeout_s", "memory_per_node_bytes", b"memory_per_node_bytes", "nodes", b"nodes", "procs_per_node", b"procs_per_node", "time_limit_s", b"time_limit_s", "umask", b"umask"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s", "_cpus_per_node", b"_cpus_per_node", "_gpus", b"_gpus", "_gpus_per_node", b"_gpus_per_node", "_grace_s", b"_grace_s", "_hang_timeout_s", b"_hang_timeout_s", "_memory_per_node_bytes", b"_memory_per_node_bytes", "_nodes", b"_nodes", "_procs_per_node", b"_procs_per_node", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "accelerator", b"accelerator", "checkpoint_dir", b"checkpoint_dir", "checkpoint_interval_s", b"checkpoint_interval_s", "command", b"command", "cpus_per_node", b"cpus_per_node", "env", b"env", "exclude", b"exclude", "gpus", b"gpus", "gpus_per_node", b"gpus_per_node", "grace_s", b"grace_s", "hang_timeout_s", b"hang_timeout_s", "memory_per_node_bytes", b"memory_per_node_bytes", "name", b"name", "no_restart", b"no_restart", "nodelist", b"nodelist", "nodes", b"nodes", "output_dir", b"output_dir", "priority", b"priority", "proc_per_gpu", b"proc_per_gpu", "procs_per_node", b"procs_per_node", "restart_after_confirmed_death", b"restart_after_confirmed_death", "retries", b"retries", "save_signal", b"save_signal", "step_pattern", b"step_pattern", "time_limit_s", b"time_limit_s", "umask", b"umask", "within", b"within", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s"]) -> typing.Literal["checkpoint_interval_s"] | None: ...
     @typing.overload
@@ -228,6 +277,8 @@ class JobSpec(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_gpus_per_node", b"_gpus_per_node"]) -> typing.Literal["gpus_per_node"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_grace_s", b"_grace_s"]) -> typing.Literal["grace_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_hang_timeout_s", b"_hang_timeout_s"]) -> typing.Literal["hang_timeout_s"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_memory_per_node_bytes", b"_memory_per_node_bytes"]) -> typing.Literal["memory_per_node_bytes"] | None: ...
     @typing.overload
@@ -324,12 +375,29 @@ class Reading(google.protobuf.message.Message):
     MEMORY_USED_BYTES_FIELD_NUMBER: builtins.int
     TEMPERATURE_CELSIUS_FIELD_NUMBER: builtins.int
     POWER_WATTS_FIELD_NUMBER: builtins.int
+    MEMORY_CELSIUS_FIELD_NUMBER: builtins.int
+    SLOWDOWN_CELSIUS_FIELD_NUMBER: builtins.int
+    CLOCK_MHZ_FIELD_NUMBER: builtins.int
+    CLOCK_REASONS_FIELD_NUMBER: builtins.int
+    ECC_CORRECTED_FIELD_NUMBER: builtins.int
+    ECC_UNCORRECTED_FIELD_NUMBER: builtins.int
+    ROW_REMAP_FAILED_FIELD_NUMBER: builtins.int
     device: builtins.str
     utilization: builtins.float
     """From 0 to 1."""
     memory_used_bytes: builtins.int
     temperature_celsius: builtins.float
     power_watts: builtins.float
+    memory_celsius: builtins.float
+    slowdown_celsius: builtins.float
+    """Where the device itself begins to throttle."""
+    clock_mhz: builtins.float
+    clock_reasons: builtins.int
+    """Why the clock is below its maximum, as NVML's bits."""
+    ecc_corrected: builtins.int
+    """Memory errors since the driver was loaded."""
+    ecc_uncorrected: builtins.int
+    row_remap_failed: builtins.bool
     def __init__(
         self,
         *,
@@ -338,19 +406,117 @@ class Reading(google.protobuf.message.Message):
         memory_used_bytes: builtins.int | None = ...,
         temperature_celsius: builtins.float | None = ...,
         power_watts: builtins.float | None = ...,
+        memory_celsius: builtins.float | None = ...,
+        slowdown_celsius: builtins.float | None = ...,
+        clock_mhz: builtins.float | None = ...,
+        clock_reasons: builtins.int | None = ...,
+        ecc_corrected: builtins.int | None = ...,
+        ecc_uncorrected: builtins.int | None = ...,
+        row_remap_failed: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_memory_used_bytes", b"_memory_used_bytes", "_power_watts", b"_power_watts", "_temperature_celsius", b"_temperature_celsius", "_utilization", b"_utilization", "memory_used_bytes", b"memory_used_bytes", "power_watts", b"power_watts", "temperature_celsius", b"temperature_celsius", "utilization", b"utilization"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_memory_used_bytes", b"_memory_used_bytes", "_power_watts", b"_power_watts", "_temperature_celsius", b"_temperature_celsius", "_utilization", b"_utilization", "device", b"device", "memory_used_bytes", b"memory_used_bytes", "power_watts", b"power_watts", "temperature_celsius", b"temperature_celsius", "utilization", b"utilization"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_clock_mhz", b"_clock_mhz", "_clock_reasons", b"_clock_reasons", "_ecc_corrected", b"_ecc_corrected", "_ecc_uncorrected", b"_ecc_uncorrected", "_memory_celsius", b"_memory_celsius", "_memory_used_bytes", b"_memory_used_bytes", "_power_watts", b"_power_watts", "_row_remap_failed", b"_row_remap_failed", "_slowdown_celsius", b"_slowdown_celsius", "_temperature_celsius", b"_temperature_celsius", "_utilization", b"_utilization", "clock_mhz", b"clock_mhz", "clock_reasons", b"clock_reasons", "ecc_corrected", b"ecc_corrected", "ecc_uncorrected", b"ecc_uncorrected", "memory_celsius", b"memory_celsius", "memory_used_bytes", b"memory_used_bytes", "power_watts", b"power_watts", "row_remap_failed", b"row_remap_failed", "slowdown_celsius", b"slowdown_celsius", "temperature_celsius", b"temperature_celsius", "utilization", b"utilization"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_clock_mhz", b"_clock_mhz", "_clock_reasons", b"_clock_reasons", "_ecc_corrected", b"_ecc_corrected", "_ecc_uncorrected", b"_ecc_uncorrected", "_memory_celsius", b"_memory_celsius", "_memory_used_bytes", b"_memory_used_bytes", "_power_watts", b"_power_watts", "_row_remap_failed", b"_row_remap_failed", "_slowdown_celsius", b"_slowdown_celsius", "_temperature_celsius", b"_temperature_celsius", "_utilization", b"_utilization", "clock_mhz", b"clock_mhz", "clock_reasons", b"clock_reasons", "device", b"device", "ecc_corrected", b"ecc_corrected", "ecc_uncorrected", b"ecc_uncorrected", "memory_celsius", b"memory_celsius", "memory_used_bytes", b"memory_used_bytes", "power_watts", b"power_watts", "row_remap_failed", b"row_remap_failed", "slowdown_celsius", b"slowdown_celsius", "temperature_celsius", b"temperature_celsius", "utilization", b"utilization"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_clock_mhz", b"_clock_mhz"]) -> typing.Literal["clock_mhz"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_clock_reasons", b"_clock_reasons"]) -> typing.Literal["clock_reasons"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_ecc_corrected", b"_ecc_corrected"]) -> typing.Literal["ecc_corrected"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_ecc_uncorrected", b"_ecc_uncorrected"]) -> typing.Literal["ecc_uncorrected"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_memory_celsius", b"_memory_celsius"]) -> typing.Literal["memory_celsius"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_memory_used_bytes", b"_memory_used_bytes"]) -> typing.Literal["memory_used_bytes"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_power_watts", b"_power_watts"]) -> typing.Literal["power_watts"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_row_remap_failed", b"_row_remap_failed"]) -> typing.Literal["row_remap_failed"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_slowdown_celsius", b"_slowdown_celsius"]) -> typing.Literal["slowdown_celsius"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_temperature_celsius", b"_temperature_celsius"]) -> typing.Literal["temperature_celsius"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_utilization", b"_utilization"]) -> typing.Literal["utilization"] | None: ...
 
 global___Reading = Reading
+
+@typing.final
+class TaskId(google.protobuf.message.Message):
+    """The part of one attempt that runs on one node."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    job_id: builtins.int
+    attempt: builtins.int
+    def __init__(
+        self,
+        *,
+        job_id: builtins.int = ...,
+        attempt: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "job_id", b"job_id"]) -> None: ...
+
+global___TaskId = TaskId
+
+@typing.final
+class Fault(google.protobuf.message.Message):
+    """Something that an agent's rules have found. A storm of signals is one fault."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    DEVICE_FIELD_NUMBER: builtins.int
+    CODE_FIELD_NUMBER: builtins.int
+    BLAME_FIELD_NUMBER: builtins.int
+    ACTION_FIELD_NUMBER: builtins.int
+    SEVERITY_FIELD_NUMBER: builtins.int
+    MEANING_FIELD_NUMBER: builtins.int
+    EVIDENCE_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    TASKS_FIELD_NUMBER: builtins.int
+    NETWORK_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """Rises with each new fault of one agent."""
+    device: builtins.str
+    """A device's id, a network port or a path. Empty for the node as a whole."""
+    code: builtins.str
+    """An Xid's number, or another signal's name."""
+    blame: builtins.str
+    """"job" or "node"."""
+    action: builtins.str
+    """"none", "restart-job", "reset-device", "reboot-node" or "repair"."""
+    severity: global___Severity.ValueType
+    meaning: builtins.str
+    evidence: builtins.str
+    count: builtins.int
+    """Signals in the storm."""
+    network: builtins.bool
+    """It is of the scale-out network, which a job on one node does not need."""
+    @property
+    def tasks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TaskId]:
+        """Those that were using the device when it happened."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        device: builtins.str = ...,
+        code: builtins.str = ...,
+        blame: builtins.str = ...,
+        action: builtins.str = ...,
+        severity: global___Severity.ValueType = ...,
+        meaning: builtins.str = ...,
+        evidence: builtins.str = ...,
+        count: builtins.int = ...,
+        tasks: collections.abc.Iterable[global___TaskId] | None = ...,
+        network: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "blame", b"blame", "code", b"code", "count", b"count", "device", b"device", "evidence", b"evidence", "id", b"id", "meaning", b"meaning", "network", b"network", "severity", b"severity", "tasks", b"tasks"]) -> None: ...
+
+global___Fault = Fault
 
 @typing.final
 class LogChunk(google.protobuf.message.Message):

@@ -9,9 +9,11 @@ and `liveness` settles the blame when the node turns up or is lost.
 from phalanx_proto.protocol import Cause, Intent, TaskId
 from phalanx_scheduler.core import recovery
 from phalanx_scheduler.core.fleet import Member
+from phalanx_scheduler.core.health import lemons, strikes
 from phalanx_scheduler.core.outcome import Refusal, Why
 from phalanx_scheduler.core.progress import advised_interval_s
 from phalanx_scheduler.core.state import State
+from phalanx_scheduler.core.vitals import Vitals
 from phalanx_scheduler.model import words
 from phalanx_scheduler.model.attempts import BLAME_FOR, Attempt, Blame, Task, TaskState
 from phalanx_scheduler.model.jobs import EXIT_CANCELLED, Job, JobState
@@ -52,6 +54,8 @@ def _task(job: Job, member: Member, node_rank: int) -> Task:
 def resume(state: State, attempt: Attempt) -> None:
     """Take an attempt's room and set its deadlines, whether it is new or was read from the store."""
     state.attempts[attempt.job_id] = attempt
+    state.vitals[attempt.job_id] = Vitals(state.listened_s, state.listened_s)
+    state.review_timers.set(attempt.job_id, state.listened_s + state.beat_s)
     for name in attempt.tasks:
         member = state.fleet.members[name]
         member.attempts[attempt.job_id] = attempt
@@ -121,9 +125,12 @@ def mind_time_limit(state: State, attempt: Attempt) -> None:
     state.job_timers.set(job.id, ends_at if attempt.warned_of_time_limit else warns_at)
 
 
-def stop_after_save(state: State, attempt: Attempt, cause: Cause, detail: str) -> None:
+def stop_after_save(state: State, attempt: Attempt, cause: Cause, detail: str, node: str) -> None:
+    """Move it off `node`."""
     if attempt.intent is not Intent.RUN:
         return
+    if BLAME_FOR[cause] is Blame.NODE:
+        attempt.culprit = node
     if attempt.listening:
         _ask_to_save(state, attempt)
         stop(state, attempt, Intent.SAVE_THEN_STOP, cause, detail)
@@ -175,6 +182,8 @@ def _set_stop_deadlines(state: State, attempt: Attempt) -> None:
     settings = state.settings
     if attempt.intent is Intent.SAVE_THEN_STOP:
         wait_s = state.jobs[attempt.job_id].spec.grace_s
+        if attempt.cause in (Cause.NODE_UNWELL, Cause.STRAGGLER):  # Nobody is waiting for the node.
+            wait_s = max(wait_s, settings.health.move_grace_s)
     else:
         wait_s = settings.cleanup_s + (attempt.kill_after_s if attempt.intent is Intent.TERMINATE else 0)
     state.stop_timers.set(attempt.job_id, state.listened_s + wait_s)
@@ -216,6 +225,7 @@ def fail(state: State, attempt: Attempt, node: str, cause: Cause, detail: str, a
     """Something went wrong on a node. A fault of the node explains any crash of its peers."""
     at_fault = BLAME_FOR[cause] is Blame.NODE
     unexplained = attempt.cause is Cause.RANK_FAILED or bool(attempt.awaited)
+    unexplained |= attempt.cause is Cause.HUNG and at_fault
     # After an outage of ours the limit may have passed, for an attempt that in truth failed long before.
     # Times from different epochs do not compare, since the clock may have been set in between.
     earlier = attempt.stop_epoch == state.epoch and at < (attempt.stopped_at or at)
@@ -260,8 +270,8 @@ def _end(state: State, attempt: Attempt) -> None:
     attempt.stopped_at = attempt.stopped_at or attempt.last_result_at or state.now
     job.standing.run_s += max(0.0, attempt.stopped_at - attempt.placed_at)
 
-    del state.attempts[job.id]
-    for timers in (state.job_timers, state.stop_timers, state.probe_timers):
+    del state.attempts[job.id], state.vitals[job.id]
+    for timers in (state.job_timers, state.stop_timers, state.probe_timers, state.review_timers):
         timers.cancel(job.id)
     for name in attempt.tasks:
         member = state.fleet.members[name]
@@ -270,6 +280,8 @@ def _end(state: State, attempt: Attempt) -> None:
             member.session.probes.pop(job.id, None)
         state.fleet.refresh(member)
     state.outcome.ended_attempts.append(attempt)
+    lemons.count(state, attempt)
+    strikes.count(state, job, attempt)
     recovery.decide(state, job, attempt)
 
 

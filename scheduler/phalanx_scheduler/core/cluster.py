@@ -10,7 +10,7 @@ would forget:
     send(outcome.orders, replies)
 
 A job passes through `admission`, `scheduling`, `attempts` and `recovery`. Agents are heard in `reports`,
-spoken to in `orders`, and missed in `liveness`.
+spoken to in `orders`, and missed in `liveness`. What ails the living is found in `health`.
 """
 
 from typing import assert_never
@@ -24,12 +24,15 @@ from phalanx_scheduler.core.events import (
     CancelRequested,
     DrainRequested,
     Event,
+    FacilityReported,
     JobSubmitted,
+    RetestRequested,
     SaveRequested,
     Tick,
     UndrainRequested,
 )
 from phalanx_scheduler.core.fleet import Member
+from phalanx_scheduler.core.health import facility, lemons, review, strikes
 from phalanx_scheduler.core.outcome import Outcome, Refusal, Snapshot
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.jobs import Job, JobState
@@ -46,6 +49,7 @@ class Cluster:
         state = self.state = State(settings, snapshot.cluster_id, snapshot.epoch, snapshot.next_job_id, now)
         for node in snapshot.nodes:
             state.fleet.members[node.name] = Member(node, settings.beat_s, heard_at=now)
+            state.fleet.reputation.include(node.reputation, now)
         for job in snapshot.jobs:
             state.add_job(job)
             for node_name, number in job.standing.unconfirmed:
@@ -60,6 +64,8 @@ class Cluster:
         for member in state.fleet.members.values():
             state.fleet.refresh(member)
             liveness.watch(state, member)
+            holds.watch(state, member)
+            lemons.judge(state, member, quietly=True)
         scheduling.start_what_fits(state)
 
     def handle(self, event: Event, now: float) -> Reply:
@@ -81,9 +87,13 @@ class Cluster:
             case SaveRequested():
                 return attempts.request_save(state, event.job_id)
             case DrainRequested():
-                return holds.drain(state, event.nodes, event.reason)
+                return holds.drain(state, event)
             case UndrainRequested():
                 return holds.undrain(state, event.nodes)
+            case RetestRequested():
+                return holds.retest(state, event.nodes)
+            case FacilityReported():
+                facility.hear(state, event)
             case Tick():
                 self._judge_deadlines()
             case _:
@@ -115,6 +125,12 @@ class Cluster:
         for job_id in state.stop_timers.pop_due(state.listened_s):
             if attempt := state.attempts.get(job_id):
                 attempts.stop_timed_out(state, attempt)
+        for name in state.hold_timers.pop_due(state.listened_s):
+            for recheck in (holds.recheck, strikes.forgive, lemons.judge):
+                recheck(state, state.fleet.members[name])
+        for job_id in state.review_timers.pop_due(state.listened_s):
+            if attempt := state.attempts.get(job_id):
+                review.review(state, attempt)
         for job_id in state.job_timers.pop_due(state.now):
             if attempt := state.attempts.get(job_id):
                 attempts.mind_time_limit(state, attempt)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from phalanx_proto.protocol import Hello, Report
+from phalanx_proto.protocol import Hello, Report, Switch
 from phalanx_scheduler.model.jobs import JobSpec
 
 
@@ -28,11 +28,28 @@ class SaveRequested:
 class DrainRequested:
     nodes: tuple[str, ...]
     reason: str
+    at_checkpoint: bool = False
+    deadline_s: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class UndrainRequested:
     nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class RetestRequested:
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class FacilityReported:
+    """Of the nodes below a switch. What is None was not mentioned, and stays as it was."""
+
+    where: Switch
+    power_limit_watts: float | None = None
+    coolant_celsius: float | None = None
+    leak: bool | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +82,8 @@ Event = (
     | SaveRequested
     | DrainRequested
     | UndrainRequested
+    | RetestRequested
+    | FacilityReported
     | AgentAttached
     | AgentReported
     | AgentDetached

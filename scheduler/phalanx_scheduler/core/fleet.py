@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from phalanx_proto.protocol import TaskId
+from phalanx_proto.protocol import Health, TaskId
 from phalanx_scheduler.model.attempts import Attempt, Task
-from phalanx_scheduler.model.nodes import Node, NodeState
+from phalanx_scheduler.model.nodes import Hold, Node, NodeState, Owner
+from phalanx_scheduler.model.reputation import Reputation
 from phalanx_scheduler.placement.capacity import Capacity, Resources, Room
+
+CAPPED = frozenset({Owner.HEALTH, Owner.STRAGGLER, Owner.FAILURES, Owner.COOLANT})
+WARY_AFTER_STRIKES = 2
 
 
 @dataclass(slots=True)
@@ -24,6 +28,17 @@ class Session:
     probes: dict[int, int] = field(default_factory=dict)
     missed_probe_version: int = 0
     abandoned_version: int = 0
+    may_mend: bool = False
+
+
+@dataclass(slots=True)
+class Strike:
+    """A job failed here as soon as it had started."""
+
+    job_id: int
+    program: tuple[str, ...]  # Its owner, its directory and its command.
+    at: float
+    proven: bool  # The same is known to work elsewhere.
 
 
 @dataclass(slots=True)
@@ -41,6 +56,11 @@ class Member:
     leftovers: set[TaskId] = field(default_factory=set)  # Unwanted tasks that may still be alive.
     awaited_by: list[Attempt] = field(default_factory=list)
     next_port: int = 0
+    health: Health = field(default_factory=Health)
+    withheld: dict[Owner, Hold] = field(default_factory=dict)  # What automation would place if it might.
+    strikes: list[Strike] = field(default_factory=list)  # Since a job last worked here.
+    lemon: bool = False
+    reputation_saved_at: float = 0.0
 
     @property
     def name(self) -> str:
@@ -54,16 +74,21 @@ class Member:
             return NodeState.UNKNOWN
         if self.silent or self.leaving or self.awaited_by or not self.session:
             return NodeState.SUSPECT
-        return NodeState.HELD if self.node.holds or self.leftovers else NodeState.READY
+        return NodeState.HELD if self.node.holds or self.leftovers or self.testing else NodeState.READY
 
     @property
-    def holds(self) -> dict[str, str]:
-        if not self.leftovers or self.state is not NodeState.HELD:
-            return self.node.holds
-        return {
-            **self.node.holds,
-            "cleanup": f"processes of job {min(self.leftovers).job_id} are not gone yet",
-        }
+    def testing(self) -> bool:
+        return self.health.testing or self.health.retested != self.node.retests
+
+    @property
+    def holds(self) -> dict[Owner, Hold]:
+        holds = dict(self.node.holds)
+        if self.state is NodeState.HELD and self.leftovers:
+            reason = f"processes of job {min(self.leftovers).job_id} are not gone yet"
+            holds[Owner.CLEANUP] = Hold(reason, self.heard_at)
+        if self.state is NodeState.HELD and self.testing:
+            holds[Owner.TESTING] = Hold("not all of its checks have answered yet", self.heard_at)
+        return holds
 
     def tasks(self) -> list[Task]:
         return [attempt.tasks[self.name] for attempt in self.attempts.values()]
@@ -116,6 +141,11 @@ class Fleet:
         self.free = Capacity()  # The nodes that serve, as they are.
         self.silent: set[str] = set()  # Silent, but not yet lost.
         self.lost: set[str] = set()
+        self.capped: set[str] = set()  # Held by automation.
+        self.shunned: set[str] = set()  # Used only when nothing else fits.
+        self.doubted: set[str] = set()  # Likewise, by jobs of several nodes.
+        self.struck: set[str] = set()
+        self.reputation = Reputation()  # The sum of the nodes'.
         self.changed = False  # Since the last scheduling pass.
 
     def refresh(self, member: Member) -> None:
@@ -125,9 +155,13 @@ class Fleet:
         self.known.put(name, inventory.path, whole)
         self.usable.put(name, inventory.path, whole if serves else None)
         self.changed |= self.free.put(name, inventory.path, member.room() if serves else None)
-        self.silent.discard(name)
-        self.lost.discard(name)
-        if member.node.lost:
-            self.lost.add(name)
-        elif member.silent:
-            self.silent.add(name)
+        node = member.node
+        for names, belongs in (
+            (self.lost, node.lost),
+            (self.silent, member.silent and not node.lost),
+            (self.capped, not CAPPED.isdisjoint(node.holds)),
+            (self.shunned, member.withheld or len(member.strikes) >= WARY_AFTER_STRIKES),
+            (self.doubted, member.lemon or node.probation_until is not None),
+            (self.struck, member.strikes),
+        ):
+            names.add(name) if belongs else names.discard(name)

@@ -8,7 +8,7 @@ When most of the fleet is silent at once, the likelier fault is ours. Then the b
 ends an attempt: a new boot id, or a crashed rank whose peer does not answer.
 """
 
-from phalanx_proto.protocol import Cause, Report, TaskId
+from phalanx_proto.protocol import Cause, Report, Severity, TaskId
 from phalanx_scheduler.core import attempts, recovery
 from phalanx_scheduler.core.fleet import Member
 from phalanx_scheduler.core.state import State
@@ -70,6 +70,8 @@ def _weigh_late_answer(state: State, member: Member, attempt: Attempt, report: R
     elif report.orders_version >= member.session.missed_probe_version and (status or report.whole):
         cause = status.result.cause if status and status.result else None
         at_fault = cause is not None and BLAME_FOR[cause] is Blame.NODE
+        fatal = (fault for fault in report.health.faults if fault.severity is Severity.FATAL)
+        at_fault |= status is not None and any(status.id in fault.tasks for fault in fatal)
         _settle_blame(state, member, attempt, healthy=status is not None and not at_fault)
 
 

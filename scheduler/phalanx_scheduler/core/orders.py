@@ -1,6 +1,6 @@
 """Telling agents which tasks should run: the whole set on a new stream or after a loss, else the changes."""
 
-from phalanx_proto.protocol import Assignment, Launch, Orders, TaskId
+from phalanx_proto.protocol import Assignment, Cause, Launch, Orders, TaskId
 from phalanx_scheduler.core.fleet import Member, Session
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import Attempt, Task, TaskState
@@ -30,7 +30,9 @@ def _orders(state: State, member: Member, session: Session) -> Orders:
         whole=session.whole,
         tasks=tuple(_assignment(state.jobs[a.job_id], a, a.tasks[member.name]) for a in wanted),
         dropped=tuple(dropped),
-        beat_s=max(state.settings.beat_s, len(state.fleet.members) / state.settings.beats_per_second),
+        beat_s=state.beat_s,
+        may_mend=session.may_mend,
+        retest=member.node.retests,
     )
     session.whole = False
     session.changed.clear()
@@ -45,6 +47,7 @@ def _assignment(job: Job, attempt: Attempt, task: Task) -> Assignment:
         save_request=attempt.save_request,
         save_interval_s=attempt.save_interval_s,
         kill_after_s=attempt.kill_after_s,
+        hung=attempt.cause is Cause.HUNG,
     )
 
 

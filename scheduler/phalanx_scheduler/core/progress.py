@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from phalanx_proto.protocol import Progress
+from phalanx_scheduler.core.health import strikes
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.cost.checkpointing import daly_interval_s, failures_per_s
 from phalanx_scheduler.model.attempts import Attempt, Task
@@ -67,6 +68,8 @@ def _saved(state: State, job: Job, attempt: Attempt, progress: Progress) -> None
         attempt.checkpoint_step = standing.checkpoint_step = step
     if _is_progress(job, attempt, attempt.step if step is None else step, saved_at):
         standing.setbacks.clear()
+        if not attempt.progressed:
+            strikes.worked(state, job, attempt)
         attempt.progressed = True
     state.save_attempt(attempt)
     state.save_job(job)

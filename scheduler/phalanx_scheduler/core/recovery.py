@@ -11,6 +11,7 @@ from phalanx_scheduler.model import words
 from phalanx_scheduler.model.attempts import Attempt, Blame, TaskState
 from phalanx_scheduler.model.jobs import (
     EXIT_CANCELLED,
+    EXIT_HUNG,
     EXIT_NOT_THE_JOBS_FAULT,
     EXIT_TIME_LIMIT,
     Job,
@@ -24,7 +25,7 @@ _REFUSED = "refused"  # Launches that a node refused. They have a back-off, but 
 
 def decide(state: State, job: Job, attempt: Attempt) -> None:
     standing, limit_s = job.standing, job.spec.time_limit_s
-    if attempt.culprit and attempt.cause is Cause.NODE_LOST and not attempt.awaited:
+    if attempt.culprit and attempt.cause in (Cause.NODE_LOST, Cause.HARDWARE_FAULT) and not attempt.awaited:
         charge_node(state, attempt.culprit)
 
     if standing.cancel_requested:
@@ -36,7 +37,8 @@ def decide(state: State, job: Job, attempt: Attempt) -> None:
         state.move(job, JobState.FAILED, "reached its time limit", EXIT_TIME_LIMIT)
     elif (why := _why_not_again(state, job, attempt)) is not None:
         own = attempt.first_failure if attempt.blame is Blame.JOB else None
-        exit_code = own.exit_code if own else EXIT_NOT_THE_JOBS_FAULT
+        exit_code = EXIT_HUNG if attempt.cause is Cause.HUNG else EXIT_NOT_THE_JOBS_FAULT
+        exit_code = own.exit_code if own else exit_code
         state.move(job, JobState.FAILED, attempt.detail + why, exit_code)
     else:
         _requeue(state, job, attempt)
@@ -79,9 +81,11 @@ def _requeue(state: State, job: Job, attempt: Attempt) -> None:
         standing.not_before = state.now + min(
             settings.backoff_max_s, settings.backoff_min_s * 2 ** min(doublings, 30)
         )
-    standing.keep = tuple(node for node in attempt.tasks if node != attempt.culprit)
-    if attempt.culprit:
-        standing.avoid = (*standing.avoid, attempt.culprit)[-AVOIDED_NODES_MAX:]
+    # Trying elsewhere is the one experiment that tells a bad node from a bad job.
+    suspect = attempt.culprit or (attempt.first_failure.node if attempt.first_failure and setbacks else "")
+    standing.keep = tuple(node for node in attempt.tasks if node != suspect)
+    if suspect:
+        standing.avoid = (*standing.avoid, suspect)[-AVOIDED_NODES_MAX:]
     state.move(job, JobState.QUEUED, attempt.detail, node=attempt.culprit)
     if standing.unconfirmed:
         state.given_up[job.id] = attempt
@@ -127,9 +131,12 @@ def late_success(state: State, node: str, task_id: TaskId) -> None:
         state.move(state.jobs[attempt.job_id], JobState.SUCCEEDED, exit_code=0)
 
 
-def launch_is_known_to_work(job: Job) -> bool:
-    """Then a missing program or directory is likelier a node's broken mount, until several nodes agree."""
-    return job.standing.has_run and job.standing.setbacks.get(_REFUSED, 0) < DOUBTFUL_LAUNCHES_MAX
+def launch_may_work_elsewhere(state: State, job: Job, node: str) -> bool:
+    """A missing program or directory may be a node's broken mount, until several nodes agree."""
+    fleet = state.fleet
+    others_fail_there = node in fleet.shunned and node not in job.standing.avoid and len(fleet.members) > 1
+    doubtful = job.standing.has_run or (others_fail_there and not job.spec.nodelist)
+    return doubtful and job.standing.setbacks.get(_REFUSED, 0) < DOUBTFUL_LAUNCHES_MAX
 
 
 def blame_job_after_all(state: State, attempt: Attempt) -> None:

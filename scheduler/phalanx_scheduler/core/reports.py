@@ -4,6 +4,7 @@ from phalanx_proto.protocol import Cause, Hello, Intent, Report, TaskId, TaskRes
 from phalanx_scheduler.core import attempts, liveness, progress, recovery
 from phalanx_scheduler.core.events import AgentAttached, AgentDetached, AgentReported
 from phalanx_scheduler.core.fleet import Member, Session
+from phalanx_scheduler.core.health import facility, faults, hangs, review
 from phalanx_scheduler.core.outcome import Refusal, Why
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import Attempt, RankFailure, Task, TaskState
@@ -28,6 +29,7 @@ def attach(state: State, event: AgentAttached) -> Refusal | None:
     rebooted = not replaced and node.boot_id != hello.boot_id
     if replaced or rebooted:
         liveness.blame_for_good(state, member)
+        node.last_fault = 0 if replaced else node.last_fault
     if replaced:  # The newcomer's report says nothing of what its predecessor started.
         for job_id in {*member.attempts, *(task.job_id for task in member.leftovers)} & state.jobs.keys():
             state.jobs[job_id].standing.beyond_proof = True
@@ -48,6 +50,7 @@ def attach(state: State, event: AgentAttached) -> Refusal | None:
         elif _overdrawn(member):
             liveness.lose_tasks(state, member, "came back with less than its jobs were using", dead=False)
         state.save_node(member)
+    facility.apply(state, member)
     state.fleet.refresh(member)
     return None
 
@@ -103,6 +106,7 @@ def _absorb(state: State, member: Member, report: Report) -> None:
             job: needed for job, needed in session.probes.items() if needed > report.orders_version
         }
 
+    faults.hear(state, member, report)  # Before the tasks, whose crashes a fault may explain.
     alive: set[TaskId] = set()  # Of the tasks that nobody wants.
     for status in report.tasks:
         if attempt := member.wanted(status.id):
@@ -115,6 +119,7 @@ def _absorb(state: State, member: Member, report: Report) -> None:
     if report.whole and report.orders_version >= session.abandoned_version:
         leftovers.clear()
     _set_leftovers(state, member, leftovers | alive)
+    faults.allow_mending(state, member)
 
     if report.whole:
         # Orders that were sent a whole beat ago and are still not applied have gone missing.
@@ -142,6 +147,7 @@ def _absorb_task(state: State, attempt: Attempt, task: Task, status: TaskStatus)
     if status.started and task.state is TaskState.PENDING:
         attempts.task_started(state, attempt, task)
     progress.record(state, attempt, task, status.progress)
+    review.record(state, attempt, task.node, status)
     if (status.result or status.ended) and task.cause is None:
         result = status.result or TaskResult(None)
         _absorb_result(state, attempt, task, result, at=state.now - status.result_age_s)
@@ -159,12 +165,16 @@ def _absorb_result(state: State, attempt: Attempt, task: Task, result: TaskResul
     if result.told_to_stop and attempt.cause is None:
         detail = f"its task on {task.node} had been stopped, by orders from after the restored backup"
         attempts.fail(state, attempt, task.node, Cause.INTERRUPTED, detail, at)
+    if result.stalls and attempt.cause is Cause.HUNG:
+        hangs.name_first(state, attempt, task.node, result.stalls)
     if cause is Cause.COMPLETED:
         return
     if result.told_to_stop:  # Its peers may be waiting for it in a save that can no longer finish.
         attempts.hurry(state, attempt, Intent.TERMINATE)
         return
-    if cause is Cause.LAUNCH_FAILED and recovery.launch_is_known_to_work(state.jobs[attempt.job_id]):
+    if cause is Cause.LAUNCH_FAILED and recovery.launch_may_work_elsewhere(
+        state, state.jobs[attempt.job_id], task.node
+    ):
         cause = Cause.LAUNCH_REFUSED
     attempts.fail(state, attempt, task.node, cause, result.detail, at)
     # Reports race each other, so the failure that came first may be heard of last.

@@ -45,10 +45,15 @@ def start_what_fits(state: State) -> None:
 def _place(state: State, job: Job, reserved: dict[str, int]) -> list[str] | NoRoom:
     free, standing = state.fleet.free, job.standing
     prefer = Preference(free, standing.keep) if standing.keep else None
-    if standing.avoid:
-        found = place(free, job.shape, without={*reserved, *standing.avoid}, prefer=prefer)
-        if not isinstance(found, NoRoom):
-            return found
+    unwanted: set[str] = set()
+    if not state.settings.health.observe_only:
+        unwanted = state.fleet.shunned | state.fleet.doubted if job.shape.nodes > 1 else state.fleet.shunned
+    # From the choosiest down: a doubt about a node never keeps a job waiting.
+    for avoided in dict.fromkeys((frozenset(unwanted).union(standing.avoid), frozenset(standing.avoid))):
+        if avoided:
+            found = place(free, job.shape, without=avoided.union(reserved), prefer=prefer)
+            if not isinstance(found, NoRoom):
+                return found
     return place(free, job.shape, without=reserved, prefer=prefer)
 
 

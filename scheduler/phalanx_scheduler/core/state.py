@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, field
 
-from phalanx_proto.protocol import TaskId
+from phalanx_proto.protocol import Switch, TaskId
 from phalanx_scheduler.core.fleet import Fleet, Member
 from phalanx_scheduler.core.outcome import Note, Outcome
 from phalanx_scheduler.core.queue import Queue
 from phalanx_scheduler.core.timers import Timers
+from phalanx_scheduler.core.vitals import Vitals
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import NEXT_STATES, Job, JobState
+from phalanx_scheduler.model.nodes import Facility
 from phalanx_scheduler.model.settings import Settings
 
 
@@ -35,21 +37,32 @@ class State:
     now: float
     listened_s: float = 0.0
     job_timers: Timers[int] = field(default_factory=Timers)  # On `now`.
-    stop_timers: Timers[int] = field(default_factory=Timers)  # On `listened_s`, as are the next two.
+    stop_timers: Timers[int] = field(default_factory=Timers)  # On `listened_s`, as are the rest.
     probe_timers: Timers[int] = field(default_factory=Timers)
     node_timers: Timers[str] = field(default_factory=Timers)
+    review_timers: Timers[int] = field(default_factory=Timers)
+    hold_timers: Timers[str] = field(default_factory=Timers)
 
     jobs: dict[int, Job] = field(default_factory=dict)  # Those that have not ended, in order of id.
     attempts: dict[int, Attempt] = field(default_factory=dict)  # Likewise, by job.
+    vitals: dict[int, Vitals] = field(default_factory=dict)  # Of each of those.
     given_up: dict[int, Attempt] = field(default_factory=dict)  # The last attempts of some waiting jobs.
     requests: dict[tuple[str, str], int] = field(default_factory=dict)  # Job by owner and request id.
     checkpoint_dirs: dict[str, int] = field(default_factory=dict)
     queue: Queue = field(default_factory=Queue)
     fleet: Fleet = field(default_factory=Fleet)
     brake: Brake = field(default_factory=Brake)
+    facilities: dict[Switch, Facility] = field(default_factory=dict)
+    worked: dict[tuple[str, ...], tuple[str, float]] = field(
+        default_factory=dict
+    )  # Where and when, by program.
 
     outcome: Outcome = field(default_factory=Outcome)
     owed_orders: set[str] = field(default_factory=set)
+
+    @property
+    def beat_s(self) -> float:
+        return max(self.settings.beat_s, len(self.fleet.members) / self.settings.beats_per_second)
 
     def add_job(self, job: Job) -> None:
         self.jobs[job.id] = job
@@ -98,6 +111,18 @@ class State:
         node: str | None = None,
     ) -> None:
         self.outcome.notes.append(Note(self.now, kind, text, job_id, attempt, node))
+
+    def concern(self, attempt: Attempt, kind: str, text: str | None, node: str | None = None) -> None:
+        """Show something amiss with an attempt, or stop showing it. Only its beginning is on the timeline."""
+        concerns = self.vitals[attempt.job_id].concerns
+        if (text is None) == (kind in concerns):
+            self.outcome.stepped.add(attempt.job_id)
+            if text:
+                self.note(f"job-{kind}", text, attempt.job_id, attempt.number, node)
+        if text:
+            concerns[kind] = text
+        else:
+            concerns.pop(kind, None)
 
     def tell(self, attempt: Attempt, node: str | None = None) -> None:
         """Have the next orders, to one node or the whole gang, carry this attempt's news."""

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from phalanx_proto.protocol import Intent
-from phalanx_scheduler.core.fleet import Member
+from phalanx_scheduler.core.fleet import CAPPED, Member
 from phalanx_scheduler.core.recovery import why_waiting
 from phalanx_scheduler.core.state import BrokenInvariantError, State
 from phalanx_scheduler.model.jobs import Job, JobState
@@ -27,6 +27,9 @@ def validate(state: State) -> None:
     )
     silent = {member.name for member in members if member.silent and not member.node.lost}
     _require(state.fleet.silent == silent, "the count of silent nodes has drifted", silent)
+    capped = {member.name for member in members if CAPPED.intersection(member.node.holds)}
+    _require(state.fleet.capped == capped, "the count of held nodes has drifted", capped)
+    _require(state.vitals.keys() == state.attempts.keys(), "vitals have outlived their attempt", state.vitals)
 
 
 def _validate_job(state: State, job: Job) -> None:

@@ -18,12 +18,17 @@ BLAME_FOR: dict[Cause, Blame | None] = {
     Cause.RANK_FAILED: Blame.JOB,
     Cause.LAUNCH_FAILED: Blame.JOB,
     Cause.TIME_LIMIT: Blame.JOB,
+    Cause.HUNG: Blame.JOB,
+    Cause.EVACUATED: Blame.CLUSTER,
     Cause.FENCED: Blame.CLUSTER,
     Cause.DRAINED: Blame.CLUSTER,
     Cause.INTERRUPTED: Blame.CLUSTER,
     Cause.LAUNCH_REFUSED: Blame.NODE,
     Cause.NODE_LOST: Blame.NODE,
     Cause.SUPERVISOR_LOST: Blame.NODE,
+    Cause.HARDWARE_FAULT: Blame.NODE,
+    Cause.NODE_UNWELL: Blame.NODE,
+    Cause.STRAGGLER: Blame.NODE,
 }
 
 

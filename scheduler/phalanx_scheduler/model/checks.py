@@ -64,6 +64,7 @@ def _number_problems(spec: JobSpec) -> Iterator[str]:
     for key, seconds, least in (
         ("time", spec.time_limit_s, 0.001),
         ("grace", spec.grace_s, 0),
+        ("hang_timeout", spec.hang_timeout_s, 0),
         ("checkpoint_interval", spec.checkpoint_interval_s, 0.001),
     ):
         if seconds is not None and not (math.isfinite(seconds) and least <= seconds <= DURATION_MAX_S):

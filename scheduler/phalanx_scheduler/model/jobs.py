@@ -6,6 +6,7 @@ from enum import StrEnum
 EXIT_TIME_LIMIT = 124  # As timeout(1) has it.
 EXIT_NOT_THE_JOBS_FAULT = 125
 EXIT_CANCELLED = 130  # As a shell has it after Ctrl-C.
+EXIT_HUNG = 137  # And after SIGKILL.
 
 
 class JobState(StrEnum):
@@ -64,6 +65,7 @@ class JobSpec:
     step_pattern: str = ""
     save_signal: str = ""
     restart_after_confirmed_death: bool = False
+    hang_timeout_s: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +114,8 @@ class Standing:
     taken_on_trust: int = 0  # Short attempts in a row whose saves named no step.
     save_s: float | None = None
     startup_s: float | None = None
+    longest_step_s: float = 0.0
+    moved_for_ranks: tuple[int, ...] = ()  # The latest stragglers for which a node was replaced.
     setbacks: dict[str, int] = field(default_factory=dict)  # Ends since the last progress, by blame.
     keep: tuple[str, ...] = ()  # The healthy nodes of its last attempt.
     avoid: tuple[str, ...] = ()  # The nodes that have failed it lately.

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from phalanx_proto.protocol import Inventory
+from phalanx_scheduler.model.reputation import Reputation
 
 
 class NodeState(StrEnum):
@@ -14,6 +15,46 @@ class NodeState(StrEnum):
     UNKNOWN = "unknown"
 
 
+class Owner(StrEnum):
+    """Of a hold."""
+
+    ADMIN = "admin"
+    HEALTH = "health"
+    STRAGGLER = "straggler"
+    FAILURES = "failures"
+    COOLANT = "coolant"
+    LEAK = "leak"
+    # These two are never stored: they follow from the node's reports.
+    CLEANUP = "cleanup"
+    TESTING = "testing"
+
+
+class Leave(StrEnum):
+    """When a held node's jobs go, short of the hold's deadline."""
+
+    NOW = "now"
+    SAFELY = "safely"  # As soon as that loses nothing, and there is somewhere to go.
+    AT_CHECKPOINT = "at-checkpoint"
+    NEVER = "never"
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    reason: str
+    since: float
+    leave: Leave = Leave.NEVER
+    deadline: float | None = None
+    gangs_only: bool = False  # A job on this node alone is not affected.
+    subject: str = ""  # What it was placed for, such as a rack or a job, and so whose word can lift it.
+
+
+@dataclass(frozen=True, slots=True)
+class Facility:
+    power_limit_watts: float | None = None
+    coolant_celsius: float | None = None
+    leak: bool | None = None
+
+
 @dataclass(slots=True)
 class Node:
     name: str
@@ -21,6 +62,11 @@ class Node:
     boot_id: str
     inventory: Inventory
     joined_at: float
-    holds: dict[str, str] = field(default_factory=dict)  # The reason, by owner.
+    holds: dict[Owner, Hold] = field(default_factory=dict)
     lost: bool = False
     failures: int = 0  # Attempts that it has cost, for the checkpoint interval.
+    last_fault: int = 0  # The highest id that has been put on the timeline.
+    retests: int = 0
+    probation_until: float | None = None
+    relapses: int = 0  # Holds in a row that began on probation.
+    reputation: Reputation = field(default_factory=Reputation)

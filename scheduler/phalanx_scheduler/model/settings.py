@@ -1,8 +1,50 @@
 """The scheduler's settings. `docs/running.md` has the same list for administrators."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+
+from phalanx_proto.broker import Broker
 
 DAY_S = 86_400.0
+
+
+def _require_positive(settings: "HealthSettings | Settings", or_zero: tuple[str, ...] = ()) -> None:
+    for each in fields(settings):
+        value, name = getattr(settings, each.name), each.name.removesuffix("_s")
+        if each.type in (int, float) and (value < 0 or (value == 0 and each.name not in or_zero)):
+            raise ValueError(f"{name} must be {'zero or more' if each.name in or_zero else 'more than zero'}")
+
+
+@dataclass(frozen=True, slots=True)
+class HealthSettings:
+    """`docs/health.md` explains these."""
+
+    observe_only: bool = False
+    hold_nodes: int = 2  # Automation may hold this many nodes, or this share if that is more.
+    hold_share: float = 0.25
+    probation_s: float = 3600.0
+    relapses: int = 2
+    retry_after_s: float = 1800.0  # For a hold that no sensor can lift.
+    move_grace_s: float = 600.0
+    cheap_restart_s: float = 60.0
+    coolant_celsius: float = 45.0
+
+    # A job is hung after `hang_factor` times the longest that it has been seen to need, and at least these.
+    hang_factor: float = 5.0
+    hang_still_s: float = 30.0
+    hang_busy_s: float = 600.0  # As long as PyTorch's own watchdog for NCCL waits.
+    hang_save_s: float = 1800.0
+
+    straggler_ratio: float = 1.2
+    straggler_s: float = 20.0
+    starved_share: float = 0.3
+    starved_s: float = 120.0
+
+    def __post_init__(self) -> None:
+        _require_positive(self, or_zero=("hold_nodes", "hold_share", "cheap_restart_s"))
+        if max(self.hold_share, self.starved_share) > 1:
+            raise ValueError("hold_share and starved_share are shares, from 0 to 1")
+        if min(self.hang_factor, self.straggler_ratio) <= 1:
+            raise ValueError("hang_factor and straggler_ratio must be more than 1")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,10 +80,11 @@ class Settings:
     history_s: float = 90 * DAY_S
     history_jobs: int = 1_000_000
 
+    health: HealthSettings = field(default_factory=HealthSettings)
+    mqtt: Broker = field(default_factory=Broker)
+
     def __post_init__(self) -> None:
-        for field in fields(self):
-            if getattr(self, field.name) <= 0:
-                raise ValueError(f"{field.name.removesuffix('_s')} must be more than zero")
+        _require_positive(self)
         if self.patience_min_s > self.patience_max_s:
             raise ValueError("patience_min must not be more than patience_max")
         if self.suspect_after_beats > self.patience_min_beats:

@@ -23,3 +23,9 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(name, names[:1000], n=1)
     hint = f"did you mean {close[0]!r}?" if close else f"it has {some_of(names)}"
     return f"this cluster has no {kind} {name[:80]!r}; {hint}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.3g} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.3g} h"

@@ -3,30 +3,28 @@
 import asyncio
 import itertools
 import math
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 
 import grpc
 
 from phalanx_proto.convert import from_message
 from phalanx_proto.protocol import Hello, Report
 from phalanx_proto.v1 import agents_pb2 as pb
-from phalanx_proto.v1 import agents_pb2_grpc, types_pb2
+from phalanx_proto.v1 import agents_pb2_grpc
 from phalanx_scheduler.core import events
 from phalanx_scheduler.core.outcome import Why
 from phalanx_scheduler.server.driver import Driver, Outbox
 from phalanx_scheduler.server.logs import LogRelay
 from phalanx_scheduler.server.status import Context, commit, nothing, refuse
+from phalanx_scheduler.server.telemetry import Telemetry
 
 
 class AgentsService(agents_pb2_grpc.AgentsServicer):
-    def __init__(self, driver: Driver, logs: LogRelay) -> None:
+    def __init__(self, driver: Driver, logs: LogRelay, telemetry: Telemetry) -> None:
         self._driver = driver
         self._logs = logs
         self._session_ids = itertools.count(1)
-        self._telemetry: dict[str, pb.Telemetry] = {}  # It never reaches the core or the disk.
-
-    def readings(self, node: str) -> Sequence[types_pb2.Reading]:
-        return self._telemetry[node].readings if node in self._telemetry else ()
+        self._telemetry = telemetry
 
     async def Attach(  # type: ignore[override]  # gRPC lets a stream be written through its context.
         self, messages: AsyncIterator[pb.AgentMessage], context: Context
@@ -42,7 +40,7 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
         outbox = self._driver.outboxes[session] = Outbox()
         try:
             await commit(self._driver, context, events.AgentAttached(session, hello), nothing)
-            listening = asyncio.create_task(self._listen(messages, session, hello.node))
+            listening = asyncio.create_task(self._listen(messages, session, hello.node, outbox))
             listening.add_done_callback(lambda _: outbox.put_nowait(None))
             try:
                 while message := await outbox.get():
@@ -55,7 +53,10 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
             del self._driver.outboxes[session]
             await self._driver.tell(events.AgentDetached(session, hello.node))
 
-    async def _listen(self, messages: AsyncIterator[pb.AgentMessage], session: int, node: str) -> None:
+    async def _listen(
+        self, messages: AsyncIterator[pb.AgentMessage], session: int, node: str, outbox: Outbox
+    ) -> None:
+        telemetry_wanted = True
         async for message in messages:
             if not _is_sound(message.report):
                 return
@@ -64,7 +65,10 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
                     events.AgentReported(session, node, from_message(Report, message.report))
                 )
             elif message.HasField("telemetry"):
-                self._telemetry[node] = message.telemetry
+                self._telemetry.put(node, message.telemetry.readings)
+            if telemetry_wanted == self._telemetry.comes_by_broker(node):
+                telemetry_wanted = not telemetry_wanted
+                outbox.put_nowait(pb.SchedulerMessage(telemetry_wanted=telemetry_wanted))
 
     async def UploadLogs(
         self, messages: AsyncIterator[pb.UploadLogsRequest], context: Context
@@ -79,5 +83,6 @@ def _is_sound(report: pb.Report) -> bool:
         task.HasField("id")
         and math.isfinite(task.result_age_s + task.progress.checkpoint_age_s)
         and math.isfinite(task.progress.save_s + task.progress.startup_s)
+        and math.isfinite(task.progress.pace.longest_step_s)
         for task in report.tasks
     )

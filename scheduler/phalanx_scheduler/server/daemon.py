@@ -21,7 +21,8 @@ from phalanx_scheduler.server.agents import AgentsService
 from phalanx_scheduler.server.auth import Guard
 from phalanx_scheduler.server.driver import Driver
 from phalanx_scheduler.server.logs import LogRelay
-from phalanx_scheduler.server.metrics import AtScrapeTime, Metrics, gauges
+from phalanx_scheduler.server.metrics import AtScrapeTime, Metrics, broker_gauges, gauges
+from phalanx_scheduler.server.telemetry import Telemetry
 from phalanx_scheduler.server.users import SchedulerService
 from phalanx_scheduler.store.sqlite import Store, StoreError
 
@@ -50,12 +51,21 @@ async def serve(
         guard = Guard(store, directory)
         driver = Driver(store, settings, metrics)
         metrics.registry.register(AtScrapeTime(_gauge_reader(driver)))
+        telemetry, listener = Telemetry(), None
+        if settings.mqtt.url:
+            from phalanx_scheduler.server.mqtt import (
+                Listener,  # Those with no broker do not pay for its client.
+            )
+
+            listener = Listener(settings.mqtt, driver, telemetry)
+            metrics.registry.register(
+                AtScrapeTime(lambda: broker_gauges(listener.connected, listener.malformed))
+            )
 
         server = grpc.aio.server(interceptors=[guard], options=SERVER_OPTIONS)
         logs = LogRelay(driver)
-        agents = AgentsService(driver, logs)
-        agents_pb2_grpc.add_AgentsServicer_to_server(agents, server)
-        users = SchedulerService(driver, guard, agents, logs, directory)
+        agents_pb2_grpc.add_AgentsServicer_to_server(AgentsService(driver, logs, telemetry), server)
+        users = SchedulerService(driver, guard, telemetry, logs, directory)
         scheduler_pb2_grpc.add_SchedulerServicer_to_server(users, server)
         healthy = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(healthy, server)
@@ -83,6 +93,8 @@ async def serve(
                 tasks.create_task(driver.run())
                 tasks.create_task(report_health())
                 tasks.create_task(_prune_history(driver))
+                if listener:
+                    tasks.create_task(listener.run())
         finally:
             await server.stop(None)
 

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 
 from phalanx_proto.protocol import TaskId
-from phalanx_proto.v1 import agents_pb2
+from phalanx_proto.v1 import agents_pb2, types_pb2
 from phalanx_proto.v1 import scheduler_pb2 as pb
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.nodes import NodeState
@@ -96,7 +96,7 @@ class LogRelay:
     async def _request(self, node: str, task_id: TaskId, follow: bool, upload: _Upload) -> None:
         request = agents_pb2.LogRequest(
             request_id=secrets.token_hex(16),
-            task=agents_pb2.TaskId(job_id=task_id.job_id, attempt=task_id.attempt),
+            task=types_pb2.TaskId(job_id=task_id.job_id, attempt=task_id.attempt),
             offsets=upload.offsets,
             follow=follow,
         )

@@ -4,14 +4,15 @@ import collections
 from collections.abc import Callable, Iterable, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from phalanx_proto.protocol import Cause
 from phalanx_scheduler.core.outcome import Outcome
 from phalanx_scheduler.core.state import State
+from phalanx_scheduler.core.vitals import CONCERNS
 from phalanx_scheduler.model.jobs import JobState
-from phalanx_scheduler.model.nodes import NodeState
+from phalanx_scheduler.model.nodes import NodeState, Owner
 
 
 class Metrics:
@@ -35,12 +36,18 @@ class Metrics:
             ["cause"],
             registry=registry,
         )
+        self._faults = Counter(
+            "phalanx_faults", "Faults that agents have found.", ["severity"], registry=registry
+        )
 
     def count(self, outcome: Outcome) -> None:
         self._submitted.inc(len(outcome.submitted))
         for job in outcome.jobs.values():
             if job.standing.state.ended:
                 self._ended.labels(job.standing.state).inc()
+        for note in outcome.notes:
+            if note.kind.startswith("fault-"):
+                self._faults.labels(note.kind.removeprefix("fault-")).inc()
         for attempt in outcome.ended_attempts:
             self._attempts.labels(attempt.cause, attempt.blame or "none").inc()
             if attempt.cause is not Cause.COMPLETED:
@@ -67,7 +74,24 @@ def gauges(state: State, store_failed: bool) -> list[Metric]:
             kind, idle = (inventory.accelerator, str(inventory.simulated).lower()), len(member.free_devices())
             gpus[*kind, "allocated"] += len(inventory.devices) - idle
             gpus[*kind, "free" if member.state is NodeState.READY else "unavailable"] += idle
+    members = state.fleet.members.values()
+    holds = collections.Counter(owner for member in members for owner in member.holds)
+    concerns = collections.Counter(kind for vitals in state.vitals.values() for kind in vitals.concerns)
     return [
+        _gauge("phalanx_holds", "Holds on nodes.", ["owner"], {(o,): holds[o] for o in Owner}),
+        _gauge(
+            "phalanx_nodes_not_held",
+            "Nodes that automation would hold if it might.",
+            [],
+            {(): sum(bool(member.withheld) for member in members)},
+        ),
+        _gauge("phalanx_lemons", "Nodes that fail too often.", [], {(): sum(m.lemon for m in members)}),
+        _gauge(
+            "phalanx_job_concerns",
+            "Running jobs with something amiss.",
+            ["kind"],
+            {(k,): concerns[k] for k in CONCERNS},
+        ),
         _gauge(
             "phalanx_jobs",
             "Jobs that have not ended.",
@@ -78,6 +102,15 @@ def gauges(state: State, store_failed: bool) -> list[Metric]:
         _gauge("phalanx_gpus", "Accelerators.", ["accelerator", "simulated", "state"], gpus),
         _gauge("phalanx_brake_on", "1 while most of the fleet is silent.", [], {(): state.brake.on}),
         _gauge("phalanx_store_failed", "1 while the state cannot be written.", [], {(): store_failed}),
+    ]
+
+
+def broker_gauges(connected: bool, malformed: int) -> list[Metric]:
+    return [
+        _gauge(
+            "phalanx_mqtt_connected", "1 while the scheduler is connected to its broker.", [], {(): connected}
+        ),
+        CounterMetricFamily("phalanx_mqtt_malformed", "Messages that could not be read.", malformed),
     ]
 
 

@@ -6,22 +6,24 @@ import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from phalanx_proto.convert import from_message
+from phalanx_proto.convert import from_message, to_message
 from phalanx_proto.v1 import scheduler_pb2 as pb
 from phalanx_proto.v1 import scheduler_pb2_grpc
 from phalanx_scheduler.core import events
 from phalanx_scheduler.core.cluster import Reply
+from phalanx_scheduler.core.fleet import Member
 from phalanx_scheduler.core.outcome import Why
 from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model import words
 from phalanx_scheduler.model.jobs import Job, JobSpec
 from phalanx_scheduler.server import views
-from phalanx_scheduler.server.agents import AgentsService
 from phalanx_scheduler.server.auth import Guard
 from phalanx_scheduler.server.driver import Driver
 from phalanx_scheduler.server.logs import NODES_MAX, LogRelay
 from phalanx_scheduler.server.status import Context, commit, nothing, refuse, refuse_for_store
+from phalanx_scheduler.server.telemetry import Telemetry
 from phalanx_scheduler.store import backup
-from phalanx_scheduler.store.sqlite import FILE_NAME, StoreError
+from phalanx_scheduler.store.sqlite import FILE_NAME, EventFilter, StoreError
 
 PAGE_MAX = 1000
 ATTEMPTS_SHOWN = 100
@@ -29,10 +31,10 @@ REQUEST_ID_MAX = 128
 
 
 class SchedulerService(scheduler_pb2_grpc.SchedulerServicer):
-    def __init__(self, driver: Driver, guard: Guard, agents: AgentsService, logs: LogRelay, directory: Path):
+    def __init__(self, driver: Driver, guard: Guard, telemetry: Telemetry, logs: LogRelay, directory: Path):
         self._driver = driver
         self._guard = guard
-        self._agents = agents
+        self._telemetry = telemetry
         self._logs = logs
         self._directory = directory
 
@@ -124,14 +126,20 @@ class SchedulerService(scheduler_pb2_grpc.SchedulerServicer):
             members = state.fleet.members
             names = sorted(name for name in members if name > request.page_token)
             return pb.ListNodesResponse(
-                nodes=[views.node(members[name], self._agents.readings(name)) for name in names[:size]],
+                nodes=[
+                    views.node_summary(state, members[name], self._telemetry.readings(name))
+                    for name in names[:size]
+                ],
                 next_page_token=names[size - 1] if len(names) > size else "",
             )
 
+    async def GetNode(self, request: pb.GetNodeRequest, context: Context) -> pb.Node:
+        async with self._driver.settled() as state:
+            member = await _member(state, request.name, context)
+            return views.node_in_full(state, member, self._telemetry.readings(member.name))
+
     async def DrainNodes(self, request: pb.DrainNodesRequest, context: Context) -> pb.DrainNodesResponse:
-        await commit(
-            self._driver, context, events.DrainRequested(tuple(request.nodes), request.reason), nothing
-        )
+        await commit(self._driver, context, from_message(events.DrainRequested, request), nothing)
         return pb.DrainNodesResponse()
 
     async def UndrainNodes(
@@ -139,6 +147,31 @@ class SchedulerService(scheduler_pb2_grpc.SchedulerServicer):
     ) -> pb.UndrainNodesResponse:
         await commit(self._driver, context, events.UndrainRequested(tuple(request.nodes)), nothing)
         return pb.UndrainNodesResponse()
+
+    async def RetestNodes(self, request: pb.RetestNodesRequest, context: Context) -> pb.RetestNodesResponse:
+        await commit(self._driver, context, events.RetestRequested(tuple(request.nodes)), nothing)
+        return pb.RetestNodesResponse()
+
+    async def ListEvents(self, request: pb.ListEventsRequest, context: Context) -> pb.ListEventsResponse:
+        size = await _page_size(request.page_size, context)
+        wanted = EventFilter(
+            after_id=request.after_id,
+            before_id=request.before_id if request.HasField("before_id") else None,
+            newest=request.newest,
+            since=request.since.seconds + request.since.nanos / 1e9 if request.HasField("since") else None,
+            job_id=request.job_id if request.HasField("job_id") else None,
+            node=request.node,
+            kind=request.kind,
+        )
+        async with self._driver.settled() as state:
+            if wanted.node:
+                await _member(state, wanted.node, context)
+            found = await self._driver.on_disk(self._driver.store.events, wanted, size + 1)
+        response = pb.ListEventsResponse(more=len(found) > size)
+        for event_id, note in sorted(found[:size]):
+            response.events.append(to_message(pb.Event, note))
+            response.events[-1].id = event_id
+        return response
 
     async def Backup(self, request: pb.BackupRequest, context: Context) -> AsyncIterator[pb.BackupResponse]:
         try:
@@ -174,6 +207,12 @@ class SchedulerService(scheduler_pb2_grpc.SchedulerServicer):
         caller = self._guard.caller(context.invocation_metadata())
         assert caller is not None, "the guard lets no stranger through"
         return caller.name
+
+
+async def _member(state: State, name: str, context: Context) -> Member:
+    if name not in state.fleet.members:
+        await refuse(context, Why.UNKNOWN, words.unknown("node", name, state.fleet.members))
+    return state.fleet.members[name]
 
 
 async def _page_size(asked: int, context: Context) -> int:

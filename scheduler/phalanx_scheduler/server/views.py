@@ -10,12 +10,14 @@ from phalanx_scheduler.core.recovery import why_waiting
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Job, JobState
+from phalanx_scheduler.model.reputation import score
 
 CLOCK_ERROR_MAX_S = 5.0
 
 
 def job_summary(state: State, job: Job) -> pb.Job:
     standing, attempt = job.standing, state.attempts.get(job.id)
+    concerns = state.vitals[job.id].concerns if attempt else {}
     return pb.Job(
         id=job.id,
         name=job.name,
@@ -33,6 +35,7 @@ def job_summary(state: State, job: Job) -> pb.Job:
         step=standing.step,
         checkpoint_step=standing.checkpoint_step,
         restarts=max(0, standing.attempts_made - 1),
+        concerns=[pb.Concern(kind=kind, text=text) for kind, text in concerns.items()],
     )
 
 
@@ -69,13 +72,23 @@ def _attempt(attempt: Attempt, now: float) -> pb.Attempt:
     )
 
 
-def node(member: Member, readings: Iterable[types_pb2.Reading]) -> pb.Node:
+def node_summary(state: State, member: Member, readings: Iterable[types_pb2.Reading]) -> pb.Node:
     inventory, room, error_s = member.node.inventory, member.room(), member.clock_error_s
     skew = f"its clock is {abs(error_s):.0f} s {'ahead of' if error_s > 0 else 'behind'} the scheduler's"
+    warnings = [f"would be held by {owner}: {hold.reason}" for owner, hold in member.withheld.items()]
+    warnings += [skew] * (abs(error_s) > CLOCK_ERROR_MAX_S)
     return pb.Node(
         name=member.name,
         state=enum_number(pb.NodeState, member.state),
-        holds=[pb.Hold(owner=owner, reason=reason) for owner, reason in member.holds.items()],
+        holds=[
+            pb.Hold(
+                owner=owner,
+                reason=hold.reason,
+                since=timestamp(hold.since),
+                deadline=timestamp(hold.deadline),
+            )
+            for owner, hold in member.holds.items()
+        ],
         path=[to_message(types_pb2.Switch, switch) for switch in inventory.path],
         accelerator=inventory.accelerator,
         simulated=inventory.simulated,
@@ -87,5 +100,23 @@ def node(member: Member, readings: Iterable[types_pb2.Reading]) -> pb.Node:
         free_memory_bytes=room.free.memory_bytes,
         jobs=sorted(member.attempts),
         readings=() if member.silent else readings,
-        warning=skew if abs(error_s) > CLOCK_ERROR_MAX_S else "",
+        warning="; ".join(warnings),
+        faults=[to_message(types_pb2.Fault, fault) for fault in member.health.faults],
+        probation_until=timestamp(member.node.probation_until),
+        reputation=to_message(
+            pb.Reputation, score(member.node.reputation, state.fleet.reputation, state.now)
+        ),
     )
+
+
+def node_in_full(state: State, member: Member, readings: Iterable[types_pb2.Reading]) -> pb.Node:
+    view, inventory = node_summary(state, member, readings), member.node.inventory
+    jobs = {
+        device: job for job, each in member.attempts.items() for device in each.tasks[member.name].devices
+    }
+    view.devices.extend(pb.Device(id=device, job_id=jobs.get(device)) for device in inventory.devices)
+    for switch in inventory.path:
+        if facility := state.facilities.get(switch):
+            view.facilities.append(to_message(pb.Facility, facility))
+            view.facilities[-1].where.CopyFrom(to_message(types_pb2.Switch, switch))
+    return view

@@ -11,12 +11,13 @@ import os
 import secrets
 import sqlite3
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from msgspec import DecodeError, json
 
-from phalanx_scheduler.core.outcome import Outcome, Snapshot
+from phalanx_scheduler.core.outcome import Note, Outcome, Snapshot
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Job, Standing, Submission
 from phalanx_scheduler.model.nodes import Node
@@ -40,12 +41,25 @@ CREATE TABLE events (
     id INTEGER PRIMARY KEY, at REAL NOT NULL, kind TEXT NOT NULL, text TEXT NOT NULL,
     job_id INTEGER, attempt INTEGER, node TEXT
 );
+CREATE INDEX events_by_job ON events (job_id) WHERE job_id IS NOT NULL;
+CREATE INDEX events_by_node ON events (node) WHERE node IS NOT NULL;
 """
 _JOBS = "SELECT id, submissions.record, jobs.record FROM jobs JOIN submissions USING (id)"
 
 
 class StoreError(Exception):
     """The state cannot be read or written. The message names the file and the remedy."""
+
+
+@dataclass(frozen=True, slots=True)
+class EventFilter:
+    after_id: int = 0
+    before_id: int | None = None
+    newest: bool = False
+    since: float | None = None
+    job_id: int | None = None
+    node: str = ""
+    kind: str = ""
 
 
 class Store:
@@ -174,6 +188,21 @@ class Store:
 
     def attempt(self, job_id: int, number: int) -> Attempt | None:
         return next(iter(self._attempts("WHERE job_id = ? AND number = ?", job_id, number)), None)
+
+    def events(self, wanted: EventFilter, most: int) -> list[tuple[int, Note]]:
+        """With their ids, from the end at which the filter begins."""
+        conditions = {
+            "id > ?": wanted.after_id,
+            "id < ?": wanted.before_id,
+            "at >= ?": wanted.since,
+            "job_id = ?": wanted.job_id,
+            "node = ?": wanted.node or None,
+            "instr(kind, ?) = 1": wanted.kind or None,
+        }
+        given = {condition: value for condition, value in conditions.items() if value is not None}
+        order = "DESC" if wanted.newest else "ASC"
+        query = f"SELECT * FROM events WHERE {' AND '.join(given)} ORDER BY id {order} LIMIT ?"
+        return [(event_id, Note(*note)) for event_id, *note in self._rows(query, *given.values(), most)]
 
     def prune(self, before: float, keep_jobs: int, most: int) -> int:
         """Forgets up to `most` ended jobs, and as many events, that are past the limits. Says how many."""

@@ -1,0 +1,128 @@
+"""The node's health as a pure state machine: samples in, faults out, by one set of rules."""
+
+from collections.abc import Iterable, Mapping
+
+from phalanx_agent.health.record import FILE_NAME, Record
+from phalanx_agent.health.rules import Blame, Rules
+from phalanx_agent.health.signals import Signal
+from phalanx_agent.health.storms import Storms, gravity
+from phalanx_agent.health.symptoms import Symptoms
+from phalanx_agent.telemetry.hardware import Hardware
+from phalanx_agent.telemetry.source import Sample, Source
+from phalanx_proto.protocol import Fault, Health, Severity, TaskId
+
+EVIDENCE_MAX = 300
+
+Tasks = Mapping[TaskId, tuple[str, ...]]
+"""The tasks on the node, with their devices."""
+
+
+class Monitor:
+    def __init__(self, rules: Rules, hardware: Hardware, record: Record) -> None:
+        self.record = record
+        self._rules = rules
+        self._hardware = hardware
+        self._storms = Storms(record)
+        self._symptoms = {each.name: Symptoms(rules.limits, record.best_gbps) for each in hardware.sources}
+        self._doubts: dict[str, dict[tuple[str, str], float]] = {}  # By source: since when each has shown.
+        self._untested = set(self._symptoms)
+        if not hardware.simulated:  # A testbed may well come up again with fewer.
+            record.devices = max(record.devices, len(hardware.ids))
+
+    def health(self) -> Health:
+        return Health(self._storms.faults(), bool(self._untested), self.record.retested)
+
+    def take(self, source: Source, sample: Sample, now: float, tasks: Tasks, *, crash: bool = False) -> None:
+        """After a `crash`, a fatal symptom need not last to be believed."""
+        symptoms = self._symptoms[source.name]
+        self.tell([*sample.events, *symptoms.events(sample)], now, tasks)
+        certain = [*sample.conditions, *self._missing(source, sample)]
+        doubtful = list(symptoms.conditions(sample, now, idle=not tasks))
+        self._weigh(source, certain, doubtful, now, tasks, crash=crash)
+        self._storms.expire(source.name, now - self._rules.limits.clear_after_s, now, tasks)
+        if sample.cursor is not None:
+            self.record.cursors[source.name] = sample.cursor
+
+    def take_failure(self, source: Source, why: str, now: float, tasks: Tasks) -> None:
+        signal = Signal(source.name, "unresponsive" if source.vital else "unreadable", why)
+        self._weigh(source, [], [signal], now, tasks, crash=False)
+
+    def tell(self, events: Iterable[Signal], now: float, tasks: Tasks) -> None:
+        faults = [fault for signal in events if (fault := self._fault(signal, tasks))]
+        for fault in sorted(faults, key=gravity, reverse=True):  # The cause first, then what follows from it.
+            self._storms.add(fault, None, now)
+
+    def retest(self, device: str | None = None) -> None:
+        """Forget what is past, for one device or for all. What is still wrong will show again."""
+        self._storms.forget(device)
+        self._untested = set(self._symptoms)
+        if device is None:
+            for symptoms in self._symptoms.values():
+                symptoms.forget()
+
+    def _weigh(
+        self,
+        source: Source,
+        certain: list[Signal],
+        doubtful: list[Signal],
+        now: float,
+        tasks: Tasks,
+        *,
+        crash: bool,
+    ) -> None:
+        before = self._doubts.get(source.name, {})
+        since = self._doubts[source.name] = {}
+        undecided = False
+        for signal in doubtful:
+            key = (signal.device, signal.name)
+            since[key] = before.get(key, now)
+            if now - since[key] >= self._rules.limits.sustained_s or (
+                crash and self._rules.rule_for(signal.name).urgency is Severity.FATAL
+            ):
+                certain.append(signal)
+            else:
+                undecided = True
+        for signal in certain:
+            if fault := self._fault(signal, tasks):
+                self._storms.add(fault, source.name, now)
+        if not undecided:
+            self._untested.discard(source.name)
+
+    def _missing(self, source: Source, sample: Sample) -> Iterable[Signal]:
+        ids, most = self._hardware.ids, self.record.devices
+        if len(ids) < most:
+            remedy = f"if that is meant, delete {FILE_NAME} in the agent's state directory and restart it"
+            yield Signal("", "device-lost", f"the node has {len(ids)} devices, and had {most}; {remedy}")
+        if source.lists_devices and len(sample.readings) < len(ids):
+            listed = {self._device(reading.device) for reading in sample.readings}
+            yield from (
+                Signal(each, "device-lost", "it is no longer listed") for each in ids if each not in listed
+            )
+
+    def _fault(self, signal: Signal, tasks: Tasks) -> Fault | None:
+        rule = self._rules.rule_for(signal.name)
+        if rule.blame is Blame.NONE:
+            return None
+        device = self._device(signal.uuid if signal.uuid in self._hardware.ids else signal.device)
+        if device in self._hardware.ids:
+            hit = [task for task, devices in tasks.items() if device in devices]
+        elif signal.name.startswith("xid:") and (self._hardware.aliases or rule.action.rank < 2):
+            hit = []  # That GPU is not on offer here, or it struck one application and we cannot tell which.
+        else:
+            of_gpus = signal.name.startswith(("xid:", "sxid:", "device-"))
+            hit = [task for task, devices in tasks.items() if devices or not of_gpus]
+        return Fault(
+            id=0,
+            device=device,
+            code=str(signal.code),
+            blame=str(rule.blame),
+            action=str(rule.action),
+            severity=rule.urgency,
+            meaning=rule.meaning[:EVIDENCE_MAX],
+            evidence=signal.evidence[:EVIDENCE_MAX],
+            tasks=tuple(sorted(hit)),
+            network=signal.name.startswith("link-"),
+        )
+
+    def _device(self, name: str) -> str:
+        return self._hardware.aliases.get(name, name)

@@ -1,0 +1,45 @@
+"""What the agent keeps of its node's health, so that a restart neither loses a fault nor repeats it."""
+
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import structlog
+
+from phalanx_agent.node import StateError
+from phalanx_agent.supervisor import records
+from phalanx_proto.protocol import Fault
+
+FORMAT = 1
+FILE_NAME = "health.json"
+
+log = structlog.get_logger()
+
+
+@dataclass(slots=True)
+class Record:
+    boot_id: str = ""
+    last_fault: int = 0
+    retested: int = 0
+    latched: list[Fault] = field(default_factory=list)  # Events that nothing but a cure takes back.
+    tried: list[str] = field(default_factory=list)  # Commands run since the node was last healthy.
+    cursors: dict[str, int] = field(default_factory=dict)  # By source.
+    # The most that the node has had. Less than this is a fault, even after a reboot.
+    devices: int = 0
+    best_gbps: dict[str, float] = field(default_factory=dict)
+    format: int = FORMAT
+
+
+def read(path: Path, boot_id: str) -> Record:
+    record = records.read(path, Record)
+    if record is None:
+        if path.exists():
+            log.warning("health-record-damaged", path=str(path), remedy="none; the node is tested anew")
+        # The scheduler knows a new fault by its higher id, so ids go on rising even if the file is lost.
+        return Record(boot_id, last_fault=int(time.time() * 1000))
+    if record.format > FORMAT:
+        raise StateError(f"{path} has format {record.format}, and this Phalanx reads {FORMAT}; upgrade it")
+    if record.boot_id != boot_id:
+        record.boot_id, record.cursors = boot_id, dict.fromkeys(record.cursors, 0)
+        record.latched = [fault for fault in record.latched if fault.action == "repair"]
+    return record

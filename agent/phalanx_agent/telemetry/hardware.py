@@ -1,0 +1,37 @@
+"""What a node has to offer, and the sources that watch it. By itself, this is a node with no devices."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import psutil
+
+from phalanx_agent.telemetry.source import Source
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """The shares of its time in which a device computes, and in which it runs any kernel at all."""
+
+    computing: float
+    busy: float
+
+
+class Hardware:
+    simulated = False
+
+    def __init__(self) -> None:
+        self.accelerator = ""
+        self.ids: tuple[str, ...] = ()
+        self.aliases: dict[str, str] = {}  # A device's id, by its PCI address.
+        self.cpus = len(os.sched_getaffinity(0))
+        self.memory_bytes = psutil.virtual_memory().total
+        self.sources: list[Source] = []
+
+    def environment(self, devices: tuple[str, ...]) -> dict[str, str]:
+        """The variables that show a task these devices alone. Empty shows none, where unset shows all."""
+        # By UUID, because CUDA and NVML may number devices differently.
+        return {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
+
+    def bear(self, loads: Mapping[str, Load]) -> None:
+        """Simulated devices run no kernels, and so must be told what their tasks would have them do."""

@@ -1,0 +1,1 @@
+"""Accelerators that do not exist: `physics` is the model, and `server` poses with it."""

@@ -1,0 +1,54 @@
+"""How a task has been using its devices, and what it would have simulated ones do."""
+
+import statistics
+from collections import deque
+from collections.abc import Iterable
+
+from phalanx_agent.telemetry.hardware import Load
+from phalanx_proto.protocol import Progress, Reading, Usage
+
+KEPT = 5
+UNDER_LOAD = 0.5  # Below it, a low clock only saves power.
+
+
+class History:
+    def __init__(self) -> None:
+        self._readings: dict[str, deque[Reading]] = {}
+
+    def add(self, readings: list[Reading]) -> None:
+        """A device that is left out starts afresh."""
+        self._readings = {
+            each.device: self._readings.get(each.device) or deque(maxlen=KEPT) for each in readings
+        }
+        for reading in readings:
+            self._readings[reading.device].append(reading)
+
+    def usage(self, devices: Iterable[str]) -> Usage | None:
+        shares, clocks = [], {}
+        for device in devices:
+            recent = self._readings.get(device, ())
+            shares += [each.utilization for each in recent if each.utilization is not None]
+            loaded = [
+                each.clock_mhz for each in recent if each.clock_mhz and (each.utilization or 0) >= UNDER_LOAD
+            ]
+            if loaded:
+                clocks[device] = statistics.median(loaded)
+        if not shares:
+            return None
+        if not clocks:
+            return Usage(statistics.fmean(shares))
+        lowest = min(clocks, key=clocks.__getitem__)
+        return Usage(
+            statistics.fmean(shares), statistics.median_high(clocks.values()), clocks[lowest], lowest
+        )
+
+
+def load(progress: Progress) -> Load:
+    """A job that says nothing of its steps is taken to keep its devices busy."""
+    pace = progress.pace
+    if pace is None or pace.step_s <= 0:
+        return Load(1.0, 1.0)
+    if progress.still_s > 2 * pace.longest_step_s + 2:
+        return Load(0.0, 0.0)
+    busy = max(0.0, 1 - (pace.input_s or 0) / pace.step_s)
+    return Load(busy if pace.compute_s is None else min(busy, pace.compute_s / pace.step_s), busy)

@@ -1,0 +1,93 @@
+"""A job that has stopped getting anywhere, though nothing has died.
+
+Start-up, steps and saves each have a limit of their own: a multiple of the longest that the job has been
+seen to need, and never under a floor. The floor is low when none of its processes does anything at all,
+and high otherwise, since a rank that spins in a collective looks just like one that runs an evaluation.
+A job that has never reported a step has no limit.
+"""
+
+from collections.abc import Iterable
+
+from phalanx_proto.protocol import Cause, Intent, Stall
+from phalanx_scheduler.core import attempts
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.core.vitals import Crowd
+from phalanx_scheduler.model import words
+from phalanx_scheduler.model.attempts import Attempt, RankFailure
+from phalanx_scheduler.model.jobs import EXIT_HUNG
+from phalanx_scheduler.model.nodes import NodeState
+
+
+def review(state: State, attempt: Attempt) -> None:
+    vitals, standing = state.vitals[attempt.job_id], state.jobs[attempt.job_id].standing
+    # The least of the nodes' figures, since one node's step may include its wait for another's save.
+    longest_s = min((each.pace.longest_step_s for each in vitals.progress.values() if each.pace), default=0)
+    standing.longest_step_s = max(standing.longest_step_s, longest_s)
+    members = (state.fleet.members[name] for name, task in attempt.tasks.items() if task.state.live)
+    if any(member.state not in (NodeState.READY, NodeState.HELD) for member in members):
+        vitals.alive_s = state.listened_s  # A node's silence is not the job's, and `liveness` sees to it.
+    quiet_s, limit = state.listened_s - vitals.alive_s, _limit(state, attempt)
+    if limit is None or quiet_s < limit[0] + state.beat_s:
+        state.concern(attempt, "hung", None)
+        return
+    vitals.hang = f"hung {limit[1]}: no report for {words.duration(round(quiet_s))}"
+    state.concern(attempt, "hung", vitals.hang)
+    if not state.settings.health.observe_only:
+        if not _is_still(state, attempt):  # It may only have been slow, so the next attempt gets longer.
+            standing.longest_step_s = max(
+                standing.longest_step_s, 2 * quiet_s / state.settings.health.hang_factor
+            )
+        attempts.stop(state, attempt, Intent.TERMINATE, Cause.HUNG, vitals.hang)
+
+
+def name_first(state: State, attempt: Attempt, node: str, stalls: Iterable[Stall]) -> None:
+    """The rank that stopped first is the odd one out: all the others wait for it, and in the same place."""
+    vitals = state.vitals[attempt.job_id]
+    for stall in stalls:
+        crowd = vitals.crowds.setdefault((stall.blocked, stall.step, stall.calls), Crowd(stall, node))
+        crowd.ranks += 1
+        if stall.rank < crowd.stall.rank:
+            crowd.stall, crowd.node = stall, node
+    furthest = max(crowd.stall.step or 0 for crowd in vitals.crowds.values())
+
+    def suspicion(crowd: Crowd) -> tuple[int, ...]:
+        stall = crowd.stall
+        behind = 0 if stall.step is None else furthest - stall.step
+        return stall.blocked, bool(stall.calls) and not stall.communicating, behind, -crowd.ranks, -stall.rank
+
+    first = max(vitals.crowds.values(), key=suspicion)
+    stall, alike = first.stall, len(vitals.crowds) == 1 and first.ranks > 1
+    who = "all ranks stood in the same place" if alike else f"rank {stall.rank} on {first.node} stopped first"
+    after = "" if stall.step is None else f", after step {stall.step}"
+    attempt.detail = f"{vitals.hang or 'hung'}; {who}{after}"
+    attempt.first_failure, attempt.first_failure_at = (
+        RankFailure(stall.rank, first.node, EXIT_HUNG, stall.stack),
+        0.0,
+    )
+
+
+def _limit(state: State, attempt: Attempt) -> tuple[float, str] | None:
+    job, settings = state.jobs[attempt.job_id], state.settings.health
+    standing, given_s = job.standing, job.spec.hang_timeout_s
+    reports = state.vitals[job.id].progress.values()
+    if given_s == 0 or attempt.finished or attempt.started_at is None:
+        return None
+    if attempt.step is None:
+        if standing.startup_s is None:
+            return None
+        return max(
+            given_s or 0, settings.hang_busy_s, settings.hang_factor * standing.startup_s
+        ), "in start-up"
+    if any(report.saving for report in reports):
+        return max(
+            given_s or 0, settings.hang_save_s, settings.hang_factor * (standing.save_s or 0)
+        ), "in a save"
+    knows_its_pace = any(report.pace for report in reports)
+    floor_s = settings.hang_still_s if knows_its_pace and _is_still(state, attempt) else settings.hang_busy_s
+    return given_s or max(floor_s, settings.hang_factor * standing.longest_step_s), "between steps"
+
+
+def _is_still(state: State, attempt: Attempt) -> bool:
+    progress, least_s = state.vitals[attempt.job_id].progress, state.settings.health.hang_still_s / 2
+    live = (name for name, task in attempt.tasks.items() if task.state.live)
+    return all(name in progress and progress[name].still_s >= least_s for name in live)

@@ -1,0 +1,50 @@
+"""Nodes that pass every check, and yet are there whenever something fails. See also `model.reputation`.
+
+A failure with a known culprit counts against that node alone. One with none counts against all its nodes, but
+once for each job, so that a bad job cannot ruin the nodes that it keeps returning to.
+"""
+
+from phalanx_proto.protocol import Cause
+from phalanx_scheduler.core import holds
+from phalanx_scheduler.core.fleet import Member
+from phalanx_scheduler.core.health import strikes
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model.attempts import Attempt
+from phalanx_scheduler.model.reputation import score
+
+SAVE_EVERY_S = 600.0  # A success is not worth a write of its own.
+
+
+def count(state: State, attempt: Attempt) -> None:
+    if attempt.started_at is None or strikes.is_quick_failure(attempt):
+        return
+    unexplained = attempt.cause in (Cause.RANK_FAILED, Cause.HUNG)
+    members = [state.fleet.members[name] for name in attempt.tasks]
+    for member in members:
+        reputation = member.node.reputation
+        if unexplained:
+            if reputation.last_failed_job == attempt.job_id:
+                continue
+            reputation.last_failed_job = attempt.job_id
+        failed = unexplained or member.name == attempt.culprit
+        for counts in (reputation, state.fleet.reputation):
+            counts.count(len(members), state.now, failed=failed)
+        if failed or state.now - member.reputation_saved_at > SAVE_EVERY_S:
+            member.reputation_saved_at = state.now
+            state.outcome.nodes[member.name] = member.node
+    for member in members:
+        judge(state, member)
+
+
+def judge(state: State, member: Member, *, quietly: bool = False) -> None:
+    found = score(member.node.reputation, state.fleet.reputation, state.now)
+    if found.lemon != member.lemon:
+        member.lemon = found.lemon
+        state.fleet.refresh(member)
+        if not quietly:
+            text = (
+                f"in {found.failures:.1f} failed attempts, where chance gives {found.expected_failures:.1f}"
+            )
+            state.note("node-lemon" if found.lemon else "node-cleared", text, node=member.name)
+    if member.lemon:
+        holds.watch(state, member)

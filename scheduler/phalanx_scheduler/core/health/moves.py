@@ -1,0 +1,64 @@
+"""Getting jobs off held nodes, at the moment that costs least."""
+
+from phalanx_proto.protocol import Cause
+from phalanx_scheduler.core import attempts
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model.attempts import Attempt
+from phalanx_scheduler.model.nodes import Hold, Leave, Owner
+from phalanx_scheduler.placement.compact import NoRoom, place
+
+_CAUSES = {Owner.ADMIN: Cause.DRAINED, Owner.LEAK: Cause.EVACUATED, Owner.COOLANT: Cause.EVACUATED}
+
+
+def review(state: State, attempt: Attempt) -> None:
+    staying: tuple[str, str] | None = None
+    for name, owner, hold in _holds(state, attempt):
+        why = f"{name} was drained" if owner is Owner.ADMIN else f"{name} was held: {hold.reason}"
+        obstacle = "" if _is_overdue(state, hold) else _obstacle(state, attempt, hold)
+        if obstacle == "":
+            attempts.stop_after_save(state, attempt, _CAUSES.get(owner, Cause.NODE_UNWELL), why, name)
+            return
+        if obstacle and not staying:
+            staying = (f"{why}; the job stays, as {obstacle}", name)
+    state.concern(attempt, "staying", *(staying or (None, None)))
+
+
+def hurry(state: State, attempt: Attempt) -> None:
+    """A job that was given long to save has only its own grace, once a deadline has passed."""
+    if any(_is_overdue(state, hold) for _, _, hold in _holds(state, attempt)):
+        due_s = state.listened_s + state.jobs[attempt.job_id].spec.grace_s
+        state.stop_timers.bring_forward(attempt.job_id, due_s)
+
+
+def is_cheap(state: State, attempt: Attempt) -> bool:
+    return attempt.listening or attempt.unsaved_s(state.now) <= state.settings.health.cheap_restart_s
+
+
+def _holds(state: State, attempt: Attempt) -> list[tuple[str, Owner, Hold]]:
+    return [
+        (name, owner, hold)
+        for name, task in attempt.tasks.items()
+        for owner, hold in state.fleet.members[name].node.holds.items()
+        if task.state.live and not (hold.gangs_only and len(attempt.tasks) == 1)
+    ]
+
+
+def _is_overdue(state: State, hold: Hold) -> bool:
+    return hold.deadline is not None and state.now >= hold.deadline
+
+
+def _obstacle(state: State, attempt: Attempt, hold: Hold) -> str | None:
+    """Why it does not leave yet: empty if it should, and None if the hold does not ask it to."""
+    job = state.jobs[attempt.job_id]
+    if hold.leave is Leave.NEVER:
+        return None
+    if job.spec.no_restart:
+        return "it was submitted with --no-restart"
+    if hold.leave is Leave.AT_CHECKPOINT:
+        return "" if (attempt.checkpoint_at or 0) >= hold.since else "it has not saved since"
+    if hold.leave is Leave.SAFELY:
+        if not is_cheap(state, attempt):
+            return "it cannot be asked to save, and a move would lose its work"
+        if isinstance(place(state.fleet.usable, job.shape), NoRoom):
+            return "too few other nodes are in service"
+    return ""

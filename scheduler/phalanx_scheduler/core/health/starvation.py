@@ -1,0 +1,51 @@
+"""A job that holds accelerators and hardly uses them. It is only flagged: the cure is its owner's.
+
+Utilisation counts the time in which any kernel runs, and a collective that waits is a kernel. So a job that
+is starved by the network reads as busy, and shows only in its own report of its compute time.
+"""
+
+import statistics
+
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.core.vitals import Vitals
+from phalanx_scheduler.model.attempts import Attempt
+
+IDLE = 0.03
+
+
+def review(state: State, attempt: Attempt) -> None:
+    vitals, settings = state.vitals[attempt.job_id], state.settings.health
+    excused = "straggler" in vitals.concerns or any(report.saving for report in vitals.progress.values())
+    text = None if excused or not vitals.usage else _diagnose(state, attempt, vitals)
+    if text is None:
+        vitals.starved_since_s = None
+    elif vitals.starved_since_s is None:
+        vitals.starved_since_s = state.listened_s
+    lasts = (
+        vitals.starved_since_s is not None and state.listened_s - vitals.starved_since_s >= settings.starved_s
+    )
+    state.concern(attempt, "starved", text if lasts else None)
+
+
+def _diagnose(state: State, attempt: Attempt, vitals: Vitals) -> str | None:
+    job, least = state.jobs[attempt.job_id], state.settings.health.starved_share
+    busy = statistics.fmean(usage.utilization for usage in vitals.usage.values())
+    paces = [report.pace for report in vitals.progress.values() if report.pace and report.pace.step_s > 0]
+    if state.listened_s - vitals.alive_s > 2 * (job.standing.longest_step_s + state.beat_s):
+        paces = []  # They tell of steps that it no longer takes.
+    computing = [pace.compute_s / pace.step_s for pace in paces if pace.compute_s is not None]
+    used = min(busy, statistics.median(computing)) if computing else busy
+    if used >= least:
+        return None
+    waiting = statistics.median((pace.input_s or 0) / pace.step_s for pace in paces) if paces else 0
+    if waiting >= (1 - used) / 2:
+        cause = f"its input pipeline: it waits for data in {min(1, waiting):.0%} of each step"
+    elif (
+        computing and busy >= least and job.shape.nodes * max(job.procs_per_node, job.shape.gpus_per_node) > 1
+    ):
+        cause = "communication: its devices are kept busy, but not by its own computing"
+    elif busy < IDLE and not paces:
+        cause = "idleness: it runs no kernels and reports no steps"
+    else:
+        cause = "its input pipeline, or other work on the CPU: its devices wait between kernels"
+    return f"its GPUs compute for {used:.0%} of the time; the likely cause is {cause}"

@@ -1,0 +1,124 @@
+"""One slow device holds up a whole gang, and whole steps do not show it: all ranks wait at the same barrier.
+
+So compare each rank's own compute time with the typical one, or, for a job that reports none, each device's
+clock. The node is replaced once the gang has lost as much time to it as a move costs, which never loses
+more than twice what the better choice would have. If the same rank is then slow again, the imbalance is
+the job's own, and the node is cleared.
+"""
+
+import statistics
+from dataclasses import dataclass, replace
+
+from phalanx_proto.protocol import Cause
+from phalanx_scheduler.core import attempts, holds
+from phalanx_scheduler.core.health import moves
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.core.vitals import Lag, Vitals
+from phalanx_scheduler.model.attempts import Attempt
+from phalanx_scheduler.model.nodes import Hold, Owner
+from phalanx_scheduler.placement.capacity import Candidates
+
+NOISE_S = 0.005
+LOSS_MIN = 0.1  # Of a step.
+SLOW_NODES_MAX = 1 / 8  # If more of a gang are slow, it is by design, as a pipeline's last stage may be.
+RANKS_REMEMBERED = 8
+
+
+@dataclass(frozen=True, slots=True)
+class _Straggler:
+    node: str
+    rank: int | None  # None if its clock gave it away, which no job can cause.
+    loss: float  # The share of the gang's time.
+    text: str
+
+
+def review(state: State, attempt: Attempt) -> None:
+    vitals, settings = state.vitals[attempt.job_id], state.settings.health
+    found = _find(vitals, settings.straggler_ratio)
+    if found is None or vitals.lag is None or vitals.lag.node != found.node:
+        vitals.lag = Lag(found.node, state.listened_s) if found else None
+        state.concern(attempt, "straggler", None)
+        return
+    vitals.lag.lost_s += found.loss * (state.listened_s - vitals.reviewed_s)
+    if state.listened_s - vitals.lag.since_s < settings.straggler_s:
+        return
+    job, subject = state.jobs[attempt.job_id], f"job {attempt.job_id}, rank {found.rank}"
+    if found.rank in job.standing.moved_for_ranks:
+        if "straggler" not in vitals.concerns:
+            _clear_nodes(state, subject)
+        state.concern(attempt, "straggler", f"{found.text}, as it did on another node, so its work is larger")
+        return
+    state.concern(attempt, "straggler", found.text, found.node)
+    if _move_pays(state, attempt, vitals.lag):
+        hold = Hold(f"{found.text} in job {job.id}", state.now, subject=subject)
+        if holds.impose(state, state.fleet.members[found.node], Owner.STRAGGLER, hold):
+            if found.rank is not None:
+                job.standing.moved_for_ranks = (*job.standing.moved_for_ranks, found.rank)[-RANKS_REMEMBERED:]
+            attempts.stop_after_save(state, attempt, Cause.STRAGGLER, found.text, found.node)
+
+
+def _find(vitals: Vitals, ratio: float) -> _Straggler | None:
+    timed = {
+        n: p.pace
+        for n, p in vitals.progress.items()
+        if p.pace and p.pace.compute_s and p.pace.slowest_compute_s
+    }
+    by_clock = _find_by_clock(vitals, ratio)
+    if not timed or len(timed) < len(vitals.progress):
+        return by_clock
+    typical_s = statistics.median_low(pace.compute_s or 0 for pace in timed.values())
+    slowest_s = {node: pace.slowest_compute_s or 0 for node, pace in timed.items()}
+    slow = [node for node in timed if slowest_s[node] >= max(ratio * typical_s, typical_s + NOISE_S)]
+    if not slow:
+        return None  # A low clock that slows nobody does no harm.
+    node = by_clock.node if by_clock and by_clock.node in slow else max(slow, key=slowest_s.__getitem__)
+    pace, confirmed = timed[node], by_clock is not None and by_clock.node == node
+    loss = min(1.0, (slowest_s[node] - typical_s) / max(pace.step_s, slowest_s[node]))
+    if loss < LOSS_MIN or (len(slow) > max(1, SLOW_NODES_MAX * len(timed)) and not confirmed):
+        return None
+    device = pace.slowest_device or (vitals.usage[node].lowest_clock_device if confirmed else "")
+    where = f"{device} of {node}" if device else node
+    factor = slowest_s[node] / typical_s
+    text = f"rank {pace.slowest_rank} on {where} computes {factor:.1f} times as long as the others"
+    return _Straggler(node, None if confirmed else pace.slowest_rank, loss, text)
+
+
+def _find_by_clock(vitals: Vitals, ratio: float) -> _Straggler | None:
+    lowest = {node: usage.lowest_clock_mhz for node, usage in vitals.usage.items() if usage.lowest_clock_mhz}
+    if not lowest:
+        return None
+    typical_mhz = statistics.median_high(vitals.usage[node].clock_mhz or 0 for node in lowest)
+    node = min(lowest, key=lowest.__getitem__)
+    if lowest[node] * ratio > typical_mhz:
+        return None
+    device = vitals.usage[node].lowest_clock_device
+    text = f"{device} of {node} runs at {lowest[node]:.0f} MHz, and the others at {typical_mhz:.0f}"
+    return _Straggler(node, None, 1 - lowest[node] / typical_mhz, text)
+
+
+def _move_pays(state: State, attempt: Attempt, lag: Lag) -> bool:
+    job = state.jobs[attempt.job_id]
+    standing = job.standing
+    if job.spec.no_restart or not moves.is_cheap(state, attempt):
+        return False
+    save_s = state.settings.assumed_save_s if standing.save_s is None else standing.save_s
+    cost_s = (save_s if attempt.listening else attempt.unsaved_s(state.now)) + (standing.startup_s or 0)
+    left_s = (job.spec.time_limit_s or float("inf")) - standing.run_s - (state.now - attempt.placed_at)
+    would_lose_s = left_s * lag.lost_s / (state.listened_s - lag.since_s)
+    return min(lag.lost_s, would_lose_s) >= cost_s and _has_spare(state, attempt, lag.node)
+
+
+def _has_spare(state: State, attempt: Attempt, node: str) -> bool:
+    shape, inventory = state.jobs[attempt.job_id].shape, state.fleet.members[node].node.inventory
+    alike = replace(shape, accelerator=inventory.accelerator if shape.gpus_per_node else "")
+    levels = [switch.level for switch in inventory.path]
+    depth = levels.index(shape.within) + 1 if shape.within in levels else 0
+    return Candidates(state.fleet.free, alike, without=attempt.tasks).under(inventory.path[:depth]) > 0
+
+
+def _clear_nodes(state: State, subject: str) -> None:
+    for name in sorted(state.fleet.capped):
+        member = state.fleet.members[name]
+        if (hold := member.node.holds.get(Owner.STRAGGLER)) and hold.subject == subject:
+            member.node.relapses = 0
+            holds.lift(state, member, Owner.STRAGGLER)

@@ -1,0 +1,68 @@
+"""A node's share in failed attempts, against what chance would give.
+
+A large attempt fails more often than a small one, and a node that serves large ones is no worse for that.
+So attempts are counted by size, in powers of two, and a node is compared with the others size by size.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+HALF_LIFE_S = 14 * 86_400.0
+LEMON_FAILURES = 2.5  # Three, allowing for some decay.
+LEMON_CHANCE = 0.001
+
+
+@dataclass(slots=True)
+class Reputation:
+    at: float = 0.0  # The counts are as of then.
+    attempts: dict[int, float] = field(default_factory=dict)  # By size.
+    failures: dict[int, float] = field(default_factory=dict)
+    last_failed_job: int = 0
+
+    def count(self, nodes: int, now: float, *, failed: bool) -> None:
+        self.age(now)
+        size = nodes.bit_length()
+        self.attempts[size] = self.attempts.get(size, 0.0) + 1
+        self.failures[size] = self.failures.get(size, 0.0) + failed
+
+    def include(self, other: "Reputation", now: float) -> None:
+        self.age(now)
+        for ours, theirs in ((self.attempts, other.attempts), (self.failures, other.failures)):
+            for size, number in theirs.items():
+                ours[size] = ours.get(size, 0.0) + number * other.weight(now)
+
+    def weight(self, now: float) -> float:
+        return math.exp2(min(0.0, self.at - now) / HALF_LIFE_S)
+
+    def age(self, now: float) -> None:
+        weight, self.at = self.weight(now), now
+        for counts in (self.attempts, self.failures):
+            for size in counts:
+                counts[size] *= weight
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    failures: float
+    expected_failures: float
+    lemon: bool
+
+
+def score(node: Reputation, fleet: Reputation, now: float) -> Score:
+    own, whole = node.weight(now), fleet.weight(now)
+    expected = 0.0
+    for size, attempts in node.attempts.items():
+        others_failures = fleet.failures.get(size, 0) * whole - node.failures[size] * own
+        others_attempts = fleet.attempts.get(size, 0) * whole - attempts * own
+        # Jeffreys' prior: with little to compare against, much is put down to chance.
+        expected += attempts * own * (max(0.0, others_failures) + 0.5) / (max(0.0, others_attempts) + 1)
+    failures = sum(node.failures.values()) * own
+    lemon = failures >= LEMON_FAILURES and _chance_of_at_least(round(failures), expected) < LEMON_CHANCE
+    return Score(failures, expected, lemon)
+
+
+def _chance_of_at_least(count: int, mean: float) -> float:
+    """The tail of a Poisson distribution."""
+    if count <= mean:
+        return 1.0
+    return 1 - sum(math.exp(k * math.log(mean) - mean - math.lgamma(k + 1)) for k in range(count))
