@@ -2,7 +2,9 @@
 
 import asyncio
 import gc
+import json
 import os
+import signal
 import threading
 import time
 from dataclasses import replace
@@ -21,7 +23,7 @@ from phalanx_scheduler.core.events import FacilityReported
 from phalanx_scheduler.server.mqtt import Listener
 from phalanx_scheduler.server.telemetry import Telemetry
 from phalanx_scheduler.store.sqlite import StoreError
-from tests.support.live import until
+from tests.support.live import TRAINER, until
 from tests.support.mosquitto import Mosquitto
 
 STATUS, HEALTH, TELEMETRY = (f"phalanx/node/gpu01/{kind}" for kind in ("status", "health", "telemetry"))
@@ -401,3 +403,93 @@ def test_a_flood_does_not_displace_a_leak(broker, start, core):
             peer.publish(RACK, {"leak": True}, qos=0)
     until(lambda: core.events and core.events[-1].coolant_celsius == 29.9)
     assert core.leaks() == [True]
+
+
+def cluster_on(broker, start_cluster):
+    """gpu01 in rack r1, and gpu02 in r2."""
+    url = f"mqtt.url={broker.url}"
+    return start_cluster(
+        nodes=2,
+        scheduler_settings=(url, "probe=10s", "patience_min=30s"),
+        agent_settings=(url, "telemetry=0.5s"),
+    )
+
+
+def training(cluster, **keys):
+    job = cluster.submit(*TRAINER, "--steps=1000000", "--step-s=0.02", gpus_per_node=8, **keys)
+    return cluster.wait_for(job, lambda job: (job.step or 0) > 1)
+
+
+def holds(cluster, node):
+    return [hold.owner for hold in cluster.node(node).holds]
+
+
+def kill(cluster, daemon):
+    os.kill(cluster.bed.pid(daemon), signal.SIGKILL)
+    until(lambda: not cluster.bed.pid(daemon))
+
+
+def test_a_job_notices_nothing_that_happens_to_the_broker(broker, start_cluster):
+    def readings():
+        return cluster.node("gpu01").readings
+
+    def log(daemon):
+        return [json.loads(line)["event"] for line in cluster.bed.log_path(daemon).read_text().splitlines()]
+
+    cluster = cluster_on(broker, start_cluster)
+    job = training(cluster, nodes=2)
+    assert len(until(readings)) == 8
+
+    peer = broker.start().peer(watching="phalanx/node/#")
+    until(lambda: log("scheduler").count("mqtt-connected") == 2 and peer.seen(HEALTH))
+    sent = until(lambda: peer.seen(TELEMETRY))[0]
+    assert (len(sent["readings"]), sent["simulated"], peer.seen(HEALTH)[0]["healthy"]) == (8, True, True)
+    sensor = broker.peer()
+    for topic, payload in MALFORMED:
+        sensor.publish(topic, payload)
+    until(lambda: {"mqtt-malformed-facility", "mqtt-malformed-telemetry"} <= set(log("scheduler")))
+
+    kill(cluster, "gpu01")
+    until(lambda: online(peer) == [True, False])
+    cluster.up()
+    until(lambda: online(peer) == [True, False, True])
+    peer = broker.peer(watching=TELEMETRY)
+    until(lambda: len(peer.messages) >= 4)  # By now they no longer travel over gRPC.
+
+    broker.kill()
+    last = readings()
+    until(lambda: readings() not in (last, ()))
+
+    step = cluster.client.status(job.id).step
+    job = cluster.wait_for(job, lambda job: job.step > step)
+    assert (job.state, len(job.attempts), holds(cluster, "gpu01")) == ("running", 1, [])
+    assert log("gpu02").count("mqtt-unavailable") == 1
+
+
+def test_the_facility_moves_jobs_out_of_a_rack_and_gives_it_back(broker, start_cluster):
+    def running_on(node):
+        return lambda job: job.state == "running" and job.attempts[-1].nodes == (node,)
+
+    peer = broker.start().peer()
+    cluster = cluster_on(broker, start_cluster)
+    job = training(cluster, checkpoint_interval="1h")
+    (wet,) = job.attempts[0].nodes
+    (dry,) = {"gpu01", "gpu02"} - {wet}
+    topics = {node: f"phalanx/facility/rack/{rack}" for node, rack in cluster.bed.layout().racks().items()}
+
+    peer.publish(topics[wet], {"leak": True, "power_limit_watts": 90000}, retain=True)
+    job = cluster.wait_for(job, running_on(dry))
+    assert (job.attempts[0].cause, holds(cluster, wet), holds(cluster, dry)) == ("evacuated", ["leak"], [])
+    (facility,) = json.loads(cluster.cli("node", wet, "--json").stdout)["facilities"]
+    assert (facility["leak"], facility["power_limit_watts"]) == (True, 90000)
+
+    kill(cluster, "scheduler")
+    peer.publish(topics[wet], {"leak": False}, retain=True)
+    cluster.up()
+    until(lambda: cluster.node(wet).state == "ready")
+
+    cluster.wait_for(job, lambda job: (job.attempts[-1].step or 0) > (job.attempts[-1].resumed_step or 0) + 1)
+    peer.publish(topics[dry], {"coolant_celsius": 50})
+    job = cluster.wait_for(job, running_on(wet))
+    assert holds(cluster, dry) == ["coolant"]
+    assert job.attempts[1].checkpoint_step > (job.attempts[1].resumed_step or 0)

@@ -30,7 +30,6 @@ from phalanx_proto.mqtt import (
 from phalanx_proto.protocol import Reading, Switch
 from phalanx_proto.v1 import types_pb2
 from phalanx_scheduler.core.events import FacilityReported
-from phalanx_scheduler.core.outcome import Refusal
 from phalanx_scheduler.model.checks import label_problem
 from phalanx_scheduler.server.driver import Driver
 from phalanx_scheduler.server.telemetry import Telemetry
@@ -137,7 +136,7 @@ class Listener:
         elif len(self._waiting) < room:
             self._waiting[event.where] = event
         else:
-            self._refused_facility.make(where=str(event.where), error="too many switches are waiting")
+            self._refused_facility.make(where=str(event.where), waiting=len(self._waiting))
 
     def _reject(self, complaint: Complaint, message: Message, error: ValueError) -> None:
         self.malformed += 1
@@ -159,13 +158,9 @@ class Listener:
         """By `ask`, since `tell` would not say if a failing store had cost us the event."""
         while True:
             try:
-                reply = await self._driver.ask(event, lambda reply: reply)
+                return await self._driver.ask(event, lambda _: None)
             except StoreError:
                 await asyncio.sleep(STORE_RETRY_S)
-                continue
-            if isinstance(reply, Refusal):
-                self._refused_facility.make(where=str(event.where), error=reply.message)
-            return
 
 
 def _facility_event(message: Message, prefix: str) -> FacilityReported | None:
