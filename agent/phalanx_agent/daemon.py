@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from phalanx_agent.mqtt import Publisher
 
 FIRST_LOOK_S = 2.0
+PASS_ON_EVERY_S = 4.0  # At the least, or the scheduler would take a broker for dead.
 PRUNE_EVERY_S = 600.0
 
 log = structlog.get_logger()
@@ -150,7 +151,7 @@ class Agent:
             link.offer(self._readings)
             if self._publisher:
                 self._publisher.offer(self._readings, self._reconciler.health)
-            await asyncio.sleep(self._node.settings.telemetry_s)
+            await asyncio.sleep(min(self._node.settings.telemetry_s, PASS_ON_EVERY_S))
 
     async def _prune(self) -> None:
         settings = self._node.settings

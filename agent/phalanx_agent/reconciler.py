@@ -82,6 +82,7 @@ class Reconciler:
         self.health = Health()
         self._health_is_news = False
         self._crashed = False
+        self._may_mend = False
 
     def connect(self, now: float) -> Report:
         """Begin a new stream, and give the report for its Hello."""
@@ -109,7 +110,11 @@ class Reconciler:
 
         effects: list[Effect] = [allegiance] if allegiance != self.allegiance else []
         self.allegiance = allegiance
-        return [*effects, *self._reconcile(now), Tend(orders.may_mend, orders.retest)]
+        effects += self._reconcile(now)
+        if (orders.may_mend, orders.retest) != (self._may_mend, self.health.retested):
+            self._may_mend = orders.may_mend
+            effects.append(Tend(orders.may_mend, orders.retest))
+        return effects
 
     def on_status(self, status: TaskStatus, at: float) -> list[Effect]:
         task = self.observed.get(status.id)

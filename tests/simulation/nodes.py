@@ -3,7 +3,18 @@
 from dataclasses import replace
 
 from phalanx_agent.reconciler import Allegiance, Forget, Instruct, Observed, Reconciler, Start, Tend
-from phalanx_proto.protocol import Cause, Health, Hello, Intent, Inventory, Switch, TaskResult, TaskStatus
+from phalanx_proto.protocol import (
+    Cause,
+    Fault,
+    Health,
+    Hello,
+    Intent,
+    Inventory,
+    Severity,
+    Switch,
+    TaskResult,
+    TaskStatus,
+)
 from phalanx_scheduler.core import events
 from tests.simulation.training import VirtualTask
 
@@ -22,6 +33,7 @@ class VirtualNode:
         self.agent_id = f"agent-{name}"
         self.allegiance = Allegiance()
         self.health = Health()
+        self.last_fault = 0
         self.tasks = {}
         self.forgotten = set()
         # What can go wrong with it.
@@ -31,6 +43,9 @@ class VirtualNode:
         self.cut_off = False
         self.clock_error_s = 0.0
         self.refuses_launches = False
+        self.crashes_jobs = False
+        self.slowness = 1.0
+        self.may_mend = False
         self.lacks_mount = False
         self.dying_takes_s = 0.01
         self.crashes_midway = False
@@ -80,6 +95,44 @@ class VirtualNode:
     def kill_supervisors(self):
         for task in self.live_tasks():
             task.vanish(Cause.SUPERVISOR_LOST, f"its supervisor on {self.name} died")
+
+    def find(self, code, severity, action="repair", device=0, **keys):
+        """Its rules have found a fault."""
+        device = self.inventory.devices[device] if isinstance(device, int) else device
+        known = {task_id: task for task_id, task in self.tasks.items() if task_id not in self.forgotten}
+        hit = [
+            task_id
+            for task_id, task in known.items()
+            if device in task.devices or device not in self.inventory.devices
+        ]
+        self.last_fault += 1
+        fault = Fault(
+            self.last_fault,
+            device,
+            code,
+            keys.pop("blame", "node"),
+            action,
+            Severity(severity),
+            tasks=tuple(hit),
+            **keys,
+        )
+        self._set_health(faults=(*self.health.faults, fault))
+        return [self.tasks[task_id] for task_id in hit]
+
+    def break_device(self, device=0):
+        for task in self.find("79", "fatal", "reboot-node", device):
+            if not task.status.ended:
+                task.conclude(Cause.RANK_FAILED)
+
+    def recover(self):
+        self._set_health(faults=())
+
+    def _set_health(self, **changes):
+        self.health = replace(self.health, **changes)
+        if self.reconciler:
+            self.reconciler.on_health(self.health)
+            if self.running:
+                self._send(self.reconciler.news(self.world.now))
 
     # The link.
 
@@ -152,7 +205,8 @@ class VirtualNode:
                     self._start(assignment)
                 case Instruct(assignment):
                     self.tasks[assignment.id].instruct(assignment)
-                case Tend(_, retest):
+                case Tend(may_mend, retest):
+                    self.may_mend = may_mend
                     self.health = replace(self.health, retested=retest)
                     self.reconciler.on_health(self.health)
                 case Forget(task_id):
@@ -173,6 +227,8 @@ class VirtualNode:
             others = {device for other in self.live_tasks() if other is not task for device in other.devices}
             assert others.isdisjoint(launch.devices), f"a device of {self.name} has two owners"
             task.begin()
+            if self.crashes_jobs:
+                self.world.later(0.05, task.conclude, Cause.RANK_FAILED)
             return
         told = assignment.intent is not Intent.RUN
         refusal = Cause.LAUNCH_FAILED if self.lacks_mount else Cause.LAUNCH_REFUSED

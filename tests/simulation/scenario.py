@@ -74,6 +74,7 @@ def _heal(world):
     for node in world.nodes.values():
         node.frozen = node.cut_off = node.refuses_launches = node.crashes_midway = False
         node.dying_takes_s = 0.01
+        node.recover()
         node.boot()
         node.start_agent()
 
@@ -82,6 +83,7 @@ def _is_at_rest(world, requests):
     state = world.scheduler.cluster and world.scheduler.cluster.state
     if state and (held := tuple(name for name, member in state.fleet.members.items() if member.node.holds)):
         world.ask(events.UndrainRequested(held))
+        world.ask(events.RetestRequested(held))
     return (
         state
         and not state.jobs
@@ -187,8 +189,21 @@ def slow_dying(world):
 
 def drain(world):
     names = (_node(world).name,)
-    world.ask(events.DrainRequested(names, "repair"))
+    at_checkpoint, deadline_s = world.random.choice([(False, None), (False, None), (True, None), (True, 3.0)])
+    world.ask(events.DrainRequested(names, "repair", at_checkpoint, deadline_s))
     world.later(world.random.uniform(1, 15), world.ask, events.UndrainRequested(names))
+
+
+def break_device(world):
+    if (node := _node(world)).running:
+        node.break_device(world.random.randrange(8))
+        world.later(world.random.choice([8, 20]), node.recover)
+
+
+def overheat(world):
+    node = _node(world)
+    node.find("overheating", "warning")
+    world.later(world.random.choice([8, 20]), node.recover)
 
 
 def cancel(world):
@@ -204,5 +219,5 @@ GENTLE_FAULTS = [kill_scheduler, kill_scheduler_midway, pause_scheduler, restart
 FAULTS = [
     *GENTLE_FAULTS,
     *(kill_agent_for_long, kill_agent_midway, cut_power, cut_power, freeze, partition, partition),
-    *(kill_supervisors, refuse_launches, slow_dying, drain, cancel),
+    *(kill_supervisors, refuse_launches, slow_dying, drain, cancel, break_device, overheat),
 ]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from phalanx_proto.protocol import Cause, Intent, TaskResult, TaskStatus
+from phalanx_proto.protocol import Cause, Intent, Pace, Stall, TaskResult, TaskStatus
 
 STEP_S = 0.5
 
@@ -26,6 +26,8 @@ class VirtualTask:
             self.assignment = assignment
         if assignment.intent is Intent.KILL:
             self.conclude(Cause.INTERRUPTED)
+        elif assignment.hung:
+            self.conclude(Cause.HUNG)
         elif assignment.intent is Intent.TERMINATE:  # Many trainers exit 0 on SIGTERM.
             self.conclude(self.world.random.choice([Cause.COMPLETED, Cause.RANK_FAILED]))
 
@@ -41,6 +43,12 @@ class VirtualTask:
         told, rank = self.assignment.intent is not Intent.RUN, self.launch.node_rank
         crashed = cause is Cause.RANK_FAILED
         result = TaskResult(cause, f"rank {rank}: {cause}", rank if crashed else None, int(crashed), "", told)
+        if cause is Cause.HUNG:
+            waits = self.world.training.gangs[self.status.id].stuck is not self
+            calls = "all_reduce < train" if waits else "load < train"
+            result = replace(
+                result, stalls=(Stall(rank, None, communicating=waits, calls=calls, stack=calls),)
+            )
         self._update(result=result, result_age_s=0.0)
         self.world.training.leave(self)
         self.world.later(self.node.dying_takes_s, lambda: self.status.ended or self._update(ended=True))
@@ -68,12 +76,15 @@ class Gang:
     answered: int = 0
     done: bool = False
     crashed_by_itself: bool = False
+    stuck: VirtualTask | None = None
 
 
 class Training:
     def __init__(self, world):
         self.world = world
         self.peers_crash = True  # Or else they hang in a collective.
+        self.reports_steps = True
+        self.heavy_rank = None  # One whose work is larger, wherever it runs.
         self.gangs = {}  # By task id, which names the attempt.
         self.checkpoints = {}  # The latest step, by job.
         self.fences = {}  # The attempt, by job.
@@ -102,8 +113,23 @@ class Training:
         if self.fences[attempt.job_id] > attempt.attempt:
             for task in gang.tasks:
                 task.conclude(Cause.INTERRUPTED)
-        elif all(task.node.running for task in gang.tasks):
+        elif not gang.stuck and all(task.node.running for task in gang.tasks):
             self._train(attempt, gang)
+
+    def hang(self, task, *, still=True):
+        gang = self.gangs[task.status.id]
+        gang.stuck = task
+        for each in gang.tasks:
+            self.world.later(20, lambda each=each: each.status.result or each.progress(still_s=20.0 * still))
+
+    def _report_step(self, gang):
+        for task in gang.tasks:
+            rank = task.launch.node_rank
+            compute_s = 0.2 * task.node.slowness * (2 if rank == self.heavy_rank else 1)
+            pace = Pace(
+                STEP_S, STEP_S, compute_s, None, rank, compute_s, task.devices[0] if task.devices else ""
+            )
+            task.progress(step=gang.step, signs_of_life=gang.step, pace=pace, startup_s=1.0)
 
     def _train(self, attempt, gang):
         leader = min(gang.tasks, key=lambda task: task.launch.node_rank)
@@ -113,7 +139,8 @@ class Training:
             gang.crashed_by_itself = True
             gang.tasks[-1].conclude(Cause.RANK_FAILED)
             return
-        leader.progress(step=gang.step)
+        if self.reports_steps:
+            self._report_step(gang)
         asked = listens and leader.assignment.save_request > gang.answered
         if asked or (save_every and gang.step % save_every == 0):
             gang.answered, self.checkpoints[attempt.job_id] = leader.assignment.save_request, gang.step

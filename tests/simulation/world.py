@@ -15,7 +15,7 @@ from phalanx_scheduler.core.validate import validate
 from phalanx_scheduler.model.jobs import Job, JobSpec
 from phalanx_scheduler.model.settings import Settings
 from phalanx_scheduler.store.durable import decide, open_cluster
-from phalanx_scheduler.store.sqlite import Store
+from phalanx_scheduler.store.sqlite import EventFilter, Store
 from tests.simulation.nodes import VirtualNode
 from tests.simulation.training import Training
 
@@ -70,7 +70,7 @@ class World:
 
     # What users do. They try again until they get an answer.
 
-    def submit(self, steps=10**9, save_every=0, crash_at=0, listens=False, **keys):
+    def submit(self, steps=10**9, save_every=0, crash_at=0, listens=False, owner="ada", **keys):
         """Returns the request's id. A step takes half a second."""
         request_id = f"request-{next(self._order)}"
         command = ("train", str(steps), str(save_every), str(crash_at), str(int(listens)))
@@ -82,7 +82,7 @@ class World:
                 )
                 assert list(self.acknowledged.values()).count(reply.id) == 1, "an id was used twice"
 
-        self.ask(events.JobSubmitted("ada", request_id, JobSpec(command, "/jobs", **keys)), answered)
+        self.ask(events.JobSubmitted(owner, request_id, JobSpec(command, "/jobs", **keys)), answered)
         return request_id
 
     def cancel(self, job_id):
@@ -132,6 +132,15 @@ class World:
 
     def placement(self, job_id):
         return list(self.attempts(job_id)[-1].tasks)
+
+    def task(self, job_id, node):
+        return next(task for task in self.nodes[node].live_tasks() if task.status.id.job_id == job_id)
+
+    def notes(self, kind):
+        return [note for _, note in self.store.events(EventFilter(kind=kind), 10_000)]
+
+    def concerns(self, job_id):
+        return self.scheduler.cluster.state.vitals[job_id].concerns
 
     def member(self, node):
         return self.scheduler.cluster.state.fleet.members[node]

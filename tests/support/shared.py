@@ -5,7 +5,7 @@ from tests.support.needs import need
 
 
 def sample(name):
-    """A file of other people's, which is why it is not in the repository. docs/health.md says whose."""
+    """A file of other people's, which is why it is not in the repository. docs/rules.md says whose."""
     folder = Path(os.environ.get("PHALANX_TEST_DATA") or Path(__file__).parents[3] / "shared")
     need((folder / "samples" / name).exists(), f"set PHALANX_TEST_DATA to a folder that has samples/{name}")
     return folder / "samples" / name

@@ -26,8 +26,10 @@ class Monitor:
         self._symptoms = {each.name: Symptoms(rules.limits, record.best_gbps) for each in hardware.sources}
         self._doubts: dict[str, dict[tuple[str, str], float]] = {}  # By source: since when each has shown.
         self._untested = set(self._symptoms)
-        if not hardware.simulated:  # A testbed may well come up again with fewer.
-            record.devices = max(record.devices, len(hardware.ids))
+        if hardware.simulated and len(hardware.ids) < record.devices:  # A testbed with a new layout.
+            record.devices = 0
+            record.best_gbps.clear()
+        record.devices = max(record.devices, len(hardware.ids))
 
     def health(self) -> Health:
         return Health(self._storms.faults(), bool(self._untested), self.record.retested)

@@ -1,4 +1,4 @@
-# The built-in rules. A site's file has the same form, and is asked first. docs/health.md explains both.
+# The built-in rules. A site's file has the same form, and is asked first. docs/rules.md explains both.
 #
 # The actions for Xids follow NVIDIA's Xid catalogue of October 2025, unless a comment says otherwise.
 

@@ -1,5 +1,6 @@
 """Users' values inside our messages: short, on one line, and unable to drive a terminal."""
 
+import re
 from collections.abc import Mapping
 from numbers import Real
 
@@ -27,6 +28,7 @@ def quote(value: object) -> str:
 
 
 def shorten(text: str, max_chars: int = QUOTE_MAX_CHARS) -> str:
+    text = re.sub(r"(?<=://)[^/@\s]{1,500}@", "...@", text[: max_chars + 600])  # A URL may hold a password.
     return text if len(text) <= max_chars else text[:max_chars] + "..."
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from phalanx_proto.protocol import Switch
 from phalanx_scheduler.core import holds
 from phalanx_scheduler.core.events import FacilityReported
 from phalanx_scheduler.core.fleet import Member
@@ -16,9 +17,9 @@ def hear(state: State, event: FacilityReported) -> None:
     where, before = event.where, state.facilities.get(event.where, Facility())
     said = {name: value for name in Facility.__slots__ if (value := getattr(event, name)) is not None}
     after = replace(before, **said)
-    if after == before or (
-        before == Facility() and len(state.facilities) > len(state.fleet.known.domains) + STRANGERS_MAX
-    ):
+    if after == before:
+        return
+    if before == Facility() and len(state.facilities) > STRANGERS_MAX and not _nodes_below(state, where):
         return
     state.facilities[where] = after
     if bool(after.leak) != bool(before.leak):
@@ -26,10 +27,8 @@ def hear(state: State, event: FacilityReported) -> None:
     if after.power_limit_watts != before.power_limit_watts:
         state.note("facility-power", f"{where} may draw {after.power_limit_watts:,.0f} W")
     if (after.leak, _too_warm(state, after)) != (before.leak, _too_warm(state, before)):
-        for path, domain in state.fleet.known.domains.items():
-            if path[-1:] == (where,):
-                for name in [name for below in domain.walk() for name in below.nodes]:
-                    apply(state, state.fleet.members[name])
+        for name in _nodes_below(state, where):
+            apply(state, state.fleet.members[name])
 
 
 def apply(state: State, member: Member) -> None:
@@ -57,3 +56,8 @@ def _too_warm(state: State, facility: Facility) -> bool | None:
     """None if it is unknown, or too close to call."""
     celsius, limit = facility.coolant_celsius, state.settings.health.coolant_celsius
     return None if celsius is None or limit - COOLER_BY_CELSIUS < celsius <= limit else celsius > limit
+
+
+def _nodes_below(state: State, where: Switch) -> list[str]:
+    domains = (domain for path, domain in state.fleet.known.domains.items() if path[-1:] == (where,))
+    return [name for domain in domains for below in domain.walk() for name in below.nodes]

@@ -12,7 +12,8 @@ from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.reputation import score
 
-SAVE_EVERY_S = 600.0  # A success is not worth a write of its own.
+SAVE_EVERY_S = 600.0  # A success is not worth a write of its own,
+YOUNG_ATTEMPTS = 20  # unless it is among a node's first.
 
 
 def count(state: State, attempt: Attempt) -> None:
@@ -29,7 +30,8 @@ def count(state: State, attempt: Attempt) -> None:
         failed = unexplained or member.name == attempt.culprit
         for counts in (reputation, state.fleet.reputation):
             counts.count(len(members), state.now, failed=failed)
-        if failed or state.now - member.reputation_saved_at > SAVE_EVERY_S:
+        is_young = sum(reputation.attempts.values()) < YOUNG_ATTEMPTS
+        if failed or is_young or state.now - member.reputation_saved_at > SAVE_EVERY_S:
             member.reputation_saved_at = state.now
             state.outcome.nodes[member.name] = member.node
     for member in members:
