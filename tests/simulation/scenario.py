@@ -74,13 +74,14 @@ def _heal(world):
     for node in world.nodes.values():
         node.frozen = node.cut_off = node.refuses_launches = node.crashes_midway = False
         node.dying_takes_s = 0.01
-        node.recover()
         node.boot()
         node.start_agent()
 
 
 def _is_at_rest(world, requests):
     state = world.scheduler.cluster and world.scheduler.cluster.state
+    for node in world.nodes.values():
+        _repair(world, node)
     if state and (held := tuple(name for name, member in state.fleet.members.items() if member.node.holds)):
         world.ask(events.UndrainRequested(held))
         world.ask(events.RetestRequested(held))
@@ -197,13 +198,19 @@ def drain(world):
 def break_device(world):
     if (node := _node(world)).running:
         node.break_device(world.random.randrange(8))
-        world.later(world.random.choice([8, 20]), node.recover)
+        world.later(world.random.choice([8, 20]), _repair, world, node)
+
+
+def _repair(world, node):
+    """Nobody repairs a fault that they have not been told of."""
+    if world.scheduler.cluster and world.member(node.name).node.last_fault == node.last_fault:
+        node.recover()
 
 
 def overheat(world):
     node = _node(world)
     node.find("overheating", "warning")
-    world.later(world.random.choice([8, 20]), node.recover)
+    world.later(world.random.choice([8, 20]), _repair, world, node)
 
 
 def cancel(world):
