@@ -1,0 +1,1 @@
+"""What a job computes, from the keys that users write."""

@@ -1,0 +1,238 @@
+# The built-in accelerators. A cluster file's `accelerators` has the same form: docs/planning.md explains both.
+#
+# FLOP/s are dense and bandwidths are one way. `nic_gbps` is for one accelerator, in a usual server. A field under
+# `assumed` has no source. Stacks and cooling are general knowledge, and a site may well differ.
+
+accelerators:
+  A100-40GB:
+    bf16_tflops: 312
+    matmul_tflops: 271.2
+    memory_gb: 40
+    memory_gb_per_sec: 1555
+    scaleup_gb_per_sec: 300
+    scaleup_domain: 8
+    per_node: 8
+    nic_gbps: 200
+    watts: 400
+    cooling: air
+    stacks: [cuda, triton, onnx-runtime, xla]
+    calibrated: true
+    aliases: [A100-40, A100-40G]
+    assumed: [matmul_tflops, nic_gbps] # Both as for the 80 GB part. AWS p4d has only 50 Gb/s.
+    source: &book "Stas Bekman, Machine Learning Engineering Open Book (github.com/stas00/ml-engineering), citing the vendor"
+  A100-80GB:
+    bf16_tflops: 312
+    matmul_tflops: 271.2
+    memory_gb: 80
+    memory_gb_per_sec: 2039
+    scaleup_gb_per_sec: 300
+    scaleup_domain: 8
+    per_node: 8
+    nic_gbps: 200
+    watts: 400
+    cooling: air
+    stacks: [cuda, triton, onnx-runtime, xla]
+    calibrated: true
+    aliases: [A100, A100-80, A100-80G]
+    source: *book
+  H100:
+    bf16_tflops: 989
+    fp8_tflops: 1979
+    matmul_tflops: 794.5
+    memory_gb: 80
+    memory_gb_per_sec: 3350
+    scaleup_gb_per_sec: 450
+    scaleup_domain: 8
+    reduces_in_switch: true
+    per_node: 8
+    nic_gbps: 400
+    watts: 700
+    cooling: air
+    stacks: [cuda, triton, onnx-runtime, xla]
+    calibrated: true
+    aliases: [H100-80GB, H100-80G, H100-80]
+    source: *book
+  H200:
+    bf16_tflops: 989
+    fp8_tflops: 1979
+    matmul_tflops: 794.5
+    memory_gb: 141
+    memory_gb_per_sec: 4800
+    scaleup_gb_per_sec: 450
+    scaleup_domain: 8
+    reduces_in_switch: true
+    per_node: 8
+    nic_gbps: 400
+    watts: 700
+    cooling: air
+    stacks: [cuda, triton, onnx-runtime, xla]
+    aliases: [H200-141GB]
+    source: *book
+  B200:
+    bf16_tflops: 2250
+    fp8_tflops: 4500
+    matmul_tflops: 1745
+    memory_gb: 180
+    memory_gb_per_sec: 8000
+    scaleup_gb_per_sec: 900
+    scaleup_domain: 8
+    reduces_in_switch: true
+    per_node: 8
+    nic_gbps: 400
+    watts: 1000
+    cooling: air
+    stacks: [cuda, triton, onnx-runtime, xla]
+    calibrated: true
+    aliases: [B200-180GB]
+    source: *book
+  GB200:
+    bf16_tflops: 2500
+    fp8_tflops: 5000
+    matmul_tflops: 1822
+    memory_gb: 186
+    memory_gb_per_sec: 8000
+    offload_gb: 200 # Its half of a Grace CPU's memory, less what the host needs.
+    scaleup_gb_per_sec: 900
+    scaleup_domain: 72
+    reduces_in_switch: true
+    per_node: 4
+    nic_gbps: 400
+    watts: 1200
+    cooling: liquid
+    stacks: [cuda, triton, onnx-runtime, xla]
+    calibrated: true
+    aliases: [GB200-NVL72, NVL72]
+    assumed: [offload_gb]
+    source: *book
+  MI300X:
+    bf16_tflops: 1307
+    fp8_tflops: 2610
+    matmul_tflops: 668.4
+    memory_gb: 192
+    memory_gb_per_sec: 5300
+    scaleup_gb_per_sec: 448
+    scaleup_domain: 8
+    fabric: mesh
+    per_node: 8
+    nic_gbps: 400
+    watts: 750
+    cooling: air
+    stacks: [rocm, triton, onnx-runtime, xla]
+    aliases: [MI300, MI300X-192GB, MI300X-VF]
+    source: *book
+  TPU-v4:
+    bf16_tflops: 275
+    memory_gb: 32
+    memory_gb_per_sec: 1200
+    scaleup_gb_per_sec: 270
+    scaleup_domain: 4096
+    fabric: torus-3d
+    per_node: 4
+    nic_gbps: 50
+    watts: 192 # The most that was measured. No limit is published.
+    cooling: liquid
+    stacks: [xla]
+    static_graphs: true
+    aliases: [v4, TPU-v4-podslice]
+    assumed: [nic_gbps]
+    source: docs.cloud.google.com/tpu/docs/v4; github.com/jax-ml/scaling-book
+  TPU-v5e:
+    bf16_tflops: 197
+    memory_gb: 16
+    memory_gb_per_sec: 819
+    scaleup_gb_per_sec: 200
+    scaleup_domain: 256
+    fabric: torus-2d
+    per_node: 8
+    nic_gbps: 25
+    watts: 150
+    cooling: air
+    stacks: [xla]
+    static_graphs: true
+    calibrated: true
+    aliases: [v5e, v5litepod, TPU-v5-lite, TPU-v5litepod, TPU-v5-lite-podslice]
+    assumed: [watts]
+    source: docs.cloud.google.com/tpu/docs/v5e
+  TPU-v5p:
+    bf16_tflops: 459
+    fp8_tflops: 459
+    memory_gb: 95
+    memory_gb_per_sec: 2765
+    scaleup_gb_per_sec: 600
+    scaleup_domain: 6144 # The largest job, in a pod of 8,960.
+    fabric: torus-3d
+    per_node: 4
+    nic_gbps: 50
+    watts: 450
+    cooling: liquid
+    stacks: [xla]
+    static_graphs: true
+    aliases: [v5p, TPU-v5p-slice]
+    assumed: [watts]
+    source: docs.cloud.google.com/tpu/docs/v5p-training
+  TPU-v6e:
+    bf16_tflops: 918
+    fp8_tflops: 918
+    memory_gb: 32
+    memory_gb_per_sec: 1638
+    scaleup_gb_per_sec: 400
+    scaleup_domain: 256
+    fabric: torus-2d
+    per_node: 8
+    nic_gbps: 100
+    watts: 350
+    cooling: air
+    stacks: [xla]
+    static_graphs: true
+    aliases: [v6e, Trillium, TPU-v6-lite, TPU-v6e-slice, TPU-Trillium]
+    assumed: [nic_gbps, watts]
+    source: docs.cloud.google.com/tpu/docs/v6e; the FP8 figure is from the Open Book
+  Trainium2:
+    bf16_tflops: 667
+    fp8_tflops: 1299
+    memory_gb: 96
+    memory_gb_per_sec: 2900
+    scaleup_gb_per_sec: 512 # Half of the 1,024 inside an instance, whose direction is not stated.
+    scaleup_domain: 16
+    fabric: torus-2d
+    per_node: 16
+    nic_gbps: 200
+    watts: 500
+    cooling: air
+    stacks: [neuron]
+    static_graphs: true
+    aliases: [trn2]
+    assumed: [scaleup_gb_per_sec, watts]
+    source: github.com/aws-neuron/aws-neuron-sdk
+  Inferentia2:
+    bf16_tflops: 190
+    fp8_tflops: 190
+    memory_gb: 32
+    memory_gb_per_sec: 880
+    scaleup_gb_per_sec: 103 # Half of 206, likewise.
+    scaleup_domain: 12
+    per_node: 12
+    nic_gbps: 8
+    watts: 175
+    cooling: air
+    stacks: [neuron]
+    static_graphs: true
+    aliases: [inf2]
+    assumed: [scaleup_gb_per_sec, fabric, nic_gbps, watts]
+    source: github.com/aws-neuron/aws-neuron-sdk
+  Maia-100:
+    bf16_tflops: 800
+    memory_gb: 64
+    memory_gb_per_sec: 1800
+    scaleup_gb_per_sec: 450 # Nine of its twelve ports. The other three are `nic_gbps`.
+    scaleup_domain: 4
+    fabric: mesh
+    per_node: 4
+    nic_gbps: 1200
+    watts: 700
+    cooling: liquid
+    stacks: [onnx-runtime, triton]
+    static_graphs: true
+    aliases: [Maia]
+    assumed: [static_graphs]
+    source: press reports of Hot Chips 2024; glennklockwood.com/garden/processors/maia-100
