@@ -13,11 +13,13 @@ import grpc
 
 from phalanx import calls, home
 from phalanx.logreader import LogReader
-from phalanx.values import Event, Job, LogLine, Node
-from phalanx_proto.convert import from_message
+from phalanx.values import Correction, Event, Job, LogLine, Node
+from phalanx_proto.convert import from_message, to_message
 from phalanx_proto.transport import CHANNEL_OPTIONS, authorization
 from phalanx_proto.v1 import scheduler_pb2 as pb
+from phalanx_proto.v1 import workload_pb2
 from phalanx_proto.v1.scheduler_pb2_grpc import SchedulerStub
+from phalanx_proto.workload import Workload
 
 
 class AsyncClient:
@@ -126,6 +128,11 @@ class AsyncClient:
 
     async def undrain(self, nodes: str | Iterable[str]) -> None:
         await self._call(self._stub.UndrainNodes, pb.UndrainNodesRequest(nodes=calls.node_names(nodes)))
+
+    async def corrections(self, workload: Workload) -> list[Correction]:
+        request = pb.ListCorrectionsRequest(workload=to_message(workload_pb2.Workload, workload))
+        response = await self._call(self._stub.ListCorrections, request)
+        return [from_message(Correction, each) for each in response.corrections]
 
     async def backup(self, path: str | os.PathLike[str]) -> None:
         retries = self._retries()

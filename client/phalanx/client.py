@@ -12,11 +12,13 @@ import grpc
 
 from phalanx import calls, home
 from phalanx.logreader import LogReader
-from phalanx.values import Event, Job, LogLine, Node
-from phalanx_proto.convert import from_message
+from phalanx.values import Correction, Event, Job, LogLine, Node
+from phalanx_proto.convert import from_message, to_message
 from phalanx_proto.transport import CHANNEL_OPTIONS, authorization
 from phalanx_proto.v1 import scheduler_pb2 as pb
+from phalanx_proto.v1 import workload_pb2
 from phalanx_proto.v1.scheduler_pb2_grpc import SchedulerStub
+from phalanx_proto.workload import Workload
 
 
 class Client:
@@ -132,6 +134,12 @@ class Client:
 
     def undrain(self, nodes: str | Iterable[str]) -> None:
         self._call(self._stub.UndrainNodes, pb.UndrainNodesRequest(nodes=calls.node_names(nodes)))
+
+    def corrections(self, workload: Workload) -> list[Correction]:
+        """What earlier jobs of this kind have measured, against the cost model."""
+        request = pb.ListCorrectionsRequest(workload=to_message(workload_pb2.Workload, workload))
+        response = self._call(self._stub.ListCorrections, request)
+        return [from_message(Correction, each) for each in response.corrections]
 
     def backup(self, path: str | os.PathLike[str]) -> None:
         """The file appears once it is whole. It holds jobs' environments, so only its owner may read it."""

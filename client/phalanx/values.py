@@ -35,6 +35,26 @@ class Attempt:
 
 
 @dataclass(frozen=True, slots=True)
+class Forecast:
+    model_step_s: float
+    step_s: float
+    measured: bool
+    learned_from: int
+    bottleneck: str
+    memory_gb: float
+    left_s: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Correction:
+    workload: str
+    accelerator: str
+    simulated: bool
+    factor: float
+    jobs: int
+
+
+@dataclass(frozen=True, slots=True)
 class Concern:
     kind: str
     text: str
@@ -67,6 +87,7 @@ class Job:
     output_dir: str
     checkpoint_interval_s: float | None = None
     attempts: tuple[Attempt, ...]
+    forecast: Forecast | None = None
 
     @property
     def ended(self) -> bool:

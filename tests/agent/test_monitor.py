@@ -134,7 +134,8 @@ def test_a_link_that_blips_is_no_fault_unless_a_rank_has_crashed(bench):
     bench.injected = ()
     assert bench.run(20) == ()
     bench.inject("link-down")
-    assert [fault.code for fault in bench.run(2, crash=True)] == ["link-down"]
+    assert [(fault.code, fault.tasks) for fault in bench.run(2, crash=True)] == [("link-down", ())]
+    assert [fault.tasks for fault in bench.run(8)] == [(FIRST, SECOND)]
 
 
 def test_a_port_that_was_never_up_is_not_cabled(bench):
@@ -154,20 +155,22 @@ def test_a_condition_ends_by_itself_but_not_while_its_source_is_silent(bench):
 
 
 def test_an_xid_outlives_the_agent_and_is_not_found_again_after_a_retest(bench):
-    bench.inject("xid:119")
+    bench.inject("xid:999")
     [fault] = bench.run(300)
     bench.restart()
-    assert [(each.id, each.code) for each in bench.run(2)] == [(fault.id, "119")]
+    assert [(each.id, each.code) for each in bench.run(2)] == [(fault.id, "999")]
     bench.monitor.retest()
     assert bench.monitor.health().testing
     assert bench.run(10) == ()
     assert not bench.monitor.health().testing
 
 
-def test_a_node_that_is_still_hot_does_not_pass_its_retest_for_a_moment(bench):
-    bench.inject("link-degraded")
+@pytest.mark.parametrize("kind", ["link-degraded", "ecc", "link-flap", "xid:119"])
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_node_that_is_still_unwell_does_not_pass_for_a_moment(bench, kind, restart):
+    bench.inject(kind)
     bench.run(20)
-    bench.restart()
+    bench.restart() if restart else bench.monitor.retest()
     for _ in range(10):
         assert bench.run(2) or bench.monitor.health().testing
 
@@ -212,10 +215,10 @@ def test_a_site_overrides_rules_and_limits(tmp_path):
     site = tmp_path / "rules.yaml"
     site.write_text(
         "limits: {sustained: 1m}\n"
-        "rules:\n  - {signals: ['xid:119'], blame: node, action: none, meaning: harmless here}\n"
+        "rules:\n  - {signals: ['xid:54'], blame: node, action: none, meaning: harmless here}\n"
     )
     bench = Bench(tmp_path, rules=site)
-    bench.inject("xid:119")
+    bench.inject("xid:54")
     bench.inject("disk-full")
     assert [fault.unfits_node for fault in bench.run(30)] == [False]
 
@@ -239,3 +242,25 @@ def test_low_memory_is_the_jobs_affair_while_there_is_one(bench):
     assert [bench.take(low) for _ in range(5)][-1] == []
     bench.tasks = {}
     assert [bench.take(low) for _ in range(5)][-1] == ["low-memory"]
+
+
+def test_an_uncorrected_error_with_no_xid_is_found_by_its_counter(bench):
+    readings = (replace(bench.sample.readings[0], ecc_uncorrected=1), bench.sample.readings[1])
+    assert [bench.take({"readings": readings}) for _ in range(2)] == [[], ["ecc-uncorrected"]]
+
+
+def test_a_reset_does_not_erase_what_needs_repair(bench):
+    bench.inject("xid:54")
+    bench.inject("xid:119")
+    bench.run(2)
+    bench.injected = ()
+    bench.monitor.retest(bench.hardware.ids[0])
+    assert [fault.code for fault in bench.run(2)] == ["54"]
+
+
+def test_a_narrow_rule_beats_a_range_whatever_their_order(tmp_path):
+    (site := tmp_path / "rules.yaml").write_text(
+        "rules:\n  - {signals: ['xid:079'], blame: node, action: repair}\n"
+        "  - {signals: ['xid:70-80'], blame: job, action: none}\n"
+    )
+    assert [Rules(site).rule_for(name).blame for name in ("xid:79", "xid:78")] == ["node", "job"]

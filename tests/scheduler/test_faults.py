@@ -235,3 +235,27 @@ def test_coolant_that_hovers_at_its_limit_does_not_toggle_the_hold(sim):
         sim.ask(FacilityReported(RACK, coolant_celsius=celsius))
         sim.run(1)
         assert holds(sim, "n1") == expected
+
+
+def test_a_dead_device_is_not_on_offer_even_past_the_cap(sim):
+    for name in ("n2", "n3"):
+        sim.nodes[name].find("overheating", "warning")
+    sim.run(1)
+    sim.nodes["n1"].break_device(0)
+    sim.run(1)
+    assert holds(sim, "n1") == []
+    assert sim.state(sim.start(gpus_per_node=8, nodelist=("n1",))) == "queued"
+    sim.nodes["n1"].recover()
+    sim.run(1)
+    assert sim.member("n1").attempts
+
+
+def test_a_checkpoint_that_has_grown_old_in_an_outage_does_not_end_a_drain(sim):
+    job = sim.start(gpus_per_node=8, save_every=400)
+    sim.ask(DrainRequested(("n1",), "", at_checkpoint=True))
+    sim.run(5)
+    sim.scheduler.crash()
+    sim.run(330)
+    sim.scheduler.start()
+    sim.run(80)
+    assert sim.attempts(job)[1].resumed_step == 800

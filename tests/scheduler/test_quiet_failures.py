@@ -5,6 +5,7 @@ import random
 import pytest
 
 from phalanx_proto.protocol import Cause, Pace, Usage
+from phalanx_scheduler.core.events import DrainRequested
 from phalanx_scheduler.model.reputation import HALF_LIFE_S, Reputation, score
 from phalanx_scheduler.model.settings import HealthSettings
 from tests.simulation.world import World
@@ -266,3 +267,49 @@ def test_a_lemon_stands_out_from_chance_and_from_nodes_that_serve_large_jobs():
                 counts.count(len(gang), now=0, failed=failed)
     assert [index for index, node in enumerate(nodes) if score(node, fleet, 0).lemon] == [7]
     assert not score(nodes[7], fleet, 5 * HALF_LIFE_S).lemon
+
+
+def test_a_job_whose_devices_work_while_its_host_sleeps_is_not_still(sim):
+    job = stuck_job(sim)
+    use(sim, job, Usage(1.0))
+    sim.run(100)
+    assert causes(sim, job) == [None]
+
+
+def test_a_busy_job_has_no_limit_until_its_pace_is_known(sim):
+    sim.training.reports_steps = False
+    job = sim.start(gpus_per_node=8)
+    sim.task(job, "n1").progress(step=0, signs_of_life=1)
+    sim.run(2000)
+    assert causes(sim, job) == [None]
+
+
+def test_the_free_restart_after_a_crash_is_tried_on_another_node(sim):
+    job = sim.start(gpus_per_node=8, save_every=2)
+    sim.run(3)
+    sim.nodes["n1"].crashes_jobs = True
+    sim.task(job, "n1").conclude(Cause.RANK_FAILED)
+    sim.run(3)
+    assert (sim.state(job), sim.placement(job)) == ("running", ["n2"])
+
+
+def test_a_sweep_with_a_bug_holds_no_node(sim):
+    sim.start(nodes=5, gpus_per_node=8, exclude=("n1",))
+    for _ in range(12):
+        sim.start(crash_at=1, gpus_per_node=1)
+    sim.run(2)
+    sim.ask(DrainRequested(("n1",), ""))
+    sim.cancel(1)
+    sim.start(steps=1)
+    sim.run(5)
+    assert sim.notes("node-held") == []
+
+
+def test_one_incident_makes_no_lemon_of_a_node_with_many_jobs(sim):
+    for _ in range(30):
+        sim.start(steps=1, gpus_per_node=1, exclude=("n1",))
+    for _ in range(8):
+        sim.start(gpus_per_node=1, nodelist=("n1",))
+    sim.nodes["n1"].kill_supervisors()
+    sim.run(5)
+    assert sim.notes("node-lemon") == []

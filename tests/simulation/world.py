@@ -9,6 +9,7 @@ import itertools
 import random
 from dataclasses import dataclass
 
+from phalanx_scheduler import catalogue
 from phalanx_scheduler.core import events
 from phalanx_scheduler.core.outcome import Refusal
 from phalanx_scheduler.core.validate import validate
@@ -169,7 +170,7 @@ class VirtualScheduler:
     def start(self, clock_jump_s=0.0):
         if self.cluster is None:
             self.clock_error_s += clock_jump_s
-            self.cluster = open_cluster(self.world.store, self.settings, self.now)
+            self.cluster = open_cluster(self.world.store, self.settings, catalogue.load(), self.now)
             for job_id in self.world.acknowledged.values():
                 assert self.world.job(job_id), f"acknowledged job {job_id} was forgotten"
             self._wake_in(0)

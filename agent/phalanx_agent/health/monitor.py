@@ -1,6 +1,8 @@
 """The node's health as a pure state machine: samples in, faults out, by one set of rules."""
 
+import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from phalanx_agent.health.record import FILE_NAME, Record
 from phalanx_agent.health.rules import Blame, Rules
@@ -12,6 +14,10 @@ from phalanx_agent.telemetry.source import Sample, Source
 from phalanx_proto.protocol import Fault, Health, Severity, TaskId
 
 EVIDENCE_MAX = 300
+SAME_ERROR_S = (
+    60.0  # A counter that rises this soon after an Xid tells of the same error, and the Xid says more.
+)
+_OF_COUNTERS = ("ecc-rising", "link-flapping", "link-errors")
 
 Tasks = Mapping[TaskId, tuple[str, ...]]
 """The tasks on the node, with their devices."""
@@ -26,6 +32,9 @@ class Monitor:
         self._symptoms = {each.name: Symptoms(rules.limits, record.best_gbps) for each in hardware.sources}
         self._doubts: dict[str, dict[tuple[str, str], float]] = {}  # By source: since when each has shown.
         self._untested = set(self._symptoms)
+        self._test_began_at: float | None = None
+        self._xid_at: dict[str, float] = {}  # By device.
+        self._rises: dict[str, list[Signal]] = {}  # By source. They wait a sample, for their Xid.
         if hardware.simulated and len(hardware.ids) < record.devices:  # A testbed with a new layout.
             record.devices = 0
             record.best_gbps.clear()
@@ -35,9 +44,13 @@ class Monitor:
         return Health(self._storms.faults(), bool(self._untested), self.record.retested)
 
     def take(self, source: Source, sample: Sample, now: float, tasks: Tasks, *, crash: bool = False) -> None:
-        """After a `crash`, a fatal symptom need not last to be believed."""
+        """After a `crash`, a fatal symptom need not last to explain it, but it strikes no other task."""
         symptoms = self._symptoms[source.name]
-        self.tell([*sample.events, *symptoms.events(sample)], now, tasks)
+        self.tell(sample.events, now, tasks)
+        rises, self._rises[source.name] = self._rises.get(source.name, []), list(symptoms.events(sample))
+        for rise in rises:
+            if self._xid_at.get(self._device(rise.device), -math.inf) < now - SAME_ERROR_S:
+                self.tell([rise], now, tasks)
         certain = [*sample.conditions, *self._missing(source, sample)]
         doubtful = list(symptoms.conditions(sample, now, idle=not tasks))
         self._weigh(source, certain, doubtful, now, tasks, crash=crash)
@@ -53,11 +66,13 @@ class Monitor:
         faults = [fault for signal in events if (fault := self._fault(signal, tasks))]
         for fault in sorted(faults, key=gravity, reverse=True):  # The cause first, then what follows from it.
             self._storms.add(fault, None, now)
+            if fault.code.isdigit() and fault.device in self._hardware.ids and fault.blame == "node":
+                self._xid_at[fault.device] = now
 
     def retest(self, device: str | None = None) -> None:
         """Forget what is past, for one device or for all. What is still wrong will show again."""
         self._storms.forget(device)
-        self._untested = set(self._symptoms)
+        self._untested, self._test_began_at = set(self._symptoms), None
         if device is None:
             for symptoms in self._symptoms.values():
                 symptoms.forget()
@@ -74,21 +89,27 @@ class Monitor:
     ) -> None:
         before = self._doubts.get(source.name, {})
         since = self._doubts[source.name] = {}
-        undecided = False
+        undecided, limits = False, self._rules.limits
         for signal in doubtful:
             key = (signal.device, signal.name)
             since[key] = before.get(key, now)
-            if now - since[key] >= self._rules.limits.sustained_s or (
-                crash and self._rules.rule_for(signal.name).urgency is Severity.FATAL
-            ):
+            if now - since[key] >= limits.sustained_s:
                 certain.append(signal)
-            else:
-                undecided = True
+                continue
+            undecided = True
+            if crash and (fault := self._fault(signal, tasks)) and fault.severity is Severity.FATAL:
+                self._storms.add(replace(fault, tasks=()), source.name, now)
         for signal in certain:
             if fault := self._fault(signal, tasks):
                 self._storms.add(fault, source.name, now)
-        if not undecided:
-            self._untested.discard(source.name)
+                self.record.counters_mounted |= signal.name in _OF_COUNTERS
+        if source.name in self._untested:
+            self._test_began_at = now if self._test_began_at is None else self._test_began_at
+            watched = not self.record.counters_mounted or now - self._test_began_at >= limits.clear_after_s
+            if watched and not undecided:
+                self._untested.discard(source.name)
+        elif self.record.counters_mounted and not self._untested:
+            self.record.counters_mounted = any(fault.code in _OF_COUNTERS for fault in self._storms.faults())
 
     def _missing(self, source: Source, sample: Sample) -> Iterable[Signal]:
         ids, most = self._hardware.ids, self.record.devices

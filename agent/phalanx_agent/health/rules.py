@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from enum import StrEnum
 from pathlib import Path
 
@@ -50,7 +50,8 @@ class Rule:
     severity: Severity | None = None
 
     def __post_init__(self) -> None:
-        self.names()
+        if not self.names():
+            raise ValueError("a rule needs signals, such as [xid:79]")
         if self.blame is not Blame.NODE and self.severity not in (None, Severity.NOTICE):
             raise ValueError(f"a {self.severity} severity holds a node, so it needs `blame: node`")
 
@@ -69,7 +70,7 @@ class Rule:
                 raise ValueError(f"{pattern[:40]!r} is no signal; write such as xid:79 or overheating")
             span = re.search(r"(?<=:)(\d{1,9})-(\d{1,9})(?=:|$)", pattern)
             if not span:
-                names.append(pattern)
+                names.append(re.sub(r"(?<=xid:)0+(?=\d)", "", pattern))
                 continue
             numbers = range(int(span[1]), int(span[2]) + 1)
             if not 0 < len(numbers) <= RANGE_MAX:
@@ -123,7 +124,7 @@ class Rules:
     def __init__(self, site_file: Path | None = None) -> None:
         """A site's rules are asked first, and the built-in ones cover whatever they leave."""
         files = [settings.load(RulesFile, path, []) for path in (site_file, BUILT_IN) if path]
-        self._tables = [{name: rule for rule in file.rules for name in rule.names()} for file in files]
+        self._tables = [_table(file.rules) for file in files]
         self.limits = files[0].limits
 
     def rule_for(self, name: str) -> Rule:
@@ -147,6 +148,15 @@ class Rules:
             if blame is Blame.NONE and cause:
                 cause += storms.pop((device, blame))
         return sorted(map(_finding, storms.values()), key=lambda found: (-found.action.rank, found.line))
+
+
+def _table(rules: Iterable[Rule]) -> dict[str, Rule]:
+    """The widest ranges go in first, so that narrower ones replace them."""
+    patterns = [
+        (replace(rule, signals=(pattern,)).names(), rule) for rule in rules for pattern in rule.signals
+    ]
+    patterns.sort(key=lambda each: -len(each[0]))
+    return {name: rule for names, rule in patterns for name in names}
 
 
 def _finding(storm: list[tuple[Signal, Rule]]) -> Finding:

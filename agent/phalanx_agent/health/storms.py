@@ -68,6 +68,8 @@ class Storms:
         if graver or strikes_anew:
             self._record.last_fault += 1
             storm.id, storm.tasks = self._record.last_fault, fault.tasks
+        elif not storm.tasks and source and fault.severity is Severity.FATAL:
+            storm.tasks = fault.tasks  # At first it only explained a crash, and now it has lasted.
         if strikes_anew:
             storm.signs.clear()  # Or a mere notice would pass an earlier error on to the next task.
         storm.count += source is None or sign is None
@@ -94,10 +96,16 @@ class Storms:
                 del self._storms[key]
 
     def forget(self, device: str | None = None) -> None:
-        """Of one device, or of all."""
-        self._storms = {
-            key: storm for key, storm in self._storms.items() if not (key[2] and device in (None, key[0]))
-        }
+        """Of the whole node after a repair, or what a reset of one device can cure."""
+        for key, storm in list(self._storms.items()):
+            if key[2] and device in (None, key[0]):
+                storm.signs = {
+                    name: sign
+                    for name, sign in storm.signs.items()
+                    if device and sign.fault.action == "repair"
+                }
+                if not storm.signs:
+                    del self._storms[key]
         self._latch()
 
     def _latch(self) -> None:

@@ -20,6 +20,7 @@ from phalanx_agent.telemetry.source import Sample, Source
 from phalanx_proto.protocol import Health, Reading
 
 LOOK_S = 0.2  # Well inside the scheduler's probe.
+CURED_AFTER_S = 3600.0  # A fault that is back sooner gets the next remedy, and not the same again.
 
 log = structlog.get_logger()
 
@@ -41,6 +42,7 @@ class Watch:
         ]
         self._readings: dict[str, tuple[Reading, ...]] = {each.name: () for each in node.hardware.sources}
         self._may_mend = False
+        self._unfit_at = time.monotonic()
         self._changed = asyncio.Event()
         for source in node.hardware.sources:
             source.resume(self._record.cursors.get(source.name))
@@ -127,8 +129,9 @@ class Watch:
                 log.warning("fault", fault=str(fault), severity=fault.severity, evidence=fault.evidence)
         self._logged = self._record.last_fault
         if any(fault.unfits_node for fault in health.faults):
+            self._unfit_at = time.monotonic()
             self._changed.set()
-        elif not health.testing:
+        elif time.monotonic() - self._unfit_at > CURED_AFTER_S:
             self._record.tried.clear()
         self._store()  # First, so that no id is given twice.
         self._on_health(health)

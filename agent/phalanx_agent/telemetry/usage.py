@@ -8,6 +8,7 @@ from phalanx_agent.telemetry.hardware import Load
 from phalanx_proto.protocol import Progress, Reading, Usage
 
 KEPT = 5
+POWER_CAP = 0x4  # Among NVML's reasons.
 UNDER_LOAD = 0.5  # Below it, a low clock only saves power.
 
 
@@ -28,9 +29,7 @@ class History:
         for device in devices:
             recent = self._readings.get(device, ())
             shares += [each.utilization for each in recent if each.utilization is not None]
-            loaded = [
-                each.clock_mhz for each in recent if each.clock_mhz and (each.utilization or 0) >= UNDER_LOAD
-            ]
+            loaded = [each.clock_mhz for each in recent if each.clock_mhz and _shows_its_best(each)]
             if loaded:
                 clocks[device] = statistics.median(loaded)
         if not shares:
@@ -52,3 +51,8 @@ def load(progress: Progress) -> Load:
         return Load(0.0, 0.0)
     busy = max(0.0, 1 - (pace.input_s or 0) / pace.step_s)
     return Load(busy if pace.compute_s is None else min(busy, pace.compute_s / pace.step_s), busy)
+
+
+def _shows_its_best(reading: Reading) -> bool:
+    """Under the power cap it is the work that lowers the clock, and the busiest device has the lowest."""
+    return (reading.utilization or 0) >= UNDER_LOAD and reading.clock_reasons != POWER_CAP

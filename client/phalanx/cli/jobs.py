@@ -23,7 +23,7 @@ from phalanx.cli.output import (
 from phalanx.errors import NotFoundError, PhalanxError
 
 if TYPE_CHECKING:
-    from phalanx.values import Attempt, Job
+    from phalanx.values import Attempt, Forecast, Job
 
 LAST_LINES = 15
 
@@ -184,6 +184,7 @@ def _print_status(job: "Job") -> None:
         ("Submitted", f"{local(job.submitted_at)} by {job.owner}"),
         ("Running time", job.run_s and format_duration(job.run_s)),
         ("Progress", job.step is not None and f"step {job.step}, {saved}"),
+        ("Step time", job.forecast and _describe_forecast(job.forecast)),
         ("Checkpoints", job.checkpoint_step is not None and job.checkpoint_dir),
         *((concern.kind.capitalize(), concern.text) for concern in job.concerns),
     )
@@ -201,6 +202,18 @@ def _print_status(job: "Job") -> None:
             print(f"\n  Warning: attempt {attempt.number} {plain(attempt.warning)}")
     if failed := [attempt for attempt in job.attempts if attempt.first_failure]:
         _print_failure(failed[-1])
+
+
+def _describe_forecast(forecast: "Forecast") -> str:
+    from phalanx.inputs.units import format_duration
+
+    text = f"{forecast.step_s:.3g} s {'measured' if forecast.measured else 'predicted'}"
+    if forecast.learned_from and not forecast.measured:
+        text += f" from {_count(forecast.learned_from, 'earlier job')}"
+    if forecast.measured or forecast.learned_from:
+        text += f"; the model alone says {forecast.model_step_s:.3g} s"
+    left = "" if forecast.left_s is None else f"; {format_duration(forecast.left_s)} to go"
+    return f"{text}, limited by {forecast.bottleneck.replace('-', ' ')}{left}"
 
 
 def _print_failure(attempt: "Attempt") -> None:

@@ -23,6 +23,7 @@ import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import google.protobuf.timestamp_pb2
 import phalanx_proto.v1.types_pb2
+import phalanx_proto.v1.workload_pb2
 import sys
 import typing
 
@@ -142,6 +143,7 @@ class Job(google.protobuf.message.Message):
     OUTPUT_DIR_FIELD_NUMBER: builtins.int
     CHECKPOINT_INTERVAL_S_FIELD_NUMBER: builtins.int
     ATTEMPTS_FIELD_NUMBER: builtins.int
+    FORECAST_FIELD_NUMBER: builtins.int
     id: builtins.int
     name: builtins.str
     owner: builtins.str
@@ -184,6 +186,10 @@ class Job(google.protobuf.message.Message):
     def attempts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Attempt]:
         """The latest 100."""
 
+    @property
+    def forecast(self) -> global___Forecast:
+        """Unset until a job that describes its workload has been placed on an accelerator that the catalogue knows."""
+
     def __init__(
         self,
         *,
@@ -210,9 +216,10 @@ class Job(google.protobuf.message.Message):
         output_dir: builtins.str = ...,
         checkpoint_interval_s: builtins.float | None = ...,
         attempts: collections.abc.Iterable[global___Attempt] | None = ...,
+        forecast: global___Forecast | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s", "_checkpoint_step", b"_checkpoint_step", "_exit_code", b"_exit_code", "_step", b"_step", "checkpoint_interval_s", b"checkpoint_interval_s", "checkpoint_step", b"checkpoint_step", "ended_at", b"ended_at", "exit_code", b"exit_code", "step", b"step", "submitted_at", b"submitted_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s", "_checkpoint_step", b"_checkpoint_step", "_exit_code", b"_exit_code", "_step", b"_step", "attempts", b"attempts", "checkpoint_dir", b"checkpoint_dir", "checkpoint_interval_s", b"checkpoint_interval_s", "checkpoint_step", b"checkpoint_step", "command", b"command", "concerns", b"concerns", "ended_at", b"ended_at", "exit_code", b"exit_code", "gpus_per_node", b"gpus_per_node", "id", b"id", "name", b"name", "nodes", b"nodes", "output_dir", b"output_dir", "owner", b"owner", "priority", b"priority", "procs_per_node", b"procs_per_node", "reason", b"reason", "restarts", b"restarts", "run_s", b"run_s", "state", b"state", "step", b"step", "submitted_at", b"submitted_at", "workdir", b"workdir"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s", "_checkpoint_step", b"_checkpoint_step", "_exit_code", b"_exit_code", "_step", b"_step", "checkpoint_interval_s", b"checkpoint_interval_s", "checkpoint_step", b"checkpoint_step", "ended_at", b"ended_at", "exit_code", b"exit_code", "forecast", b"forecast", "step", b"step", "submitted_at", b"submitted_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s", "_checkpoint_step", b"_checkpoint_step", "_exit_code", b"_exit_code", "_step", b"_step", "attempts", b"attempts", "checkpoint_dir", b"checkpoint_dir", "checkpoint_interval_s", b"checkpoint_interval_s", "checkpoint_step", b"checkpoint_step", "command", b"command", "concerns", b"concerns", "ended_at", b"ended_at", "exit_code", b"exit_code", "forecast", b"forecast", "gpus_per_node", b"gpus_per_node", "id", b"id", "name", b"name", "nodes", b"nodes", "output_dir", b"output_dir", "owner", b"owner", "priority", b"priority", "procs_per_node", b"procs_per_node", "reason", b"reason", "restarts", b"restarts", "run_s", b"run_s", "state", b"state", "step", b"step", "submitted_at", b"submitted_at", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s"]) -> typing.Literal["checkpoint_interval_s"] | None: ...
     @typing.overload
@@ -223,6 +230,47 @@ class Job(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
 
 global___Job = Job
+
+@typing.final
+class Forecast(google.protobuf.message.Message):
+    """For the latest placement."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_STEP_S_FIELD_NUMBER: builtins.int
+    STEP_S_FIELD_NUMBER: builtins.int
+    MEASURED_FIELD_NUMBER: builtins.int
+    LEARNED_FROM_FIELD_NUMBER: builtins.int
+    BOTTLENECK_FIELD_NUMBER: builtins.int
+    MEMORY_GB_FIELD_NUMBER: builtins.int
+    LEFT_S_FIELD_NUMBER: builtins.int
+    model_step_s: builtins.float
+    """The model's own figure."""
+    step_s: builtins.float
+    """That, corrected: by the job's own steps once it has taken some, and until then by earlier jobs of its kind."""
+    measured: builtins.bool
+    learned_from: builtins.int
+    """How many earlier jobs there were."""
+    bottleneck: builtins.str
+    memory_gb: builtins.float
+    left_s: builtins.float
+    """Running time still to go, if the workload gives its steps."""
+    def __init__(
+        self,
+        *,
+        model_step_s: builtins.float = ...,
+        step_s: builtins.float = ...,
+        measured: builtins.bool = ...,
+        learned_from: builtins.int = ...,
+        bottleneck: builtins.str = ...,
+        memory_gb: builtins.float = ...,
+        left_s: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_left_s", b"_left_s", "left_s", b"left_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_left_s", b"_left_s", "bottleneck", b"bottleneck", "learned_from", b"learned_from", "left_s", b"left_s", "measured", b"measured", "memory_gb", b"memory_gb", "model_step_s", b"model_step_s", "step_s", b"step_s"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_left_s", b"_left_s"]) -> typing.Literal["left_s"] | None: ...
+
+global___Forecast = Forecast
 
 @typing.final
 class Concern(google.protobuf.message.Message):
@@ -1033,6 +1081,68 @@ class ListEventsResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["events", b"events", "more", b"more"]) -> None: ...
 
 global___ListEventsResponse = ListEventsResponse
+
+@typing.final
+class ListCorrectionsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKLOAD_FIELD_NUMBER: builtins.int
+    @property
+    def workload(self) -> phalanx_proto.v1.workload_pb2.Workload: ...
+    def __init__(
+        self,
+        *,
+        workload: phalanx_proto.v1.workload_pb2.Workload | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["workload", b"workload"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["workload", b"workload"]) -> None: ...
+
+global___ListCorrectionsRequest = ListCorrectionsRequest
+
+@typing.final
+class ListCorrectionsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CORRECTIONS_FIELD_NUMBER: builtins.int
+    @property
+    def corrections(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Correction]: ...
+    def __init__(
+        self,
+        *,
+        corrections: collections.abc.Iterable[global___Correction] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["corrections", b"corrections"]) -> None: ...
+
+global___ListCorrectionsResponse = ListCorrectionsResponse
+
+@typing.final
+class Correction(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKLOAD_FIELD_NUMBER: builtins.int
+    ACCELERATOR_FIELD_NUMBER: builtins.int
+    SIMULATED_FIELD_NUMBER: builtins.int
+    FACTOR_FIELD_NUMBER: builtins.int
+    JOBS_FIELD_NUMBER: builtins.int
+    workload: builtins.str
+    """A fingerprint of the kind."""
+    accelerator: builtins.str
+    simulated: builtins.bool
+    factor: builtins.float
+    """Measured over modelled."""
+    jobs: builtins.int
+    def __init__(
+        self,
+        *,
+        workload: builtins.str = ...,
+        accelerator: builtins.str = ...,
+        simulated: builtins.bool = ...,
+        factor: builtins.float = ...,
+        jobs: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accelerator", b"accelerator", "factor", b"factor", "jobs", b"jobs", "simulated", b"simulated", "workload", b"workload"]) -> None: ...
+
+global___Correction = Correction
 
 @typing.final
 class BackupRequest(google.protobuf.message.Message):

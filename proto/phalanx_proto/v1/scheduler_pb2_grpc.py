@@ -99,6 +99,11 @@ class SchedulerStub(object):
                 request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListEventsRequest.SerializeToString,
                 response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListEventsResponse.FromString,
                 _registered_method=True)
+        self.ListCorrections = channel.unary_unary(
+                '/phalanx.v1.Scheduler/ListCorrections',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListCorrectionsRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListCorrectionsResponse.FromString,
+                _registered_method=True)
         self.Backup = channel.unary_stream(
                 '/phalanx.v1.Scheduler/Backup',
                 request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.BackupRequest.SerializeToString,
@@ -200,6 +205,13 @@ class SchedulerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListCorrections(self, request, context):
+        """What measured steps have taught the scheduler about one kind of workload.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Backup(self, request, context):
         """Sends a consistent copy of the scheduler's state while it goes on serving.
         """
@@ -274,6 +286,11 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.ListEvents,
                     request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListEventsRequest.FromString,
                     response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListEventsResponse.SerializeToString,
+            ),
+            'ListCorrections': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListCorrections,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListCorrectionsRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListCorrectionsResponse.SerializeToString,
             ),
             'Backup': grpc.unary_stream_rpc_method_handler(
                     servicer.Backup,
@@ -632,6 +649,33 @@ class Scheduler(object):
             '/phalanx.v1.Scheduler/ListEvents',
             phalanx__proto_dot_v1_dot_scheduler__pb2.ListEventsRequest.SerializeToString,
             phalanx__proto_dot_v1_dot_scheduler__pb2.ListEventsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListCorrections(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/ListCorrections',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ListCorrectionsRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ListCorrectionsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -111,6 +111,12 @@ class SchedulerStub:
     ]
     """The cluster's timeline, oldest first."""
 
+    ListCorrections: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ListCorrectionsRequest,
+        phalanx_proto.v1.scheduler_pb2.ListCorrectionsResponse,
+    ]
+    """What measured steps have taught the scheduler about one kind of workload."""
+
     Backup: grpc.UnaryStreamMultiCallable[
         phalanx_proto.v1.scheduler_pb2.BackupRequest,
         phalanx_proto.v1.scheduler_pb2.BackupResponse,
@@ -197,6 +203,12 @@ class SchedulerAsyncStub:
         phalanx_proto.v1.scheduler_pb2.ListEventsResponse,
     ]
     """The cluster's timeline, oldest first."""
+
+    ListCorrections: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ListCorrectionsRequest,
+        phalanx_proto.v1.scheduler_pb2.ListCorrectionsResponse,
+    ]
+    """What measured steps have taught the scheduler about one kind of workload."""
 
     Backup: grpc.aio.UnaryStreamMultiCallable[
         phalanx_proto.v1.scheduler_pb2.BackupRequest,
@@ -310,6 +322,14 @@ class SchedulerServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.ListEventsResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.ListEventsResponse]]:
         """The cluster's timeline, oldest first."""
+
+    @abc.abstractmethod
+    def ListCorrections(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.ListCorrectionsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.ListCorrectionsResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.ListCorrectionsResponse]]:
+        """What measured steps have taught the scheduler about one kind of workload."""
 
     @abc.abstractmethod
     def Backup(

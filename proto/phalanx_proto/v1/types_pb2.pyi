@@ -12,6 +12,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import phalanx_proto.v1.workload_pb2
 import sys
 import typing
 
@@ -171,6 +172,7 @@ class JobSpec(google.protobuf.message.Message):
     SAVE_SIGNAL_FIELD_NUMBER: builtins.int
     RESTART_AFTER_CONFIRMED_DEATH_FIELD_NUMBER: builtins.int
     HANG_TIMEOUT_S_FIELD_NUMBER: builtins.int
+    WORKLOAD_FIELD_NUMBER: builtins.int
     name: builtins.str
     """For people. Defaults to the program's name."""
     nodes: builtins.int
@@ -233,6 +235,10 @@ class JobSpec(google.protobuf.message.Message):
     def env(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The ranks' environment, to which Phalanx adds its own variables. Never returned."""
 
+    @property
+    def workload(self) -> phalanx_proto.v1.workload_pb2.Workload:
+        """What it computes. The scheduler then predicts its steps, and learns from them."""
+
     def __init__(
         self,
         *,
@@ -264,9 +270,10 @@ class JobSpec(google.protobuf.message.Message):
         save_signal: builtins.str = ...,
         restart_after_confirmed_death: builtins.bool = ...,
         hang_timeout_s: builtins.float | None = ...,
+        workload: phalanx_proto.v1.workload_pb2.Workload | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s", "_cpus_per_node", b"_cpus_per_node", "_gpus", b"_gpus", "_gpus_per_node", b"_gpus_per_node", "_grace_s", b"_grace_s", "_hang_timeout_s", b"_hang_timeout_s", "_memory_per_node_bytes", b"_memory_per_node_bytes", "_nodes", b"_nodes", "_procs_per_node", b"_procs_per_node", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "checkpoint_interval_s", b"checkpoint_interval_s", "cpus_per_node", b"cpus_per_node", "gpus", b"gpus", "gpus_per_node", b"gpus_per_node", "grace_s", b"grace_s", "hang_timeout_s", b"hang_timeout_s", "memory_per_node_bytes", b"memory_per_node_bytes", "nodes", b"nodes", "procs_per_node", b"procs_per_node", "time_limit_s", b"time_limit_s", "umask", b"umask"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s", "_cpus_per_node", b"_cpus_per_node", "_gpus", b"_gpus", "_gpus_per_node", b"_gpus_per_node", "_grace_s", b"_grace_s", "_hang_timeout_s", b"_hang_timeout_s", "_memory_per_node_bytes", b"_memory_per_node_bytes", "_nodes", b"_nodes", "_procs_per_node", b"_procs_per_node", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "accelerator", b"accelerator", "checkpoint_dir", b"checkpoint_dir", "checkpoint_interval_s", b"checkpoint_interval_s", "command", b"command", "cpus_per_node", b"cpus_per_node", "env", b"env", "exclude", b"exclude", "gpus", b"gpus", "gpus_per_node", b"gpus_per_node", "grace_s", b"grace_s", "hang_timeout_s", b"hang_timeout_s", "memory_per_node_bytes", b"memory_per_node_bytes", "name", b"name", "no_restart", b"no_restart", "nodelist", b"nodelist", "nodes", b"nodes", "output_dir", b"output_dir", "priority", b"priority", "proc_per_gpu", b"proc_per_gpu", "procs_per_node", b"procs_per_node", "restart_after_confirmed_death", b"restart_after_confirmed_death", "retries", b"retries", "save_signal", b"save_signal", "step_pattern", b"step_pattern", "time_limit_s", b"time_limit_s", "umask", b"umask", "within", b"within", "workdir", b"workdir"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s", "_cpus_per_node", b"_cpus_per_node", "_gpus", b"_gpus", "_gpus_per_node", b"_gpus_per_node", "_grace_s", b"_grace_s", "_hang_timeout_s", b"_hang_timeout_s", "_memory_per_node_bytes", b"_memory_per_node_bytes", "_nodes", b"_nodes", "_procs_per_node", b"_procs_per_node", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "checkpoint_interval_s", b"checkpoint_interval_s", "cpus_per_node", b"cpus_per_node", "gpus", b"gpus", "gpus_per_node", b"gpus_per_node", "grace_s", b"grace_s", "hang_timeout_s", b"hang_timeout_s", "memory_per_node_bytes", b"memory_per_node_bytes", "nodes", b"nodes", "procs_per_node", b"procs_per_node", "time_limit_s", b"time_limit_s", "umask", b"umask", "workload", b"workload"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s", "_cpus_per_node", b"_cpus_per_node", "_gpus", b"_gpus", "_gpus_per_node", b"_gpus_per_node", "_grace_s", b"_grace_s", "_hang_timeout_s", b"_hang_timeout_s", "_memory_per_node_bytes", b"_memory_per_node_bytes", "_nodes", b"_nodes", "_procs_per_node", b"_procs_per_node", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "accelerator", b"accelerator", "checkpoint_dir", b"checkpoint_dir", "checkpoint_interval_s", b"checkpoint_interval_s", "command", b"command", "cpus_per_node", b"cpus_per_node", "env", b"env", "exclude", b"exclude", "gpus", b"gpus", "gpus_per_node", b"gpus_per_node", "grace_s", b"grace_s", "hang_timeout_s", b"hang_timeout_s", "memory_per_node_bytes", b"memory_per_node_bytes", "name", b"name", "no_restart", b"no_restart", "nodelist", b"nodelist", "nodes", b"nodes", "output_dir", b"output_dir", "priority", b"priority", "proc_per_gpu", b"proc_per_gpu", "procs_per_node", b"procs_per_node", "restart_after_confirmed_death", b"restart_after_confirmed_death", "retries", b"retries", "save_signal", b"save_signal", "step_pattern", b"step_pattern", "time_limit_s", b"time_limit_s", "umask", b"umask", "within", b"within", "workdir", b"workdir", "workload", b"workload"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s"]) -> typing.Literal["checkpoint_interval_s"] | None: ...
     @typing.overload

@@ -6,6 +6,7 @@ from dataclasses import replace
 from phalanx_scheduler.core.events import JobSubmitted
 from phalanx_scheduler.core.outcome import Refusal, Why
 from phalanx_scheduler.core.state import State
+from phalanx_scheduler.cost import splits
 from phalanx_scheduler.model import words
 from phalanx_scheduler.model.checks import spec_problem
 from phalanx_scheduler.model.jobs import Job, JobSpec, Shape, Submission
@@ -28,6 +29,9 @@ def submit(state: State, event: JobSubmitted) -> Job | Refusal:
     shape = _unknown_name(state, spec) or _choose_shape(state.fleet.known, spec)
     if isinstance(shape, str):
         return Refusal(Why.UNSUITABLE, shape)
+    count = shape.nodes * shape.gpus_per_node
+    if spec.workload and (problem := splits.problem(spec.workload, spec.workload.split, count or None)):
+        return Refusal(Why.INVALID, f"the workload cannot be split so: {problem}")
 
     job = Job(state.next_job_id, Submission(event.owner, event.request_id, state.now, spec, shape))
     state.next_job_id += 1

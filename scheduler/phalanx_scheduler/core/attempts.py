@@ -7,7 +7,7 @@ and `liveness` settles the blame when the node turns up or is lost.
 """
 
 from phalanx_proto.protocol import Cause, Intent, TaskId
-from phalanx_scheduler.core import recovery
+from phalanx_scheduler.core import forecasts, recovery
 from phalanx_scheduler.core.fleet import Member
 from phalanx_scheduler.core.health import lemons, strikes
 from phalanx_scheduler.core.outcome import Refusal, Why
@@ -39,6 +39,7 @@ def start(state: State, job: Job, nodes: list[str]) -> None:
         save_interval_s=advised_interval_s(state, job, nodes),
         placed_at=state.now,
     )
+    forecasts.foresee(state, job, attempt)
     state.move(job, JobState.STARTING, f"on {words.some_of(nodes)}", node=nodes[0])
     state.save_attempt(attempt)
     resume(state, attempt)
@@ -270,6 +271,7 @@ def _end(state: State, attempt: Attempt) -> None:
     attempt.stopped_at = attempt.stopped_at or attempt.last_result_at or state.now
     job.standing.run_s += max(0.0, attempt.stopped_at - attempt.placed_at)
 
+    forecasts.review(state, attempt)
     del state.attempts[job.id], state.vitals[job.id]
     for timers in (state.job_timers, state.stop_timers, state.probe_timers, state.review_timers):
         timers.cancel(job.id)
@@ -280,7 +282,7 @@ def _end(state: State, attempt: Attempt) -> None:
             member.session.probes.pop(job.id, None)
         state.fleet.refresh(member)
     state.outcome.ended_attempts.append(attempt)
-    lemons.count(state, attempt)
+    lemons.count(state, job, attempt)
     strikes.count(state, job, attempt)
     recovery.decide(state, job, attempt)
 

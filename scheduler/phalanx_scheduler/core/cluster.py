@@ -35,6 +35,7 @@ from phalanx_scheduler.core.fleet import Member
 from phalanx_scheduler.core.health import facility, lemons, review, strikes
 from phalanx_scheduler.core.outcome import Outcome, Refusal, Snapshot
 from phalanx_scheduler.core.state import State
+from phalanx_scheduler.cost.site import Site
 from phalanx_scheduler.model.jobs import Job, JobState
 from phalanx_scheduler.model.settings import Settings
 
@@ -45,8 +46,11 @@ Reply = Job | Refusal | None
 
 
 class Cluster:
-    def __init__(self, snapshot: Snapshot, settings: Settings, now: float) -> None:
-        state = self.state = State(settings, snapshot.cluster_id, snapshot.epoch, snapshot.next_job_id, now)
+    def __init__(self, snapshot: Snapshot, settings: Settings, site: Site, now: float) -> None:
+        state = self.state = State(
+            settings, site, snapshot.cluster_id, snapshot.epoch, snapshot.next_job_id, now
+        )
+        state.corrections = {each.kind: each for each in snapshot.corrections}
         for node in snapshot.nodes:
             state.fleet.members[node.name] = Member(node, settings.beat_s, heard_at=now)
             state.fleet.reputation.include(node.reputation, now)

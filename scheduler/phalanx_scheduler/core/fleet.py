@@ -59,7 +59,11 @@ class Member:
     health: Health = field(default_factory=Health)
     withheld: dict[Owner, Hold] = field(default_factory=dict)  # What automation would place if it might.
     strikes: list[Strike] = field(default_factory=list)  # Since a job last worked here.
+    broken: frozenset[str] = (
+        frozenset()
+    )  # Devices with a fatal fault. The cap does not put them back on offer.
     lemon: bool = False
+    failed_at: float = 0.0
     reputation_saved_at: float = 0.0
 
     @property
@@ -104,7 +108,7 @@ class Member:
         return None
 
     def free_devices(self) -> list[str]:
-        taken = {device for task in self.tasks() for device in task.devices}
+        taken = {device for task in self.tasks() for device in task.devices} | self.broken
         return [device for device in self.node.inventory.devices if device not in taken]
 
     def room(self) -> Room:

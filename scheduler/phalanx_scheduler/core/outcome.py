@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from phalanx_proto.protocol import Orders
+from phalanx_scheduler.cost.learning import Correction, Kind
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Job
 from phalanx_scheduler.model.nodes import Node
@@ -40,6 +41,7 @@ class Outcome:
     jobs: dict[int, Job] = field(default_factory=dict)
     attempts: dict[tuple[int, int], Attempt] = field(default_factory=dict)
     nodes: dict[str, Node] = field(default_factory=dict)
+    corrections: dict[Kind, Correction] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
 
     orders: dict[int, Orders] = field(default_factory=dict)  # By session.
@@ -49,7 +51,7 @@ class Outcome:
 
     @property
     def has_changes(self) -> bool:
-        return bool(self.jobs or self.attempts or self.nodes or self.notes)
+        return bool(self.jobs or self.attempts or self.nodes or self.corrections or self.notes)
 
 
 @dataclass(slots=True)
@@ -62,3 +64,4 @@ class Snapshot:
     nodes: list[Node] = field(default_factory=list)
     jobs: list[Job] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)  # The latest of each job.
+    corrections: list[Correction] = field(default_factory=list)

@@ -68,6 +68,7 @@ def _saved(state: State, job: Job, attempt: Attempt, progress: Progress) -> None
         attempt.checkpoint_step = standing.checkpoint_step = step
     if _is_progress(job, attempt, attempt.step if step is None else step, saved_at):
         standing.setbacks.clear()
+        standing.avoid = ()
         if not attempt.progressed:
             strikes.worked(state, job, attempt)
         attempt.progressed = True

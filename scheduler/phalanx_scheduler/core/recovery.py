@@ -82,7 +82,7 @@ def _requeue(state: State, job: Job, attempt: Attempt) -> None:
             settings.backoff_max_s, settings.backoff_min_s * 2 ** min(doublings, 30)
         )
     # Trying elsewhere is the one experiment that tells a bad node from a bad job.
-    suspect = attempt.culprit or (attempt.first_failure.node if attempt.first_failure and setbacks else "")
+    suspect = attempt.culprit or (attempt.first_failure.node if attempt.first_failure else "")
     standing.keep = tuple(node for node in attempt.tasks if node != suspect)
     if suspect:
         standing.avoid = (*standing.avoid, suspect)[-AVOIDED_NODES_MAX:]

@@ -8,6 +8,8 @@ from phalanx_scheduler.core.outcome import Note, Outcome
 from phalanx_scheduler.core.queue import Queue
 from phalanx_scheduler.core.timers import Timers
 from phalanx_scheduler.core.vitals import Vitals
+from phalanx_scheduler.cost.learning import Correction, Kind
+from phalanx_scheduler.cost.site import Site
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import NEXT_STATES, Job, JobState
 from phalanx_scheduler.model.nodes import Facility
@@ -28,6 +30,7 @@ class Brake:
 @dataclass(slots=True)
 class State:
     settings: Settings
+    site: Site
     cluster_id: str
     epoch: int
     next_job_id: int
@@ -52,6 +55,7 @@ class State:
     queue: Queue = field(default_factory=Queue)
     fleet: Fleet = field(default_factory=Fleet)
     brake: Brake = field(default_factory=Brake)
+    corrections: dict[Kind, Correction] = field(default_factory=dict)
     facilities: dict[Switch, Facility] = field(default_factory=dict)
     worked: dict[tuple[str, ...], tuple[str, float]] = field(
         default_factory=dict

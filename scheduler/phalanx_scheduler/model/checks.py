@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import fields
 
 from phalanx_proto.protocol import Inventory
 from phalanx_scheduler.model.jobs import JobSpec
@@ -20,7 +21,7 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 def spec_problem(spec: JobSpec) -> str | None:
-    for check in (_number_problems, _size_problems, _text_problems):
+    for check in (_number_problems, _size_problems, _text_problems, _workload_problems):
         for problem in check(spec):
             return problem
     return None
@@ -113,3 +114,41 @@ def _text_problems(spec: JobSpec) -> Iterator[str]:
             yield r"step_pattern needs a group round the step, as in 'step (\d+)'"
     except (re.error, OverflowError, ValueError, RecursionError) as error:
         yield f"step_pattern is not a regular expression: {error}"
+
+
+def _workload_problems(spec: JobSpec) -> Iterator[str]:
+    """The client says more, and with a place. This only keeps the cost model from dividing by zero."""
+    if (work := spec.workload) is None:
+        return
+    model = work.transformer
+    figures = {
+        f.name: getattr(part, f.name) for part in (work, work.split, model) if part for f in fields(part)
+    }
+    for key, value in (*figures.items(), *(("step_times", each) for each in work.step_times_s.values())):
+        if isinstance(value, int | float) and not (value == 0 or 1e-9 <= value <= 1e27):
+            yield f"the workload's {key} must be 0, or from 1e-9 to 1e27, not {value:g}"
+    needed = [
+        "layers",
+        "hidden",
+        "ffn",
+        "heads",
+        "kv_heads",
+        "head_dim",
+        "vocab",
+        "seq_len",
+        "global_batch",
+    ] * bool(model)
+    needed += ["active_experts", "expert_ffn"] * bool(model and model.experts)
+    yield from (f"the workload needs {key}" for key in needed if not figures[key])
+    if (
+        model
+        and model.experts
+        and (model.active_experts > model.experts or model.dense_layers > model.layers)
+    ):
+        yield "the workload has more active_experts than experts, or more dense_layers than layers"
+    if not (model or work.flops_per_step or work.bytes_per_step or work.step_times_s):
+        yield "the workload needs a transformer's shape, FLOPs or bytes per step, or measured step times"
+    if max(len(work.step_times_s), len(work.stacks)) > 1000:
+        yield "the workload may name at most 1,000 accelerators or stacks"
+    if problem := label_problem("the workload's name", work.name):
+        yield problem

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from phalanx_proto.workload import Workload
+
 EXIT_TIME_LIMIT = 124  # As timeout(1) has it.
 EXIT_NOT_THE_JOBS_FAULT = 125
 EXIT_CANCELLED = 130  # As a shell has it after Ctrl-C.
@@ -66,6 +68,7 @@ class JobSpec:
     save_signal: str = ""
     restart_after_confirmed_death: bool = False
     hang_timeout_s: float | None = None
+    workload: Workload | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +97,21 @@ class Submission:
 
 
 @dataclass(slots=True)
+class Forecast:
+    """Of a step on the latest placement."""
+
+    accelerator: str
+    simulated: bool
+    model_step_s: float
+    step_s: float
+    learned_from: int
+    bottleneck: str
+    memory_gb: float
+    measured: bool = False
+    taught: bool = False  # Later jobs have learned from this one.
+
+
+@dataclass(slots=True)
 class Standing:
     """The part of a job that changes."""
 
@@ -114,6 +132,7 @@ class Standing:
     taken_on_trust: int = 0  # Short attempts in a row whose saves named no step.
     save_s: float | None = None
     startup_s: float | None = None
+    forecast: Forecast | None = None
     longest_step_s: float = 0.0
     moved_for_ranks: tuple[int, ...] = ()  # The latest stragglers for which a node was replaced.
     setbacks: dict[str, int] = field(default_factory=dict)  # Ends since the last progress, by blame.

@@ -17,7 +17,7 @@ class Reputation:
     at: float = 0.0  # The counts are as of then.
     attempts: dict[int, float] = field(default_factory=dict)  # By size.
     failures: dict[int, float] = field(default_factory=dict)
-    last_failed_job: int = 0
+    last_failed_family: str = ""
 
     def count(self, nodes: int, now: float, *, failed: bool) -> None:
         self.age(now)

@@ -80,6 +80,7 @@ class Settings:
     history_s: float = 90 * DAY_S
     history_jobs: int = 1_000_000
 
+    cluster_file: str = ""
     health: HealthSettings = field(default_factory=HealthSettings)
     mqtt: Broker = field(default_factory=Broker)
 

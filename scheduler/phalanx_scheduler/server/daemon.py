@@ -16,6 +16,7 @@ from prometheus_client.registry import CollectorRegistry
 
 from phalanx_proto.transport import SERVER_OPTIONS
 from phalanx_proto.v1 import agents_pb2_grpc, scheduler_pb2_grpc
+from phalanx_scheduler import catalogue
 from phalanx_scheduler.model.settings import Settings
 from phalanx_scheduler.server.agents import AgentsService
 from phalanx_scheduler.server.auth import Guard
@@ -46,10 +47,11 @@ class Serving:
 async def serve(
     directory: Path, listen: str, settings: Settings, on_ready: Callable[[Serving], None]
 ) -> None:
+    site = catalogue.load(Path(settings.cluster_file).expanduser() if settings.cluster_file else None)
     with contextlib.closing(Store.open(directory)) as store:
         metrics = Metrics()
         guard = Guard(store, directory)
-        driver = Driver(store, settings, metrics)
+        driver = Driver(store, settings, site, metrics)
         metrics.registry.register(AtScrapeTime(_gauge_reader(driver)))
         telemetry, listener = Telemetry(), None
         if settings.mqtt.url:

@@ -20,6 +20,7 @@ from phalanx_scheduler.core.cluster import Cluster, Reply
 from phalanx_scheduler.core.events import Event
 from phalanx_scheduler.core.outcome import Outcome
 from phalanx_scheduler.core.state import State
+from phalanx_scheduler.cost.site import Site
 from phalanx_scheduler.model.settings import Settings
 from phalanx_scheduler.server.metrics import Metrics
 from phalanx_scheduler.store.durable import decide, open_cluster
@@ -47,14 +48,15 @@ class Clock:
 
 
 class Driver:
-    def __init__(self, store: Store, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, store: Store, settings: Settings, site: Site, metrics: Metrics) -> None:
         self.store = store
         self.settings = settings
+        self.site = site
         self.clock = Clock()
         self.outboxes: dict[int, Outbox] = {}  # By session.
         self.failure: StoreError | None = None
         self._metrics = metrics
-        self._cluster = open_cluster(store, settings, self.clock.now())
+        self._cluster = open_cluster(store, settings, site, self.clock.now())
         self._waiting: asyncio.Queue[tuple[Event, _Asker | None]] = asyncio.Queue(WAITING_MAX)
         self._watchers: dict[int, set[asyncio.Event]] = {}
         self._turn = asyncio.Lock()
@@ -156,7 +158,9 @@ class Driver:
         self._refuse(batch)
         for outbox in self.outboxes.values():
             outbox.put_nowait(None)
-        self._cluster = Cluster(await self.on_disk(self.store.load), self.settings, self.clock.now())
+        self._cluster = Cluster(
+            await self.on_disk(self.store.load), self.settings, self.site, self.clock.now()
+        )
 
     async def _wait_for_store(self) -> None:
         while self.failure:
@@ -165,7 +169,7 @@ class Driver:
             async with self._turn:
                 with contextlib.suppress(StoreError):
                     self._cluster = await self.on_disk(
-                        open_cluster, self.store, self.settings, self.clock.now()
+                        open_cluster, self.store, self.settings, self.site, self.clock.now()
                     )
                     self.failure = None
         log.info("store-recovered", epoch=self.state.epoch)

@@ -71,9 +71,12 @@ def gauges(state: State, store_failed: bool) -> list[Metric]:
         inventory = member.node.inventory
         nodes[member.state] += 1
         if inventory.devices:
-            kind, idle = (inventory.accelerator, str(inventory.simulated).lower()), len(member.free_devices())
-            gpus[*kind, "allocated"] += len(inventory.devices) - idle
-            gpus[*kind, "free" if member.state is NodeState.READY else "unavailable"] += idle
+            kind = (inventory.accelerator, str(inventory.simulated).lower())
+            allocated = sum(len(task.devices) for task in member.tasks())
+            free = len(member.free_devices()) if member.state is NodeState.READY else 0
+            gpus[*kind, "allocated"] += allocated
+            gpus[*kind, "free"] += free
+            gpus[*kind, "unavailable"] += len(inventory.devices) - allocated - free
     members = state.fleet.members.values()
     holds = collections.Counter(owner for member in members for owner in member.holds)
     concerns = collections.Counter(kind for vitals in state.vitals.values() for kind in vitals.concerns)

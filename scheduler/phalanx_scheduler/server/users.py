@@ -9,11 +9,13 @@ from pathlib import Path
 from phalanx_proto.convert import from_message, to_message
 from phalanx_proto.v1 import scheduler_pb2 as pb
 from phalanx_proto.v1 import scheduler_pb2_grpc
+from phalanx_proto.workload import Workload
 from phalanx_scheduler.core import events
 from phalanx_scheduler.core.cluster import Reply
 from phalanx_scheduler.core.fleet import Member
 from phalanx_scheduler.core.outcome import Why
 from phalanx_scheduler.core.state import State
+from phalanx_scheduler.cost.learning import fingerprint
 from phalanx_scheduler.model import words
 from phalanx_scheduler.model.jobs import Job, JobSpec
 from phalanx_scheduler.server import views
@@ -172,6 +174,14 @@ class SchedulerService(scheduler_pb2_grpc.SchedulerServicer):
             response.events.append(to_message(pb.Event, note))
             response.events[-1].id = event_id
         return response
+
+    async def ListCorrections(
+        self, request: pb.ListCorrectionsRequest, context: Context
+    ) -> pb.ListCorrectionsResponse:
+        async with self._driver.settled() as state:
+            wanted = fingerprint(state.site.with_own_names(from_message(Workload, request.workload)))
+            found = (each for each in state.corrections.values() if each.workload == wanted)
+            return pb.ListCorrectionsResponse(corrections=[to_message(pb.Correction, each) for each in found])
 
     async def Backup(self, request: pb.BackupRequest, context: Context) -> AsyncIterator[pb.BackupResponse]:
         try:

@@ -47,6 +47,19 @@ def job_in_full(state: State, job: Job, earlier: Iterable[Attempt] = ()) -> pb.J
     if live := state.attempts.get(job.id):
         view.attempts.append(_attempt(live, state.now))
         view.checkpoint_interval_s = live.save_interval_s
+    if forecast := job.standing.forecast:
+        steps = 0 if job.standing.state.ended or job.spec.workload is None else job.spec.workload.steps
+        view.forecast.CopyFrom(
+            pb.Forecast(
+                model_step_s=forecast.model_step_s,
+                step_s=forecast.step_s,
+                measured=forecast.measured,
+                learned_from=forecast.learned_from,
+                bottleneck=forecast.bottleneck,
+                memory_gb=forecast.memory_gb,
+                left_s=max(0, steps - (job.standing.step or 0)) * forecast.step_s if steps else None,
+            )
+        )
     return view
 
 

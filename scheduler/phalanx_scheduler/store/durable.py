@@ -4,14 +4,15 @@ from phalanx_scheduler.core import admission
 from phalanx_scheduler.core.cluster import Cluster, Reply
 from phalanx_scheduler.core.events import Event, JobSubmitted, Tick
 from phalanx_scheduler.core.outcome import Outcome
+from phalanx_scheduler.cost.site import Site
 from phalanx_scheduler.model.settings import Settings
 from phalanx_scheduler.store.sqlite import Store
 
 
-def open_cluster(store: Store, settings: Settings, now: float) -> Cluster:
+def open_cluster(store: Store, settings: Settings, site: Site, now: float) -> Cluster:
     """Each core has an epoch of its own, so that agents can refuse an earlier one."""
     store.advance_epoch()
-    return Cluster(store.load(), settings, now)
+    return Cluster(store.load(), settings, site, now)
 
 
 def decide(cluster: Cluster, store: Store, events: list[Event], now: float) -> tuple[list[Reply], Outcome]:

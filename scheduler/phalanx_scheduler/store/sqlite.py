@@ -18,6 +18,7 @@ from typing import Any, Self
 from msgspec import DecodeError, json
 
 from phalanx_scheduler.core.outcome import Note, Outcome, Snapshot
+from phalanx_scheduler.cost.learning import Correction
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Job, Standing, Submission
 from phalanx_scheduler.model.nodes import Node
@@ -37,6 +38,7 @@ CREATE UNIQUE INDEX submissions_by_request ON submissions (owner, request_id);
 CREATE TABLE jobs (id INTEGER PRIMARY KEY, ended_at REAL, record BLOB NOT NULL);
 CREATE INDEX jobs_by_end ON jobs (ended_at);
 CREATE TABLE attempts (job_id INTEGER, number INTEGER, record BLOB NOT NULL, PRIMARY KEY (job_id, number));
+CREATE TABLE corrections (kind TEXT PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE events (
     id INTEGER PRIMARY KEY, at REAL NOT NULL, kind TEXT NOT NULL, text TEXT NOT NULL,
     job_id INTEGER, attempt INTEGER, node TEXT
@@ -137,7 +139,10 @@ class Store:
             ]
             jobs = self._jobs("WHERE ended_at IS NULL ORDER BY id")
             latest = [a for job in jobs if job.standing.last_attempt for a in self.attempts(job.id, most=1)]
-            return Snapshot(cluster_id, epoch, next_job_id, nodes, jobs, latest)
+            learned = [
+                json.decode(row[0], type=Correction) for row in self._rows("SELECT record FROM corrections")
+            ]
+            return Snapshot(cluster_id, epoch, next_job_id, nodes, jobs, latest, learned)
 
     def commit(self, outcome: Outcome) -> None:
         with self._transaction():
@@ -165,6 +170,13 @@ class Store:
             self._put(
                 "INSERT OR REPLACE INTO nodes VALUES (?, ?)",
                 [(name, json.encode(node)) for name, node in outcome.nodes.items()],
+            )
+            self._put(
+                "INSERT OR REPLACE INTO corrections VALUES (?, ?)",
+                [
+                    (json.encode(kind).decode(), json.encode(each))
+                    for kind, each in outcome.corrections.items()
+                ],
             )
             self._put(
                 "INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?, ?)",

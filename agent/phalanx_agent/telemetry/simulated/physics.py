@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from phalanx_agent.health.signals import Signal
 from phalanx_agent.telemetry.hardware import Load
 from phalanx_agent.telemetry.simulated.faults import Injected
 from phalanx_agent.telemetry.source import Disk, Port, Sample
@@ -128,7 +129,7 @@ class Machine:
             xids = [(fault.id, code) for fault in own if (code := _xid(fault.kind))]
             device.faults = frozenset(fault.kind for fault in own)
             device.dead = "off-bus" in device.faults or any(code in _KILLS_DEVICE for _, code in xids)
-            device.ecc_uncorrected = sum(code in (48, 95) for _, code in xids)
+            device.ecc_uncorrected = sum(code in (48, 94, 95) for _, code in xids)
             device.kills = max((at for at, code in xids if code in _KILLS_PROCESS), default=0)
             device.stalls = max((fault.id for fault in own if fault.kind == "hang"), default=0)
             logged = [each for at, code in xids if at > after for each in (code, *_FOLLOWERS.get(code, ()))]
@@ -139,16 +140,19 @@ class Machine:
         passed_s = 0.0 if self._sampled_at is None else now - self._sampled_at
         self._sampled_at = now
         room_celsius = 3 * math.sin(2 * math.pi * now / DAY_S)
-        readings, ports = [], []
+        readings, ports, verdicts = [], [], []
         for device in self.devices:
             glitch = self._mishap(device, passed_s, now)
             if device.faults:
                 self._wear(device, passed_s)
             if not (device.faults and device.faults & {"off-bus", "xid:79"}):
                 readings.append(self._reading(device, passed_s, room_celsius, glitch))
+                if device.dead:
+                    verdicts.append(Signal(device.id, "reset-required", "the driver's verdict, simulated"))
             speed = device.link_speed if now >= device.link_back_at else 0.0
             ports.append(Port(device.port, speed > 0, LINK_GBPS * speed or None, device.link_downs))
-        return Sample(tuple(readings), tuple(ports), (Disk("/simulated", 0 if self._disk_full else 1 << 40),))
+        disks = (Disk("/simulated", 0 if self._disk_full else 1 << 40),)
+        return Sample(tuple(readings), tuple(ports), disks, conditions=tuple(verdicts))
 
     def _mishap(self, device: Device, passed_s: float, now: float) -> bool:
         """Says whether it is a glitch of the sensors."""
@@ -185,7 +189,7 @@ class Machine:
         device.celsius = min(device.celsius, HOTTEST_CELSIUS)
 
         busy = load.busy if load else 0.0
-        reasons = (POWER_CAP if computing > 0.95 else 0) if busy else IDLE
+        reasons = (POWER_CAP if computing * device.speed > 0.97 else 0) if busy else IDLE
         if throttle < 1:
             reasons |= HARDWARE_THERMAL if device.celsius >= SLOWDOWN_CELSIUS else SOFTWARE_THERMAL
         celsius = 127.0 if glitch else round(device.celsius + noise, 1)

@@ -10,7 +10,10 @@ from phalanx_scheduler.model.nodes import Hold, Leave, Owner
 
 def hear(state: State, member: Member, report: Report) -> None:
     was_testing, member.health = member.testing, report.health
-    if member.testing != was_testing:
+    fatal = (each for each in report.health.faults if each.severity is Severity.FATAL and each.unfits_node)
+    broken = frozenset(() if state.settings.health.observe_only else (fault.device for fault in fatal))
+    if member.testing != was_testing or broken != member.broken:
+        member.broken = broken
         state.fleet.refresh(member)
     faults = sorted(report.health.faults, key=lambda fault: (fault.severity is not Severity.FATAL, fault.id))
     if fresh := [fault for fault in faults if fault.id > member.node.last_fault]:

@@ -17,6 +17,8 @@ from phalanx_scheduler.model.attempts import Attempt, RankFailure
 from phalanx_scheduler.model.jobs import EXIT_HUNG
 from phalanx_scheduler.model.nodes import NodeState
 
+BUSY = 0.1
+
 
 def review(state: State, attempt: Attempt) -> None:
     vitals, standing = state.vitals[attempt.job_id], state.jobs[attempt.job_id].standing
@@ -75,19 +77,21 @@ def _limit(state: State, attempt: Attempt) -> tuple[float, str] | None:
     if attempt.step is None:
         if standing.startup_s is None:
             return None
-        return max(
-            given_s or 0, settings.hang_busy_s, settings.hang_factor * standing.startup_s
-        ), "in start-up"
+        least_s = max(given_s or 0, settings.hang_busy_s)
+        return max(least_s, settings.hang_factor * standing.startup_s), "in start-up"
     if any(report.saving for report in reports):
-        return max(
-            given_s or 0, settings.hang_save_s, settings.hang_factor * (standing.save_s or 0)
-        ), "in a save"
-    knows_its_pace = any(report.pace for report in reports)
-    floor_s = settings.hang_still_s if knows_its_pace and _is_still(state, attempt) else settings.hang_busy_s
-    return given_s or max(floor_s, settings.hang_factor * standing.longest_step_s), "between steps"
+        least_s = max(given_s or 0, settings.hang_save_s)
+        return max(least_s, settings.hang_factor * (standing.save_s or 0)), "in a save"
+    still, learned_s = _is_still(state, attempt), settings.hang_factor * standing.longest_step_s
+    if not (given_s or still or learned_s):
+        return None  # It may be compiling, or report once an hour.
+    least_s = settings.hang_still_s if still and learned_s else settings.hang_busy_s
+    return given_s or max(least_s, learned_s), "between steps"
 
 
 def _is_still(state: State, attempt: Attempt) -> bool:
-    progress, least_s = state.vitals[attempt.job_id].progress, state.settings.health.hang_still_s / 2
+    vitals, least_s = state.vitals[attempt.job_id], state.settings.health.hang_still_s / 2
+    if any(usage.utilization > BUSY for usage in vitals.usage.values()):
+        return False  # A host may well sleep while its devices work.
     live = (name for name, task in attempt.tasks.items() if task.state.live)
-    return all(name in progress and progress[name].still_s >= least_s for name in live)
+    return all(name in vitals.progress and vitals.progress[name].still_s >= least_s for name in live)

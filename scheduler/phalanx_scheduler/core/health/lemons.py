@@ -1,7 +1,7 @@
 """Nodes that pass every check, and yet are there whenever something fails. See also `model.reputation`.
 
 A failure with a known culprit counts against that node alone. One with none counts against all its nodes, but
-once for each job, so that a bad job cannot ruin the nodes that it keeps returning to.
+not again for the same program, so that a bad job cannot ruin the nodes that it keeps returning to.
 """
 
 from phalanx_proto.protocol import Cause
@@ -10,24 +10,28 @@ from phalanx_scheduler.core.fleet import Member
 from phalanx_scheduler.core.health import strikes
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import Attempt
+from phalanx_scheduler.model.jobs import Job
 from phalanx_scheduler.model.reputation import score
 
 SAVE_EVERY_S = 600.0  # A success is not worth a write of its own,
 YOUNG_ATTEMPTS = 20  # unless it is among a node's first.
 
 
-def count(state: State, attempt: Attempt) -> None:
-    if attempt.started_at is None or strikes.is_quick_failure(attempt):
+def count(state: State, job: Job, attempt: Attempt) -> None:
+    if attempt.started_at is None or attempt.cause is Cause.NODE_UNWELL or strikes.is_quick_failure(attempt):
         return
     unexplained = attempt.cause in (Cause.RANK_FAILED, Cause.HUNG)
     members = [state.fleet.members[name] for name in attempt.tasks]
     for member in members:
         reputation = member.node.reputation
-        if unexplained:
-            if reputation.last_failed_job == attempt.job_id:
-                continue
-            reputation.last_failed_job = attempt.job_id
         failed = unexplained or member.name == attempt.culprit
+        is_repeat = unexplained and reputation.last_failed_family == strikes.family(job)
+        if is_repeat or (failed and attempt.placed_at < member.failed_at):  # The latter is the same incident.
+            continue
+        if failed:
+            member.failed_at = state.now
+        if unexplained:
+            reputation.last_failed_family = strikes.family(job)
         for counts in (reputation, state.fleet.reputation):
             counts.count(len(members), state.now, failed=failed)
         is_young = sum(reputation.attempts.values()) < YOUNG_ATTEMPTS

@@ -40,6 +40,7 @@ def _holds(state: State, attempt: Attempt) -> list[tuple[str, Owner, Hold]]:
         for name, task in attempt.tasks.items()
         for owner, hold in state.fleet.members[name].node.holds.items()
         if task.state.live and not (hold.gangs_only and len(attempt.tasks) == 1)
+        if owner is Owner.ADMIN or not state.settings.health.observe_only
     ]
 
 
@@ -55,7 +56,8 @@ def _obstacle(state: State, attempt: Attempt, hold: Hold) -> str | None:
     if job.spec.no_restart:
         return "it was submitted with --no-restart"
     if hold.leave is Leave.AT_CHECKPOINT:
-        return "" if (attempt.checkpoint_at or 0) >= hold.since else "it has not saved since"
+        has_just_saved = (attempt.checkpoint_at or 0) >= hold.since and is_cheap(state, attempt)
+        return "" if has_just_saved else "it waits for its next checkpoint"
     if hold.leave is Leave.SAFELY:
         if not is_cheap(state, attempt):
             return "it cannot be asked to save, and a move would lose its work"

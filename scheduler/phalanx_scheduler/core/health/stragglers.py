@@ -27,7 +27,7 @@ RANKS_REMEMBERED = 8
 @dataclass(frozen=True, slots=True)
 class _Straggler:
     node: str
-    rank: int | None  # None if its clock gave it away, which no job can cause.
+    rank: int | None  # None if only its clock gave it away.
     loss: float  # The share of the gang's time.
     text: str
 
@@ -42,8 +42,10 @@ def review(state: State, attempt: Attempt) -> None:
     vitals.lag.lost_s += found.loss * (state.listened_s - vitals.reviewed_s)
     if state.listened_s - vitals.lag.since_s < settings.straggler_s:
         return
-    job, subject = state.jobs[attempt.job_id], f"job {attempt.job_id}, rank {found.rank}"
-    if found.rank in job.standing.moved_for_ranks:
+    job = state.jobs[attempt.job_id]
+    rank = attempt.tasks[found.node].node_rank * job.procs_per_node if found.rank is None else found.rank
+    subject = f"job {job.id}, rank {rank}"
+    if rank in job.standing.moved_for_ranks:
         if "straggler" not in vitals.concerns:
             _clear_nodes(state, subject)
         state.concern(attempt, "straggler", f"{found.text}, as it did on another node, so its work is larger")
@@ -52,8 +54,7 @@ def review(state: State, attempt: Attempt) -> None:
     if _move_pays(state, attempt, vitals.lag):
         hold = Hold(f"{found.text} in job {job.id}", state.now, subject=subject)
         if holds.impose(state, state.fleet.members[found.node], Owner.STRAGGLER, hold):
-            if found.rank is not None:
-                job.standing.moved_for_ranks = (*job.standing.moved_for_ranks, found.rank)[-RANKS_REMEMBERED:]
+            job.standing.moved_for_ranks = (*job.standing.moved_for_ranks, rank)[-RANKS_REMEMBERED:]
             attempts.stop_after_save(state, attempt, Cause.STRAGGLER, found.text, found.node)
 
 
@@ -80,7 +81,7 @@ def _find(vitals: Vitals, ratio: float) -> _Straggler | None:
     where = f"{device} of {node}" if device else node
     factor = slowest_s[node] / typical_s
     text = f"rank {pace.slowest_rank} on {where} computes {factor:.1f} times as long as the others"
-    return _Straggler(node, None if confirmed else pace.slowest_rank, loss, text)
+    return _Straggler(node, pace.slowest_rank, loss, text)
 
 
 def _find_by_clock(vitals: Vitals, ratio: float) -> _Straggler | None:

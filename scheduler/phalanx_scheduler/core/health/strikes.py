@@ -17,8 +17,9 @@ from phalanx_scheduler.model.nodes import Hold, Owner
 QUICK_S = 60.0
 FORGIVEN_AFTER_S = 3600.0
 CONVINCING = 3  # Strikes that are proven, or of as many owners.
-OVERWHELMING = 10  # Unproven ones, while jobs work elsewhere.
+OVERWHELMING = 10  # Unproven ones, of several families, while jobs work elsewhere.
 PROGRAMS_REMEMBERED = 1000
+FAMILY = 4  # The owner, the directory, the program and its first argument: a sweep varies only what follows.
 
 _FAILURES = (Cause.RANK_FAILED, Cause.LAUNCH_FAILED, Cause.LAUNCH_REFUSED)
 
@@ -62,8 +63,7 @@ def forgive(state: State, member: Member) -> None:
 def _strike(state: State, member: Member, job: Job) -> None:
     program, fails_elsewhere = _program(job), False
     for other in _struck(state):
-        # The owner, the directory, the program and its first argument: a sweep varies only what follows.
-        others = [strike for strike in other.strikes if strike.program[:4] != program[:4]]
+        others = [strike for strike in other.strikes if strike.program[:FAMILY] != program[:FAMILY]]
         if other is not member and len(others) < len(other.strikes):
             other.strikes, fails_elsewhere = others, True
             state.fleet.refresh(other)
@@ -71,7 +71,9 @@ def _strike(state: State, member: Member, job: Job) -> None:
         state.worked.pop(program, None)
     elif len(member.strikes) < 2 * OVERWHELMING and all(strike.job_id != job.id for strike in member.strikes):
         where, at = state.worked.get(program, (member.name, 0.0))
-        proven = where != member.name and state.now - at < FORGIVEN_AFTER_S
+        # Its file may have been edited since it worked, so one such proof is all that a family can give.
+        is_new = all(strike.program[:FAMILY] != program[:FAMILY] for strike in member.strikes)
+        proven = is_new and where != member.name and state.now - at < FORGIVEN_AFTER_S
         member.strikes.append(Strike(job.id, program, state.now, proven))
         holds.watch(state, member)
         _judge(state, member)
@@ -83,7 +85,8 @@ def _judge(state: State, member: Member) -> None:
         max(sum(each.proven for each in strikes), len({each.program[0] for each in strikes})) >= CONVINCING
     )
     last_success_at = next(reversed(state.worked.values()), ("", 0.0))[1]
-    overwhelming = len(strikes) >= OVERWHELMING and last_success_at > strikes[0].at
+    families = len({each.program[:FAMILY] for each in strikes})
+    overwhelming = len(strikes) >= OVERWHELMING and families >= CONVINCING and last_success_at > strikes[0].at
     others_serve = sum(state.fleet.usable.root.rooms.values()) > (
         state.fleet.usable.room(member.name) is not None
     )
@@ -97,6 +100,10 @@ def _judge(state: State, member: Member) -> None:
             Hold(f"jobs {jobs} failed as soon as they started there", state.now),
         )
     state.fleet.refresh(member)
+
+
+def family(job: Job) -> str:
+    return " ".join(_program(job)[:FAMILY])
 
 
 def _struck(state: State) -> list[Member]:

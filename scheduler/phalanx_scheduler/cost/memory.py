@@ -1,0 +1,89 @@
+"""What training keeps on its fullest device. Activations follow Korthikanti et al., arXiv:2205.05198."""
+
+import math
+
+from phalanx_proto.workload import Kernels, Precision, Recompute, Sharding, Split, Transformer, Workload
+from phalanx_scheduler.cost.hardware import GIB, Fabric, System
+from phalanx_scheduler.cost.layers import splits_sequence
+from phalanx_scheduler.cost.shapes import sizes
+
+# Bytes for a parameter: mixed precision, with Adam.
+WEIGHT, GRADIENT, OPTIMIZER = 2, 2, 12
+LOGIT = 6
+RUNTIME_SHARE = 0.02  # Of the device: the driver, the collectives' buffers.
+
+
+def training_bytes(work: Workload, model: Transformer, split: Split, system: System) -> float:
+    each, (shared, routed), count = sizes(model), parameters(model, split), shards(split, system)
+    whole, divided = shared + routed, shared / count + routed / max(1, count // split.ep)
+    if gathers_weights(split):  # The layer in use and the next, and one layer's gradients.
+        state = (WEIGHT + GRADIENT + OPTIMIZER) * divided + 3 * WEIGHT * (
+            each.shared + each.routed / split.ep
+        ) / split.tp
+    else:
+        gradients = divided if split.sharding is Sharding.ZERO2 and split.pp == 1 else whole
+        state = WEIGHT * whole + GRADIENT * gradients + OPTIMIZER * divided
+
+    tokens = split.micro_batch * work.seq_len / split.cp
+    everything = _activations(work, model, split, Recompute.NONE)
+    kept = _activations(work, model, split, split.recompute)
+    # The first stage holds a micro-batch for each stage after it, and more with interleaving.
+    in_flight = split.pp + ((split.pp - 1) / split.virtual_stages if split.virtual_stages > 1 else 0)
+    in_flight = min(in_flight, math.ceil(work.global_batch / (split.dp * split.micro_batch)))
+    activations = tokens * kept * math.ceil(model.layers / split.pp) * in_flight
+    logits = LOGIT * model.vocab / split.tp if split.pp == 1 else 0
+    passing = tokens * max(logits, 0 if split.recompute is Recompute.NONE else everything)
+
+    fixed = state + passing + RUNTIME_SHARE * system.memory_bytes
+    excess = max(0.0, fixed + activations - system.memory_bytes)
+    can_offload = excess <= min(activations, system.accelerator.offload_gb * GIB)
+    return min(fixed + activations, system.memory_bytes) if can_offload else fixed + activations
+
+
+def parameters(model: Transformer, split: Split) -> tuple[float, float]:
+    """On the fullest device, before any sharding: those that every token uses, and those of routed experts."""
+    each, layers = sizes(model), math.ceil(model.layers / split.pp)
+    tables = 1 if split.pp > 1 or model.tied_embeddings else 2
+    return (layers * each.shared + tables * each.embedding) / split.tp, layers * each.routed / (
+        split.tp * split.ep
+    )
+
+
+def shards(split: Split, system: System) -> int:
+    """How many ranks divide what the sharding divides."""
+    if split.sharding is Sharding.DDP:
+        return 1
+    ranks = split.dp * split.cp
+    # Between the slices of a torus the network is far too slow to gather weights.
+    on_torus = (
+        system.accelerator.fabric in (Fabric.TORUS_2D, Fabric.TORUS_3D) and system.domain > system.per_node
+    )
+    if split.sharding is Sharding.HSDP or (split.sharding is Sharding.FSDP and on_torus):
+        return min(ranks, max(1, system.domain // split.tp))
+    return ranks
+
+
+def gathers_weights(split: Split) -> bool:
+    """For each micro-batch. In a pipeline that would cost too much, so they stay gathered through the step."""
+    return split.sharding in (Sharding.FSDP, Sharding.HSDP) and split.pp == 1
+
+
+def _activations(work: Workload, model: Transformer, split: Split, recompute: Recompute | None) -> float:
+    """Bytes that one layer keeps for one token."""
+    each, tp = sizes(model), split.tp
+    value = 4 if work.precision is Precision.FP32 else 2
+    hidden = model.hidden / tp if splits_sequence(work, split) else model.hidden
+    if recompute in (Recompute.FULL, Recompute.MOST):
+        return value * hidden
+    width, mlp = model.heads * model.head_dim / tp, (each.mlp_width + each.visits * model.expert_ffn) / tp
+    keys_and_values = 2 * model.kv_heads * model.head_dim / tp
+    dear = value * ((2 + each.visits) * hidden + 2 * width + keys_and_values + (1 + model.gated_mlp) * mlp)
+    cheap = work.precision.bytes * (
+        2 * hidden + mlp
+    )  # What comes out of the norms and the activation function.
+    if work.kernels is Kernels.FUSED:  # It never keeps the last of these.
+        cheap -= work.precision.bytes * mlp
+    if work.kernels is not Kernels.UNFUSED:
+        return dear if recompute is Recompute.SELECTIVE else dear + cheap
+    scores = 0 if recompute is Recompute.SELECTIVE else 5 * model.heads * work.seq_len / tp
+    return dear + cheap + 2 * hidden + scores  # With the dropouts' masks.

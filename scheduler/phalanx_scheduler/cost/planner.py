@@ -1,0 +1,188 @@
+"""Ranking the ways to run a workload: on which accelerator, on how many, and split how."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from phalanx_proto.workload import Split, Workload
+from phalanx_scheduler.cost import money, splits
+from phalanx_scheduler.cost.hardware import GIB, Accelerator
+from phalanx_scheduler.cost.learning import Correction, Kind, fingerprint
+from phalanx_scheduler.cost.prediction import Prediction
+from phalanx_scheduler.cost.site import Pool, Site
+
+COUNT_MAX = 16_384  # Unless more are asked for.
+SCALING_MIN = 0.5  # Sizes are tried until an accelerator does less than this share of what it did at best.
+SPLITS_SHOWN = 5  # Where there is only one size to try.
+
+# The shares by which the truth may differ. The first holds for nine in ten runs that a fit had not seen.
+ERROR_CALIBRATED = 0.15
+ERROR_UNCALIBRATED = 0.35  # Assumed: there are no measurements of the chip, or of this kind of work.
+ERROR_MEASURED = 0.1  # Assumed: for another size or split than was measured.
+
+
+class Objective(StrEnum):
+    TIME = "time"
+    COST = "cost"
+
+
+@dataclass(frozen=True, slots=True)
+class Option:
+    pool: Pool
+    count: int
+    split: Split
+    prediction: Prediction  # The model's own.
+    correction: Correction | None
+    step_s: float  # Corrected, as are the rest.
+    error: float  # The step may take from step_s / (1 + error) to step_s x (1 + error).
+    energy_kwh: float  # Of a step, as is the cost.
+    cost: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class RuledOut:
+    pool: Pool
+    counts: tuple[int, ...]  # Empty for any.
+    reason: str
+
+
+@dataclass(slots=True)
+class Plan:
+    options: list[Option] = field(default_factory=list)  # The best first.
+    ruled_out: list[RuledOut] = field(default_factory=list)
+
+
+def plan(
+    work: Workload,
+    site: Site,
+    counts: Sequence[int] = (),
+    objective: Objective = Objective.TIME,
+    corrections: Mapping[Kind, Correction] | None = None,
+) -> Plan:
+    """Over all the site's pools. With no `counts`, over all sizes that are worth a try."""
+    found, learned = Plan(), fingerprint(work)
+    for pool in site.pools:
+        if reason := unsuitable(work, pool.system.accelerator):
+            found.ruled_out.append(RuledOut(pool, (), reason))
+        elif objective is Objective.COST and money.per_hour(pool.price, 0, site.electricity) is None:
+            found.ruled_out.append(RuledOut(pool, (), "it has no price"))
+        else:
+            correction = (corrections or {}).get(Kind(learned, pool.system.accelerator.name))
+            _search(found, work, pool, counts, site.electricity, correction)
+    found.options.sort(
+        key=lambda each: (each.cost if objective is Objective.COST else 0, each.step_s, each.count)
+    )
+    return found
+
+
+def unsuitable(work: Workload, chip: Accelerator) -> str | None:
+    if work.stacks and set(work.stacks).isdisjoint(chip.stacks):
+        return f"it runs {', '.join(chip.stacks) or 'no known stack'}, and the job needs {' or '.join(work.stacks)}"
+    if work.irregular_control_flow and chip.static_graphs:
+        return "it needs static graphs, and the job's control flow is irregular"
+    if chip.name in work.step_times_s:
+        return None
+    if not (work.transformer or work.flops_per_step or work.bytes_per_step):
+        return "the job gives no measured speed for it"
+    return None if chip.runs(work.precision) else f"it has no {work.precision.upper()}"
+
+
+def _search(
+    found: Plan,
+    work: Workload,
+    pool: Pool,
+    counts: Sequence[int],
+    electricity: money.Electricity,
+    correction: Correction | None,
+) -> None:
+    system, sizes = pool.system, counts or list(_sizes(work, pool))
+    too_small: list[int] = []
+    least_s = math.inf  # Of accelerator time, for a step.
+    for count in sizes:
+        if pool.nodes is not None and count > pool.nodes * system.per_node:
+            found.ruled_out.append(
+                RuledOut(pool, (count,), f"there are only {pool.nodes * system.per_node:,}")
+            )
+            continue
+        ways = splits.ranked(work, count, system)
+        if not ways:
+            _rule_out(found, pool, count, splits.problem(work, work.split, count) or _no_split(work))
+        elif (needed := ways[0].prediction.memory_bytes) > system.memory_bytes:
+            if too_small:  # One line for them all, with the figure of the largest.
+                found.ruled_out.remove(
+                    next(
+                        each
+                        for each in found.ruled_out
+                        if each.pool is pool and each.counts == tuple(too_small)
+                    )
+                )
+            too_small.append(count)
+            reason = f"on {count:,} it needs at least {needed / GIB:,.0f} GiB of each, and has {system.accelerator.memory_gb:g}"
+            found.ruled_out.append(RuledOut(pool, tuple(too_small), reason))
+        elif not counts and least_s < SCALING_MIN * count * ways[0].prediction.step_s:
+            reason = f"each would do under {SCALING_MIN:.0%} of what it does in a smaller job"
+            found.ruled_out.append(RuledOut(pool, tuple(each for each in sizes if each >= count), reason))
+            return
+        else:
+            least_s = min(least_s, count * ways[0].prediction.step_s)
+            shown = ways[: SPLITS_SHOWN if len(sizes) == 1 else 1]
+            found.options += (_option(work, pool, count, way, electricity, correction) for way in shown)
+
+
+def _sizes(work: Workload, pool: Pool) -> Iterator[int]:
+    """Doublings of the least that the split allows, and the whole pool."""
+    given = work.split
+    count = (given.tp or 1) * (given.pp or 1) * (given.cp or 1) * (given.dp or 1)
+    most = COUNT_MAX if pool.nodes is None else pool.nodes * pool.system.per_node
+    yield count
+    if given.dp and (work.transformer is None or (given.tp and given.pp)):
+        return
+    while (count := count * 2) < most:
+        yield count
+    if count // 2 < most:
+        yield most
+
+
+def _rule_out(found: Plan, pool: Pool, count: int, reason: str) -> None:
+    last = found.ruled_out[-1] if found.ruled_out else None
+    if last and last.pool is pool and last.reason == reason:
+        found.ruled_out[-1] = RuledOut(pool, (*last.counts, count), reason)
+    else:
+        found.ruled_out.append(RuledOut(pool, (count,), reason))
+
+
+def _no_split(work: Workload) -> str:
+    if model := work.transformer:
+        return f"no split of that many divides heads {model.heads}, layers {model.layers} and global_batch {work.global_batch:,}"
+    return f"dp is {work.split.dp:,}"
+
+
+def _option(
+    work: Workload,
+    pool: Pool,
+    count: int,
+    way: splits.Way,
+    electricity: money.Electricity,
+    correction: Correction | None,
+) -> Option:
+    chip, prediction, model = pool.system.accelerator, way.prediction, work.transformer
+    step_s = prediction.step_s * (correction.factor if correction else 1)
+    if correction or chip.name in work.step_times_s:
+        error = ERROR_MEASURED
+    else:
+        is_like_the_fit = chip.calibrated and model and not (model.experts or work.is_inference)
+        error = ERROR_CALIBRATED if is_like_the_fit else ERROR_UNCALIBRATED
+    watts, hours = money.watts(chip, prediction.terms, electricity), count * step_s / 3600
+    price = money.per_hour(pool.price, watts, electricity)
+    return Option(
+        pool,
+        count,
+        way.split,
+        prediction,
+        correction,
+        step_s,
+        error,
+        watts * hours / 1000,
+        None if price is None else price * hours,
+    )

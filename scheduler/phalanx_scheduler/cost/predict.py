@@ -1,0 +1,56 @@
+"""How long a step takes, and how much memory, for a whole split on a given system."""
+
+import math
+
+from phalanx_proto.workload import Split, Workload
+from phalanx_scheduler.cost import inference, memory, training
+from phalanx_scheduler.cost.collectives import Group, overlapped
+from phalanx_scheduler.cost.hardware import System
+from phalanx_scheduler.cost.prediction import Prediction, Terms
+from phalanx_scheduler.cost.roofline import Roofline
+
+
+def predict(work: Workload, split: Split, system: System) -> Prediction:
+    """The split must be one that `splits.problem` accepts, with nothing left open."""
+    model = work.transformer
+    if model is None:
+        prediction = Prediction(_data_parallel(work, split.dp, system), work.memory_bytes)
+    elif work.is_inference:
+        prediction = inference.batch(work, model, split, system)
+    else:
+        terms = training.step(work, model, split, system)
+        prediction = Prediction(terms, memory.training_bytes(work, model, split, system))
+    if work.input_rate or work.input_rate_per_node:
+        nodes = math.ceil(devices(split) / system.per_node)
+        rate = min(work.input_rate or math.inf, work.input_rate_per_node * nodes or math.inf)
+        wait_s = max(0.0, work.global_batch / rate - prediction.step_s)
+        return prediction._replace(terms=prediction.terms._replace(input_s=wait_s))
+    return prediction
+
+
+def memory_bytes(work: Workload, split: Split, system: System) -> float:
+    """The same as a prediction's, and much quicker."""
+    if work.transformer is None:
+        return work.memory_bytes
+    if work.is_inference:
+        fixed, per_token = inference.resident_bytes(work, work.transformer, split, system)
+        return fixed + per_token * (work.seq_len + work.output_len)
+    return memory.training_bytes(work, work.transformer, split, system)
+
+
+def devices(split: Split) -> int:
+    return split.tp * split.pp * split.cp * split.dp
+
+
+def _data_parallel(work: Workload, count: int, system: System) -> Terms:
+    # A batch that does not divide leaves some devices with a sample more, and all wait for those.
+    share = math.ceil(work.global_batch / count) / work.global_batch if work.global_batch else 1 / count
+    if measured_s := work.step_times_s.get(system.accelerator.name):
+        compute_s, memory_s = measured_s * share, 0.0
+    else:
+        chip = Roofline(system, work.precision)
+        compute_s, memory_s = chip.kernel(work.flops_per_step * share, work.bytes_per_step * share)
+    reduction_s = Group(system, count).all_reduce(work.allreduce_bytes) if work.allreduce_bytes else 0.0
+    backward_s = (compute_s + memory_s) * 2 / 3
+    exposed_s = overlapped(backward_s, reduction_s, system.calibration.overlap_exposed) - backward_s
+    return Terms(compute_s, memory_s, exposed_s)

@@ -1,0 +1,41 @@
+"""How long one device takes over one kernel.
+
+The roofline gives min(peak, intensity x memory bandwidth). Real kernels stay under it by an efficiency that
+depends on their size: some traffic is not hidden, which costs a thin product most, and each kernel needs a
+moment to fill and drain the device, which costs a small one most.
+"""
+
+from phalanx_proto.workload import Precision
+from phalanx_scheduler.cost.hardware import System
+
+COMPILED_SHARE = 0.9  # Of the peak, for a large product on a systolic array. Assumed.
+
+
+class Roofline:
+    __slots__ = ("_exposed_s_per_byte", "_kernel_s", "bytes_per_s", "flops_per_s", "operand_bytes")
+
+    def __init__(self, system: System, precision: Precision) -> None:
+        chip, fitted = system.accelerator, system.calibration
+        bandwidth = chip.memory_gb_per_sec * 1e9
+        peak = chip.peak_flops(precision)
+        if chip.static_graphs:  # Its compiler stages every tile in a scratchpad, ahead of its use.
+            rate, self._exposed_s_per_byte = peak * COMPILED_SHARE, 0.0
+        else:
+            rate = 1 / (1 / peak + precision.bytes / 2 / (fitted.tile_intensity * bandwidth))
+            self._exposed_s_per_byte = fitted.operands_exposed / bandwidth
+        self.flops_per_s = min(rate, peak * (chip.matmul_tflops or chip.bf16_tflops) / chip.bf16_tflops)
+        self.bytes_per_s = bandwidth * fitted.memory_share
+        self.operand_bytes = precision.bytes
+        self._kernel_s = fitted.kernel_s
+
+    def kernel(self, flops: float, size_bytes: float) -> tuple[float, float]:
+        """Its time, as that which arithmetic sets and that which memory adds."""
+        compute_s = flops / self.flops_per_s + self._kernel_s
+        return compute_s, max(
+            size_bytes * self._exposed_s_per_byte, size_bytes / self.bytes_per_s - compute_s
+        )
+
+    def matmul(self, rows: float, inner: float, columns: float, count: float = 1) -> tuple[float, float]:
+        """`count` products of one shape, in one kernel."""
+        size_bytes = (rows + columns) * inner * self.operand_bytes + rows * columns * 2
+        return self.kernel(2 * rows * inner * columns * count, size_bytes * count)

@@ -1,0 +1,58 @@
+"""A transformer's parameters and FLOPs, counted from its shape."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from phalanx_proto.workload import Transformer
+
+
+class Sizes(NamedTuple):
+    """Of a mean layer, where a mixture has some that are dense. Norms and biases are too small to count."""
+
+    qkv_width: float  # As if all three came straight from the hidden state, with as many parameters.
+    mlp_width: float  # Of the MLP that every token passes through.
+    visits: float  # Routed experts that a token visits.
+    shared: float  # Parameters that every token uses.
+    routed: float
+    embedding: int  # One table.
+    kv_values: int  # Cached for a token.
+
+
+@lru_cache(maxsize=256)
+def sizes(model: Transformer) -> Sizes:
+    hidden, width, matrices = model.hidden, model.heads * model.head_dim, 2 + model.gated_mlp
+    kv_values = model.kv_latent or 2 * model.kv_heads * model.head_dim
+    queries = model.q_latent * (hidden + width) if model.q_latent else hidden * width
+    keys_and_values = model.kv_latent * (hidden + 2 * width) if model.kv_latent else hidden * kv_values
+    sparse = 1 - model.dense_layers / model.layers if model.experts else 0.0
+    mlp_width = (1 - sparse) * model.ffn + sparse * model.shared_experts * model.expert_ffn
+    return Sizes(
+        qkv_width=(queries + keys_and_values) / hidden,
+        mlp_width=mlp_width,
+        visits=sparse * model.active_experts,
+        shared=queries + keys_and_values + hidden * (width + matrices * mlp_width + sparse * model.experts),
+        routed=sparse * model.experts * matrices * hidden * model.expert_ffn,
+        embedding=model.vocab * hidden,
+        kv_values=kv_values,
+    )
+
+
+def total_parameters(model: Transformer) -> float:
+    """These set the memory."""
+    each = sizes(model)
+    return model.layers * (each.shared + each.routed) + each.embedding * (2 - model.tied_embeddings)
+
+
+def active_parameters(model: Transformer) -> float:
+    """Those that one token is multiplied by. These set the computing."""
+    each = sizes(model)
+    return (
+        model.layers * (each.shared + each.routed * model.active_experts / max(1, model.experts))
+        + each.embedding
+    )
+
+
+def training_flops_per_token(model: Transformer, seq_len: int, *, causal: bool = True) -> float:
+    """One forward and one backward pass, with nothing recomputed."""
+    attention = 12 * model.layers * model.heads * model.head_dim * seq_len
+    return 6 * active_parameters(model) + (attention / 2 if causal else attention)

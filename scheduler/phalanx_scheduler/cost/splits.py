@@ -1,0 +1,209 @@
+"""Which splits of a workload are possible, and which of them is the fastest."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from phalanx_proto.workload import Kernels, Recompute, Sharding, Split, Transformer, Workload
+from phalanx_scheduler.cost.hardware import Fabric, System
+from phalanx_scheduler.cost.predict import memory_bytes, predict
+from phalanx_scheduler.cost.prediction import Prediction
+
+SPARE_SLOTS_MAX = 3
+CONTEXT_SHARE_MIN = 4096  # Tokens of a sequence on one rank. With fewer, context parallelism is not tried.
+MICRO_BATCH_MAX = 256
+TP_MAX = 16
+
+
+class Way(NamedTuple):
+    split: Split
+    prediction: Prediction
+
+
+def problem(work: Workload, split: Split, count: int | None) -> str | None:
+    """Why what is given of a split cannot be, on `count` devices if that is known."""
+    tp, pp, cp, ep = split.tp or 1, split.pp or 1, split.cp or 1, split.ep or 1
+    given = {
+        name: n for name, n in (("tp", split.tp), ("pp", split.pp), ("cp", split.cp), ("dp", split.dp)) if n
+    }
+    product = " x ".join(f"{name} {n}" for name, n in given.items()) + (
+        f" = {math.prod(given.values()):,}" * (len(given) > 1)
+    )
+    model = work.transformer
+    if model is None and max(tp, pp, cp, ep) > 1:
+        return "only a transformer can be split by tp, pp, cp or ep; give its shape, or leave those out"
+    if model and (found := _shape_problem(model, tp, pp, ep, split.virtual_stages or 1)):
+        return found
+    if work.seq_len % cp:
+        return f"cp {cp} does not divide seq_len {work.seq_len:,}"
+    if work.is_inference and cp > 1:
+        return f"cp {cp} is for training; inference is split by tp, pp, ep and dp"
+    if count and count % math.prod(given.values()):
+        return f"{product} does not divide {count:,} accelerators"
+    if count and len(given) == 4 and count != math.prod(given.values()):
+        return f"{product}, but there are {count:,} accelerators"
+    dp = split.dp or (count // (tp * pp * cp) if count and split.tp and split.pp and split.cp else 0)
+    if dp and dp * cp % ep:
+        return f"ep {ep} does not divide dp {dp:,}" + f" x cp {cp}" * (cp > 1)
+    if model and not work.is_inference and work.global_batch % ((dp or 1) * (split.micro_batch or 1)):
+        factors = [f"dp {dp:,}"] * bool(dp) + [f"micro_batch {split.micro_batch}"] * bool(split.micro_batch)
+        return f"{' x '.join(factors)} does not divide global_batch {work.global_batch:,}"
+    return None
+
+
+def best(work: Workload, count: int, system: System) -> Way | None:
+    """The fastest that fits; or, if none fits, the one that comes nearest. None if no split is possible."""
+    return next(iter(ranked(work, count, system)), None)
+
+
+def ranked(work: Workload, count: int, system: System) -> list[Way]:
+    """The best way for each layout, fastest first. If none fits, the one that comes nearest."""
+    ways = []
+    leanest: list[tuple[float, int, Split]] = []
+    for layout in _layouts(work, count, system):
+        settings = _settings(work, layout, system)
+        lean = settings[-1][-1]
+        if (needed := memory_bytes(work, lean, system)) > system.memory_bytes:
+            leanest.append((needed, len(leanest), lean))
+            continue
+        fitting = (
+            next((s for s in each if memory_bytes(work, s, system) <= system.memory_bytes), None)
+            for each in settings
+        )
+        way = min((Way(split, predict(work, split, system)) for split in fitting if split), key=_step_s)
+        ways.append(way)
+    if not ways:
+        return [Way(split, predict(work, split, system)) for _, _, split in sorted(leanest)[:1]]
+    return sorted((_tune(work, way, system) for way in ways), key=_step_s)
+
+
+def _shape_problem(model: Transformer, tp: int, pp: int, ep: int, chunks: int) -> str | None:
+    if model.heads % tp:
+        return f"tp {tp} does not divide heads {model.heads}"
+    if model.kv_heads % tp and tp % model.kv_heads:  # With fewer, each is kept by several ranks.
+        return f"tp {tp} does not divide kv_heads {model.kv_heads}, and is no multiple of it"
+    if ep > 1 and (model.experts or 1) % ep:
+        return (
+            f"ep {ep} does not divide experts {model.experts}" if model.experts else f"ep {ep} needs experts"
+        )
+    # Both ends of a pipeline may give up a layer, for the embedding and the output, as Llama 3's 126 did on 16.
+    spare = -model.layers % (pp * chunks)
+    if spare and (spare > SPARE_SLOTS_MAX or pp % 2 or model.layers < pp * chunks):
+        return f"pp {pp}{f' x virtual_stages {chunks}' * (chunks > 1)} does not divide layers {model.layers}"
+    return None
+
+
+def _layouts(work: Workload, count: int, system: System) -> Iterator[Split]:
+    """With tp, pp, cp, dp and ep filled in."""
+    given, model = work.split, work.transformer
+    if model is None:
+        if given.dp in (0, count):
+            yield Split(1, 1, 1, count, 1, 1, 1)
+        return
+    twos = [n for n in _divisors(count) if not n & (n - 1)]
+    widest = max(system.per_node, min(system.domain, TP_MAX))
+    tps = [given.tp] if given.tp else [n for n in _divisors(count) if n <= widest]
+    cps = (
+        [given.cp]
+        if given.cp
+        else [n for n in twos if n == 1 or (work.seq_len >= n * CONTEXT_SHARE_MIN and not work.is_inference)]
+    )
+    pps = [given.pp] if given.pp else [n for n in _divisors(count) if n <= model.layers]
+    for tp, pp in itertools.product(tps, pps):
+        if count % (tp * pp) or _shape_problem(model, tp, pp, given.ep or 1, given.virtual_stages or 1):
+            continue
+        for cp in cps:
+            dp, left = divmod(count, tp * pp * cp)
+            unfed = (
+                work.global_batch < dp
+                if work.is_inference
+                else work.global_batch % (dp * (given.micro_batch or 1) or 1)
+            )
+            if left or unfed or given.dp not in (0, dp) or work.seq_len % cp:
+                continue
+            for ep in [given.ep] if given.ep else _expert_groups(model, dp * cp, system.domain // tp):
+                if dp * cp % ep == 0:
+                    yield Split(tp, pp, cp, dp, ep, given.virtual_stages or 1, given.micro_batch or 1)
+
+
+def _expert_groups(model: Transformer, ranks: int, in_domain: int) -> set[int]:
+    """The widest that stays inside a scale-up domain, and the widest of all."""
+    possible = _divisors(math.gcd(model.experts or 1, ranks))
+    return {max(n for n in possible if n <= max(1, in_domain)), possible[-1]}
+
+
+def _settings(work: Workload, layout: Split, system: System) -> list[list[Split]]:
+    """For each sharding that is worth a try, the recomputations from the cheapest. The last needs least memory."""
+    given = work.split
+    if work.transformer is None or work.is_inference:
+        return [[layout]]
+    shardings = [Sharding.ZERO1 if layout.dp * layout.cp > 1 else Sharding.DDP]
+    if layout.pp == 1 and layout.dp * layout.cp > 1:
+        spans_domains = layout.tp * layout.cp * layout.dp > system.domain > layout.tp
+        shardings += [Sharding.HSDP] * (
+            spans_domains and system.accelerator.fabric in (Fabric.SWITCHED, Fabric.MESH)
+        ) + [Sharding.FSDP]
+    recomputes = (
+        [given.recompute] if given.recompute else [Recompute.NONE, Recompute.SELECTIVE, Recompute.FULL]
+    )
+    numbers = (
+        layout.tp,
+        layout.pp,
+        layout.cp,
+        layout.dp,
+        layout.ep,
+        layout.virtual_stages,
+        layout.micro_batch,
+    )
+    return [
+        [Split(*numbers, recompute, sharding) for recompute in recomputes]
+        for sharding in ([given.sharding] if given.sharding else shardings)
+    ]
+
+
+def _tune(work: Workload, way: Way, system: System) -> Way:
+    """Interleave more finely, and then take larger micro-batches, for as long as each step of that helps."""
+    model, given = work.transformer, work.split
+    if model is None or work.is_inference:
+        return way
+    split = way.split
+    changes: list[list[dict[str, int]]] = []
+    if not given.virtual_stages and split.pp > 1 and work.kernels is Kernels.FUSED:
+        chunks = [
+            n
+            for n in _divisors(math.ceil(model.layers / split.pp))[1:]
+            if not _shape_problem(model, 1, split.pp, 1, n)
+        ]
+        if work.global_batch // split.dp >= split.pp:
+            changes.append([{"virtual_stages": n} for n in chunks])
+    if not given.micro_batch:
+        sizes = [n for n in _divisors(work.global_batch // split.dp)[1:] if n <= MICRO_BATCH_MAX]
+        changes.append([{"micro_batch": n} for n in sizes])
+    for series in changes:
+        for change in series:
+            tried = replace(way.split, **change)  # type: ignore[arg-type]  # Both fields are numbers.
+            if tried.virtual_stages > 1 and work.global_batch < tried.dp * tried.micro_batch * tried.pp:
+                break
+            if memory_bytes(work, tried, system) > system.memory_bytes:
+                if "micro_batch" in change:
+                    break
+                continue  # Finer interleaving holds less.
+            if (
+                better := Way(tried, predict(work, tried, system))
+            ).prediction.step_s >= way.prediction.step_s:
+                break
+            way = better
+    return way
+
+
+def _step_s(way: Way) -> float:
+    return way.prediction.step_s
+
+
+@lru_cache(maxsize=1024)
+def _divisors(number: int) -> list[int]:
+    low = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*low, *(number // n for n in low)})

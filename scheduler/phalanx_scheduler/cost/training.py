@@ -1,0 +1,154 @@
+"""One step of training a transformer.
+
+A micro-batch passes through each layer forwards and then backwards, at twice the cost. The slowest pipeline
+stage sets the pace, filling and draining the pipeline adds a bubble, and the step ends with the gradients'
+reduction and the optimizer. Ranks are ordered as in Megatron: tensor, context, data, pipeline.
+"""
+
+import math
+
+from phalanx_proto.workload import Kernels, Precision, Recompute, Sharding, Split, Transformer, Workload
+from phalanx_scheduler.cost import layers, memory
+from phalanx_scheduler.cost.collectives import Group, overlapped
+from phalanx_scheduler.cost.hardware import System
+from phalanx_scheduler.cost.prediction import Terms
+from phalanx_scheduler.cost.roofline import Roofline
+from phalanx_scheduler.cost.shapes import sizes
+
+# Bytes that go to or from memory.
+ACCUMULATION = 8  # For a parameter in each micro-batch: its 32-bit gradient is read and written.
+OPTIMIZER = 40  # For a parameter in each step: Adam's state, with the scaling, clipping and copying round it.
+LOSS = 16  # For a logit, forwards and backwards.
+
+OPERATIONS = {Kernels.UNFUSED: 40, Kernels.FLASH: 30, Kernels.FUSED: 15}  # Issued in a layer's forward pass.
+
+
+def step(work: Workload, model: Transformer, split: Split, system: System) -> Terms:
+    fitted, pp = system.calibration, split.pp
+    tokens = split.micro_batch * work.seq_len / split.cp
+    micro_batches = math.ceil(work.global_batch / (split.dp * split.micro_batch))
+    compute_s, memory_s, link_s, launch_s = _layer(work, model, split, system, tokens)
+    layer_s = compute_s + memory_s + link_s + launch_s
+
+    chip = Roofline(system, Precision.BF16 if work.precision is Precision.FP8 else work.precision)
+    head_compute_s, head_memory_s = (
+        3 * part for part in chip.matmul(tokens, model.hidden, model.vocab / split.tp)
+    )
+    passes = 1 if work.kernels is Kernels.FUSED else fitted.eager_passes
+    head_memory_s += passes * LOSS * tokens * model.vocab / split.tp / chip.bytes_per_s
+    head_launch_s = (
+        0.0 if system.accelerator.static_graphs else 3 * OPERATIONS[work.kernels] * fitted.launch_s
+    )
+    head_s = head_compute_s + head_memory_s + head_launch_s
+
+    # Where the layers do not divide, the last stage takes one less, to make room for the output.
+    most, mean = math.ceil(model.layers / pp), model.layers / pp
+    stage_s = max(most * layer_s, (most - (most > mean)) * layer_s + head_s)
+    sends_s = 0.0
+    if pp > 1:
+        pipeline = Group(system, pp, split.tp * split.cp * split.dp)
+        sends_s = 2 * split.virtual_stages * pipeline.send(2 * tokens * model.hidden / split.tp)
+        if work.kernels is Kernels.FUSED:
+            sends_s = overlapped(stage_s, sends_s, fitted.overlap_exposed) - stage_s
+    bubble_s = (pp - 1) / split.virtual_stages * (mean * layer_s + sends_s)
+    bubble_s += micro_batches * (stage_s - mean * layer_s - head_s / pp)
+
+    reduction_s, optimizer_s = _end_of_step(work, model, split, system, chip, hidden_behind_s=stage_s)
+    terms = (
+        micro_batches * (mean * compute_s + head_compute_s / pp),
+        micro_batches * (mean * memory_s + head_memory_s / pp) + optimizer_s,
+        micro_batches * (mean * link_s + sends_s) + reduction_s,
+        micro_batches * (mean * launch_s + head_launch_s / pp),
+        bubble_s,
+    )
+    domains = max(1.0, split.tp * pp * split.cp * split.dp / system.domain)
+    return Terms(*terms, jitter_s=sum(terms) * fitted.jitter * math.log2(domains))
+
+
+def _layer(
+    work: Workload, model: Transformer, split: Split, system: System, tokens: float
+) -> tuple[float, float, float, float]:
+    """One micro-batch, both ways: computing, memory, communication that is not hidden, and waiting for the host."""
+    each, fitted, recompute = sizes(model), system.calibration, split.recompute
+    once = layers.forward(work, model, split, system, tokens, work.seq_len)
+    again = recompute in (Recompute.FULL, Recompute.MOST)
+    passes = 3 + again
+    if work.kernels is Kernels.UNFUSED:
+        attention_passes = 3.0 + (recompute is not Recompute.NONE)
+    else:  # Flash attention always works out the scores again.
+        attention_passes = 3.5 + again
+    compute_s = passes * once.matmuls_s + attention_passes * once.attention_s
+    if recompute is Recompute.MOST:
+        compute_s -= once.qkv_s
+    memory_s = passes * (once.operands_s + once.elementwise_s) + attention_passes * once.scores_s
+    if recompute is Recompute.SELECTIVE and work.kernels is not Kernels.UNFUSED:
+        memory_s += once.elementwise_s / 2
+    parameters = (each.shared + each.routed / split.ep) / split.tp
+    if not system.accelerator.static_graphs:
+        memory_s += (
+            ACCUMULATION * parameters / (system.accelerator.memory_gb_per_sec * 1e9 * fitted.memory_share)
+        )
+
+    blocking_s, background_s, collectives = _exchanges(
+        work, model, split, system, tokens, directions=2 + again
+    )
+    device_s = overlapped(compute_s + memory_s, background_s, fitted.overlap_exposed) + blocking_s
+    operations = passes * OPERATIONS[work.kernels] + collectives
+    host_s = 0.0 if system.accelerator.static_graphs else operations * fitted.launch_s
+    launch_s = max(0.0, host_s - device_s)
+    return compute_s, memory_s, device_s - compute_s - memory_s, launch_s
+
+
+def _exchanges(
+    work: Workload, model: Transformer, split: Split, system: System, tokens: float, directions: int
+) -> tuple[float, float, int]:
+    """A layer's communication: what it waits for, what runs beside it, and how many collectives that is."""
+    each, tp, cp = sizes(model), split.tp, split.cp
+    activations = 2 * tokens * model.hidden
+    blocking_s, background_s, collectives = 0.0, 0.0, 0
+    if tp > 1:
+        tensor_s = 2 * directions * Group(system, tp).all_reduce(activations)
+        collectives += 2 * directions * tp  # Each also waits for the slowest of the hosts.
+        if work.kernels is Kernels.FUSED:
+            background_s += tensor_s
+        else:
+            blocking_s += tensor_s
+    if cp > 1:  # Keys and values go round, and backwards their gradients too.
+        size_bytes = 2 * tokens * cp * each.kv_values / min(tp, model.kv_heads)
+        background_s += (directions + 1) * Group(system, cp, tp).all_gather(size_bytes)
+        collectives += directions + 1
+    if split.ep > 1:
+        blocking_s += 2 * directions * Group(system, split.ep, tp).all_to_all(activations * each.visits / tp)
+        collectives += 2 * directions
+    if memory.gathers_weights(split):  # Forwards and backwards, and then the gradients are scattered.
+        shards = memory.shards(split, system)
+        background_s += 3 * Group(system, shards, tp).all_gather(2 * each.shared / tp)
+        if each.routed:
+            experts = Group(system, max(1, shards // split.ep), tp * split.ep)
+            background_s += 3 * experts.all_gather(2 * each.routed / split.ep / tp)
+        collectives += 3
+    elif split.sharding is Sharding.ZERO2 and split.pp == 1:
+        parameters = (each.shared + each.routed / split.ep) / tp
+        background_s += Group(system, split.dp * cp, tp).reduce_scatter(2 * parameters)
+    return blocking_s, background_s, collectives
+
+
+def _end_of_step(
+    work: Workload, model: Transformer, split: Split, system: System, chip: Roofline, hidden_behind_s: float
+) -> tuple[float, float]:
+    """The gradients' reduction, as far as it is not hidden, and the optimizer."""
+    shared, routed = memory.parameters(model, split)
+    tp, replicas, shards = split.tp, split.dp * split.cp, memory.shards(split, system)
+    if memory.gathers_weights(split):  # What is left is the sum over the copies of each shard.
+        reduction_s = Group(system, replicas // shards, tp * shards).all_reduce(
+            2 * (shared + routed * split.ep) / shards
+        )
+    else:
+        reduction_s = Group(system, replicas, tp).all_reduce(2 * shared)
+        if routed:
+            reduction_s += Group(system, replicas // split.ep, tp * split.ep).all_reduce(2 * routed)
+    if work.kernels is not Kernels.UNFUSED:
+        reduction_s = (
+            overlapped(hidden_behind_s, reduction_s, system.calibration.overlap_exposed) - hidden_behind_s
+        )
+    return reduction_s, OPTIMIZER * (shared / shards + routed / max(1, shards // split.ep)) / chip.bytes_per_s
