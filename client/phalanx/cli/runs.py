@@ -25,6 +25,7 @@ from phalanx_scheduler.cost.site import Site
 ROWS_MAX = 100_000
 USUAL_VOCAB, USUAL_HEAD_DIM, USUAL_ACTIVE_EXPERTS = 50_257, 128, 2
 PARAMS_TOLERANCE = 0.1
+PARAMS_MISS_MAX = 0.25  # If no shape comes this near, params_b counts something else, such as experts.
 # By how much more closely a shape must match params_b, which may be nominal, to beat the plain one.
 GATED_HANDICAP = 0.02
 HEAD_DIM_HANDICAPS = {128: 0.03, 256: 0.08}
@@ -44,10 +45,10 @@ _WHOLE_LIMITS = {
     "gpus_per_node": (1, entries.PER_NODE_MAX),
 }
 _LIMITS = {
-    "params_b": (1e-6, 1_000_000),
+    "params_b": (0.0001, 1_000_000),
     "nic_gbps_per_node": (0.001, 1_000_000),
     "oversubscription": (1, 1_000),
-    **dict.fromkeys(["step_time_s", "derived_step_time_s"], (1e-6, 1_000_000)),
+    **dict.fromkeys(["step_time_s", "derived_step_time_s"], (0.0001, 1_000_000)),
     **dict.fromkeys(["iteration_time_ms", "tokens_per_s_per_accel"], (0.001, 1_000_000_000)),
     "tflops_per_accel": (0.001, 1_000_000),
     "mfu_pct": (0.001, 100),
@@ -203,13 +204,17 @@ def _transformer(
         unusual = HEAD_DIM_HANDICAPS[model.head_dim] if model.head_dim != head_dim else 0
         return abs(miss(model)) + unusual + GATED_HANDICAP * model.gated_mlp
 
-    # With no ffn, a wider MLP is a likelier cause of a gap than wider heads.
-    head_dims = [head_dim, *HEAD_DIM_HANDICAPS] if "ffn" in given and "head_dim" not in given else [head_dim]
-    choices = itertools.product([False, True] if gated is None else [gated], head_dims)
-    model = min((build(ffn, *choice) for choice in choices), key=distance)
+    gatings = [False, True] if gated is None else [gated]
+    if "ffn" in given:
+        head_dims = [head_dim] if "head_dim" in given else [head_dim, *HEAD_DIM_HANDICAPS]
+        nearest = min((build(ffn, *choice) for choice in itertools.product(gatings, head_dims)), key=distance)
+        return nearest if abs(miss(nearest)) <= PARAMS_MISS_MAX else model
+    # With no ffn, another width of MLP is a likelier cause of a gap than another width of head.
+    model = min((build(ffn, gating, head_dim) for gating in gatings), key=distance)
     gap = params_b * 1e9 - (usual_count := shapes.total_parameters(model))
     per_unit = shapes.total_parameters(build(ffn + 1, model.gated_mlp, head_dim)) - usual_count
-    if "ffn" in given or abs(miss(model)) <= PARAMS_TOLERANCE or per_unit < 1:
+    share = gap / 1e9 / params_b if model.gated_mlp else miss(model)
+    if abs(share) <= PARAMS_TOLERANCE or per_unit < 1:
         return model
     solved, (low, high) = round(ffn + gap / per_unit), _SHAPE_LIMITS["ffn"]
     if not low <= solved <= high:

@@ -216,7 +216,7 @@ def _is_note(cells: list[str], width: int) -> bool:
     if len(filled) > 1 or width < 3:
         return False
     pieces = max(map(filled[0].count, _DELIMITERS)) + 1
-    return pieces <= max(2, width // 2) and any(map(str.isalpha, filled[0]))
+    return pieces <= max(2, width // 2) and not _possible_marks(_digits(filled[0][:NUMBER_MAX_CHARS]))
 
 
 def _digits(text: str) -> str:
