@@ -4,11 +4,17 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from phalanx.errors import InputError
 from phalanx.inputs import fields
-from phalanx_proto.v1 import types_pb2
+
+if TYPE_CHECKING:
+    from phalanx.inputs.yamlfile import Document
+    from phalanx_proto.v1 import types_pb2
+    from phalanx_proto.workload import Workload
 
 # What describes the submitter's own place in some job would mislead the new one.
 _NOT_INHERITED = re.compile(
@@ -28,18 +34,38 @@ _RENAMED = {
 
 
 def read(values: Mapping[str, object], place: Callable[[str], str] = lambda key: "") -> dict[str, Any]:
-    return fields.convert(values, _KEYS, place=place)
+    return fields.convert(values, KEYS, place=place)
+
+
+def from_file(document: "Document", folder: Path) -> dict[str, Any]:
+    """Keys for `read`, checked now, while an error can still name its line."""
+    values = dict(document.values)
+    if key := workload_key(values):
+        from phalanx import workloads
+
+        values[key] = workloads.read(values[key], partial(document.place, key), folder=folder)
+    read(values, document.place)
+    return {fields.canonical(key): value for key, value in values.items() if value is not None}
+
+
+def workload_key(values: Mapping[str, object]) -> str | None:
+    """As it is written, if it is set."""
+    written = (key for key, value in values.items() if value is not None)
+    return next((key for key in written if fields.canonical(key) == "workload"), None)
 
 
 def check_flags(flags: Mapping[str, object]) -> None:
     """So that an error names a flag as it was typed, and not as a job file would have it."""
     for key, value in flags.items():
         with fields.prefixed(f"--{key.replace('_', '-')}"):
-            _KEYS[key](value)
+            KEYS[key](value)
 
 
-def build(keys: Mapping[str, Any]) -> types_pb2.JobSpec:
+def build(keys: Mapping[str, Any]) -> "types_pb2.JobSpec":
     """Takes what `read` gave. The job gets this process's directory, umask and environment."""
+    from phalanx_proto import convert  # `plan` reads job files too, and has no use for protobuf.
+    from phalanx_proto.v1 import types_pb2, workload_pb2
+
     values = {_RENAMED.get(key, key): value for key, value in keys.items()}
     try:
         workdir = values["workdir"] = os.path.abspath(os.path.expanduser(values.get("workdir", ".")))
@@ -51,6 +77,8 @@ def build(keys: Mapping[str, Any]) -> types_pb2.JobSpec:
         values[key] = values[key] and os.path.realpath(os.path.join(workdir, os.path.expanduser(values[key])))
     if values.get("procs_per_node") == "gpu":
         values.update(procs_per_node=None, proc_per_gpu=True)
+    if "workload" in values:
+        values["workload"] = convert.to_message(workload_pb2.Workload, values["workload"])
     inherited = {} if values.pop("clean_env", False) else _inherited_environment()
     values["env"] = inherited | values.get("env", {})
     if _SURROGATE.search(workdir):
@@ -106,7 +134,14 @@ def _procs(value: object) -> int | str:
         raise InputError(f"{error}; write a number of ranks, or `gpu` for one on each GPU") from None
 
 
-_KEYS: dict[str, Callable[[object], Any]] = {
+def _workload(value: object) -> "Workload":
+    from phalanx import workloads
+    from phalanx_proto.workload import Workload
+
+    return value if isinstance(value, Workload) else workloads.read(value)
+
+
+KEYS: dict[str, Callable[[object], Any]] = {
     "command": _command,
     "name": fields.text,
     "nodes": _at_least(1),
@@ -134,4 +169,5 @@ _KEYS: dict[str, Callable[[object], Any]] = {
     "step_pattern": fields.text,
     "save_signal": lambda value: fields.text(value).upper().removeprefix("SIG"),
     "restart_after_confirmed_death": fields.boolean,
+    "workload": _workload,
 }

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from phalanx.cli import admin, daemons, diagnose, events, jobs, nodes, submit, testbed
+from phalanx.cli import admin, daemons, diagnose, estimate, events, jobs, nodes, plan, submit, testbed
 from phalanx.cli.output import remark
 from phalanx.errors import InputError, PhalanxError
 
@@ -24,6 +24,7 @@ PANELS: dict[str, list[Callable[..., None]]] = {
         *(nodes.nodes, nodes.node, events.events, nodes.drain, nodes.undrain, nodes.retest),
         *(diagnose.diagnose, admin.backup, admin.restore),
     ],
+    "Planning": [plan.plan, estimate.estimate, plan.accelerators],
     "Daemons": [daemons.scheduler, daemons.agent],
 }
 

@@ -191,7 +191,6 @@ def _submit(client: "Client", keys: dict[str, Any]) -> "Job":
 
 def _read_file(context: typer.Context, files: list[str], *, has_command: bool) -> dict[str, Any]:
     from phalanx import spec
-    from phalanx.inputs.fields import canonical
     from phalanx.inputs.yamlfile import read_mapping
 
     if not files:
@@ -203,9 +202,8 @@ def _read_file(context: typer.Context, files: list[str], *, has_command: bool) -
         raise InputError(
             f"a command goes after `--`, as in: {context.command_path} -- {shlex.join(files)[:200]}"
         )
-    document = read_mapping(Path(files[0]))
-    spec.read(document.values, document.place)  # Now, while an error can still name its line.
-    return {canonical(key): value for key, value in document.values.items() if value is not None}
+    path = Path(files[0])
+    return spec.from_file(read_mapping(path), path.parent)
 
 
 def _merge(from_file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def real(least: float, most: float) -> Callable[[object], float]:
 def word(value: object, meanings: Mapping[str, T], usual: str) -> T:
     """`meanings` is by `letters`. `usual` lists the words to suggest."""
     written = str(value) if isinstance(value, bool) else fields.text(value)
-    if letters(written) not in meanings:
+    if letters(written) not in meanings or written.startswith("-"):  # Or -1 would pass for 1.
         raise InputError(f"expected {usual}, got {quote(value)}")
     return meanings[letters(written)]
 

@@ -1,4 +1,4 @@
-"""The accelerators that the cost model knows, and what a cluster file adds: more of them, nodes and prices."""
+"""The accelerators that the model knows, and what a cluster file adds: more of them, nodes and prices."""
 
 from phalanx_scheduler.catalogue.cluster import load
 from phalanx_scheduler.catalogue.entries import require

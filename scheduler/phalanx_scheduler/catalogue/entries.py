@@ -46,8 +46,9 @@ def extend(known: tuple[Accelerator, ...], section: Section) -> tuple[Accelerato
 def require(site: Site, name: str) -> Accelerator:
     if chip := site.find(name):
         return chip
+    known = ", ".join(each.name for each in site.accelerators)
     raise InputError(
-        f"unknown accelerator {quote(name)}: choose among {', '.join(each.name for each in site.accelerators)}; "
+        f"unknown accelerator {quote(name)}: choose among {known}; "
         "or describe it under `accelerators` in a cluster file"
     )
 
@@ -80,7 +81,7 @@ def _entry(name: str, entry: Section, site: Site) -> Accelerator:
         chip = Accelerator(name=name, **{"source": entry.document.name, **given})
     if chip.matmul_tflops and chip.matmul_tflops > chip.bf16_tflops:
         raise entry.error(
-            f"matmul_tflops {chip.matmul_tflops:g} is over the peak, bf16_tflops {chip.bf16_tflops:g}: lower it"
+            f"matmul_tflops {chip.matmul_tflops:g} is over bf16_tflops {chip.bf16_tflops:g}: lower it"
         )
     return chip
 

@@ -1,0 +1,175 @@
+"""What `plan` is asked, from its file and its flags. A flag wins over the file."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from phalanx import spec
+from phalanx.errors import InputError
+from phalanx.inputs import fields, ranges
+from phalanx.inputs.quoting import quote
+from phalanx.inputs.textfile import file_name
+from phalanx.inputs.yamlfile import Document, read_mapping
+from phalanx.workloads import Reading, huggingface, presets, reader
+from phalanx.workloads.keys import ACCELERATORS_MAX, KEYS
+from phalanx_proto.workload import Workload
+from phalanx_scheduler import catalogue
+from phalanx_scheduler.cost.planner import Objective
+from phalanx_scheduler.cost.site import Pool, Site
+
+SIZES_MAX = 64
+
+_COUNT = ranges.whole(1, ACCELERATORS_MAX)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    source: str  # For messages.
+    work: Workload
+    usual: dict[str, Any]
+    site: Site  # With only the pools to try.
+    counts: tuple[int, ...]  # Empty for any.
+    objective: Objective
+
+
+def read(
+    file: str,
+    cluster_file: Path | None,
+    objective: str,
+    gpus: list[str],
+    accelerators: list[str],
+    settings: list[str],
+) -> Request:
+    with fields.prefixed("--objective"):
+        goal = ranges.word(objective, {str(each): each for each in Objective}, "time or cost")
+    with fields.prefixed("--set"):
+        changes = {key: _setting(value) for key, value in map(fields.assignment, settings)}
+    with fields.prefixed("--gpus"):
+        counts = _counts(gpus)
+    reading, job, document = _read_file(file, changes)
+    source = file_name(Path(file))
+    site = catalogue.load(cluster_file)
+    with fields.prefixed(source, "step_times"):
+        work = replace(reading.workload, step_times_s=_by_catalogue_name(reading.workload, site))
+    if accelerators:
+        with fields.prefixed("--accelerator"):
+            site = _only(site, _listed(accelerators))
+    elif document and "accelerator" in job:
+        with fields.prefixed(document.place("accelerator"), "accelerator"):
+            site = _only(site, [job["accelerator"]])
+    if document and not counts:
+        with fields.prefixed(document.place("gpus" if "gpus" in job else "nodes")):
+            counts, per_node = _size(job)
+        site = replace(site, pools=tuple(_using(pool, per_node) for pool in site.pools))
+    return Request(source, work, reading.usual, site, counts, goal)
+
+
+def _read_file(file: str, changes: Mapping[str, object]) -> tuple[Reading, dict[str, Any], Document | None]:
+    """The workload, and the job's other keys."""
+    path, document, base = Path(file), None, None
+    values: Mapping[str, object] = {}
+    job: dict[str, Any] = {}
+    within: list[str] = []
+    if os.path.isdir(path) and (os.path.exists(path / "config.json") or not presets.find(file)):
+        base = huggingface.read(path)
+    elif not os.path.isfile(path) and presets.find(file):
+        values = {"preset": file}
+    elif not os.path.lexists(path):
+        raise InputError(
+            f"{file_name(path)} is neither a file nor a preset: check the path, or name one of "
+            + presets.names()
+        )
+    elif huggingface.is_config((document := read_mapping(path)).values):
+        base = huggingface.keys_of(document, path)
+    else:
+        values, job, within = _split(document)
+
+    def place(key: str) -> str:
+        if key in changes:
+            return "--set"
+        return document.place(*within, key) if document else file_name(path)
+
+    reading = reader.resolve(reader.overridden(values, changes), place, folder=path.parent, base=base)
+    return reading, job, document
+
+
+def _split(document: Document) -> tuple[Mapping[str, object], dict[str, Any], list[str]]:
+    """The workload's keys, the job's, and where the first are. With no `workload` they may be mixed."""
+    values = document.values
+    if key := spec.workload_key(values):
+        job = spec.read({name: value for name, value in values.items() if name != key}, document.place)
+        with fields.prefixed(document.place(key), key):
+            return reader.as_keys(values[key]), job, [key]
+    known = fields.match_keys(values, [*spec.KEYS, *KEYS, "n_accel"], place=document.place)
+    job = spec.read({key: values[key] for name, key in known.items() if name in spec.KEYS}, document.place)
+    if key := known.get("n_accel"):  # As the throughput tables have it.
+        with fields.prefixed(document.place(key), key):
+            job.setdefault("gpus", _COUNT(values[key]))
+    return {key: values[key] for name, key in known.items() if name in KEYS}, job, []
+
+
+def _setting(text: str) -> object:
+    """As a file would have it: nothing unsets the key, and `H100:0.4s,A100:1s` is a mapping."""
+    if ":" in text and not os.path.exists(text):
+        pairs = (item.partition(":") for item in text.strip(" {}").split(","))
+        return {name.strip(): value for name, _, value in pairs}
+    return text.strip(" []") or None
+
+
+def _listed(flags: list[str]) -> list[str]:
+    return [item.strip() for flag in flags for item in flag.split(",")]
+
+
+def _counts(flags: list[str]) -> tuple[int, ...]:
+    items = _listed(flags)
+    if len(items) > SIZES_MAX:
+        raise InputError(f"expected {SIZES_MAX} sizes at most, got {len(items):,}")
+    if any(item.startswith("0") for item in items[1:]):
+        raise InputError(f"commas part the sizes in {quote(','.join(items))}: write 1024, not 1,024")
+    return tuple(sorted(set(map(_COUNT, items))))
+
+
+def _size(job: Mapping[str, Any]) -> tuple[tuple[int, ...], int | None]:
+    """The job's accelerators in all and on each node, as `submit` would take them."""
+    nodes, per_node, total = job.get("nodes"), job.get("gpus_per_node"), job.get("gpus")
+    if total and nodes and total != nodes * (per_node or total // nodes):
+        raise InputError(f"gpus {total:,} does not match nodes {nodes:,}: change one, or leave it out")
+    if nodes and not (total or per_node):
+        raise InputError("the job has nodes but no accelerators: give gpus_per_node, or pass --gpus")
+    total = total or (nodes or 1) * (per_node or 0)
+    with fields.prefixed("", "accelerators in all"):
+        return ((_COUNT(total),) if total else ()), (total // nodes if nodes else per_node)
+
+
+def _using(pool: Pool, per_node: int | None) -> Pool:
+    """A job that takes part of each node has less of each scale-up domain."""
+    system = pool.system
+    if not per_node or per_node >= system.per_node:
+        return pool
+    domain = min(system.domain, per_node * max(1, system.domain // system.per_node))
+    return replace(pool, system=replace(system, per_node=per_node, domain=domain))
+
+
+def _only(site: Site, names: list[str]) -> Site:
+    """By a pool's name or an accelerator's."""
+    chosen: set[str] = set()
+    for name in names:
+        named = {pool.name for pool in site.pools if pool.name.lower() == name.lower()}
+        chip = site.find(name) if named else catalogue.require(site, name)
+        named |= {pool.name for pool in site.pools if pool.system.accelerator is chip}
+        if not named:
+            kinds = ", ".join(dict.fromkeys(pool.system.accelerator.name for pool in site.pools))
+            raise InputError(f"the cluster file has no nodes with {quote(name)}: choose among {kinds}")
+        chosen |= named
+    return replace(site, pools=tuple(pool for pool in site.pools if pool.name in chosen))
+
+
+def _by_catalogue_name(work: Workload, site: Site) -> dict[str, float]:
+    times: dict[str, float] = {}
+    for written, step_s in work.step_times_s.items():
+        if (name := catalogue.require(site, written).name) in times:
+            raise InputError(f"{name} is there twice: keep one")
+        times[name] = step_s
+    return times

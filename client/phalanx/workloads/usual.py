@@ -1,0 +1,68 @@
+"""Values for what a transformer's description leaves out."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+HEAD_DIM = 128
+HIDDEN_PER_LAYER = 128  # GPT-3's proportions.
+VOCAB = 50_257
+SEQ_LEN, SEQ_LEN_MAX = 2048, 8192  # A config gives the longest context, and most training uses far less.
+TOKENS_PER_STEP = 2**22
+
+
+def shape(given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given` has layers and hidden, or else params_b."""
+    keys = dict(given)
+    if "params_b" in keys:
+        _size_from_parameters(keys)
+    hidden = keys["hidden"]
+    keys.setdefault("ffn", 4 * hidden)
+    unit = math.lcm(keys.get("tp", 1), keys.get("kv_heads", 1))  # A guess must not be what fails to divide.
+    keys.setdefault("heads", unit * max(1, round(hidden / keys.get("head_dim", HEAD_DIM) / unit)))
+    keys.setdefault("kv_heads", keys["heads"])
+    keys.setdefault("head_dim", max(1, hidden // keys["heads"]))
+    keys.setdefault("vocab", VOCAB)
+    if keys.get("experts"):
+        keys.setdefault("active_experts", min(2, keys["experts"]))
+        keys.setdefault("expert_ffn", keys["ffn"])
+    keys.setdefault("gated_mlp", _is_gated(keys))
+    keys.setdefault("tied_embeddings", not keys["gated_mlp"])
+    return {key: value for key, value in keys.items() if key not in given}
+
+
+def batch(given: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` is a preset or a config."""
+    own = base.get("seq_len", SEQ_LEN)
+    if given.get("output_len"):
+        keys = {"seq_len": min(own, SEQ_LEN), "global_batch": given.get("dp", 1)}
+    else:
+        seq_len = given.get("seq_len", min(own, SEQ_LEN_MAX))
+        sequences = 2 ** max(0, round(math.log2(TOKENS_PER_STEP / seq_len)))
+        if seq_len == own:
+            sequences = base.get("global_batch", sequences)
+        at_once = given.get("dp", 1) * given.get("micro_batch", 1)
+        keys = {"seq_len": seq_len, "global_batch": math.ceil(sequences / at_once) * at_once}
+    return {key: value for key, value in keys.items() if key not in given}
+
+
+def _size_from_parameters(keys: dict[str, Any]) -> None:
+    """A plain layer has 12 x hidden squared."""
+    area = keys["params_b"] * 1e9 / 12
+    if "hidden" not in keys:
+        hidden = math.sqrt(area / keys["layers"]) if "layers" in keys else math.cbrt(area * HIDDEN_PER_LAYER)
+        unit = HEAD_DIM * (8 if hidden > 3000 else 1)  # So that a node's eight ranks divide the heads.
+        keys["hidden"] = max(1, round(hidden / unit)) * unit
+    layers = area / keys["hidden"] ** 2
+    unit = 4 if layers > 32 else 1  # So that a pipeline divides them.
+    keys.setdefault("layers", max(1, round(layers / unit)) * unit)
+
+
+def _is_gated(keys: Mapping[str, Any]) -> bool:
+    """Whichever comes nearer to params_b. Without that, only GPT's proportions have a plain MLP."""
+    hidden = keys["hidden"]
+    if "params_b" not in keys or keys.get("experts"):
+        return bool(keys["ffn"] != 4 * hidden or keys["kv_heads"] < keys["heads"])
+    attention = 2 * (keys["heads"] + keys["kv_heads"]) * keys["head_dim"]
+    halfway = hidden * (keys["layers"] * (attention + 2.5 * keys["ffn"]) + keys["vocab"])
+    return bool(keys["params_b"] * 1e9 > halfway)

@@ -1,0 +1,187 @@
+import contextlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from phalanx import workloads
+from phalanx.cli.main import main
+from phalanx.cli.planning import search
+from phalanx_scheduler.cost.learning import Correction, fingerprint
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SMALL = ["llama3-8b", "--accelerator", "H100", "--gpus", "8"]
+
+
+@pytest.fixture
+def phalanx(monkeypatch, capsys, tmp_path):
+    """Runs the command line in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PHALANX_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("GRPC_VERBOSITY", "NONE")
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["phalanx", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        printed = capsys.readouterr()
+        assert exit.value.code == status, printed.err
+        return printed
+
+    return run
+
+
+@pytest.fixture
+def plan(phalanx):
+    return lambda *arguments, status=0: json.loads(phalanx("plan", *arguments, "--json", status=status).out)
+
+
+def file(text, name="job.yaml"):
+    Path(name).write_text(text)
+    return name
+
+
+def test_the_examples_plan_a_whole_run(plan, phalanx):
+    arguments = [EXAMPLES / "gpt.yaml", "--cluster-file", EXAMPLES / "cluster.yaml"]
+    found = plan(*arguments)
+    best = found["options"][0]
+    assert [best[key] for key in ("accelerator", "gpus", "nodes", "tp", "pp", "dp")] == [
+        *("A100-80GB", 1024, 128, 8, 8, 16)
+    ]
+    low, high = best["step_time_range_s"]
+    assert low < best["step_time_s"] < high
+    assert sum(best["terms"].values()) == pytest.approx(best["step_time_s"])
+    assert best["cost"] == pytest.approx(best["cost_per_step"] * found["workload"]["steps"])
+    assert best["memory_gb"] <= best["memory_capacity_gb"]
+    assert best["scaleup_domain_needed"] == 5
+    text = phalanx("plan", *arguments).out
+    for part in [
+        "175B parameters",
+        "tp8 pp8 dp16",
+        "for the run",
+        "COST",
+        "scale-up domain of 5",
+        "taken as",
+    ]:
+        assert part in text
+
+
+def test_the_objective_decides_the_order(plan):
+    prices = file("prices: {H100: 20, A100: 1}", "cluster.yaml")
+    asked = ["llama3-8b", "--gpus", "8,16", "--accelerator", "h100,a100,b200", "--cluster-file", prices]
+    assert [each["accelerator"] for each in plan(*asked, "--top", 1)["options"]] == ["B200"]
+    cheap = plan(*asked, "--objective", "cost")
+    costs = [each["cost"] for each in cheap["options"]]
+    assert (cheap["options"][0]["accelerator"], costs) == ("A100-80GB", sorted(costs))
+    assert [(each["accelerator"], each["reason"]) for each in cheap["ruled_out"]] == [
+        ("B200", "it has no price")
+    ]
+
+
+def test_a_preset_a_config_and_bare_keys_give_one_plan(plan):
+    Path("model").mkdir()
+    config = {"model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "vocab_size": 128256}
+    config |= {"intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+    file(json.dumps(config | {"max_position_embeddings": 8192}), "model/config.json")
+    expected = plan(*SMALL)["options"]
+    for source in ["model", "model/config.json", file("workload: llama3-8b")]:
+        assert plan(source, *SMALL[1:])["options"] == expected
+    assert plan(file("model: Llama3-8B\naccelerator: H100\nn_accel: 8"))["options"] == expected
+
+
+def test_flags_win_over_the_file(plan):
+    job = file("gpus: 8\naccelerator: A100\nworkload: {preset: llama3-8b, tp: 8, tokens: 1T}")
+    found = plan(job, "--gpus", 16, "--accelerator", "H200", "--set", "tp=", "--set", "steps=10")
+    assert {(each["accelerator"], each["gpus"]) for each in found["options"]} == {("H200", 16)}
+    assert (found["workload"]["tp"], found["workload"]["steps"]) == (None, 10)
+
+
+def test_part_of_each_node_is_slower_than_a_whole_one(plan):
+    def best(size):
+        return plan(file(f"{size}\naccelerator: H100\nworkload: {{preset: llama3-8b, tp: 8}}"))["options"][0]
+
+    spread, packed = best("nodes: 8\ngpus_per_node: 1"), best("gpus: 8")
+    assert (spread["nodes"], packed["nodes"]) == (8, 1)
+    assert spread["step_time_s"] > packed["step_time_s"]
+
+
+def test_inference_shows_latencies_and_the_longest_context(plan, phalanx):
+    asked = ["chatglm2-6b", "--gpus", 1, "--accelerator", "A100-40GB", "--set", "output_len=128"]
+    (shared,), (own,) = plan(*asked)["options"], plan(*asked, "--set", "kv_heads=32")["options"]
+    assert shared["step_time_s"] == pytest.approx(shared["first_token_s"] + 127 * shared["per_token_s"])
+    assert shared["longest_context"] > 15 * own["longest_context"]
+    assert "PER TOKEN" in phalanx("plan", *asked).out
+
+
+def test_measured_speeds_go_by_any_spelling(plan, phalanx):
+    job = file("gpus: 1\nworkload: {step_times: {NVIDIA A100-SXM4-40GB: 2s, v5e: 3s}, stacks: [cuda]}")
+    found = plan(job)
+    assert [(each["accelerator"], each["step_time_s"]) for each in found["options"]] == [("A100-40GB", 2)]
+    reasons = {each["accelerator"]: each["reason"] for each in found["ruled_out"]}
+    assert "needs cuda" in reasons["TPU-v5e"]
+    assert found["assumed"] == {"A100-40GB": ["matmul_tflops", "nic_gbps"]}
+    assert "250 ms" in phalanx("plan", job, "--set", "step_times=h100:250ms").out
+
+
+def test_nothing_fitting_fails_with_the_reasons(plan, phalanx):
+    asked = ["llama3-405b", "--gpus", 8, "--accelerator", "H100"]
+    found = plan(*asked, status=1)
+    assert (found["options"], found["ruled_out"][0]["gpus"]) == ([], [8])
+    printed = phalanx("plan", *asked, status=1)
+    assert "Ruled out" in printed.out
+    assert "GiB" in printed.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("gpt3 --set tp=7", "tp 7 does not divide heads 96"),
+        ("gpt3 --set tp=8 --set pp=8 --gpus 1000", "tp 8 x pp 8 = 64 does not divide 1,000"),
+        ("gpt3 --set tp=8 --set pp=8 --gpus 448", "dp 7 does not divide global_batch 1,536"),
+        ("gpt3 --gpus 7", "= 7 has tp dividing heads 96"),
+        ("gpt3 --objective cost", "prices: {"),
+        ("gpt3 --objective fast", "--objective: expected time or cost"),
+        ("gpt3 --gpus 1,024", "write 1024"),
+        ("gpt3 --top 0", "--top: expected a whole number from 1"),
+        ("gpt3 --accelerator H10", "--accelerator: unknown accelerator 'H10'"),
+        ("gpt3 --set tp", "--set: expected NAME=value"),
+        ("gpt3 --set tp=x", "--set: tp: expected a whole number"),
+        (f"gpt3 --accelerator v5e --cluster-file {EXAMPLES}/cluster.yaml", "no nodes with 'v5e'"),
+        ("gpt4", "neither a file nor a preset"),
+        (f"{EXAMPLES}/ddp.yaml", "ddp.yaml: no work is described"),
+    ],
+)
+def test_bad_requests(arguments, complaint, phalanx):
+    printed = phalanx("plan", *arguments.split(), "--json", status=2)
+    assert complaint in printed.err
+    assert printed.out == ""
+
+
+def test_a_models_name_cannot_drive_the_terminal(phalanx):
+    assert phalanx("plan", *SMALL, "--set", "model=x", "--set", "model=a\x1bc").out.startswith("a\\x1bc: ")
+
+
+def test_learned_corrections_prefer_real_hardware(plan, monkeypatch):
+    kind = fingerprint(workloads.read("llama3-8b"))
+    records = [Correction(kind, "H100", False, 2.0, 3), Correction(kind, "H100", True, 9.0, 1)]
+    client = SimpleNamespace(corrections=lambda work: records)
+    monkeypatch.setattr(search, "connect", lambda: contextlib.nullcontext(client))
+    own, learned = plan(*SMALL)["options"][0], plan(*SMALL, "--learned")["options"][0]
+    assert learned["step_time_s"] == pytest.approx(2 * own["step_time_s"])
+    assert learned["learned"] == {"factor": 2, "jobs": 3, "simulated": False}
+
+
+def test_the_catalogue_is_listed_with_its_sources(phalanx):
+    listed = json.loads(phalanx("accelerators", "--cluster-file", EXAMPLES / "cluster.yaml", "--json").out)
+    assert all(each["source"] for each in listed)
+    assert listed[-1]["name"] == "A100-PCIe"
+    assert "150*" in phalanx("accelerators").out
+
+
+def test_other_commands_do_not_load_the_planner():
+    code = "import sys, phalanx.cli.main, phalanx.spec; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert {"phalanx_scheduler", "phalanx.workloads", "yaml"}.isdisjoint(loaded.split())
