@@ -154,8 +154,14 @@ def test_a_config_that_cannot_be_used_says_why(config, complaint, from_config):
 def test_what_is_left_out_gets_usual_values_that_are_reported():
     reading = workloads.resolve({"layers": 24, "hidden": 2048, "vocab": 32000, "dp": 3})
     assert reading.usual == {
-        "ffn": 8192, "heads": 16, "kv_heads": 16, "head_dim": 128,
-        "gated_mlp": False, "tied_embeddings": True, "seq_len": 2048, "global_batch": 2049,
+        "ffn": 8192,
+        "heads": 16,
+        "kv_heads": 16,
+        "head_dim": 128,
+        "gated_mlp": False,
+        "tied_embeddings": True,
+        "seq_len": 2048,
+        "global_batch": 2049,
     }
 
 

@@ -248,7 +248,7 @@ def test_an_agent_that_has_lost_its_records_confirms_no_death(sim):
 def test_saves_that_name_no_step_do_not_excuse_crashes_for_ever(sim):
     job = sim.start()
     for _ in range(6):
-        for task in sim.nodes["n1"].live_tasks():
+        for task in [task for node in sim.nodes.values() for task in node.live_tasks()]:
             task.progress(saves=1, checkpoint_age_s=0.0)
             task.conclude(Cause.RANK_FAILED)
         sim.run(0.1)

@@ -257,6 +257,13 @@ def _usual_kernels(model: Transformer, split: Split, precision: Precision, syste
         return Kernels.UNFUSED
     like_gpt2 = not model.gated_mlp and model.kv_heads == model.heads
     fsdp_alone = split.sharding in (Sharding.FSDP, Sharding.HSDP) and split.tp * split.pp * split.cp == 1
+    if (
+        like_gpt2
+        and not fsdp_alone
+        and split.recompute is Recompute.FULL
+        and not system.accelerator.fp8_tflops
+    ):
+        return Kernels.UNFUSED
     return Kernels.FLASH if like_gpt2 and fsdp_alone else Kernels.FUSED
 
 

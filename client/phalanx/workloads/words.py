@@ -42,8 +42,8 @@ _RECOMPUTES = {
     spelling: meaning
     for meaning, spellings in {
         Recompute.NONE: "none false no off 0",
-        Recompute.SELECTIVE: "selective",
-        Recompute.MOST: "most qkvprojoffloaded",
+        Recompute.SELECTIVE: "selective minimal minimaloffloaded minimalflash",
+        Recompute.MOST: "most qkvprojoffloaded saveqkvproj savedotexceptmlp savedotexceptmlpwi saveoutproj",
         Recompute.FULL: "full true yes on 1",
     }.items()
     for spelling in spellings.split()

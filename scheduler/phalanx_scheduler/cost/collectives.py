@@ -53,7 +53,7 @@ class Group:
     reduce_scatter = all_gather
 
     def all_to_all(self, size_bytes: float) -> float:
-        """Of what each rank sends in all. Nothing is merged on the way, so the network carries all that leaves."""
+        """Of what each rank sends in all. Nothing is merged on the way, so it all crosses the network."""
         inside_s = (self.local - 1) / self.size * size_bytes * self._hops / self._up
         return self._time(
             self._latency_s / 2, inside_s, (1 - self.local / self.size) * size_bytes / self._out

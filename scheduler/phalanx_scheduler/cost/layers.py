@@ -1,4 +1,4 @@
-"""One transformer layer's forward pass on one device, kernel by kernel. The traffic is counted, not fitted."""
+"""One transformer layer's forward pass on one device, kernel by kernel. The traffic is counted."""
 
 from typing import NamedTuple
 
@@ -60,19 +60,19 @@ def forward(
         + 2 * (inputs + 1) * mlp
         + 4 * each.qkv_width / tp
     )
-    if work.precision is Precision.FP8:
-        traffic += CAST_TO_FP8 * (2 * own_hidden + width + mlp)
-    elif work.precision is Precision.FP32:
+    if work.precision is Precision.FP32:
         traffic *= 2
-    if work.kernels is not Kernels.FUSED:
+    if work.kernels is Kernels.FLASH:
         traffic *= fitted.eager_passes
     elif system.accelerator.static_graphs:
         traffic /= 2  # The compiler folds each into the product before it, which saves the reading.
+    if work.precision is Precision.FP8:
+        traffic += CAST_TO_FP8 * (2 * own_hidden + width + mlp)
     return Forward(
         products[0][0], matmuls_s, attention_s, operands_s, scores_s, tokens * traffic / chip.bytes_per_s
     )
 
 
 def splits_sequence(work: Workload, split: Split) -> bool:
-    """Whether tensor-parallel ranks also divide the norms among them. It came with selective recomputation."""
+    """Whether tensor-parallel ranks also divide the norms, which came with selective recomputation."""
     return work.kernels is not Kernels.UNFUSED or split.recompute == "selective"

@@ -1,7 +1,7 @@
 """Correcting the model by what jobs have measured.
 
-The model's error for one network and one software stack is much the same at any size and split. So a correction
-is a factor, kept for each kind of workload on each accelerator, and follows the latest jobs.
+The model's error for one network and one software stack is much the same at any size and split. So a
+correction is a factor, kept for each kind of workload on each accelerator, and follows the latest jobs.
 """
 
 import hashlib

@@ -41,7 +41,7 @@ def training_bytes(work: Workload, model: Transformer, split: Split, system: Sys
 
 
 def parameters(model: Transformer, split: Split) -> tuple[float, float]:
-    """On the fullest device, before any sharding: those that every token uses, and those of routed experts."""
+    """On the fullest device, before any sharding: those that every token uses, and the routed experts'."""
     each, layers = sizes(model), math.ceil(model.layers / split.pp)
     tables = 1 if split.pp > 1 or model.tied_embeddings else 2
     return (layers * each.shared + tables * each.embedding) / split.tp, layers * each.routed / (
@@ -64,7 +64,7 @@ def shards(split: Split, system: System) -> int:
 
 
 def gathers_weights(split: Split) -> bool:
-    """For each micro-batch. In a pipeline that would cost too much, so they stay gathered through the step."""
+    """For each micro-batch. In a pipeline that would cost too much, so they stay gathered."""
     return split.sharding in (Sharding.FSDP, Sharding.HSDP) and split.pp == 1
 
 

@@ -2,22 +2,24 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from phalanx_proto.workload import Split, Workload
 from phalanx_scheduler.cost import money, splits
-from phalanx_scheduler.cost.hardware import GIB, Accelerator
+from phalanx_scheduler.cost.hardware import GIB, Accelerator, System
 from phalanx_scheduler.cost.learning import Correction, Kind, fingerprint
+from phalanx_scheduler.cost.predict import predict
 from phalanx_scheduler.cost.prediction import Prediction
 from phalanx_scheduler.cost.site import Pool, Site
 
 COUNT_MAX = 16_384  # Unless more are asked for.
 SCALING_MIN = 0.5  # Sizes are tried until an accelerator does less than this share of what it did at best.
+HEADROOM = 0.08  # Of the memory, for an allocator's fragments.
 SPLITS_SHOWN = 5  # Where there is only one size to try.
 
 # The shares by which the truth may differ. The first holds for nine in ten runs that a fit had not seen.
-ERROR_CALIBRATED = 0.15
+ERROR_CALIBRATED = 0.16
 ERROR_UNCALIBRATED = 0.35  # Assumed: there are no measurements of the chip, or of this kind of work.
 ERROR_MEASURED = 0.1  # Assumed: for another size or split than was measured.
 
@@ -78,7 +80,8 @@ def plan(
 
 def unsuitable(work: Workload, chip: Accelerator) -> str | None:
     if work.stacks and set(work.stacks).isdisjoint(chip.stacks):
-        return f"it runs {', '.join(chip.stacks) or 'no known stack'}, and the job needs {' or '.join(work.stacks)}"
+        runs = ", ".join(chip.stacks) or "no known stack"
+        return f"it runs {runs}, and the job needs {' or '.join(work.stacks)}"
     if work.irregular_control_flow and chip.static_graphs:
         return "it needs static graphs, and the job's control flow is irregular"
     if chip.name in work.step_times_s:
@@ -105,7 +108,7 @@ def _search(
                 RuledOut(pool, (count,), f"there are only {pool.nodes * system.per_node:,}")
             )
             continue
-        ways = splits.ranked(work, count, system)
+        ways = _with_headroom(work, count, system)
         if not ways:
             _rule_out(found, pool, count, splits.problem(work, work.split, count) or _no_split(work))
         elif (needed := ways[0].prediction.memory_bytes) > system.memory_bytes:
@@ -118,7 +121,8 @@ def _search(
                     )
                 )
             too_small.append(count)
-            reason = f"on {count:,} it needs at least {needed / GIB:,.0f} GiB of each, and has {system.accelerator.memory_gb:g}"
+            has_gb = system.accelerator.memory_gb
+            reason = f"on {count:,} it needs at least {needed / GIB:,.0f} GiB of each, and has {has_gb:g}"
             found.ruled_out.append(RuledOut(pool, tuple(too_small), reason))
         elif not counts and least_s < SCALING_MIN * count * ways[0].prediction.step_s:
             reason = f"each would do under {SCALING_MIN:.0%} of what it does in a smaller job"
@@ -128,6 +132,18 @@ def _search(
             least_s = min(least_s, count * ways[0].prediction.step_s)
             shown = ways[: SPLITS_SHOWN if len(sizes) == 1 else 1]
             found.options += (_option(work, pool, count, way, electricity, correction) for way in shown)
+
+
+def _with_headroom(work: Workload, count: int, system: System) -> list[splits.Way]:
+    """A way that fills the memory, or spills to the host, is offered only if there is no other."""
+    chip = system.accelerator
+    cramped = replace(
+        system, accelerator=replace(chip, memory_gb=chip.memory_gb * (1 - HEADROOM), offload_gb=0)
+    )
+    ways = splits.ranked(work, count, cramped)
+    if ways and ways[0].prediction.memory_bytes > cramped.memory_bytes:
+        return splits.ranked(work, count, system)
+    return [splits.Way(way.split, predict(work, way.split, system)) for way in ways[:SPLITS_SHOWN]]
 
 
 def _sizes(work: Workload, pool: Pool) -> Iterator[int]:
@@ -154,7 +170,8 @@ def _rule_out(found: Plan, pool: Pool, count: int, reason: str) -> None:
 
 def _no_split(work: Workload) -> str:
     if model := work.transformer:
-        return f"no split of that many divides heads {model.heads}, layers {model.layers} and global_batch {work.global_batch:,}"
+        shape = f"heads {model.heads}, layers {model.layers}"
+        return f"no split of that many divides {shape} and global_batch {work.global_batch:,}"
     return f"dp is {work.split.dp:,}"
 
 

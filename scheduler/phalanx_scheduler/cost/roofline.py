@@ -2,8 +2,11 @@
 
 The roofline gives min(peak, intensity x memory bandwidth). Real kernels stay under it by an efficiency that
 depends on their size: some traffic is not hidden, which costs a thin product most, and each kernel needs a
-moment to fill and drain the device, which costs a small one most.
+moment to fill and drain the device, which costs a small one most. And a GPU cannot keep to its peak within
+its limit on power, which is why each generation sustains a smaller share of it than the last.
 """
+
+import math
 
 from phalanx_proto.workload import Precision
 from phalanx_scheduler.cost.hardware import System
@@ -21,7 +24,8 @@ class Roofline:
         if chip.static_graphs:  # Its compiler stages every tile in a scratchpad, ahead of its use.
             rate, self._exposed_s_per_byte = peak * COMPILED_SHARE, 0.0
         else:
-            rate = 1 / (1 / peak + precision.bytes / 2 / (fitted.tile_intensity * bandwidth))
+            powered = chip.watts / (fitted.joules_per_flop * precision.bytes / 2)
+            rate = 1 / math.hypot(1 / peak, 1 / powered)  # The clock falls gradually as the limit nears.
             self._exposed_s_per_byte = fitted.operands_exposed / bandwidth
         self.flops_per_s = min(rate, peak * (chip.matmul_tflops or chip.bf16_tflops) / chip.bf16_tflops)
         self.bytes_per_s = bandwidth * fitted.memory_share
@@ -30,10 +34,10 @@ class Roofline:
 
     def kernel(self, flops: float, size_bytes: float) -> tuple[float, float]:
         """Its time, as that which arithmetic sets and that which memory adds."""
-        compute_s = flops / self.flops_per_s + self._kernel_s
-        return compute_s, max(
-            size_bytes * self._exposed_s_per_byte, size_bytes / self.bytes_per_s - compute_s
-        )
+        arithmetic_s, traffic_s = flops / self.flops_per_s, size_bytes / self.bytes_per_s
+        total_s = max(traffic_s, arithmetic_s + self._kernel_s + size_bytes * self._exposed_s_per_byte)
+        compute_s = arithmetic_s + (self._kernel_s if arithmetic_s > traffic_s else 0)
+        return compute_s, total_s - compute_s
 
     def matmul(self, rows: float, inner: float, columns: float, count: float = 1) -> tuple[float, float]:
         """`count` products of one shape, in one kernel."""

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -16,6 +16,7 @@ SPARE_SLOTS_MAX = 3
 CONTEXT_SHARE_MIN = 4096  # Tokens of a sequence on one rank. With fewer, context parallelism is not tried.
 MICRO_BATCH_MAX = 256
 TP_MAX = 16
+LAYOUTS_TUNED = 5
 
 
 class Way(NamedTuple):
@@ -60,7 +61,7 @@ def best(work: Workload, count: int, system: System) -> Way | None:
 
 
 def ranked(work: Workload, count: int, system: System) -> list[Way]:
-    """The best way for each layout, fastest first. If none fits, the one that comes nearest."""
+    """The best way for each promising layout, fastest first. If none fits, the one that comes nearest."""
     ways = []
     leanest: list[tuple[float, int, Split]] = []
     for layout in _layouts(work, count, system):
@@ -77,7 +78,14 @@ def ranked(work: Workload, count: int, system: System) -> list[Way]:
         ways.append(way)
     if not ways:
         return [Way(split, predict(work, split, system)) for _, _, split in sorted(leanest)[:1]]
-    return sorted((_tune(work, way, system) for way in ways), key=_step_s)
+    # Tuning shrinks a bubble, or what is paid for each micro-batch. So rank the layouts without each in turn.
+    hopes: tuple[Callable[[Way], float], ...] = (
+        _step_s,
+        lambda way: _step_s(way) - way.prediction.terms.bubble_s,
+        lambda way: way.prediction.terms.compute_s + way.prediction.terms.bubble_s,
+    )
+    hopeful = {way.split: way for hope in hopes for way in sorted(ways, key=hope)[:LAYOUTS_TUNED]}
+    return sorted((_tune(work, way, system) for way in hopeful.values()), key=_step_s)
 
 
 def _shape_problem(model: Transformer, tp: int, pp: int, ep: int, chunks: int) -> str | None:
@@ -89,7 +97,7 @@ def _shape_problem(model: Transformer, tp: int, pp: int, ep: int, chunks: int) -
         return (
             f"ep {ep} does not divide experts {model.experts}" if model.experts else f"ep {ep} needs experts"
         )
-    # Both ends of a pipeline may give up a layer, for the embedding and the output, as Llama 3's 126 did on 16.
+    # Both ends of a pipeline may give up a layer, for the embedding and the output, as Llama 3's did.
     spare = -model.layers % (pp * chunks)
     if spare and (spare > SPARE_SLOTS_MAX or pp % 2 or model.layers < pp * chunks):
         return f"pp {pp}{f' x virtual_stages {chunks}' * (chunks > 1)} does not divide layers {model.layers}"
@@ -136,7 +144,7 @@ def _expert_groups(model: Transformer, ranks: int, in_domain: int) -> set[int]:
 
 
 def _settings(work: Workload, layout: Split, system: System) -> list[list[Split]]:
-    """For each sharding that is worth a try, the recomputations from the cheapest. The last needs least memory."""
+    """For each sharding that is worth a try, the recomputations from the cheapest. The last is leanest."""
     given = work.split
     if work.transformer is None or work.is_inference:
         return [[layout]]
@@ -165,38 +173,38 @@ def _settings(work: Workload, layout: Split, system: System) -> list[list[Split]
 
 
 def _tune(work: Workload, way: Way, system: System) -> Way:
-    """Interleave more finely, and then take larger micro-batches, for as long as each step of that helps."""
-    model, given = work.transformer, work.split
+    """Interleave more finely, take larger micro-batches, and interleave again, for as long as that helps."""
+    model, given, split = work.transformer, work.split, way.split
     if model is None or work.is_inference:
         return way
-    split = way.split
-    changes: list[list[dict[str, int]]] = []
+    chunks, sizes = [], []
     if not given.virtual_stages and split.pp > 1 and work.kernels is Kernels.FUSED:
-        chunks = [
-            n
-            for n in _divisors(math.ceil(model.layers / split.pp))[1:]
-            if not _shape_problem(model, 1, split.pp, 1, n)
-        ]
-        if work.global_batch // split.dp >= split.pp:
-            changes.append([{"virtual_stages": n} for n in chunks])
+        most = math.ceil(model.layers / split.pp)
+        chunks = [n for n in _divisors(most) if not _shape_problem(model, 1, split.pp, 1, n)]
     if not given.micro_batch:
-        sizes = [n for n in _divisors(work.global_batch // split.dp)[1:] if n <= MICRO_BATCH_MAX]
-        changes.append([{"micro_batch": n} for n in sizes])
-    for series in changes:
-        for change in series:
-            tried = replace(way.split, **change)  # type: ignore[arg-type]  # Both fields are numbers.
-            if tried.virtual_stages > 1 and work.global_batch < tried.dp * tried.micro_batch * tried.pp:
-                break
-            if memory_bytes(work, tried, system) > system.memory_bytes:
-                if "micro_batch" in change:
-                    break
-                continue  # Finer interleaving holds less.
-            if (
-                better := Way(tried, predict(work, tried, system))
-            ).prediction.step_s >= way.prediction.step_s:
-                break
-            way = better
+        sizes = [n for n in _divisors(work.global_batch // split.dp) if n <= MICRO_BATCH_MAX]
+    for name, values in (("virtual_stages", chunks), ("micro_batch", sizes), ("virtual_stages", chunks)):
+        for value in values:
+            if value <= getattr(way.split, name):
+                continue
+            tried = _made_to_fit(work, replace(way.split, **{name: value}), system)  # type: ignore[arg-type]
+            if tried and (better := Way(tried, predict(work, tried, system))).prediction.step_s < _step_s(
+                way
+            ):
+                way = better
+            elif value >= 2 * getattr(way.split, name) and (tried or name == "micro_batch"):
+                break  # But finer interleaving holds less, so that may yet fit.
     return way
+
+
+def _made_to_fit(work: Workload, split: Split, system: System) -> Split | None:
+    if split.virtual_stages > 1 and work.global_batch < split.dp * split.micro_batch * split.pp:
+        return None  # Interleaving needs a micro-batch for each stage.
+    if memory_bytes(work, split, system) <= system.memory_bytes:
+        return split
+    if split.recompute is Recompute.NONE and not work.split.recompute:
+        return _made_to_fit(work, replace(split, recompute=Recompute.SELECTIVE), system)
+    return None
 
 
 def _step_s(way: Way) -> float:

@@ -27,8 +27,10 @@ def step(work: Workload, model: Transformer, split: Split, system: System) -> Te
     fitted, pp = system.calibration, split.pp
     tokens = split.micro_batch * work.seq_len / split.cp
     micro_batches = math.ceil(work.global_batch / (split.dp * split.micro_batch))
-    compute_s, memory_s, link_s, launch_s = _layer(work, model, split, system, tokens)
-    layer_s = compute_s + memory_s + link_s + launch_s
+    compute_s, memory_s, link_s, host_s = _layer(work, model, split, system, tokens)
+    device_s = compute_s + memory_s + link_s
+    layer_s = max(device_s, host_s)
+    launch_s, behind = layer_s - device_s, (host_s / layer_s) ** 2
 
     chip = Roofline(system, Precision.BF16 if work.precision is Precision.FP8 else work.precision)
     head_compute_s, head_memory_s = (
@@ -36,9 +38,8 @@ def step(work: Workload, model: Transformer, split: Split, system: System) -> Te
     )
     passes = 1 if work.kernels is Kernels.FUSED else fitted.eager_passes
     head_memory_s += passes * LOSS * tokens * model.vocab / split.tp / chip.bytes_per_s
-    head_launch_s = (
-        0.0 if system.accelerator.static_graphs else 3 * OPERATIONS[work.kernels] * fitted.launch_s
-    )
+    # The loss ends with a wait for the device, so a host that is behind does not catch up here.
+    head_launch_s = 3 * OPERATIONS[work.kernels] * fitted.launch_s * behind
     head_s = head_compute_s + head_memory_s + head_launch_s
 
     # Where the layers do not divide, the last stage takes one less, to make room for the output.
@@ -68,7 +69,7 @@ def step(work: Workload, model: Transformer, split: Split, system: System) -> Te
 def _layer(
     work: Workload, model: Transformer, split: Split, system: System, tokens: float
 ) -> tuple[float, float, float, float]:
-    """One micro-batch, both ways: computing, memory, communication that is not hidden, and waiting for the host."""
+    """One micro-batch, both ways: computing, memory and unhidden communication; and the host's time."""
     each, fitted, recompute = sizes(model), system.calibration, split.recompute
     once = layers.forward(work, model, split, system, tokens, work.seq_len)
     again = recompute in (Recompute.FULL, Recompute.MOST)
@@ -95,20 +96,20 @@ def _layer(
     device_s = overlapped(compute_s + memory_s, background_s, fitted.overlap_exposed) + blocking_s
     operations = passes * OPERATIONS[work.kernels] + collectives
     host_s = 0.0 if system.accelerator.static_graphs else operations * fitted.launch_s
-    launch_s = max(0.0, host_s - device_s)
-    return compute_s, memory_s, device_s - compute_s - memory_s, launch_s
+    return compute_s, memory_s, device_s - compute_s - memory_s, host_s
 
 
 def _exchanges(
     work: Workload, model: Transformer, split: Split, system: System, tokens: float, directions: int
-) -> tuple[float, float, int]:
-    """A layer's communication: what it waits for, what runs beside it, and how many collectives that is."""
+) -> tuple[float, float, float]:
+    """A layer's communication: what it waits for, what runs beside it, and the host's operations."""
     each, tp, cp = sizes(model), split.tp, split.cp
     activations = 2 * tokens * model.hidden
-    blocking_s, background_s, collectives = 0.0, 0.0, 0
+    blocking_s, background_s, collectives = 0.0, 0.0, 0.0
     if tp > 1:
         tensor_s = 2 * directions * Group(system, tp).all_reduce(activations)
-        collectives += 2 * directions * tp  # Each also waits for the slowest of the hosts.
+        # Each waits for the slowest of the group's processes, which compete for one host.
+        collectives += 2 * directions * min(tp, system.per_node) ** 2 / system.per_node
         if work.kernels is Kernels.FUSED:
             background_s += tensor_s
         else:

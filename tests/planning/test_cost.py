@@ -1,0 +1,248 @@
+"""The cost model's formulas: against plain arithmetic, the directions that physics demands, and the data."""
+
+import itertools
+import statistics
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks.cost import cases
+from phalanx_proto.workload import Kernels, Precision, Recompute, Sharding, Split, Transformer, Workload
+from phalanx_scheduler import catalogue
+from phalanx_scheduler.cost import money, splits
+from phalanx_scheduler.cost.calibration import Calibration
+from phalanx_scheduler.cost.collectives import Group
+from phalanx_scheduler.cost.hardware import GIB, System
+from phalanx_scheduler.cost.learning import Correction, fingerprint
+from phalanx_scheduler.cost.predict import memory_bytes, predict
+from phalanx_scheduler.cost.roofline import Roofline
+from tests.support.shared import data
+
+SITE = catalogue.load()
+A100, H100, MI300X = (System.usual(SITE.find(name)) for name in ("A100", "H100", "MI300X"))
+IDEAL = Calibration(
+    scaleup_share=1, scaleout_share=1, scaleup_latency_s=1e-5, scaleout_latency_s=0, pipelining=0
+)
+GPT3 = Workload(
+    transformer=Transformer(96, 12288, 49152, 96, 96, 128, 51200), seq_len=2048, global_batch=1536
+)
+LLAMA = Workload(
+    transformer=Transformer(32, 4096, 14336, 32, 8, 128, 128256, True), seq_len=8192, global_batch=512
+)
+SPLIT = Split(8, 8, 1, 16, 1, 1, 1, Recompute.SELECTIVE, Sharding.ZERO1)
+ALONE = Split(1, 1, 1, 1, 1, 1, 1)
+
+
+def test_an_all_reduce_takes_a_latency_and_twice_n_minus_one_nths_of_the_transfer():
+    ring = Group(replace(A100, calibration=IDEAL), 8)
+    assert ring.all_reduce(3e9) == pytest.approx(1e-5 + 2 * 7 / 8 * 3e9 / 300e9)
+    assert ring.all_gather(3e9) == ring.reduce_scatter(3e9) == pytest.approx(ring.all_reduce(3e9) / 2)
+    assert ring.send(3e9) == pytest.approx(0.01, rel=0.001)
+    assert Group(A100, 1).all_reduce(3e9) == 0
+
+
+def test_across_nodes_a_reduction_uses_every_card_and_an_all_to_all_cannot_merge():
+    system = replace(A100, calibration=replace(IDEAL, tiers_exposed=0))
+    assert Group(system, 64).all_reduce(8e9) == pytest.approx(2 * 7 / 8 * 1e9 / 25e9, rel=0.001)
+    assert Group(system, 64).all_to_all(8e9) == pytest.approx(7 / 8 * 8e9 / 25e9, rel=0.001)
+    thin = replace(system, oversubscription=4)
+    assert Group(thin, 64).all_reduce(8e9) == pytest.approx(4 * Group(system, 64).all_reduce(8e9), rel=0.001)
+    assert Group(thin, 8).all_reduce(8e9) == Group(system, 8).all_reduce(8e9)
+
+
+def test_a_pair_in_a_mesh_has_one_link():
+    assert Group(replace(MI300X, calibration=IDEAL), 2).all_reduce(64e9) == pytest.approx(1, rel=0.001)
+
+
+@given(
+    st.integers(1, 1 << 16),
+    st.integers(1, 1 << 16),
+    st.integers(1, 1 << 16),
+    st.sampled_from(SITE.accelerators),
+)
+def test_no_product_beats_the_roofline(rows, inner, columns, chip):
+    flops, size_bytes = 2 * rows * inner * columns, 2 * (rows * inner + inner * columns + rows * columns)
+    roof = min(chip.bf16_tflops * 1e12, flops / size_bytes * chip.memory_gb_per_sec * 1e9)
+    assert flops / sum(Roofline(System.usual(chip), Precision.BF16).matmul(rows, inner, columns)) < roof
+
+
+def test_larger_products_are_more_efficient():
+    rates = [n**3 / sum(Roofline(H100, Precision.BF16).matmul(n, n, n)) for n in (256, 1024, 4096, 16384)]
+    assert rates == sorted(rates)
+
+
+def test_the_bubble_is_the_textbook_one_and_interleaving_divides_it():
+    plain, interleaved = (predict(GPT3, replace(SPLIT, virtual_stages=n), A100).terms for n in (1, 4))
+    working_s = plain.compute_s + plain.memory_s + plain.interconnect_s
+    assert plain.bubble_s / working_s == pytest.approx(7 / 96, abs=0.03)
+    assert plain.bubble_s - interleaved.bubble_s == pytest.approx(3 / 4 * 7 / 96 * working_s, rel=0.1)
+
+
+def test_each_stage_of_sharding_holds_less():
+    split = Split(1, 1, 1, 64, 1, 1, 1, Recompute.FULL)
+    order = (Sharding.DDP, Sharding.ZERO1, Sharding.ZERO2, Sharding.HSDP, Sharding.FSDP)
+    ddp, *held = (memory_bytes(LLAMA, replace(split, sharding=each), H100) for each in order)
+    assert ddp == pytest.approx(16 * 8.03e9, rel=0.1)
+    assert ddp > held[0] > held[1] > held[3] < held[2]
+
+
+def test_recomputing_trades_time_for_memory():
+    ways = [
+        predict(GPT3, replace(SPLIT, recompute=each), A100)
+        for each in (Recompute.NONE, Recompute.SELECTIVE, Recompute.FULL)
+    ]
+    assert ways[0].step_s < ways[1].step_s < ways[2].step_s
+    assert ways[0].memory_bytes > ways[1].memory_bytes > ways[2].memory_bytes
+
+
+def test_context_parallelism_makes_room_for_a_long_sequence():
+    long = replace(LLAMA, seq_len=1 << 20, global_batch=8)
+    assert splits.best(long, 256, H100).split.cp > 1
+
+
+def test_total_parameters_set_the_memory_and_active_ones_the_computing():
+    def mixture(experts):
+        model = replace(LLAMA.transformer, experts=experts, active_experts=2, expert_ffn=14336)
+        return predict(
+            replace(LLAMA, transformer=model), Split(1, 1, 1, 8, 1, 1, 1, Recompute.FULL, Sharding.DDP), H100
+        )
+
+    few, many = mixture(4), mixture(16)
+    assert many.terms.compute_s == pytest.approx(few.terms.compute_s, rel=0.02)
+    assert many.memory_bytes > 3 * few.memory_bytes
+
+
+def test_experts_are_cheaper_inside_a_large_scale_up_domain():
+    work = replace(
+        LLAMA, transformer=replace(LLAMA.transformer, experts=64, active_experts=8, expert_ffn=2048)
+    )
+    split, rack = (
+        Split(1, 1, 1, 64, 64, 1, 1, Recompute.NONE, Sharding.ZERO1),
+        System.usual(SITE.find("GB200")),
+    )
+    across = predict(work, split, replace(rack, domain=8))
+    assert across.terms.interconnect_s > 5 * predict(work, split, rack).terms.interconnect_s
+    assert across.bottleneck == "interconnect"
+
+
+@pytest.mark.parametrize("name", ["A100", "B200"])
+def test_decoding_is_bound_by_memory_and_a_long_prompt_by_computing(name):
+    system = System.usual(SITE.find(name))
+    chat = predict(replace(LLAMA, seq_len=100, output_len=500, global_batch=1), ALONE, system)
+    weights_s = 2 * 7.5e9 / (system.accelerator.memory_gb_per_sec * 1e9)
+    assert chat.bottleneck == "memory-bandwidth"
+    assert weights_s < chat.serving.per_token_s < 2 * weights_s
+    assert predict(replace(LLAMA, output_len=1, global_batch=1), ALONE, system).bottleneck == "compute"
+
+
+def test_fewer_key_value_heads_give_a_longer_context_which_just_fits():
+    def serve(kv_heads, seq_len=1):
+        model = replace(LLAMA.transformer, kv_heads=kv_heads)
+        return predict(
+            replace(LLAMA, transformer=model, seq_len=seq_len, output_len=1, global_batch=4), ALONE, H100
+        )
+
+    multi, grouped, single = (serve(heads).serving.longest_context for heads in (32, 8, 1))
+    assert (grouped / multi, single / grouped) == (pytest.approx(4, rel=0.05), pytest.approx(8, rel=0.05))
+    assert serve(8, grouped - 1).memory_bytes <= 80 * GIB < serve(8, grouped).memory_bytes
+
+
+def test_other_work_goes_by_its_flops_its_bytes_its_measured_speed_or_its_input():
+    eight = replace(ALONE, dp=8)
+    assert predict(Workload(flops_per_step=1e15, bytes_per_step=1e9), eight, H100).bottleneck == "compute"
+    assert (
+        predict(Workload(flops_per_step=1e9, bytes_per_step=1e12), eight, H100).bottleneck
+        == "memory-bandwidth"
+    )
+    assert (
+        predict(Workload(flops_per_step=1e9, allreduce_bytes=1e9), eight, H100).bottleneck == "interconnect"
+    )
+    assert predict(Workload(step_times_s={"H100": 4}), eight, H100).step_s == 0.5
+    starved = predict(Workload(step_times_s={"H100": 4}, global_batch=800, input_rate=100), eight, H100)
+    assert (starved.step_s, starved.bottleneck) == (pytest.approx(8), "input")
+
+
+def test_owning_costs_the_purchase_over_its_life_and_the_power():
+    tariff = money.Electricity(pue=1.5, price_per_kwh=0.2)
+    assert money.per_hour(money.Price(purchase=87_660, lifetime_years=5), 1500, tariff) == pytest.approx(2.3)
+    assert money.per_hour(money.Price(per_hour=3), 1500, tariff) == 3
+    assert money.per_hour(money.Price(), 1500, tariff) is None
+
+
+def test_a_correction_follows_the_latest_jobs_and_its_key_never_changes():
+    learned = Correction("", "H100", False).after(2).after(8)
+    assert learned.factor == pytest.approx(4)
+    for _ in range(20):
+        learned = learned.after(1)
+    assert learned.factor == pytest.approx(1, abs=0.01)
+    assert fingerprint(GPT3) == "53cdc4715f7b9505"
+
+
+@pytest.mark.parametrize(
+    ("split", "count", "words"),
+    [
+        (Split(tp=7), None, "tp 7 does not divide heads 96"),
+        (Split(pp=7), None, "pp 7 does not divide layers 96"),
+        (Split(pp=8, virtual_stages=5), None, "pp 8 x virtual_stages 5 does not divide layers 96"),
+        (Split(tp=8, pp=8), 100, "tp 8 x pp 8 = 64 does not divide 100 accelerators"),
+        (Split(8, 8, 1, 4), 512, "= 256, but there are 512"),
+        (Split(8, 8, 1), 448, "dp 7 does not divide global_batch 1,536"),
+        (Split(cp=3), None, "cp 3 does not divide seq_len 2,048"),
+        (Split(ep=2), None, "ep 2 needs experts"),
+    ],
+)
+def test_an_impossible_split_names_the_numbers(split, count, words):
+    assert words in splits.problem(GPT3, split, count)
+
+
+@pytest.mark.parametrize(("work", "count"), [(GPT3, 256), (GPT3, 1024), (LLAMA, 8), (LLAMA, 256)])
+def test_the_search_finds_what_trying_everything_would(work, count):
+    twos, times_s = [1, 2, 4, 8, 16, 32], []
+    for tp, pp, chunks, micro_batch, recompute, sharding in itertools.product(
+        twos[:4],
+        twos,
+        [1, 2, 3, 4, 6, 12],
+        twos[:4],
+        [Recompute.NONE, Recompute.SELECTIVE, Recompute.FULL],
+        [Sharding.ZERO1, Sharding.FSDP],
+    ):
+        split = Split(tp, pp, 1, count // (tp * pp), 1, chunks, micro_batch, recompute, sharding)
+        is_fed = chunks == 1 or (pp > 1 and work.global_batch >= split.dp * micro_batch * pp)
+        if (
+            split.dp
+            and is_fed
+            and not splits.problem(work, split, count)
+            and memory_bytes(work, split, H100) <= 80 * GIB
+        ):
+            times_s.append(predict(work, split, H100).step_s)
+    assert splits.best(work, count, H100).prediction.step_s <= 1.03 * min(times_s)
+
+
+@settings(max_examples=50, deadline=None, derandomize=True)
+@given(st.sampled_from(SITE.accelerators), st.sampled_from([8, 24, 64, 512]), st.sampled_from(Kernels))
+def test_a_faster_network_never_slows_a_step(chip, count, kernels):
+    work, system = replace(LLAMA, kernels=kernels, global_batch=1536), System.usual(chip)
+    split, slow = splits.best(work, count, system)
+    assert splits.problem(work, split, count) is None
+    assert min(slow.terms) >= -1e-9
+    assert predict(work, split, replace(system, nic_gbps=4 * system.nic_gbps)).step_s <= slow.step_s
+
+
+def test_every_published_run_fits_and_every_table_is_within_eight_per_cent():
+    for name, rows in cases.steps(Calibration(), data).items():
+        errors = [abs(row.predicted_s(Calibration()) / row.measured_s - 1) for row in rows]
+        assert statistics.fmean(errors) <= 0.08, name
+        assert all(
+            memory_bytes(r.run.workload, r.split, r.run.system) <= r.run.system.memory_bytes for r in rows
+        ), name
+
+
+def test_large_all_reduces_are_within_fifteen_per_cent_on_average():
+    for name, rows in cases.all_reduces(data).items():
+        large = [row for row in rows if row.size_bytes >= 256 << 20]
+        assert (
+            statistics.fmean(abs(row.predicted_s(Calibration()) / row.measured_s - 1) for row in large)
+            <= 0.15
+        ), name
