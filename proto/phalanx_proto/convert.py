@@ -4,6 +4,7 @@ A dataclass may leave out fields of its message, but every field that it has mus
 
 | In the message                         | In the dataclass                             |
 | an unset optional, message or enum     | the field's default, or else None            |
+| an enum's number that is not known     | likewise                                     |
 | an enum, `JOB_STATE_QUEUED`            | a StrEnum or str, "queued"                   |
 | a Timestamp                            | read as a datetime, written from Unix time   |
 | repeated, map                          | tuple, dict                                  |
@@ -56,9 +57,10 @@ def _reader(cls: Any, descriptor: Any) -> Convert:
 
     def read(message: Message) -> Any:
         present = {
-            name: convert(getattr(message, name))
+            name: value
             for name, has_presence, convert in plan
             if not has_presence or message.HasField(name)
+            if (value := convert(getattr(message, name))) is not None
         }
         return cls(**(unset | present))
 

@@ -80,7 +80,7 @@ def test_without_nodes_there_is_no_limit_and_no_price_is_built_in(load):
 
 def test_a_site_changes_a_figure_and_becomes_its_source(load):
     chip = load("accelerators: {v5e: {watts: 170}}").find("TPU v5e")
-    assert (chip.name, chip.watts, chip.memory_gb, chip.assumed) == ("TPU-v5e", 170, 16, ())
+    assert (chip.name, chip.watts, chip.memory_gb, chip.assumed) == ("TPU-v5e", 170, 16, ("offload_gb",))
     assert "watts from" in chip.source
     assert catalogue.load().find("v5e").watts == 150
 

@@ -9,15 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.cost import cases
+from phalanx import workloads
 from phalanx_proto.workload import Kernels, Precision, Recompute, Sharding, Split, Transformer, Workload
 from phalanx_scheduler import catalogue
-from phalanx_scheduler.cost import money, splits
+from phalanx_scheduler.cost import experts, memory, money, planner, splits
 from phalanx_scheduler.cost.calibration import Calibration
 from phalanx_scheduler.cost.collectives import Group
 from phalanx_scheduler.cost.hardware import GIB, System
-from phalanx_scheduler.cost.learning import Correction, fingerprint
+from phalanx_scheduler.cost.learning import Correction, Kind, fingerprint
 from phalanx_scheduler.cost.predict import memory_bytes, predict
 from phalanx_scheduler.cost.roofline import Roofline
+from phalanx_scheduler.cost.site import Pool, Site
 from tests.support.shared import data
 
 SITE = catalogue.load()
@@ -54,6 +56,100 @@ def test_across_nodes_a_reduction_uses_every_card_and_an_all_to_all_cannot_merge
 
 def test_a_pair_in_a_mesh_has_one_link():
     assert Group(replace(MI300X, calibration=IDEAL), 2).all_reduce(64e9) == pytest.approx(1, rel=0.001)
+
+
+@pytest.mark.parametrize(("name", "link"), [("MI300X", 64e9), ("v5e", 50e9), ("v5p", 100e9)])
+def test_a_send_on_a_mesh_or_a_torus_has_one_link(name, link):
+    system = replace(System.usual(SITE.find(name)), calibration=IDEAL)
+    assert Group(system, 8).send(link) == pytest.approx(1, rel=0.001)
+
+
+def test_a_token_crosses_the_network_once_for_each_domain_that_wants_it():
+    pair = Group(replace(A100, calibration=replace(IDEAL, tiers_exposed=0)), 16)
+    assert pair.all_to_all(25e9, copies=8) == pytest.approx(1 - 0.5**8, rel=0.001)
+
+
+def test_experts_get_their_tokens_in_fp8_and_beside_the_computing():
+    work = workloads.read("deepseek-v3")
+    split = Split(1, 1, 1, 64, 64, 1, 1, Recompute.NONE, Sharding.ZERO1)
+    whole_s, narrow_s = (
+        experts.exchange_s(replace(work, precision=each), work.transformer, split, H100, 1 << 16)
+        for each in (Precision.BF16, Precision.FP8)
+    )
+    assert narrow_s == pytest.approx(3 / 4 * whole_s, rel=0.03)
+    fused, eager = (
+        predict(replace(work, kernels=each), split, H100) for each in (Kernels.FUSED, Kernels.FLASH)
+    )
+    assert fused.terms.interconnect_s < 0.8 * eager.terms.interconnect_s
+
+
+def test_experts_spread_over_tensor_ranks_stay_whole():
+    model = workloads.read("deepseek-v3").transformer
+    cut, spread = (memory.parameters(model, Split(2, 1, 1, 16, ep))[1] for ep in (16, 32))
+    assert cut == spread == memory.parameters(model, Split(1, 1, 1, 32, 32))[1]
+
+
+def test_deepseek_v3_need_not_recompute_in_full_on_its_own_split():
+    work = workloads.read({"preset": "deepseek-v3", "tp": 1, "pp": 16, "ep": 64, "precision": "fp8"})
+    assert splits.best(work, 2048, H100).split.recompute is Recompute.SELECTIVE
+
+
+def test_finer_interleaving_makes_room_to_recompute_less():
+    work = replace(GPT3, global_batch=256, split=Split(8, 8, 1, micro_batch=1))
+    finest = Split(8, 8, 1, 16, 1, 12, 1, Recompute.NONE, Sharding.ZERO1)
+    memory_gb = 1.001 * memory_bytes(work, finest, H100) / GIB
+    tight = replace(H100, accelerator=replace(H100.accelerator, memory_gb=memory_gb))
+    assert splits.best(work, 1024, tight).split == finest
+
+
+@pytest.mark.parametrize("sequences", [2, 3, 4])
+def test_a_tpu_has_room_for_its_published_batches(sequences):
+    work = workloads.read({"preset": "llama3-70b", "global_batch": 256 * sequences})
+    split = Split(1, 1, 1, 256, 1, 1, sequences, Recompute.FULL, Sharding.FSDP)
+    assert memory_bytes(work, split, System.usual(SITE.find("v6e"))) <= 32 * GIB
+
+
+def test_unfused_kernels_wait_for_gathered_weights():
+    split = Split(1, 1, 1, 384, 1, 1, 4, Recompute.FULL, Sharding.FSDP)
+    gathers_s = 96 * 3 * Group(A100, 384).all_gather(2 * 12 * 12288**2)
+    terms = predict(replace(GPT3, kernels=Kernels.UNFUSED), split, A100).terms
+    assert terms.interconnect_s == pytest.approx(gathers_s)
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "sharding"), [("GB200", 128, Sharding.HSDP), ("v5e", 384, Sharding.FSDP)]
+)
+def test_a_job_that_fills_no_whole_number_of_domains_still_reduces_across_them(name, count, sharding):
+    system, work = System.usual(SITE.find(name)), replace(LLAMA, global_batch=count)
+    split = Split(1, 1, 1, count, 1, 1, 1, Recompute.FULL, sharding)
+    assert memory.shards(split, system) == count // 2
+    assert predict(work, split, replace(system, nic_gbps=0.01)).bottleneck == "interconnect"
+
+
+def test_interleaving_does_not_hurry_a_lone_micro_batch():
+    lone = replace(GPT3, global_batch=16)
+    plain, interleaved = (predict(lone, replace(SPLIT, virtual_stages=n), A100).step_s for n in (1, 4))
+    assert plain <= interleaved < 1.1 * plain
+
+
+@pytest.mark.parametrize(("factor", "step_s"), [(0.1, 8), (1.5, 8), (4, 16)])
+def test_a_correction_leaves_the_input_pipeline_alone(factor, step_s):
+    work = Workload(step_times_s={"H100": 4}, global_batch=800, input_rate=100)
+    kind = Kind(fingerprint(work), "H100")
+    site, known = Site(pools=(Pool("all", H100),)), {kind: Correction(*kind, factor, 1)}
+    (option,) = planner.plan(work, site, [1], corrections=known).options
+    assert option.step_s == option.prediction.step_s == pytest.approx(step_s)
+    assert (option.prediction.bottleneck == "input") == (step_s == 8)
+
+
+def test_a_name_goes_before_an_alias_and_an_earlier_entry_before_a_later():
+    one, other = (
+        replace(A100.accelerator, aliases=("H100", "ours")),
+        replace(H100.accelerator, aliases=("ours",)),
+    )
+    site = Site((one, other))
+    assert (site.find("NVIDIA h100"), site.find("Ours"), site.find("v5e")) == (other, one, None)
+    assert replace(site, accelerators=(other,)).find("ours") is other
 
 
 @given(

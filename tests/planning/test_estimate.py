@@ -10,7 +10,7 @@ from phalanx.cli import runs
 from phalanx.errors import InputError
 from phalanx_proto.workload import Kernels, Precision, Recompute, Sharding, Split, Transformer
 from phalanx_scheduler import catalogue
-from phalanx_scheduler.cost import shapes
+from phalanx_scheduler.cost import shapes, splits
 from tests.support.shared import data
 
 GPT = {"layers": 32, "hidden": 4096, "seq_len": 2048, "global_batch": 64, "accelerator": "h100", "n_accel": 8}
@@ -41,6 +41,19 @@ def write(tmp_path):
 @pytest.fixture
 def run(write):
     return lambda **cells: runs.read(write(GPT | cells), catalogue.load())[0]
+
+
+@pytest.fixture
+def warned(write):
+    def warned(**cells):
+        texts = []
+        return runs.read(write(GPT | cells), catalogue.load(), warn=texts.append)[0], "\n".join(texts)
+
+    return warned
+
+
+def best(run):
+    return splits.best(run.workload, run.count, run.system)
 
 
 def phalanx(*arguments):
@@ -90,6 +103,10 @@ def test_an_empty_ffn_is_solved_only_where_the_usual_one_is_far_off(run):
     ("cells", "kernels", "sharding"),
     [
         ({"precision": "FP16", "sharding": "ddp"}, Kernels.UNFUSED, Sharding.DDP),
+        ({"precision": "fp16", "kv_heads": 8}, Kernels.FUSED, None),
+        ({}, Kernels.FLASH, None),
+        ({"sharding": "SHARD_GRAD_OP"}, Kernels.FLASH, Sharding.ZERO2),
+        ({"sharding": "fsdp _HYBRID_SHARD_ZERO2"}, Kernels.FLASH, Sharding.HSDP),
         ({"sharding": "ddp"}, Kernels.FUSED, Sharding.ZERO1),
         ({"sharding": "fsdp FULL_SHARD"}, Kernels.FLASH, Sharding.FSDP),
         ({"sharding": "fsdp", "tp": 2}, Kernels.FUSED, Sharding.FSDP),
@@ -115,7 +132,7 @@ def test_a_row_describes_its_nodes(run):
 
 def test_each_kind_of_measurement_becomes_a_step_time(run):
     bare, tokens = run(), 64 * 2048 / 8
-    flops = tokens * shapes.training_flops_per_token(bare.workload.transformer, 2048)
+    flops = tokens * shapes.training_flops_per_token(bare.workload.transformer, 2048, causal=False)
     assert run(step_time_s=2, derived_step_time_s=3).measured_s == 2
     assert run(derived_step_time_s=3, tokens_per_s_per_accel=1).measured_s == 3
     assert run(tokens_per_s_per_accel=tokens / 4, tflops_per_accel=1).measured_s == 4
@@ -123,7 +140,8 @@ def test_each_kind_of_measurement_becomes_a_step_time(run):
     assert run(tflops_per_accel=400, flops_count="hardware").measured_s == pytest.approx(flops / 300e12)
     peak = bare.system.accelerator.peak_flops(Precision.BF16)
     assert run(mfu_pct="50%").measured_s == pytest.approx(2 * flops / peak)
-    assert run(tflops_per_accel=400, accelerator="v5p").measured_s > 1.01 * flops / 400e12
+    assert run(tflops_per_accel=400, accelerator="v5p").measured_s == pytest.approx(flops / 400e12)
+    assert run(tflops_per_accel=400, kernels="fused").measured_s < 0.99 * flops / 400e12
 
 
 @pytest.mark.parametrize(
@@ -143,7 +161,13 @@ def test_each_kind_of_measurement_becomes_a_step_time(run):
         ({"params_b": 0.1}, "params_b 0.1 is far from"),
         ({"accelerator": "Z80"}, "accelerator: .*'Z80'.*H100"),
         ({"accelerator": "A100", "precision": "fp8"}, "A100-80GB has no fp8"),
-        ({"recompute": "often"}, "recompute: .*selective"),
+        ({"global_batch": 3, "tp": 1, "pp": 1}, "dp 8 does not divide global_batch 3"),
+        ({"n_accel": 7, "global_batch": 2, "heads": 32}, "dp 7 does not divide global_batch 2"),
+        ({"layers": 4, "pp": 8, "step_time_s": 1}, "pp 8 does not divide layers 4"),
+        ({"layers": 10, "pp": 3, "step_time_s": 1}, ".* does not divide 8 accelerators"),
+        ({"experts": 64, "ep": 16, "tp": 2}, "ep 16 does not divide tp 2 x dp 4"),
+        ({"params_b": 1e6}, "params_b .* would take over 10,000 experts"),
+        ({"accelerator": "H100-128"}, "accelerator: unknown"),
         ({"gated_mlp": 2}, "gated_mlp: expected 0 or 1"),
         ({"flops_count": "all"}, "flops_count: expected model or hardware"),
     ],
@@ -151,6 +175,62 @@ def test_each_kind_of_measurement_becomes_a_step_time(run):
 def test_a_bad_row_is_named_with_its_numbers(run, cells, complaint):
     with pytest.raises(InputError, match=rf"runs\.csv, line 2: {complaint}"):
         run(**cells)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"layers": 126, "pp": 16, "virtual_stages": 8, "n_accel": 16},
+        {"experts": 128, "n_accel": 256, "tp": 2, "pp": 8, "ep": 32},
+        {"precision": "fp8-current-scaling"},
+        {"accelerator": "v5p-128"},
+        {"accelerator": "TPU v5e-16x16"},
+    ],
+)
+def test_what_published_tables_write_is_predicted(warned, cells):
+    row, warnings = warned(**cells)
+    assert (best(row).prediction.step_s > 0, warnings) == (True, "")
+
+
+def test_a_zero_is_an_empty_cell(run):
+    assert run(cp=0, ep="0.0", mfu_pct="0%", step_time_s=0) == run()
+
+
+def test_a_batch_smaller_than_the_job_leaves_tp_and_pp_to_the_planner(run):
+    split = best(run(n_accel=256)).split
+    assert (split.tp * split.pp * split.dp, 64 % split.dp) == (256, 0)
+    assert best(run(n_accel=256, tp=2)).split.tp == 2
+
+
+def test_an_unknown_setting_is_empty_with_one_warning_for_all_its_rows(write):
+    done = phalanx(write(*[GPT | {"recompute": "custom", "sharding": "ours"}] * 3), "--json")
+    assert len(json.loads(done.stdout)["rows"]) == 3
+    recompute, sharding = done.stderr.splitlines()
+    assert "line 2 and 2 more: recompute is taken as empty" in recompute
+    assert "'ours'" in sharding
+
+
+def test_a_row_that_evidently_ran_is_rounded_up(warned, run):
+    row, warnings = warned(micro_batch=3, tokens_per_s_per_accel=2048)
+    assert (row.workload, row.measured_s) == (run(micro_batch=3, global_batch=72).workload, 8)
+    assert "predicted as 72" in warnings
+    long = {"pp": 8, "virtual_stages": 1, "micro_batch": 1, "global_batch": 1024, "vocab": 128}
+    row, warnings = warned(layers=10, step_time_s=1, **long)
+    assert "pp 8 does not divide layers 10" in warnings
+    even = run(layers=16, **long)
+    assert best(row).prediction.step_s == pytest.approx(best(even).prediction.step_s, rel=0.03)
+
+
+def test_a_mixture_is_known_by_its_parameters(warned):
+    mixtral = {"params_b": 47, "ffn": 14336, "kv_heads": 8, "vocab": 32000}
+    row, warnings = warned(**mixtral)
+    model = row.workload.transformer
+    assert (model.experts, model.active_experts, model.expert_ffn) == (8, 2, 14336)
+    assert "8 experts with 2 active" in warnings
+    spread = warned(**mixtral, ep=16, n_accel=16)[0].workload.transformer
+    assert (spread.experts, shapes.total_parameters(spread)) == (16, pytest.approx(47e9, rel=0.01))
+    dense, warnings = warned(**mixtral, experts=0)
+    assert (dense.workload.transformer.experts, warnings) == (0, "")
 
 
 def test_json_has_the_rows_in_order_and_marks_what_does_not_fit(write):

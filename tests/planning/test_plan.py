@@ -56,7 +56,7 @@ def test_the_examples_plan_a_whole_run(plan, phalanx):
     assert sum(best["terms"].values()) == pytest.approx(best["step_time_s"])
     assert best["cost"] == pytest.approx(best["cost_per_step"] * found["workload"]["steps"])
     assert best["memory_gb"] <= best["memory_capacity_gb"]
-    assert best["scaleup_domain_needed"] == 5
+    assert (best["scaleup_domain_needed"], best["gpus_for_training_state"]) == (5, 33)
     text = phalanx("plan", *arguments).out
     for part in [
         "175B parameters",
@@ -64,6 +64,7 @@ def test_the_examples_plan_a_whole_run(plan, phalanx):
         "for the run",
         "COST",
         "scale-up domain of 5",
+        "need 33 x A100-80GB",
         "taken as",
     ]:
         assert part in text
@@ -116,6 +117,35 @@ def test_inference_shows_latencies_and_the_longest_context(plan, phalanx):
     assert "PER TOKEN" in phalanx("plan", *asked).out
 
 
+@pytest.mark.parametrize(
+    ("asked", "batch"),
+    [
+        ("llama3-70b --gpus 72 --accelerator GB200", 2016),
+        ("llama3-8b --gpus 24", 504),
+        ("llama3-8b --gpus 24,40 --accelerator H100", 480),
+        ("gpt3 --gpus 448 --set tp=8 --set pp=8 --accelerator H100", 1533),
+        ("gpt3 --gpus 1024 --accelerator H100", 1536),
+    ],
+)
+def test_an_assumed_batch_suits_the_sizes_asked_for(plan, asked, batch):
+    found = plan(*asked.split(), "--set", "tokens=1T")
+    work = found["workload"]
+    assert work["global_batch"] == work["usual"]["global_batch"] == batch
+    assert work["steps"] == pytest.approx(1e12 / batch / work["seq_len"], abs=1)
+    assert ",".join(map(str, sorted({each["gpus"] for each in found["options"]}))) == asked.split()[2]
+
+
+def test_it_says_when_fewer_would_be_faster(plan, phalanx):
+    asked = ["llama3-70b", "--gpus", 64, "--accelerator", "H100", "--set", "output_len=256"]
+    found = plan(*asked)
+    assert found["faster_on_fewer"]["gpus"] == 8
+    assert found["faster_on_fewer"]["step_time_s"] < found["options"][0]["step_time_s"]
+    assert found["options"][0]["gpus_for_training_state"] is None
+    assert "on 8 x H100. A batch of 1 was assumed" in phalanx("plan", *asked).out
+    assert plan(*asked, "--set", "dp=8")["workload"]["global_batch"] == 8
+    assert plan(*SMALL)["faster_on_fewer"] is None
+
+
 def test_measured_speeds_go_by_any_spelling(plan, phalanx):
     job = file("gpus: 1\nworkload: {step_times: {NVIDIA A100-SXM4-40GB: 2s, v5e: 3s}, stacks: [cuda]}")
     found = plan(job)
@@ -140,8 +170,11 @@ def test_nothing_fitting_fails_with_the_reasons(plan, phalanx):
     [
         ("gpt3 --set tp=7", "tp 7 does not divide heads 96"),
         ("gpt3 --set tp=8 --set pp=8 --gpus 1000", "tp 8 x pp 8 = 64 does not divide 1,000"),
-        ("gpt3 --set tp=8 --set pp=8 --gpus 448", "dp 7 does not divide global_batch 1,536"),
-        ("gpt3 --gpus 7", "= 7 has tp dividing heads 96"),
+        (
+            "gpt3 --set tp=8 --set pp=8 --gpus 448 --set global_batch=1536",
+            "dp 7 does not divide global_batch 1,536",
+        ),
+        ("gpt3 --gpus 7 --set global_batch=1536", "= 7 has tp dividing heads 96"),
         ("gpt3 --objective cost", "prices: {"),
         ("gpt3 --objective fast", "--objective: expected time or cost"),
         ("gpt3 --gpus 1,024", "write 1024"),

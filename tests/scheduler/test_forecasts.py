@@ -40,6 +40,22 @@ def test_a_job_that_is_not_expected_to_fit_runs_with_a_warning(sim):
     assert "predicted to need" in sim.attempts(job)[0].warning
 
 
+def test_a_job_that_cannot_be_split_runs_with_a_warning(sim):
+    job = sim.start(gpus_per_node=7, workload=WORK)
+    assert forecast(sim, job) is None
+    assert "no split of that many divides heads 16" in sim.attempts(job)[0].warning
+
+
+@pytest.mark.parametrize(
+    "work", [replace(WORK, input_rate=1), replace(WORK, transformer=replace(MODEL, layers=2400))]
+)
+def test_a_job_that_waits_for_input_or_should_not_fit_teaches_nothing(sim, work):
+    job = sim.start(gpus_per_node=8, workload=work)
+    sim.run(20)
+    assert forecast(sim, job).measured
+    assert sim.scheduler.cluster.state.corrections == {}
+
+
 @pytest.mark.parametrize(
     ("work", "words"),
     [

@@ -51,7 +51,7 @@ def plan(
         most = None if top is None else ranges.whole(1, 1_000_000)(top)
     asked = request.read(file, cluster_file, objective, gpus or [], accelerator or [], settings or [])
     found = search.run(asked, learned=learned)
-    facts = report.facts(asked, found, most)
+    facts = report.facts(asked, found, most, search.faster_on_fewer(asked, found))
     if as_json:
         print_json(facts)
     else:

@@ -1,16 +1,18 @@
 """A table of training runs, as workloads that the cost model can predict. docs/estimate.md has the columns.
 
 What a row leaves out gets a usual value. That never depends on the row's measurement, name or source, or
-the error that we report would flatter us.
+the error that we report would flatter us. A measurement only shows that the run was possible.
 """
 
-import itertools
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
+from phalanx.cli.planning import guesses
 from phalanx.errors import InputError
 from phalanx.inputs import fields
 from phalanx.inputs.csvfile import Row, Table, heading_key, read_table
@@ -23,36 +25,33 @@ from phalanx_scheduler.cost.hardware import System
 from phalanx_scheduler.cost.site import Site
 
 ROWS_MAX = 100_000
-USUAL_VOCAB, USUAL_HEAD_DIM, USUAL_ACTIVE_EXPERTS = 50_257, 128, 2
-PARAMS_TOLERANCE = 0.1
-PARAMS_MISS_MAX = 0.25  # If no shape comes this near, params_b counts something else, such as experts.
-# By how much more closely a shape must match params_b, which may be nominal, to beat the plain one.
-GATED_HANDICAP = 0.02
-HEAD_DIM_HANDICAPS = {128: 0.03, 256: 0.08}
+WARNINGS_MAX = 20
+
+T = TypeVar("T")
+_Warn = Callable[[str], None]
 
 _REQUIRED = ("layers", "hidden", "seq_len", "global_batch", "accelerator")
-_SHAPE_LIMITS = {
-    **dict.fromkeys(["layers", "heads", "kv_heads", "head_dim"], (1, 10_000)),
-    **dict.fromkeys(["hidden", "ffn", "vocab"], (1, 10_000_000)),
-    **dict.fromkeys(["experts", "active_experts", "shared_experts", "dense_layers"], (0, 10_000)),
-    **dict.fromkeys(["expert_ffn", "kv_latent", "q_latent"], (0, 10_000_000)),
-}
 _WHOLE_LIMITS = {
-    **_SHAPE_LIMITS,
+    **guesses.SHAPE_LIMITS,
     **dict.fromkeys(["n_accel", "tp", "pp", "cp", "dp", "ep"], (1, 10_000_000)),
     **dict.fromkeys(["seq_len", "global_batch", "micro_batch"], (1, 100_000_000)),
     "virtual_stages": (0, 10_000),
     "gpus_per_node": (1, entries.PER_NODE_MAX),
 }
-_LIMITS = {
-    "params_b": (0.0001, 1_000_000),
-    "nic_gbps_per_node": (0.001, 1_000_000),
-    "oversubscription": (1, 1_000),
+_MEASUREMENT_LIMITS = {
     **dict.fromkeys(["step_time_s", "derived_step_time_s"], (0.0001, 1_000_000)),
     **dict.fromkeys(["iteration_time_ms", "tokens_per_s_per_accel"], (0.001, 1_000_000_000)),
     "tflops_per_accel": (0.001, 1_000_000),
     "mfu_pct": (0.001, 100),
 }
+_LIMITS = {
+    "params_b": (0.0001, 1_000_000),
+    "nic_gbps_per_node": (0.001, 1_000_000),
+    "oversubscription": (1, 1_000),
+    **_MEASUREMENT_LIMITS,
+}
+_EMPTY_IF_ZERO = {"cp", "ep", *_MEASUREMENT_LIMITS}
+_ZERO = re.compile(r"0+(?:[.,]0*)?%?")
 _FLAGS = ("gated_mlp", "tied_embeddings")
 _WORDS = ("precision", "recompute", "sharding", "kernels", "flops_count", "model", "notes", "source")
 _COLUMNS = dict.fromkeys([*_REQUIRED, *_WHOLE_LIMITS, *_LIMITS, *_FLAGS, *_WORDS])
@@ -84,8 +83,8 @@ class Run:
     measured_s: float | None
 
 
-def read(path: Path, site: Site, *, warn: Callable[[str], None] = lambda text: None) -> list[Run]:
-    """A run for each row, in the file's order. `warn` hears of columns that mean nothing here."""
+def read(path: Path, site: Site, *, warn: _Warn = lambda text: None) -> list[Run]:
+    """A run for each row, in the file's order. `warn` hears of what was ignored, rounded or guessed."""
     table = read_table(path, _COLUMNS, aliases=_VTRAIN_HEADINGS, rows_max=ROWS_MAX)
     written = set(map(heading_key, table.headings.values()))
     if written >= set(map(heading_key, _VTRAIN_HEADINGS)):
@@ -102,10 +101,25 @@ def read(path: Path, site: Site, *, warn: Callable[[str], None] = lambda text: N
         shown = ", ".join(map(quote, table.unknown[:10])) + ", ..." * (len(table.unknown) > 10)
         warn(f"{table.name}: these columns are not known, and are ignored: {shown}")
     system_of = cache(lambda name: _usual_system(name, site))
-    return [_run(table, row, system_of) for row in table.rows]
+    runs, doubts = [], dict[str, list[Row]]()
+    for row in table.rows:
+        texts: list[str] = []
+        runs.append(_run(table, _without_zeros(row), system_of, texts.append))
+        for text in texts:
+            doubts.setdefault(text, []).append(row)
+    for text, (first, *others) in list(doubts.items())[:WARNINGS_MAX]:
+        warn(f"{table.place(first)}{f' and {len(others):,} more' * bool(others)}: {text}")
+    if len(doubts) > WARNINGS_MAX:
+        warn(f"{table.name}: {len(doubts) - WARNINGS_MAX:,} more warnings are not shown")
+    return runs
 
 
-def _run(table: Table, row: Row, system_of: Callable[[str], System]) -> Run:
+def _without_zeros(row: Row) -> Row:
+    zeros = [column for column in _EMPTY_IF_ZERO & row.cells.keys() if _ZERO.fullmatch(row.cells[column])]
+    return Row(row.line, {column: text for column, text in row.cells.items() if column not in zeros})
+
+
+def _run(table: Table, row: Row, system_of: Callable[[str], System], warn: _Warn) -> Run:
     whole = {
         column: count
         for column in row.cells
@@ -118,8 +132,8 @@ def _run(table: Table, row: Row, system_of: Callable[[str], System]) -> Run:
     }
     system = table.value(row, "accelerator", system_of)
     precision = table.value(row, "precision", words.precision) or Precision.BF16
-    recompute = table.value(row, "recompute", words.recompute)
-    sharding = table.value(row, "sharding", words.sharding)
+    recompute = _if_known(row, "recompute", words.recompute, warn)
+    sharding = _if_known(row, "sharding", words.sharding, warn)
     kernels = table.value(row, "kernels", words.kernels)
     gated, tied = (table.value(row, column, _flag) for column in _FLAGS)
     counts_recomputed = bool(table.value(row, "flops_count", _counts_recomputed))
@@ -131,12 +145,8 @@ def _run(table: Table, row: Row, system_of: Callable[[str], System]) -> Run:
         system = _adjusted(system, whole, amounts)
         if not system.accelerator.runs(precision):
             raise InputError(f"{system.accelerator.name} has no {precision}: check the row, or write bf16")
-        hints = tuple((name, whole[name]) for name in (*_SHAPE_LIMITS, "tp", "seq_len") if name in whole)
-        model = _transformer(hints, gated, tied, amounts.get("params_b"))
+        model = _model(row, whole, gated, tied, amounts.get("params_b"), warn)
         split, count = _split(whole, model, recompute, sharding)
-        kernels = kernels or _usual_kernels(model, split, precision, system)
-        if sharding is Sharding.DDP and kernels is Kernels.FUSED:  # Those stacks always shard the optimizer.
-            split = replace(split, sharding=Sharding.ZERO1)
         work = Workload(
             name=row.cells.get("model", ""),
             transformer=model,
@@ -144,14 +154,82 @@ def _run(table: Table, row: Row, system_of: Callable[[str], System]) -> Run:
             seq_len=whole["seq_len"],
             global_batch=whole["global_batch"],
             precision=precision,
-            kernels=kernels,
         )
-        if problem := splits.problem(work, split, count):
+        split = _opened(work, whole, count, system) or split
+        kernels = kernels or guesses.kernels(model, split, precision, system)
+        if sharding is Sharding.DDP and kernels is Kernels.FUSED:  # Those stacks always shard the optimizer.
+            split = replace(split, sharding=Sharding.ZERO1)
+        work = replace(work, split=split, kernels=kernels)
+        measured_s = _measured_s(amounts, work, count, system, counts_recomputed=counts_recomputed)
+        checked = work
+        if measured_s:
+            work, checked = _as_it_ran(work, model, warn)
+        if problem := splits.problem(checked, checked.split, count):
             raise InputError(f"{problem}: change one of these numbers")
-    if system.accelerator.static_graphs and split.pp == 1 and not split.micro_batch:
-        work = replace(work, split=replace(split, micro_batch=work.global_batch // split.dp))
-    measured_s = _measured_s(amounts, work, count, system, counts_recomputed=counts_recomputed)
+    if system.accelerator.static_graphs and split.pp == 1 and split.dp and not split.micro_batch:
+        work = replace(work, split=replace(work.split, micro_batch=work.global_batch // split.dp))
     return Run(row.line, work, count, system, measured_s)
+
+
+def _if_known(row: Row, column: str, meaning: Callable[[str], T], warn: _Warn) -> T | None:
+    """Tables have endless words for these settings, and the planner can choose instead."""
+    if column not in row.cells:
+        return None
+    try:
+        return meaning(row.cells[column])
+    except InputError as error:
+        warn(f"{column} is taken as empty: {error}")
+        return None
+
+
+def _model(
+    row: Row,
+    whole: dict[str, int],
+    gated: bool | None,
+    tied: bool | None,
+    params_b: float | None,
+    warn: _Warn,
+) -> Transformer:
+    hints = {name: whole[name] for name in (*guesses.SHAPE_LIMITS, "tp", "ep", "seq_len") if name in whole}
+    if "experts" in row.cells:
+        hints.setdefault("experts", 0)
+    model = guesses.transformer(tuple(hints.items()), gated, tied, params_b)
+    if model.experts and "experts" not in hints:
+        warn(
+            f"params_b {params_b:g} is far more than a dense model of this shape has, so it is taken as "
+            f"{model.experts:,} experts with {model.active_experts} active: fill in experts to say otherwise"
+        )
+    return model
+
+
+def _opened(work: Workload, whole: dict[str, int], count: int, system: System) -> Split | None:
+    """With fewer sequences than replicas, an empty tp or pp cannot have meant 1."""
+    split = work.split
+    if work.global_batch * split.tp * split.pp * split.cp >= count:
+        return None
+    split = replace(split, tp=whole.get("tp", 0), pp=whole.get("pp", 0), dp=whole.get("dp", 0))
+    work = replace(work, split=split)
+    return None if splits.problem(work, split, count) or not splits.best(work, count, system) else split
+
+
+def _as_it_ran(work: Workload, model: Transformer, warn: _Warn) -> tuple[Workload, Workload]:
+    """For a row that evidently ran: what to predict, and the same with even stages, to check the rest by."""
+    split, layers = work.split, model.layers
+    at_once = (split.dp or 1) * (split.micro_batch or 1)
+    if spare := -work.global_batch % at_once:
+        warn(
+            f"global_batch {work.global_batch:,} is no multiple of the {at_once:,} sequences "
+            f"that run at once, and is predicted as {work.global_batch + spare:,}"
+        )
+        work = replace(work, global_batch=work.global_batch + spare)
+    if 0 < split.pp <= layers and (
+        uneven := splits.stage_problem(layers, split.pp, split.virtual_stages or 1)
+    ):
+        most = math.ceil(layers / split.pp)
+        warn(f"{uneven}, so the fullest stage is predicted with {most}")
+        split = replace(split, virtual_stages=min(split.virtual_stages, most))
+        work, layers = replace(work, split=split), split.pp * (split.virtual_stages or 1)
+    return work, replace(work, transformer=replace(model, layers=layers))
 
 
 def _usual_system(name: str, site: Site) -> System:
@@ -170,69 +248,6 @@ def _adjusted(system: System, whole: dict[str, int], amounts: dict[str, float]) 
     return system
 
 
-@lru_cache(maxsize=256)
-def _transformer(
-    hints: tuple[tuple[str, int], ...], gated: bool | None, tied: bool | None, params_b: float | None
-) -> Transformer:
-    given = dict(hints)
-    hidden, tp, seq_len = given["hidden"], given.pop("tp", 1), given.pop("seq_len")
-    step = math.lcm(tp, given.get("kv_heads", 1))  # Our own guess must not be what fails to divide.
-    heads = given.get("heads") or step * max(1, round(hidden / given.get("head_dim", USUAL_HEAD_DIM) / step))
-    kv_heads, ffn = given.get("kv_heads", heads), given.get("ffn", 4 * hidden)
-
-    def build(ffn: int, gated: bool, head_dim: int) -> Transformer:
-        mixture = {"active_experts": min(USUAL_ACTIVE_EXPERTS, given.get("experts", 0)), "expert_ffn": ffn}
-        usual = {"ffn": ffn, "heads": heads, "kv_heads": heads, "head_dim": head_dim, "vocab": USUAL_VOCAB}
-        numbers = usual | (mixture if "experts" in given else {}) | given
-        return Transformer(**numbers, gated_mlp=gated, tied_embeddings=not gated if tied is None else tied)
-
-    head_dim = given.get("head_dim") or max(1, round(hidden / heads))
-    model = build(ffn, (ffn != 4 * hidden or kv_heads < heads) if gated is None else gated, head_dim)
-    _check_shape(model)
-    if params_b is None:
-        return model
-
-    def miss(model: Transformer) -> float:
-        counts = [shapes.total_parameters(model)]
-        if not model.gated_mlp:  # It may have learned positions, a table that grows with the context.
-            counts.append(counts[0] + seq_len * hidden)
-        elif tied is None:  # A small one often ties its embeddings, which must not make it look plain.
-            counts.append(counts[0] - model.vocab * hidden)
-        return min((count / 1e9 / params_b - 1 for count in counts), key=abs)
-
-    def distance(model: Transformer) -> float:
-        unusual = HEAD_DIM_HANDICAPS[model.head_dim] if model.head_dim != head_dim else 0
-        return abs(miss(model)) + unusual + GATED_HANDICAP * model.gated_mlp
-
-    gatings = [False, True] if gated is None else [gated]
-    if "ffn" in given:
-        head_dims = [head_dim] if "head_dim" in given else [head_dim, *HEAD_DIM_HANDICAPS]
-        nearest = min((build(ffn, *choice) for choice in itertools.product(gatings, head_dims)), key=distance)
-        return nearest if abs(miss(nearest)) <= PARAMS_MISS_MAX else model
-    # With no ffn, another width of MLP is a likelier cause of a gap than another width of head.
-    model = min((build(ffn, gating, head_dim) for gating in gatings), key=distance)
-    gap = params_b * 1e9 - (usual_count := shapes.total_parameters(model))
-    per_unit = shapes.total_parameters(build(ffn + 1, model.gated_mlp, head_dim)) - usual_count
-    share = gap / 1e9 / params_b if model.gated_mlp else miss(model)
-    if abs(share) <= PARAMS_TOLERANCE or per_unit < 1:
-        return model
-    solved, (low, high) = round(ffn + gap / per_unit), _SHAPE_LIMITS["ffn"]
-    if not low <= solved <= high:
-        raise InputError(
-            f"params_b {params_b:g} is far from the {usual_count / 1e9:.3g} billion that {model.layers} "
-            f"layers of hidden {hidden:,} usually have: correct it, or fill in ffn"
-        )
-    return build(solved, model.gated_mlp, head_dim)
-
-
-def _check_shape(model: Transformer) -> None:
-    if model.heads % model.kv_heads:
-        raise InputError(f"kv_heads {model.kv_heads} does not divide heads {model.heads}: change one of them")
-    for part, whole in (("active_experts", "experts"), ("dense_layers", "layers")):
-        if (some := getattr(model, part)) > (most := getattr(model, whole)):
-            raise InputError(f"{part} {some} is more than {whole} {most}: change one of them")
-
-
 def _split(
     whole: dict[str, int], model: Transformer, recompute: Recompute | None, sharding: Sharding | None
 ) -> tuple[Split, int]:
@@ -247,24 +262,6 @@ def _split(
     ep = whole.get("ep", 0 if model.experts else 1)
     settings = (whole.get("virtual_stages", 0), whole.get("micro_batch", 0), recompute, sharding)
     return Split(tp, pp, cp, dp, ep, *settings), count
-
-
-def _usual_kernels(model: Transformer, split: Split, precision: Precision, system: System) -> Kernels:
-    """A recipe gives away its vintage."""
-    if system.accelerator.static_graphs:
-        return Kernels.FUSED
-    if precision is Precision.FP16:
-        return Kernels.UNFUSED
-    like_gpt2 = not model.gated_mlp and model.kv_heads == model.heads
-    fsdp_alone = split.sharding in (Sharding.FSDP, Sharding.HSDP) and split.tp * split.pp * split.cp == 1
-    if (
-        like_gpt2
-        and not fsdp_alone
-        and split.recompute is Recompute.FULL
-        and not system.accelerator.fp8_tflops
-    ):
-        return Kernels.UNFUSED
-    return Kernels.FLASH if like_gpt2 and fsdp_alone else Kernels.FUSED
 
 
 def _measured_s(

@@ -1,8 +1,10 @@
 """Values for what a transformer's description leaves out."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+from phalanx_proto.workload import Split
 
 HEAD_DIM = 128
 HIDDEN_PER_LAYER = 128  # GPT-3's proportions.
@@ -44,6 +46,27 @@ def batch(given: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
         at_once = given.get("dp", 1) * given.get("micro_batch", 1)
         keys = {"seq_len": seq_len, "global_batch": math.ceil(sequences / at_once) * at_once}
     return {key: value for key, value in keys.items() if key not in given}
+
+
+def batch_for_sizes(sequences: int, split: Split, counts: Iterable[int]) -> int:
+    """A training batch near `sequences` that each of these numbers of accelerators can share evenly."""
+    if split.dp:
+        return sequences
+    needed = wanted = micro_batch = split.micro_batch or 1
+    for count in counts:
+        ranks = count // math.gcd(count, (split.tp or 1) * (split.pp or 1) * (split.cp or 1))
+        # An open tp or pp can take up factors of two, but seldom any other.
+        least = ranks if split.tp and split.pp else ranks // (ranks & -ranks)
+        joint = math.lcm(needed, least * micro_batch)
+        if (
+            needed == micro_batch or joint <= 2 * sequences
+        ):  # Many odd sizes have no sensible batch in common.
+            needed, wanted = joint, math.lcm(wanted, ranks * micro_batch)
+    if sequences % needed == 0:
+        return sequences
+    while wanted % (2 * needed) == 0 and 8 * needed <= sequences:  # More splits then divide it.
+        needed *= 2
+    return max(1, round(sequences / needed)) * needed
 
 
 def _size_from_parameters(keys: dict[str, Any]) -> None:

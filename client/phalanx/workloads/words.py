@@ -7,6 +7,8 @@ from phalanx_proto.workload import Kernels, Precision, Recompute, Sharding
 
 
 def precision(text: object) -> Precision:
+    if isinstance(text, str) and letters(text).startswith("fp8"):  # Each recipe for scaling has its own name.
+        return Precision.FP8
     return word(text, _PRECISIONS, "bf16, fp16, fp8 or fp32")
 
 
@@ -55,7 +57,7 @@ _SHARDINGS = {
         Sharding.ZERO1: "zero1 zerostage1 distributedoptimizer",
         Sharding.ZERO2: "zero2 zerostage2 shardgradop",
         Sharding.FSDP: "fsdp fsdp2 zero3 zerostage3 fullshard",
-        Sharding.HSDP: "hsdp hybridshard",
+        Sharding.HSDP: "hsdp hybridshard hybridshardzero2",
     }.items()
     for spelling in spellings.split()
     for before in ["", "fsdp", "deepspeed"]

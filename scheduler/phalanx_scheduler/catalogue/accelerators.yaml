@@ -124,6 +124,7 @@ accelerators:
     bf16_tflops: 275
     memory_gb: 32
     memory_gb_per_sec: 1200
+    offload_gb: 64 # Here and below, well under a TPU's share of its host's memory.
     scaleup_gb_per_sec: 270
     scaleup_domain: 4096
     fabric: torus-3d
@@ -134,12 +135,13 @@ accelerators:
     stacks: [xla]
     static_graphs: true
     aliases: [v4, TPU-v4-podslice]
-    assumed: [nic_gbps]
+    assumed: [offload_gb, nic_gbps]
     source: docs.cloud.google.com/tpu/docs/v4; github.com/jax-ml/scaling-book
   TPU-v5e:
     bf16_tflops: 197
     memory_gb: 16
     memory_gb_per_sec: 819
+    offload_gb: 32
     scaleup_gb_per_sec: 200
     scaleup_domain: 256
     fabric: torus-2d
@@ -151,13 +153,14 @@ accelerators:
     static_graphs: true
     calibrated: true
     aliases: [v5e, v5litepod, TPU-v5-lite, TPU-v5litepod, TPU-v5-lite-podslice]
-    assumed: [watts]
+    assumed: [offload_gb, watts]
     source: docs.cloud.google.com/tpu/docs/v5e
   TPU-v5p:
     bf16_tflops: 459
     fp8_tflops: 459
     memory_gb: 95
     memory_gb_per_sec: 2765
+    offload_gb: 64
     scaleup_gb_per_sec: 600
     scaleup_domain: 6144 # The largest job, in a pod of 8,960.
     fabric: torus-3d
@@ -168,13 +171,14 @@ accelerators:
     stacks: [xla]
     static_graphs: true
     aliases: [v5p, TPU-v5p-slice]
-    assumed: [watts]
+    assumed: [offload_gb, watts]
     source: docs.cloud.google.com/tpu/docs/v5p-training
   TPU-v6e:
     bf16_tflops: 918
     fp8_tflops: 918
     memory_gb: 32
     memory_gb_per_sec: 1638
+    offload_gb: 96
     scaleup_gb_per_sec: 400
     scaleup_domain: 256
     fabric: torus-2d
@@ -185,7 +189,7 @@ accelerators:
     stacks: [xla]
     static_graphs: true
     aliases: [v6e, Trillium, TPU-v6-lite, TPU-v6e-slice, TPU-Trillium]
-    assumed: [nic_gbps, watts]
+    assumed: [offload_gb, nic_gbps, watts]
     source: docs.cloud.google.com/tpu/docs/v6e; the FP8 figure is from the Open Book
   Trainium2:
     bf16_tflops: 667

@@ -1,6 +1,7 @@
 """The `accelerators` of the built-in catalogue and of a cluster file, which have one form."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -20,6 +21,8 @@ ENTRIES_MAX = 200
 NAME_MAX_CHARS = 100
 PER_NODE_MAX = 1024
 DOMAIN_MAX = 1_000_000
+
+_SLICE_SIZE = re.compile(r"[-_ ]\d{1,5}(?:x\d{1,3}){0,2}$")  # As in v5p-128 or v5e-16x16.
 
 
 @cache
@@ -45,6 +48,8 @@ def extend(known: tuple[Accelerator, ...], section: Section) -> tuple[Accelerato
 
 def require(site: Site, name: str) -> Accelerator:
     if chip := site.find(name):
+        return chip
+    if (chip := site.find(_SLICE_SIZE.sub("", name))) and chip.name.startswith("TPU"):
         return chip
     known = ", ".join(each.name for each in site.accelerators)
     raise InputError(

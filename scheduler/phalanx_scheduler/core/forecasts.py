@@ -7,6 +7,8 @@ from phalanx_scheduler.core.state import State
 from phalanx_scheduler.cost import planner, splits
 from phalanx_scheduler.cost.hardware import GIB
 from phalanx_scheduler.cost.learning import Correction, Kind, fingerprint
+from phalanx_scheduler.cost.predict import corrected
+from phalanx_scheduler.cost.prediction import Bottleneck
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Forecast, Job
 
@@ -27,18 +29,23 @@ def foresee(state: State, job: Job, attempt: Attempt) -> None:
     system = replace(
         system, per_node=per_node, domain=per_node if system.domain <= system.per_node else system.domain
     )
-    way = None if planner.unsuitable(work, chip) else splits.best(work, job.shape.nodes * per_node, system)
-    if way is None:
+    if planner.unsuitable(work, chip):
+        return
+    count = job.shape.nodes * per_node
+    if (way := splits.best(work, count, system)) is None:
+        attempt.warning = f"has no prediction on {count:,} x {chip.name}: {splits.why_none(work, count)}"
         return
     known = state.corrections.get(Kind(fingerprint(work), chip.name, attempt.simulated))
-    step_s, memory_gb = way.prediction.step_s, way.prediction.memory_bytes / GIB
+    own, expected = way.prediction, corrected(work, way.split, system, known.factor if known else 1)
+    memory_gb = own.memory_bytes / GIB
     job.standing.forecast = Forecast(
         accelerator=chip.name,
         simulated=attempt.simulated,
-        model_step_s=step_s,
-        step_s=step_s * (known.factor if known else 1),
+        # A wait for input that the correction has removed must not count in the next one.
+        model_step_s=own.step_s - (0 if expected.terms.input_s else own.terms.input_s),
+        step_s=expected.step_s,
         learned_from=known.jobs if known else 0,
-        bottleneck=way.prediction.bottleneck,
+        bottleneck=expected.bottleneck,
         memory_gb=memory_gb,
     )
     if memory_gb > chip.memory_gb:
@@ -59,7 +66,8 @@ def review(state: State, attempt: Attempt) -> None:
         return
     forecast.step_s, forecast.measured = statistics.median(steps_s), True
     is_settled = (attempt.step or 0) - (attempt.resumed_step or 0) >= TEACHES_AFTER_STEPS
-    if is_settled and not (forecast.taught or vitals.lag):  # A sick node says nothing of the model.
+    # A sick node says nothing of the model.
+    if is_settled and not (forecast.taught or vitals.lag) and _can_teach(state, forecast):
         kind = Kind(fingerprint(state.site.with_own_names(work)), forecast.accelerator, forecast.simulated)
         learned = (state.corrections.get(kind) or Correction(*kind)).after(
             forecast.step_s / forecast.model_step_s
@@ -67,3 +75,11 @@ def review(state: State, attempt: Attempt) -> None:
         state.corrections[kind] = state.outcome.corrections[kind] = learned
         forecast.taught = True
         state.save_job(job)
+
+
+def _can_teach(state: State, forecast: Forecast) -> bool:
+    """Waiting for input hides the devices' speed, and a job that should not fit is not as described."""
+    chip = state.site.find(forecast.accelerator)
+    return (
+        chip is not None and forecast.memory_gb <= chip.memory_gb and forecast.bottleneck != Bottleneck.INPUT
+    )

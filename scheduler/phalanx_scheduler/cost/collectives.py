@@ -16,7 +16,18 @@ _SHORTEST_RING_3D = 4  # A cube's side.
 class Group:
     """`size` ranks, each `stride` after the last. Ranks fill one domain after another."""
 
-    __slots__ = ("_fitted", "_hops", "_latency_s", "_out", "_switch", "_up", "domains", "local", "size")
+    __slots__ = (
+        "_fitted",
+        "_hops",
+        "_latency_s",
+        "_one",
+        "_out",
+        "_switch",
+        "_up",
+        "domains",
+        "local",
+        "size",
+    )
 
     def __init__(self, system: System, size: int, stride: int = 1) -> None:
         chip, fitted = system.accelerator, system.calibration
@@ -24,12 +35,15 @@ class Group:
         self.local = local = max(1, min(size, system.domain // stride))
         self.domains = domains = -(-size // local)
         link = chip.scaleup_gb_per_sec * 1e9
-        share, self._hops = 1.0, 1.0
+        share, self._hops, links = 1.0, 1.0, 1
         if chip.fabric is Fabric.MESH:
-            share = max(1, local - 1) / max(1, chip.scaleup_domain - 1)
+            links = max(1, chip.scaleup_domain - 1)
+            share = max(1, local - 1) / links
         elif chip.fabric is not Fabric.SWITCHED:
+            links = 2 * _AXES[chip.fabric]
             share, self._hops = _on_torus(_AXES[chip.fabric], chip.scaleup_domain, local)
         self._up = link * share * fitted.scaleup_share
+        self._one = link / links * fitted.scaleup_share
         self._switch = link * fitted.in_switch_share if chip.reduces_in_switch else 0.0
         self._out = system.nic_gbps * 1e9 / 8 * fitted.scaleout_share / system.oversubscription
         self._latency_s = fitted.scaleup_latency_s + fitted.scaleout_latency_s * math.log2(domains)
@@ -52,18 +66,21 @@ class Group:
 
     reduce_scatter = all_gather
 
-    def all_to_all(self, size_bytes: float) -> float:
-        """Of what each rank sends in all. Nothing is merged on the way, so it all crosses the network."""
-        inside_s = (self.local - 1) / self.size * size_bytes * self._hops / self._up
-        return self._time(
-            self._latency_s / 2, inside_s, (1 - self.local / self.size) * size_bytes / self._out
-        )
+    def all_to_all(self, size_bytes: float, copies: int = 1) -> float:
+        """Of what each rank sends, every piece of it to `copies` ranks at random.
+
+        A piece crosses the network once for each other domain that wants it, and is passed on inside that.
+        """
+        near = self.local / self.size
+        crossings = (1 / near - 1) * (1 - (1 - near) ** copies)
+        inside_s = max(0.0, copies * (1 - 1 / self.size) - crossings) * size_bytes * self._hops / self._up
+        return self._time(self._latency_s / 2, inside_s, crossings * size_bytes / self._out)
 
     def send(self, size_bytes: float) -> float:
-        """To the next rank, over the slowest hop in the group."""
+        """To the next rank, over the slowest hop in the group. On a mesh or a torus, that is one link."""
         if self.domains > 1:
             return self._time(self._fitted.scaleout_latency_s / 2, 0, size_bytes / self._out)
-        return self._time(self._latency_s / 2, size_bytes / self._up, 0)
+        return self._time(self._latency_s / 2, size_bytes / self._one, 0)
 
     def _time(self, latency_s: float, inside_s: float, across_s: float) -> float:
         if self.size == 1:

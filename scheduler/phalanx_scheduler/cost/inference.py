@@ -7,7 +7,7 @@ cache shrinks with the number of key-value heads, but tensor parallelism cannot 
 import math
 
 from phalanx_proto.workload import Precision, Split, Transformer, Workload
-from phalanx_scheduler.cost import layers, memory
+from phalanx_scheduler.cost import experts, layers, memory
 from phalanx_scheduler.cost.collectives import Group
 from phalanx_scheduler.cost.hardware import System
 from phalanx_scheduler.cost.prediction import Prediction, Serving, Terms
@@ -72,7 +72,7 @@ def _pass(
     )
     activations = 2 * tokens * model.hidden
     link_s = 2 * Group(system, split.tp).all_reduce(activations)
-    link_s += 2 * Group(system, split.ep, split.tp).all_to_all(activations * sizes(model).visits / split.tp)
+    link_s += experts.exchange_s(work, model, split, system, tokens)
     return (
         model.layers * (once.matmuls_s + once.attention_s) + head_compute_s,
         model.layers * (once.operands_s + once.scores_s + once.elementwise_s) + head_memory_s,

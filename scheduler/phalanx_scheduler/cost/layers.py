@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from phalanx_proto.workload import Kernels, Precision, Split, Transformer, Workload
+from phalanx_scheduler.cost import experts
 from phalanx_scheduler.cost.hardware import System
 from phalanx_scheduler.cost.roofline import Roofline
 from phalanx_scheduler.cost.shapes import sizes
@@ -35,12 +36,14 @@ def forward(
     if mlp:
         products += chip.matmul(tokens, hidden, inputs * mlp), chip.matmul(tokens, mlp, hidden)
     if each.visits:
+        cuts = experts.tensor_ranks(split)
+        routed = tokens * cuts / tp
         # Of this device's experts, those that some token visits: few, when decoding a small batch.
-        chance = 1 - (1 - model.active_experts / model.experts) ** (tokens * split.ep)
+        chance = 1 - (1 - model.active_experts / model.experts) ** (routed * split.ep)
         busy = each.visits / model.active_experts * model.experts / split.ep * chance
-        rows, expert = tokens * each.visits / busy, model.expert_ffn / tp
+        rows, expert = routed * each.visits / busy, model.expert_ffn / cuts
         products += chip.matmul(rows, hidden, inputs * expert, busy), chip.matmul(rows, expert, hidden, busy)
-        mlp += each.visits * expert
+        mlp += each.visits * model.expert_ffn / tp
     matmuls_s, operands_s = map(sum, zip(*products, strict=True))
 
     flops, scores_s = 4 * tokens * context * width, 0.0

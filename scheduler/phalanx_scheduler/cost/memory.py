@@ -3,23 +3,26 @@
 import math
 
 from phalanx_proto.workload import Kernels, Precision, Recompute, Sharding, Split, Transformer, Workload
+from phalanx_scheduler.cost import experts
+from phalanx_scheduler.cost.divisors import largest_divisor
 from phalanx_scheduler.cost.hardware import GIB, Fabric, System
 from phalanx_scheduler.cost.layers import splits_sequence
 from phalanx_scheduler.cost.shapes import sizes
 
 # Bytes for a parameter: mixed precision, with Adam.
 WEIGHT, GRADIENT, OPTIMIZER = 2, 2, 12
+STATE = WEIGHT + GRADIENT + OPTIMIZER
 LOGIT = 6
+CHUNK_TOKENS = 2048  # A compiler takes what is short-lived in pieces of about this many. Assumed.
 RUNTIME_SHARE = 0.02  # Of the device: the driver, the collectives' buffers.
 
 
 def training_bytes(work: Workload, model: Transformer, split: Split, system: System) -> float:
     each, (shared, routed), count = sizes(model), parameters(model, split), shards(split, system)
-    whole, divided = shared + routed, shared / count + routed / max(1, count // split.ep)
+    whole, divided = shared + routed, shared / count + routed / expert_shards(split, count)
     if gathers_weights(split):  # The layer in use and the next, and one layer's gradients.
-        state = (WEIGHT + GRADIENT + OPTIMIZER) * divided + 3 * WEIGHT * (
-            each.shared + each.routed / split.ep
-        ) / split.tp
+        layer = each.shared / split.tp + each.routed / experts.spread(split)
+        state = STATE * divided + 3 * WEIGHT * layer
     else:
         gradients = divided if split.sharding is Sharding.ZERO2 and split.pp == 1 else whole
         state = WEIGHT * whole + GRADIENT * gradients + OPTIMIZER * divided
@@ -32,11 +35,12 @@ def training_bytes(work: Workload, model: Transformer, split: Split, system: Sys
     in_flight = min(in_flight, math.ceil(work.global_batch / (split.dp * split.micro_batch)))
     activations = tokens * kept * math.ceil(model.layers / split.pp) * in_flight
     logits = LOGIT * model.vocab / split.tp if split.pp == 1 else 0
-    passing = tokens * max(logits, 0 if split.recompute is Recompute.NONE else everything)
+    at_once = min(tokens, CHUNK_TOKENS) if system.accelerator.static_graphs else tokens
+    passing = at_once * max(logits, 0 if split.recompute is Recompute.NONE else everything)
 
     fixed = state + passing + RUNTIME_SHARE * system.memory_bytes
     excess = max(0.0, fixed + activations - system.memory_bytes)
-    can_offload = excess <= min(activations, system.accelerator.offload_gb * GIB)
+    can_offload = excess <= min(activations, _offload_bytes(work, split, system))
     return min(fixed + activations, system.memory_bytes) if can_offload else fixed + activations
 
 
@@ -44,9 +48,8 @@ def parameters(model: Transformer, split: Split) -> tuple[float, float]:
     """On the fullest device, before any sharding: those that every token uses, and the routed experts'."""
     each, layers = sizes(model), math.ceil(model.layers / split.pp)
     tables = 1 if split.pp > 1 or model.tied_embeddings else 2
-    return (layers * each.shared + tables * each.embedding) / split.tp, layers * each.routed / (
-        split.tp * split.ep
-    )
+    shared = (layers * each.shared + tables * each.embedding) / split.tp
+    return shared, layers * each.routed / experts.spread(split)
 
 
 def shards(split: Split, system: System) -> int:
@@ -59,13 +62,24 @@ def shards(split: Split, system: System) -> int:
         system.accelerator.fabric in (Fabric.TORUS_2D, Fabric.TORUS_3D) and system.domain > system.per_node
     )
     if split.sharding is Sharding.HSDP or (split.sharding is Sharding.FSDP and on_torus):
-        return min(ranks, max(1, system.domain // split.tp))
+        return largest_divisor(ranks, system.domain // split.tp)
     return ranks
+
+
+def expert_shards(split: Split, count: int) -> int:
+    """Of `count` shards, those that divide a routed expert, which has fewer copies to begin with."""
+    return max(1, min(count, count * split.tp // experts.spread(split)))
 
 
 def gathers_weights(split: Split) -> bool:
     """For each micro-batch. In a pipeline that would cost too much, so they stay gathered."""
     return split.sharding in (Sharding.FSDP, Sharding.HSDP) and split.pp == 1
+
+
+def _offload_bytes(work: Workload, split: Split, system: System) -> float:
+    """The spill's time is not counted. So over a TPU's slow link it must not spare a recomputation."""
+    chip, spares = system.accelerator, split.recompute in (Recompute.NONE, Recompute.SELECTIVE)
+    return 0.0 if chip.static_graphs and spares and not work.split.recompute else chip.offload_gb * GIB
 
 
 def _activations(work: Workload, model: Transformer, split: Split, recompute: Recompute | None) -> float:
@@ -76,8 +90,11 @@ def _activations(work: Workload, model: Transformer, split: Split, recompute: Re
     if recompute in (Recompute.FULL, Recompute.MOST):
         return value * hidden
     width, mlp = model.heads * model.head_dim / tp, (each.mlp_width + each.visits * model.expert_ffn) / tp
-    keys_and_values = 2 * model.kv_heads * model.head_dim / tp
-    dear = value * ((2 + each.visits) * hidden + 2 * width + keys_and_values + (1 + model.gated_mlp) * mlp)
+    qkv = width + 2 * model.kv_heads * model.head_dim / tp
+    if model.kv_latent and recompute is Recompute.SELECTIVE:  # The latents are projected up again.
+        qkv = model.kv_latent + (model.q_latent or width)
+    dear = value * (2 * hidden + width + qkv + (1 + model.gated_mlp) * mlp)
+    dear += work.precision.bytes * each.visits * hidden  # As they were sent to the experts.
     cheap = work.precision.bytes * (
         2 * hidden + mlp
     )  # What comes out of the norms and the activation function.

@@ -9,7 +9,7 @@ from phalanx_proto.workload import Split, Workload
 from phalanx_scheduler.cost import money, splits
 from phalanx_scheduler.cost.hardware import GIB, Accelerator, System
 from phalanx_scheduler.cost.learning import Correction, Kind, fingerprint
-from phalanx_scheduler.cost.predict import predict
+from phalanx_scheduler.cost.predict import corrected, predict
 from phalanx_scheduler.cost.prediction import Prediction
 from phalanx_scheduler.cost.site import Pool, Site
 
@@ -34,9 +34,9 @@ class Option:
     pool: Pool
     count: int
     split: Split
-    prediction: Prediction  # The model's own.
+    prediction: Prediction  # Corrected, as are the rest.
     correction: Correction | None
-    step_s: float  # Corrected, as are the rest.
+    step_s: float
     error: float  # The step may take from step_s / (1 + error) to step_s x (1 + error).
     energy_kwh: float  # Of a step, as is the cost.
     cost: float | None
@@ -108,9 +108,9 @@ def _search(
                 RuledOut(pool, (count,), f"there are only {pool.nodes * system.per_node:,}")
             )
             continue
-        ways = _with_headroom(work, count, system)
+        ways = [] if splits.problem(work, work.split, count) else _with_headroom(work, count, system)
         if not ways:
-            _rule_out(found, pool, count, splits.problem(work, work.split, count) or _no_split(work))
+            _rule_out(found, pool, count, splits.why_none(work, count))
         elif (needed := ways[0].prediction.memory_bytes) > system.memory_bytes:
             if too_small:  # One line for them all, with the figure of the largest.
                 found.ruled_out.remove(
@@ -168,13 +168,6 @@ def _rule_out(found: Plan, pool: Pool, count: int, reason: str) -> None:
         found.ruled_out.append(RuledOut(pool, (count,), reason))
 
 
-def _no_split(work: Workload) -> str:
-    if model := work.transformer:
-        shape = f"heads {model.heads}, layers {model.layers}"
-        return f"no split of that many divides {shape} and global_batch {work.global_batch:,}"
-    return f"dp is {work.split.dp:,}"
-
-
 def _option(
     work: Workload,
     pool: Pool,
@@ -183,8 +176,9 @@ def _option(
     electricity: money.Electricity,
     correction: Correction | None,
 ) -> Option:
-    chip, prediction, model = pool.system.accelerator, way.prediction, work.transformer
-    step_s = prediction.step_s * (correction.factor if correction else 1)
+    chip, model = pool.system.accelerator, work.transformer
+    prediction = corrected(work, way.split, pool.system, correction.factor) if correction else way.prediction
+    step_s = prediction.step_s
     if correction or chip.name in work.step_times_s:
         error = ERROR_MEASURED
     else:

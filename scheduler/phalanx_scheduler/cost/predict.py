@@ -6,7 +6,7 @@ from phalanx_proto.workload import Split, Workload
 from phalanx_scheduler.cost import inference, memory, training
 from phalanx_scheduler.cost.collectives import Group, overlapped
 from phalanx_scheduler.cost.hardware import System
-from phalanx_scheduler.cost.prediction import Prediction, Terms
+from phalanx_scheduler.cost.prediction import Prediction, Serving, Terms
 from phalanx_scheduler.cost.roofline import Roofline
 
 
@@ -20,12 +20,18 @@ def predict(work: Workload, split: Split, system: System) -> Prediction:
     else:
         terms = training.step(work, model, split, system)
         prediction = Prediction(terms, memory.training_bytes(work, model, split, system))
-    if work.input_rate or work.input_rate_per_node:
-        nodes = math.ceil(devices(split) / system.per_node)
-        rate = min(work.input_rate or math.inf, work.input_rate_per_node * nodes or math.inf)
-        wait_s = max(0.0, work.global_batch / rate - prediction.step_s)
-        return prediction._replace(terms=prediction.terms._replace(input_s=wait_s))
-    return prediction
+    return _with_input(work, split, system, prediction)
+
+
+def corrected(work: Workload, split: Split, system: System, factor: float) -> Prediction:
+    """What was learned tells of the devices. It makes the input pipeline neither faster nor slower."""
+    terms, size_bytes, serving = predict(work, split, system)
+    terms = Terms(*(factor * each for each in terms._replace(input_s=0.0)))
+    if serving:
+        serving = Serving(
+            factor * serving.first_token_s, factor * serving.per_token_s, serving.longest_context
+        )
+    return _with_input(work, split, system, Prediction(terms, size_bytes, serving))
 
 
 def memory_bytes(work: Workload, split: Split, system: System) -> float:
@@ -40,6 +46,15 @@ def memory_bytes(work: Workload, split: Split, system: System) -> float:
 
 def devices(split: Split) -> int:
     return split.tp * split.pp * split.cp * split.dp
+
+
+def _with_input(work: Workload, split: Split, system: System, prediction: Prediction) -> Prediction:
+    if not (work.input_rate or work.input_rate_per_node):
+        return prediction
+    nodes = math.ceil(devices(split) / system.per_node)
+    rate = min(work.input_rate or math.inf, work.input_rate_per_node * nodes or math.inf)
+    wait_s = max(0.0, work.global_batch / rate - prediction.step_s)
+    return prediction._replace(terms=prediction.terms._replace(input_s=wait_s))
 
 
 def _data_parallel(work: Workload, count: int, system: System) -> Terms:

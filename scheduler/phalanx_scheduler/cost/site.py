@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from phalanx_proto.workload import Workload
 from phalanx_scheduler.cost.hardware import Accelerator, System
@@ -23,7 +24,7 @@ class Pool:
     price: Price = field(default_factory=Price)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Site:
     accelerators: tuple[Accelerator, ...] = ()
     pools: tuple[Pool, ...] = ()
@@ -31,10 +32,7 @@ class Site:
 
     def find(self, name: str) -> Accelerator | None:
         """By any of its usual spellings. A name goes before an alias."""
-        wanted = spelling(name)
-        named = (each for each in self.accelerators if spelling(each.name) == wanted)
-        aliased = (each for each in self.accelerators if wanted in map(spelling, each.aliases))
-        return next(named, None) or next(aliased, None)
+        return self._by_spelling.get(spelling(name))
 
     def system_of(self, accelerator: Accelerator) -> System:
         pools = (pool.system for pool in self.pools if pool.system.accelerator == accelerator)
@@ -46,6 +44,12 @@ class Site:
             (found.name if (found := self.find(name)) else name): s for name, s in work.step_times_s.items()
         }
         return replace(work, step_times_s=speeds)
+
+    @cached_property
+    def _by_spelling(self) -> dict[str, Accelerator]:
+        chips = self.accelerators[::-1]  # So that the first to have a spelling keeps it.
+        aliased = {spelling(alias): chip for chip in chips for alias in chip.aliases}
+        return aliased | {spelling(chip.name): chip for chip in chips}
 
 
 def spelling(name: str) -> str:

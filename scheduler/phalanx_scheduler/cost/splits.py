@@ -4,10 +4,10 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import lru_cache
 from typing import NamedTuple
 
 from phalanx_proto.workload import Kernels, Recompute, Sharding, Split, Transformer, Workload
+from phalanx_scheduler.cost.divisors import divisors, largest_divisor
 from phalanx_scheduler.cost.hardware import Fabric, System
 from phalanx_scheduler.cost.predict import memory_bytes, predict
 from phalanx_scheduler.cost.prediction import Prediction
@@ -17,6 +17,7 @@ CONTEXT_SHARE_MIN = 4096  # Tokens of a sequence on one rank. With fewer, contex
 MICRO_BATCH_MAX = 256
 TP_MAX = 16
 LAYOUTS_TUNED = 5
+RECOMPUTES = (Recompute.NONE, Recompute.SELECTIVE, Recompute.FULL)  # Those that are tried, from the cheapest.
 
 
 class Way(NamedTuple):
@@ -36,7 +37,8 @@ def problem(work: Workload, split: Split, count: int | None) -> str | None:
     model = work.transformer
     if model is None and max(tp, pp, cp, ep) > 1:
         return "only a transformer can be split by tp, pp, cp or ep; give its shape, or leave those out"
-    if model and (found := _shape_problem(model, tp, pp, ep, split.virtual_stages or 1)):
+    chunks = split.virtual_stages or 1
+    if model and (found := _shape_problem(model, tp, ep) or stage_problem(model.layers, pp, chunks)):
         return found
     if work.seq_len % cp:
         return f"cp {cp} does not divide seq_len {work.seq_len:,}"
@@ -47,12 +49,32 @@ def problem(work: Workload, split: Split, count: int | None) -> str | None:
     if count and len(given) == 4 and count != math.prod(given.values()):
         return f"{product}, but there are {count:,} accelerators"
     dp = split.dp or (count // (tp * pp * cp) if count and split.tp and split.pp and split.cp else 0)
-    if dp and dp * cp % ep:
-        return f"ep {ep} does not divide dp {dp:,}" + f" x cp {cp}" * (cp > 1)
+    if dp and split.tp and tp * cp * dp % ep:
+        others = "".join(f"{name} {n} x " for name, n in (("tp", tp), ("cp", cp)) if n > 1)
+        return f"ep {ep} does not divide {others}dp {dp:,}"
     if model and not work.is_inference and work.global_batch % ((dp or 1) * (split.micro_batch or 1)):
         factors = [f"dp {dp:,}"] * bool(dp) + [f"micro_batch {split.micro_batch}"] * bool(split.micro_batch)
         return f"{' x '.join(factors)} does not divide global_batch {work.global_batch:,}"
     return None
+
+
+def stage_problem(layers: int, pp: int, chunks: int) -> str | None:
+    # Both ends of a pipeline may give up a layer, for the embedding and the output, as Llama 3's did.
+    spare = -layers % (pp * chunks)
+    if spare and (spare > SPARE_SLOTS_MAX or pp % 2 or layers < pp):
+        return f"pp {pp}{f' x virtual_stages {chunks}' * (chunks > 1)} does not divide layers {layers}"
+    return None
+
+
+def why_none(work: Workload, count: int) -> str:
+    """For when no way is found."""
+    if found := problem(work, work.split, count):
+        return found
+    if model := work.transformer:
+        shape = f"heads {model.heads}, layers {model.layers}"
+        ep = f", with ep {work.split.ep}" * (work.split.ep > 1)
+        return f"no split of that many divides {shape} and global_batch {work.global_batch:,}{ep}"
+    return f"dp is {work.split.dp:,}"
 
 
 def best(work: Workload, count: int, system: System) -> Way | None:
@@ -61,7 +83,10 @@ def best(work: Workload, count: int, system: System) -> Way | None:
 
 
 def ranked(work: Workload, count: int, system: System) -> list[Way]:
-    """The best way for each promising layout, fastest first. If none fits, the one that comes nearest."""
+    """The best way for each promising layout, fastest first. If none fits, the one that comes nearest.
+
+    A given `pp` is taken even where its stages are uneven: it is for `problem` to refuse that.
+    """
     ways = []
     leanest: list[tuple[float, int, Split]] = []
     for layout in _layouts(work, count, system):
@@ -88,7 +113,7 @@ def ranked(work: Workload, count: int, system: System) -> list[Way]:
     return sorted((_tune(work, way, system) for way in hopeful.values()), key=_step_s)
 
 
-def _shape_problem(model: Transformer, tp: int, pp: int, ep: int, chunks: int) -> str | None:
+def _shape_problem(model: Transformer, tp: int, ep: int) -> str | None:
     if model.heads % tp:
         return f"tp {tp} does not divide heads {model.heads}"
     if model.kv_heads % tp and tp % model.kv_heads:  # With fewer, each is kept by several ranks.
@@ -97,10 +122,6 @@ def _shape_problem(model: Transformer, tp: int, pp: int, ep: int, chunks: int) -
         return (
             f"ep {ep} does not divide experts {model.experts}" if model.experts else f"ep {ep} needs experts"
         )
-    # Both ends of a pipeline may give up a layer, for the embedding and the output, as Llama 3's did.
-    spare = -model.layers % (pp * chunks)
-    if spare and (spare > SPARE_SLOTS_MAX or pp % 2 or model.layers < pp * chunks):
-        return f"pp {pp}{f' x virtual_stages {chunks}' * (chunks > 1)} does not divide layers {model.layers}"
     return None
 
 
@@ -111,17 +132,20 @@ def _layouts(work: Workload, count: int, system: System) -> Iterator[Split]:
         if given.dp in (0, count):
             yield Split(1, 1, 1, count, 1, 1, 1)
         return
-    twos = [n for n in _divisors(count) if not n & (n - 1)]
+    twos = [n for n in divisors(count) if not n & (n - 1)]
     widest = max(system.per_node, min(system.domain, TP_MAX))
-    tps = [given.tp] if given.tp else [n for n in _divisors(count) if n <= widest]
+    tps = [given.tp] if given.tp else [n for n in divisors(count) if n <= widest]
     cps = (
         [given.cp]
         if given.cp
         else [n for n in twos if n == 1 or (work.seq_len >= n * CONTEXT_SHARE_MIN and not work.is_inference)]
     )
-    pps = [given.pp] if given.pp else [n for n in _divisors(count) if n <= model.layers]
+    chunks = given.virtual_stages or 1
+    pps = (
+        [given.pp] if given.pp else [n for n in divisors(count) if not stage_problem(model.layers, n, chunks)]
+    )
     for tp, pp in itertools.product(tps, pps):
-        if count % (tp * pp) or _shape_problem(model, tp, pp, given.ep or 1, given.virtual_stages or 1):
+        if count % (tp * pp) or _shape_problem(model, tp, given.ep or 1):
             continue
         for cp in cps:
             dp, left = divmod(count, tp * pp * cp)
@@ -133,14 +157,14 @@ def _layouts(work: Workload, count: int, system: System) -> Iterator[Split]:
             if left or unfed or given.dp not in (0, dp) or work.seq_len % cp:
                 continue
             for ep in [given.ep] if given.ep else _expert_groups(model, dp * cp, system.domain // tp):
-                if dp * cp % ep == 0:
-                    yield Split(tp, pp, cp, dp, ep, given.virtual_stages or 1, given.micro_batch or 1)
+                if tp * cp * dp % ep == 0:
+                    yield Split(tp, pp, cp, dp, ep, chunks, given.micro_batch or 1)
 
 
 def _expert_groups(model: Transformer, ranks: int, in_domain: int) -> set[int]:
     """The widest that stays inside a scale-up domain, and the widest of all."""
-    possible = _divisors(math.gcd(model.experts or 1, ranks))
-    return {max(n for n in possible if n <= max(1, in_domain)), possible[-1]}
+    widest = math.gcd(model.experts or 1, ranks)
+    return {largest_divisor(widest, in_domain), widest}
 
 
 def _settings(work: Workload, layout: Split, system: System) -> list[list[Split]]:
@@ -154,9 +178,7 @@ def _settings(work: Workload, layout: Split, system: System) -> list[list[Split]
         shardings += [Sharding.HSDP] * (
             spans_domains and system.accelerator.fabric in (Fabric.SWITCHED, Fabric.MESH)
         ) + [Sharding.FSDP]
-    recomputes = (
-        [given.recompute] if given.recompute else [Recompute.NONE, Recompute.SELECTIVE, Recompute.FULL]
-    )
+    recomputes = (given.recompute,) if given.recompute else RECOMPUTES
     numbers = (
         layout.tp,
         layout.pp,
@@ -180,9 +202,11 @@ def _tune(work: Workload, way: Way, system: System) -> Way:
     chunks, sizes = [], []
     if not given.virtual_stages and split.pp > 1 and work.kernels is Kernels.FUSED:
         most = math.ceil(model.layers / split.pp)
-        chunks = [n for n in _divisors(most) if not _shape_problem(model, 1, split.pp, 1, n)]
+        # A chunk with no layer needs a schedule of its own making, so that is only taken when it is given.
+        filled = (n for n in divisors(most) if split.pp * n <= model.layers)
+        chunks = [n for n in filled if not stage_problem(model.layers, split.pp, n)]
     if not given.micro_batch:
-        sizes = [n for n in _divisors(work.global_batch // split.dp) if n <= MICRO_BATCH_MAX]
+        sizes = [n for n in divisors(work.global_batch // split.dp) if n <= MICRO_BATCH_MAX]
     for name, values in (("virtual_stages", chunks), ("micro_batch", sizes), ("virtual_stages", chunks)):
         for value in values:
             if value <= getattr(way.split, name):
@@ -198,20 +222,16 @@ def _tune(work: Workload, way: Way, system: System) -> Way:
 
 
 def _made_to_fit(work: Workload, split: Split, system: System) -> Split | None:
+    """With the lightest recomputation that fits, since finer interleaving may have made room for it."""
     if split.virtual_stages > 1 and work.global_batch < split.dp * split.micro_batch * split.pp:
         return None  # Interleaving needs a micro-batch for each stage.
-    if memory_bytes(work, split, system) <= system.memory_bytes:
-        return split
-    if split.recompute is Recompute.NONE and not work.split.recompute:
-        return _made_to_fit(work, replace(split, recompute=Recompute.SELECTIVE), system)
+    recomputes = RECOMPUTES if split.recompute is Recompute.FULL else RECOMPUTES[:-1]
+    for recompute in (work.split.recompute,) if work.split.recompute else recomputes:
+        tried = split if recompute is split.recompute else replace(split, recompute=recompute)
+        if memory_bytes(work, tried, system) <= system.memory_bytes:
+            return tried
     return None
 
 
 def _step_s(way: Way) -> float:
     return way.prediction.step_s
-
-
-@lru_cache(maxsize=1024)
-def _divisors(number: int) -> list[int]:
-    low = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    return sorted({*low, *(number // n for n in low)})

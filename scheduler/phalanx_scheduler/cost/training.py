@@ -8,7 +8,7 @@ reduction and the optimizer. Ranks are ordered as in Megatron: tensor, context, 
 import math
 
 from phalanx_proto.workload import Kernels, Precision, Recompute, Sharding, Split, Transformer, Workload
-from phalanx_scheduler.cost import layers, memory
+from phalanx_scheduler.cost import experts, layers, memory
 from phalanx_scheduler.cost.collectives import Group, overlapped
 from phalanx_scheduler.cost.hardware import System
 from phalanx_scheduler.cost.prediction import Terms
@@ -51,7 +51,9 @@ def step(work: Workload, model: Transformer, split: Split, system: System) -> Te
         sends_s = 2 * split.virtual_stages * pipeline.send(2 * tokens * model.hidden / split.tp)
         if work.kernels is Kernels.FUSED:
             sends_s = overlapped(stage_s, sends_s, fitted.overlap_exposed) - stage_s
-    bubble_s = (pp - 1) / split.virtual_stages * (mean * layer_s + sends_s)
+    # Interleaving cannot fill the stages for which there is no micro-batch.
+    unfed = max(0, pp - micro_batches)
+    bubble_s = (unfed + (pp - 1 - unfed) / split.virtual_stages) * (mean * layer_s + sends_s)
     bubble_s += micro_batches * (stage_s - mean * layer_s - head_s / pp)
 
     reduction_s, optimizer_s = _end_of_step(work, model, split, system, chip, hidden_behind_s=stage_s)
@@ -81,10 +83,12 @@ def _layer(
     compute_s = passes * once.matmuls_s + attention_passes * once.attention_s
     if recompute is Recompute.MOST:
         compute_s -= once.qkv_s
+    elif recompute is Recompute.SELECTIVE and model.kv_latent:
+        compute_s += once.qkv_s
     memory_s = passes * (once.operands_s + once.elementwise_s) + attention_passes * once.scores_s
     if recompute is Recompute.SELECTIVE and work.kernels is not Kernels.UNFUSED:
         memory_s += once.elementwise_s / 2
-    parameters = (each.shared + each.routed / split.ep) / split.tp
+    parameters = each.shared / split.tp + each.routed / experts.spread(split)
     if not system.accelerator.static_graphs:
         memory_s += (
             ACCUMULATION * parameters / (system.accelerator.memory_gb_per_sec * 1e9 * fitted.memory_share)
@@ -104,32 +108,36 @@ def _exchanges(
 ) -> tuple[float, float, float]:
     """A layer's communication: what it waits for, what runs beside it, and the host's operations."""
     each, tp, cp = sizes(model), split.tp, split.cp
-    activations = 2 * tokens * model.hidden
+    spread = experts.spread(split)
     blocking_s, background_s, collectives = 0.0, 0.0, 0.0
+    activations_s = directions * experts.exchange_s(work, model, split, system, tokens)
+    if split.ep > 1:
+        collectives += 2 * directions
     if tp > 1:
-        tensor_s = 2 * directions * Group(system, tp).all_reduce(activations)
+        activations_s += 2 * directions * Group(system, tp).all_reduce(2 * tokens * model.hidden)
         # Each waits for the slowest of the group's processes, which compete for one host.
         collectives += 2 * directions * min(tp, system.per_node) ** 2 / system.per_node
-        if work.kernels is Kernels.FUSED:
-            background_s += tensor_s
-        else:
-            blocking_s += tensor_s
+    if work.kernels is Kernels.FUSED:
+        background_s += activations_s
+    else:
+        blocking_s += activations_s
     if cp > 1:  # Keys and values go round, and backwards their gradients too.
         size_bytes = 2 * tokens * cp * each.kv_values / min(tp, model.kv_heads)
         background_s += (directions + 1) * Group(system, cp, tp).all_gather(size_bytes)
         collectives += directions + 1
-    if split.ep > 1:
-        blocking_s += 2 * directions * Group(system, split.ep, tp).all_to_all(activations * each.visits / tp)
-        collectives += 2 * directions
     if memory.gathers_weights(split):  # Forwards and backwards, and then the gradients are scattered.
         shards = memory.shards(split, system)
-        background_s += 3 * Group(system, shards, tp).all_gather(2 * each.shared / tp)
+        weights_s = 3 * Group(system, shards, tp).all_gather(2 * each.shared / tp)
         if each.routed:
-            experts = Group(system, max(1, shards // split.ep), tp * split.ep)
-            background_s += 3 * experts.all_gather(2 * each.routed / split.ep / tp)
+            holders = Group(system, memory.expert_shards(split, shards), spread)
+            weights_s += 3 * holders.all_gather(2 * each.routed / spread)
+        if work.kernels is Kernels.UNFUSED:
+            blocking_s += weights_s
+        else:
+            background_s += weights_s
         collectives += 3
     elif split.sharding is Sharding.ZERO2 and split.pp == 1:
-        parameters = (each.shared + each.routed / split.ep) / tp
+        parameters = each.shared / tp + each.routed / spread
         background_s += Group(system, split.dp * cp, tp).reduce_scatter(2 * parameters)
     return blocking_s, background_s, collectives
 
@@ -140,16 +148,18 @@ def _end_of_step(
     """The gradients' reduction, as far as it is not hidden, and the optimizer."""
     shared, routed = memory.parameters(model, split)
     tp, replicas, shards = split.tp, split.dp * split.cp, memory.shards(split, system)
+    spread = experts.spread(split)
     if memory.gathers_weights(split):  # What is left is the sum over the copies of each shard.
         reduction_s = Group(system, replicas // shards, tp * shards).all_reduce(
-            2 * (shared + routed * split.ep) / shards
+            2 * (shared + routed * spread / tp) / shards
         )
     else:
         reduction_s = Group(system, replicas, tp).all_reduce(2 * shared)
         if routed:
-            reduction_s += Group(system, replicas // split.ep, tp * split.ep).all_reduce(2 * routed)
+            reduction_s += Group(system, replicas * tp // spread, spread).all_reduce(2 * routed)
     if work.kernels is not Kernels.UNFUSED:
         reduction_s = (
             overlapped(hidden_behind_s, reduction_s, system.calibration.overlap_exposed) - hidden_behind_s
         )
-    return reduction_s, OPTIMIZER * (shared / shards + routed / max(1, shards // split.ep)) / chip.bytes_per_s
+    own = shared / shards + routed / memory.expert_shards(split, shards)
+    return reduction_s, OPTIMIZER * own / chip.bytes_per_s

@@ -1,1 +1,1 @@
-"""The parts of `phalanx plan`, apart from it so that other commands never load the cost model."""
+"""The parts of `phalanx plan` and `estimate`, apart so that other commands never load the cost model."""

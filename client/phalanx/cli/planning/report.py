@@ -13,13 +13,14 @@ from phalanx_scheduler.cost.planner import Option, Plan
 Facts = dict[str, Any]
 
 
-def facts(asked: Request, found: Plan, most: int | None) -> Facts:
+def facts(asked: Request, found: Plan, most: int | None, fewer: Option | None) -> Facts:
     options = found.options[:most]
     chips = {each.pool.system.accelerator.name: each.pool.system.accelerator for each in options}
     return {
         "objective": asked.objective,
         "workload": _workload(asked),
         "options": [_option(asked.work, each) for each in options],
+        "faster_on_fewer": fewer and _option(asked.work, fewer),
         "ruled_out": [
             {
                 "accelerator": each.pool.system.accelerator.name,
@@ -45,6 +46,7 @@ def _workload(asked: Request) -> Facts:
         "total_parameters": model and round(shapes.total_parameters(model)),
         "active_parameters": model and round(shapes.active_parameters(model)),
         "weights_gb": model and _weights_bytes(work, model) / GIB,
+        "training_state_gb": _state_bytes(work) / GIB or None,
         "usual": asked.usual,
     }
 
@@ -52,7 +54,7 @@ def _workload(asked: Request) -> Facts:
 def _option(work: Workload, option: Option) -> Facts:
     system, prediction, model = option.pool.system, option.prediction, work.transformer
     step_s, serving, learned = option.step_s, prediction.serving, option.correction
-    factor, steps = learned.factor if learned else 1, work.steps or 1
+    steps = work.steps or 1
     tokens = work.global_batch * (work.output_len or work.seq_len)
     return {
         "accelerator": system.accelerator.name,
@@ -72,14 +74,22 @@ def _option(work: Workload, option: Option) -> Facts:
         "cost": None if option.cost is None else option.cost * steps,
         "energy_kwh_per_step": option.energy_kwh,
         "cost_per_step": option.cost,
-        "first_token_s": serving and serving.first_token_s * factor,
-        "per_token_s": serving and serving.per_token_s * factor,
+        "first_token_s": serving and serving.first_token_s,
+        "per_token_s": serving and serving.per_token_s,
         "longest_context": serving and serving.longest_context,
-        "terms": {name: seconds * factor for name, seconds in prediction.terms._asdict().items()},
+        "terms": prediction.terms._asdict(),
         "scaleup_domain": system.domain,
         "scaleup_domain_needed": model and math.ceil(_weights_bytes(work, model) / system.memory_bytes),
-        "learned": learned and {"factor": factor, "jobs": learned.jobs, "simulated": learned.simulated},
+        "gpus_for_training_state": math.ceil(_state_bytes(work) / system.memory_bytes) or None,
+        "learned": learned
+        and {"factor": learned.factor, "jobs": learned.jobs, "simulated": learned.simulated},
     }
+
+
+def _state_bytes(work: Workload) -> float:
+    """Weights, gradients and the optimizer's state. 0 for all but a transformer's training."""
+    model = work.transformer
+    return shapes.total_parameters(model) * memory.STATE if model and not work.is_inference else 0.0
 
 
 def _weights_bytes(work: Workload, model: Transformer) -> float:

@@ -1,7 +1,7 @@
 """What `plan` is asked, from its file and its flags. A flag wins over the file."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from phalanx.inputs import fields, ranges
 from phalanx.inputs.quoting import quote
 from phalanx.inputs.textfile import file_name
 from phalanx.inputs.yamlfile import Document, read_mapping
-from phalanx.workloads import Reading, huggingface, presets, reader
+from phalanx.workloads import Reading, huggingface, presets, reader, usual
 from phalanx.workloads.keys import ACCELERATORS_MAX, KEYS
 from phalanx_proto.workload import Workload
 from phalanx_scheduler import catalogue
@@ -22,6 +22,7 @@ from phalanx_scheduler.cost.site import Pool, Site
 SIZES_MAX = 64
 
 _COUNT = ranges.whole(1, ACCELERATORS_MAX)
+_Resolve = Callable[[Mapping[str, object]], Reading]
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,11 +49,10 @@ def read(
         changes = {key: _setting(value) for key, value in map(fields.assignment, settings)}
     with fields.prefixed("--gpus"):
         counts = _counts(gpus)
-    reading, job, document = _read_file(file, changes)
+    resolve, job, document = _read_file(file, changes)
+    reading = resolve({})
     source = file_name(Path(file))
     site = catalogue.load(cluster_file)
-    with fields.prefixed(source, "step_times"):
-        work = replace(reading.workload, step_times_s=_by_catalogue_name(reading.workload, site))
     if accelerators:
         with fields.prefixed("--accelerator"):
             site = _only(site, _listed(accelerators))
@@ -63,11 +63,25 @@ def read(
         with fields.prefixed(document.place("gpus" if "gpus" in job else "nodes")):
             counts, per_node = _size(job)
         site = replace(site, pools=tuple(_using(pool, per_node) for pool in site.pools))
+    reading = _suited(reading, counts, resolve)
+    with fields.prefixed(source, "step_times"):
+        work = replace(reading.workload, step_times_s=_by_catalogue_name(reading.workload, site))
     return Request(source, work, reading.usual, site, counts, goal)
 
 
-def _read_file(file: str, changes: Mapping[str, object]) -> tuple[Reading, dict[str, Any], Document | None]:
-    """The workload, and the job's other keys."""
+def _suited(reading: Reading, counts: tuple[int, ...], resolve: _Resolve) -> Reading:
+    """A batch that nobody gave must not be what rules out a size."""
+    work = reading.workload
+    if "global_batch" not in reading.usual or work.is_inference:
+        return reading
+    keys = {"global_batch": usual.batch_for_sizes(work.global_batch, work.split, counts)}
+    if keys["global_batch"] == work.global_batch:
+        return reading
+    return Reading(resolve(keys).workload, reading.usual | keys)  # Anew, since the run's steps follow it.
+
+
+def _read_file(file: str, changes: Mapping[str, object]) -> tuple[_Resolve, dict[str, Any], Document | None]:
+    """What makes the workload from any further keys, and the job's other keys."""
     path, document, base = Path(file), None, None
     values: Mapping[str, object] = {}
     job: dict[str, Any] = {}
@@ -91,8 +105,11 @@ def _read_file(file: str, changes: Mapping[str, object]) -> tuple[Reading, dict[
             return "--set"
         return document.place(*within, key) if document else file_name(path)
 
-    reading = reader.resolve(reader.overridden(values, changes), place, folder=path.parent, base=base)
-    return reading, job, document
+    def resolve(further: Mapping[str, object]) -> Reading:
+        keys = reader.overridden(reader.overridden(values, changes), further)
+        return reader.resolve(keys, place, folder=path.parent, base=base)
+
+    return resolve, job, document
 
 
 def _split(document: Document) -> tuple[Mapping[str, object], dict[str, Any], list[str]]:

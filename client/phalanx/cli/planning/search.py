@@ -8,7 +8,9 @@ from phalanx.errors import InputError
 from phalanx_proto.workload import Workload
 from phalanx_scheduler.cost import money, planner, splits
 from phalanx_scheduler.cost.learning import Correction, Kind
-from phalanx_scheduler.cost.planner import Objective, Plan
+from phalanx_scheduler.cost.planner import Objective, Option, Plan
+
+FASTER_SHARE = 0.99  # A smaller gain is not worth a remark.
 
 
 def run(asked: Request, *, learned: bool) -> Plan:
@@ -26,6 +28,20 @@ def run(asked: Request, *, learned: bool) -> Plan:
     if not found.options and asked.counts:
         _check_some_split_exists(asked)
     return found
+
+
+def faster_on_fewer(asked: Request, found: Plan) -> Option | None:
+    """The sizes asked for may be more than the work can use, which the ranking alone would hide."""
+    if not (asked.counts and found.options):
+        return None
+    best = found.options[0]
+    counts = [2**power for power in range((best.count - 1).bit_length())]
+    if not counts:
+        return None
+    known = best.correction
+    corrections = {Kind(known.workload, known.accelerator): known} if known else None
+    fewer = planner.plan(asked.work, replace(asked.site, pools=(best.pool,)), counts, corrections=corrections)
+    return next((each for each in fewer.options if each.step_s < FASTER_SHARE * best.step_s), None)
 
 
 def why_nothing(found: Plan, *, as_json: bool) -> str:

@@ -27,6 +27,8 @@ def show(facts: Facts, *, in_full: bool) -> None:
                 f"  These are the first {SHOWN} and each other kind's best; --top {len(options)} shows all."
             )
         _explain(work, options[0])
+        if fewer := facts["faster_on_fewer"]:
+            _print_fewer(work, fewer)
     _print_ruled_out(facts["ruled_out"])
     if facts["assumed"]:
         print("\nAssumed in the catalogue (`phalanx accelerators` has the sources):")
@@ -130,7 +132,22 @@ def _explain(work: Facts, best: Facts) -> None:
             and f"{_digits(work['weights_gb'])} GiB, which need a scale-up domain of {needed:,}; "
             f"it has {best['scaleup_domain']:,}",
         ),
+        (
+            "state",
+            best["gpus_for_training_state"]
+            and f"{_digits(work['training_state_gb'])} GiB with gradients and optimizer, which need "
+            f"{best['gpus_for_training_state']:,} x {best['accelerator']} before any activations",
+        ),
     )
+
+
+def _print_fewer(work: Facts, fewer: Facts) -> None:
+    text = (
+        f"Fewer would be faster: a step takes {_step(fewer)} on {fewer['gpus']:,} x {fewer['accelerator']}."
+    )
+    if "global_batch" in work["usual"]:
+        text += f" A batch of {work['global_batch']:,} was assumed; to use more, --set global_batch=N."
+    print(f"\n{plain(text)}")
 
 
 def _print_ruled_out(ruled_out: list[Facts]) -> None:
