@@ -215,5 +215,6 @@ def _verdict(health: Health) -> tuple[object, ...]:
 
 def _aged(task: Observed, now: float) -> TaskStatus:
     status, since_s = task.status, max(0.0, now - task.at)
-    progress = replace(status.progress, checkpoint_age_s=status.progress.checkpoint_age_s + since_s)
+    then = status.progress
+    progress = replace(then, checkpoint_age_s=then.checkpoint_age_s + since_s, age_s=then.age_s + since_s)
     return replace(status, progress=progress, result_age_s=status.result_age_s + since_s, usage=task.usage)

@@ -24,6 +24,10 @@ class Cause(StrEnum):
     STRAGGLER = "straggler"
     HUNG = "hung"
     EVACUATED = "evacuated"
+    PREEMPTED = "preempted"
+    PAUSED = "paused"
+    RESIZED = "resized"
+    MAINTENANCE = "maintenance"
 
 
 class Intent(StrEnum):
@@ -200,6 +204,9 @@ class Progress:
     saving: bool = False
     still_s: float = 0.0
     pace: Pace | None = None
+    age_s: float = 0.0
+    last_step_s: float | None = None
+    saving_s: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -208,6 +215,7 @@ class Usage:
     clock_mhz: float | None = None
     lowest_clock_mhz: float | None = None
     lowest_clock_device: str = ""
+    power_watts: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 import pytest
 
 from phalanx_scheduler.core.events import DrainRequested, JobSubmitted
-from phalanx_scheduler.core.recovery import why_waiting
+from phalanx_scheduler.core.queue import explain
 from phalanx_scheduler.core.state import BrokenInvariantError
 from phalanx_scheduler.core.validate import validate
 from phalanx_scheduler.model.jobs import JobSpec
@@ -9,7 +9,7 @@ from phalanx_scheduler.model.jobs import JobSpec
 
 def reason(sim, job_id):
     state = sim.scheduler.cluster.state
-    return why_waiting(state, state.jobs[job_id])
+    return explain.reason(state, state.jobs[job_id])
 
 
 def test_a_higher_priority_goes_first_and_equals_go_in_turn(sim):

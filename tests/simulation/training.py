@@ -61,7 +61,11 @@ class VirtualTask:
 
     def _aged(self):
         status, since_s = self.status, self.world.now - self.at
-        progress = replace(status.progress, checkpoint_age_s=status.progress.checkpoint_age_s + since_s)
+        progress = replace(
+            status.progress,
+            checkpoint_age_s=status.progress.checkpoint_age_s + since_s,
+            age_s=status.progress.age_s + since_s,
+        )
         return replace(status, progress=progress, result_age_s=status.result_age_s + since_s)
 
     def _update(self, **changes):
@@ -129,7 +133,9 @@ class Training:
             pace = Pace(
                 STEP_S, STEP_S, compute_s, None, rank, compute_s, task.devices[0] if task.devices else ""
             )
-            task.progress(step=gang.step, signs_of_life=gang.step, pace=pace, startup_s=1.0)
+            task.progress(step=gang.step, signs_of_life=gang.step, pace=pace)
+            age_s = task.status.progress.age_s
+            task.progress(last_step_s=age_s, startup_s=task.status.progress.startup_s or age_s)
 
     def _train(self, attempt, gang):
         leader = min(gang.tasks, key=lambda task: task.launch.node_rank)

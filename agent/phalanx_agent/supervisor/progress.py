@@ -27,7 +27,7 @@ class Tracker:
         self._progress = Progress(listening=listening)
         self._saves = _Saves()
         self._launched_at = launched_at
-        self._saved_at = launched_at
+        self._saved_at = self._stepped_at = launched_at
         self._lines = Lines(LINE_MAX)
 
     @property
@@ -42,6 +42,9 @@ class Tracker:
             signs_of_life=self.signs_of_life,
             saving=self._saves.blocking,
             pace=self.pacer.pace(),
+            age_s=now - self._launched_at,
+            last_step_s=None if self._step is None else self._stepped_at - self._launched_at,
+            saving_s=now - self._saves.training_clock(now),
         )
 
     def read_reports(self, data: bytes, now: float) -> bool:
@@ -59,7 +62,7 @@ class Tracker:
     def stepped(self, source: Source, step: int, now: float) -> None:
         if self._step is None:
             self._progress = replace(self._progress, startup_s=now - self._launched_at)
-        self._step = max(step, self._step or 0)
+        self._step, self._stepped_at = max(step, self._step or 0), now
         self.signs_of_life += 1
         self._saves.stepped(source, step, now)
         starting = step in (0, self._progress.resumed_step)

@@ -3,6 +3,7 @@
 import statistics
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import replace
 
 from phalanx_agent.telemetry.hardware import Load
 from phalanx_proto.protocol import Progress, Reading, Usage
@@ -25,20 +26,23 @@ class History:
             self._readings[reading.device].append(reading)
 
     def usage(self, devices: Iterable[str]) -> Usage | None:
-        shares, clocks = [], {}
+        shares, watts, clocks = [], [], {}
         for device in devices:
             recent = self._readings.get(device, ())
             shares += [each.utilization for each in recent if each.utilization is not None]
+            watts += [each.power_watts for each in recent if each.power_watts is not None]
             loaded = [each.clock_mhz for each in recent if each.clock_mhz and _shows_its_best(each)]
             if loaded:
                 clocks[device] = statistics.median(loaded)
         if not shares:
             return None
+        usage = Usage(statistics.fmean(shares), power_watts=statistics.fmean(watts) if watts else None)
         if not clocks:
-            return Usage(statistics.fmean(shares))
+            return usage
         lowest = min(clocks, key=clocks.__getitem__)
-        return Usage(
-            statistics.fmean(shares), statistics.median_high(clocks.values()), clocks[lowest], lowest
+        typical_mhz = statistics.median_high(clocks.values())
+        return replace(
+            usage, clock_mhz=typical_mhz, lowest_clock_mhz=clocks[lowest], lowest_clock_device=lowest
         )
 
 

@@ -1,6 +1,7 @@
 """`scheduler` and `agent`: flags in, and a daemon in the foreground until SIGTERM or Ctrl-C."""
 
 import contextlib
+import functools
 import ipaddress
 import os
 import re
@@ -44,7 +45,7 @@ def scheduler(
     """Run the scheduler.
 
     It issues admin.token and node.token in its state directory. If PHALANX_HOME names no cluster yet, it
-    will name this one.
+    will name this one. SIGHUP or `phalanx reload` reads the settings again.
     """
     from phalanx import endpoints
     from phalanx.cli import hosting
@@ -55,7 +56,8 @@ def scheduler(
     from phalanx_scheduler.server.auth import Role, token_file
     from phalanx_scheduler.store.sqlite import StoreError
 
-    loaded = settings.load(Settings, settings_file, overrides or [])
+    read_settings = functools.partial(settings.load, Settings, settings_file, overrides or [])
+    read_settings()
     _require_loopback(listen, insecure)
     directory = (state_dir or home.directory() / "scheduler").absolute()
     last = endpoints.read(directory) or {}
@@ -70,7 +72,7 @@ def scheduler(
             hosting.serve_metrics(serving.metrics, metrics, directory, address=address, port=serving.port)
 
         hosting.run(
-            daemon.serve(directory, f"{host}:{port}", loaded, on_ready),
+            daemon.serve(directory, f"{host}:{port}", read_settings, on_ready),
             (StoreError, daemon.ListenError, BrokerError),
         )
 

@@ -441,11 +441,14 @@ class Usage(google.protobuf.message.Message):
     CLOCK_MHZ_FIELD_NUMBER: builtins.int
     LOWEST_CLOCK_MHZ_FIELD_NUMBER: builtins.int
     LOWEST_CLOCK_DEVICE_FIELD_NUMBER: builtins.int
+    POWER_WATTS_FIELD_NUMBER: builtins.int
     utilization: builtins.float
     clock_mhz: builtins.float
     """Of the devices that are under load: the median, and the lowest."""
     lowest_clock_mhz: builtins.float
     lowest_clock_device: builtins.str
+    power_watts: builtins.float
+    """Of a mean device."""
     def __init__(
         self,
         *,
@@ -453,13 +456,16 @@ class Usage(google.protobuf.message.Message):
         clock_mhz: builtins.float | None = ...,
         lowest_clock_mhz: builtins.float | None = ...,
         lowest_clock_device: builtins.str = ...,
+        power_watts: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_clock_mhz", b"_clock_mhz", "_lowest_clock_mhz", b"_lowest_clock_mhz", "clock_mhz", b"clock_mhz", "lowest_clock_mhz", b"lowest_clock_mhz"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_clock_mhz", b"_clock_mhz", "_lowest_clock_mhz", b"_lowest_clock_mhz", "clock_mhz", b"clock_mhz", "lowest_clock_device", b"lowest_clock_device", "lowest_clock_mhz", b"lowest_clock_mhz", "utilization", b"utilization"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_clock_mhz", b"_clock_mhz", "_lowest_clock_mhz", b"_lowest_clock_mhz", "_power_watts", b"_power_watts", "clock_mhz", b"clock_mhz", "lowest_clock_mhz", b"lowest_clock_mhz", "power_watts", b"power_watts"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_clock_mhz", b"_clock_mhz", "_lowest_clock_mhz", b"_lowest_clock_mhz", "_power_watts", b"_power_watts", "clock_mhz", b"clock_mhz", "lowest_clock_device", b"lowest_clock_device", "lowest_clock_mhz", b"lowest_clock_mhz", "power_watts", b"power_watts", "utilization", b"utilization"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_clock_mhz", b"_clock_mhz"]) -> typing.Literal["clock_mhz"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lowest_clock_mhz", b"_lowest_clock_mhz"]) -> typing.Literal["lowest_clock_mhz"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_power_watts", b"_power_watts"]) -> typing.Literal["power_watts"] | None: ...
 
 global___Usage = Usage
 
@@ -483,6 +489,9 @@ class Progress(google.protobuf.message.Message):
     SAVING_FIELD_NUMBER: builtins.int
     STILL_S_FIELD_NUMBER: builtins.int
     PACE_FIELD_NUMBER: builtins.int
+    AGE_S_FIELD_NUMBER: builtins.int
+    LAST_STEP_S_FIELD_NUMBER: builtins.int
+    SAVING_S_FIELD_NUMBER: builtins.int
     step: builtins.int
     resumed_step: builtins.int
     saves: builtins.int
@@ -506,6 +515,12 @@ class Progress(google.protobuf.message.Message):
     """Some rank is blocked by a save."""
     still_s: builtins.float
     """For how long none of its processes has computed or waited for a disk. 0 if that is not known."""
+    age_s: builtins.float
+    """For the ledger, which must add up even after an outage: the time since its launch, from its launch to its
+    latest step, and in all for which saves have blocked it.
+    """
+    last_step_s: builtins.float
+    saving_s: builtins.float
     @property
     def pace(self) -> global___Pace:
         """Unset until it has taken a few steps."""
@@ -527,11 +542,16 @@ class Progress(google.protobuf.message.Message):
         saving: builtins.bool = ...,
         still_s: builtins.float = ...,
         pace: global___Pace | None = ...,
+        age_s: builtins.float = ...,
+        last_step_s: builtins.float | None = ...,
+        saving_s: builtins.float = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_resumed_step", b"_resumed_step", "_save_s", b"_save_s", "_startup_s", b"_startup_s", "_step", b"_step", "checkpoint_step", b"checkpoint_step", "pace", b"pace", "resumed_step", b"resumed_step", "save_s", b"save_s", "startup_s", b"startup_s", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_resumed_step", b"_resumed_step", "_save_s", b"_save_s", "_startup_s", b"_startup_s", "_step", b"_step", "answered_request", b"answered_request", "checkpoint_age_s", b"checkpoint_age_s", "checkpoint_step", b"checkpoint_step", "finished", b"finished", "listening", b"listening", "pace", b"pace", "resumed_step", b"resumed_step", "save_s", b"save_s", "saves", b"saves", "saving", b"saving", "signs_of_life", b"signs_of_life", "startup_s", b"startup_s", "step", b"step", "still_s", b"still_s"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_last_step_s", b"_last_step_s", "_resumed_step", b"_resumed_step", "_save_s", b"_save_s", "_startup_s", b"_startup_s", "_step", b"_step", "checkpoint_step", b"checkpoint_step", "last_step_s", b"last_step_s", "pace", b"pace", "resumed_step", b"resumed_step", "save_s", b"save_s", "startup_s", b"startup_s", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_last_step_s", b"_last_step_s", "_resumed_step", b"_resumed_step", "_save_s", b"_save_s", "_startup_s", b"_startup_s", "_step", b"_step", "age_s", b"age_s", "answered_request", b"answered_request", "checkpoint_age_s", b"checkpoint_age_s", "checkpoint_step", b"checkpoint_step", "finished", b"finished", "last_step_s", b"last_step_s", "listening", b"listening", "pace", b"pace", "resumed_step", b"resumed_step", "save_s", b"save_s", "saves", b"saves", "saving", b"saving", "saving_s", b"saving_s", "signs_of_life", b"signs_of_life", "startup_s", b"startup_s", "step", b"step", "still_s", b"still_s"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_step", b"_checkpoint_step"]) -> typing.Literal["checkpoint_step"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_last_step_s", b"_last_step_s"]) -> typing.Literal["last_step_s"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_resumed_step", b"_resumed_step"]) -> typing.Literal["resumed_step"] | None: ...
     @typing.overload

@@ -50,6 +50,8 @@ class _JobStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     JOB_STATE_SUCCEEDED: _JobState.ValueType  # 5
     JOB_STATE_FAILED: _JobState.ValueType  # 6
     JOB_STATE_CANCELLED: _JobState.ValueType  # 7
+    JOB_STATE_PAUSED: _JobState.ValueType  # 8
+    """Out of the queue until it is resumed."""
 
 class JobState(_JobState, metaclass=_JobStateEnumTypeWrapper): ...
 
@@ -63,6 +65,8 @@ JOB_STATE_STOPPING: JobState.ValueType  # 4
 JOB_STATE_SUCCEEDED: JobState.ValueType  # 5
 JOB_STATE_FAILED: JobState.ValueType  # 6
 JOB_STATE_CANCELLED: JobState.ValueType  # 7
+JOB_STATE_PAUSED: JobState.ValueType  # 8
+"""Out of the queue until it is resumed."""
 global___JobState = JobState
 
 class _Blame:
@@ -116,6 +120,50 @@ NODE_STATE_UNKNOWN: NodeState.ValueType  # 5
 """It has not reported since the scheduler started."""
 global___NodeState = NodeState
 
+class _Phase:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _PhaseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Phase.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    PHASE_UNSPECIFIED: _Phase.ValueType  # 0
+    PHASE_QUEUED: _Phase.ValueType  # 1
+    """Or paused."""
+    PHASE_STARTING: _Phase.ValueType  # 2
+    """From its placement to its first step."""
+    PHASE_USEFUL: _Phase.ValueType  # 3
+    """Steps that were kept. Those of a running attempt count until they are lost."""
+    PHASE_SAVING: _Phase.ValueType  # 4
+    """Blocked by a save, or stopping after one."""
+    PHASE_REDONE: _Phase.ValueType  # 5
+    """Steps that no checkpoint kept."""
+    PHASE_HUNG: _Phase.ValueType  # 6
+    PHASE_RECOVERING: _Phase.ValueType  # 7
+    """From the last step before a failure to the first after it, with any wait for nodes."""
+    PHASE_UNREPORTED: _Phase.ValueType  # 8
+    """Running, while it tells of no steps and no saves."""
+
+class Phase(_Phase, metaclass=_PhaseEnumTypeWrapper):
+    """Each second of a job is in exactly one."""
+
+PHASE_UNSPECIFIED: Phase.ValueType  # 0
+PHASE_QUEUED: Phase.ValueType  # 1
+"""Or paused."""
+PHASE_STARTING: Phase.ValueType  # 2
+"""From its placement to its first step."""
+PHASE_USEFUL: Phase.ValueType  # 3
+"""Steps that were kept. Those of a running attempt count until they are lost."""
+PHASE_SAVING: Phase.ValueType  # 4
+"""Blocked by a save, or stopping after one."""
+PHASE_REDONE: Phase.ValueType  # 5
+"""Steps that no checkpoint kept."""
+PHASE_HUNG: Phase.ValueType  # 6
+PHASE_RECOVERING: Phase.ValueType  # 7
+"""From the last step before a failure to the first after it, with any wait for nodes."""
+PHASE_UNREPORTED: Phase.ValueType  # 8
+"""Running, while it tells of no steps and no saves."""
+global___Phase = Phase
+
 @typing.final
 class Job(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -137,6 +185,14 @@ class Job(google.protobuf.message.Message):
     CHECKPOINT_STEP_FIELD_NUMBER: builtins.int
     RESTARTS_FIELD_NUMBER: builtins.int
     CONCERNS_FIELD_NUMBER: builtins.int
+    TEAM_FIELD_NUMBER: builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: builtins.int
+    MIN_NODES_FIELD_NUMBER: builtins.int
+    RUNNING_NODES_FIELD_NUMBER: builtins.int
+    TIME_LIMIT_S_FIELD_NUMBER: builtins.int
+    ARRAY_ID_FIELD_NUMBER: builtins.int
+    ARRAY_INDEX_FIELD_NUMBER: builtins.int
+    ARRAY_SIZE_FIELD_NUMBER: builtins.int
     COMMAND_FIELD_NUMBER: builtins.int
     WORKDIR_FIELD_NUMBER: builtins.int
     CHECKPOINT_DIR_FIELD_NUMBER: builtins.int
@@ -144,6 +200,7 @@ class Job(google.protobuf.message.Message):
     CHECKPOINT_INTERVAL_S_FIELD_NUMBER: builtins.int
     ATTEMPTS_FIELD_NUMBER: builtins.int
     FORECAST_FIELD_NUMBER: builtins.int
+    SPARES_FIELD_NUMBER: builtins.int
     id: builtins.int
     name: builtins.str
     owner: builtins.str
@@ -157,6 +214,7 @@ class Job(google.protobuf.message.Message):
     """
     priority: builtins.int
     nodes: builtins.int
+    """The most, for an elastic job."""
     gpus_per_node: builtins.int
     procs_per_node: builtins.int
     run_s: builtins.float
@@ -165,6 +223,16 @@ class Job(google.protobuf.message.Message):
     """The latest step reported, and the step of the latest checkpoint."""
     checkpoint_step: builtins.int
     restarts: builtins.int
+    team: builtins.str
+    preemptible: builtins.bool
+    min_nodes: builtins.int
+    """The same as `nodes`, unless it is elastic; and how many it has now, or 0."""
+    running_nodes: builtins.int
+    time_limit_s: builtins.float
+    array_id: builtins.int
+    """For a job of an array. The array's jobs have the ids from array_id to array_id + array_size - 1."""
+    array_index: builtins.int
+    array_size: builtins.int
     workdir: builtins.str
     checkpoint_dir: builtins.str
     output_dir: builtins.str
@@ -190,6 +258,10 @@ class Job(google.protobuf.message.Message):
     def forecast(self) -> global___Forecast:
         """Unset until a job that describes its workload has been placed on an accelerator that the catalogue knows."""
 
+    @property
+    def spares(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The idle nodes that are kept for it."""
+
     def __init__(
         self,
         *,
@@ -210,6 +282,14 @@ class Job(google.protobuf.message.Message):
         checkpoint_step: builtins.int | None = ...,
         restarts: builtins.int = ...,
         concerns: collections.abc.Iterable[global___Concern] | None = ...,
+        team: builtins.str = ...,
+        preemptible: builtins.bool = ...,
+        min_nodes: builtins.int = ...,
+        running_nodes: builtins.int = ...,
+        time_limit_s: builtins.float | None = ...,
+        array_id: builtins.int | None = ...,
+        array_index: builtins.int | None = ...,
+        array_size: builtins.int | None = ...,
         command: collections.abc.Iterable[builtins.str] | None = ...,
         workdir: builtins.str = ...,
         checkpoint_dir: builtins.str = ...,
@@ -217,9 +297,16 @@ class Job(google.protobuf.message.Message):
         checkpoint_interval_s: builtins.float | None = ...,
         attempts: collections.abc.Iterable[global___Attempt] | None = ...,
         forecast: global___Forecast | None = ...,
+        spares: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s", "_checkpoint_step", b"_checkpoint_step", "_exit_code", b"_exit_code", "_step", b"_step", "checkpoint_interval_s", b"checkpoint_interval_s", "checkpoint_step", b"checkpoint_step", "ended_at", b"ended_at", "exit_code", b"exit_code", "forecast", b"forecast", "step", b"step", "submitted_at", b"submitted_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s", "_checkpoint_step", b"_checkpoint_step", "_exit_code", b"_exit_code", "_step", b"_step", "attempts", b"attempts", "checkpoint_dir", b"checkpoint_dir", "checkpoint_interval_s", b"checkpoint_interval_s", "checkpoint_step", b"checkpoint_step", "command", b"command", "concerns", b"concerns", "ended_at", b"ended_at", "exit_code", b"exit_code", "forecast", b"forecast", "gpus_per_node", b"gpus_per_node", "id", b"id", "name", b"name", "nodes", b"nodes", "output_dir", b"output_dir", "owner", b"owner", "priority", b"priority", "procs_per_node", b"procs_per_node", "reason", b"reason", "restarts", b"restarts", "run_s", b"run_s", "state", b"state", "step", b"step", "submitted_at", b"submitted_at", "workdir", b"workdir"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_array_id", b"_array_id", "_array_index", b"_array_index", "_array_size", b"_array_size", "_checkpoint_interval_s", b"_checkpoint_interval_s", "_checkpoint_step", b"_checkpoint_step", "_exit_code", b"_exit_code", "_step", b"_step", "_time_limit_s", b"_time_limit_s", "array_id", b"array_id", "array_index", b"array_index", "array_size", b"array_size", "checkpoint_interval_s", b"checkpoint_interval_s", "checkpoint_step", b"checkpoint_step", "ended_at", b"ended_at", "exit_code", b"exit_code", "forecast", b"forecast", "step", b"step", "submitted_at", b"submitted_at", "time_limit_s", b"time_limit_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_array_id", b"_array_id", "_array_index", b"_array_index", "_array_size", b"_array_size", "_checkpoint_interval_s", b"_checkpoint_interval_s", "_checkpoint_step", b"_checkpoint_step", "_exit_code", b"_exit_code", "_step", b"_step", "_time_limit_s", b"_time_limit_s", "array_id", b"array_id", "array_index", b"array_index", "array_size", b"array_size", "attempts", b"attempts", "checkpoint_dir", b"checkpoint_dir", "checkpoint_interval_s", b"checkpoint_interval_s", "checkpoint_step", b"checkpoint_step", "command", b"command", "concerns", b"concerns", "ended_at", b"ended_at", "exit_code", b"exit_code", "forecast", b"forecast", "gpus_per_node", b"gpus_per_node", "id", b"id", "min_nodes", b"min_nodes", "name", b"name", "nodes", b"nodes", "output_dir", b"output_dir", "owner", b"owner", "preemptible", b"preemptible", "priority", b"priority", "procs_per_node", b"procs_per_node", "reason", b"reason", "restarts", b"restarts", "run_s", b"run_s", "running_nodes", b"running_nodes", "spares", b"spares", "state", b"state", "step", b"step", "submitted_at", b"submitted_at", "team", b"team", "time_limit_s", b"time_limit_s", "workdir", b"workdir"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_array_id", b"_array_id"]) -> typing.Literal["array_id"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_array_index", b"_array_index"]) -> typing.Literal["array_index"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_array_size", b"_array_size"]) -> typing.Literal["array_size"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s"]) -> typing.Literal["checkpoint_interval_s"] | None: ...
     @typing.overload
@@ -228,6 +315,8 @@ class Job(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_time_limit_s", b"_time_limit_s"]) -> typing.Literal["time_limit_s"] | None: ...
 
 global___Job = Job
 
@@ -694,19 +783,25 @@ class ListJobsRequest(google.protobuf.message.Message):
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
     INCLUDE_ENDED_FIELD_NUMBER: builtins.int
+    ARRAY_ID_FIELD_NUMBER: builtins.int
     page_size: builtins.int
     """At most 1,000, which is the default."""
     page_token: builtins.str
     """From the last response."""
     include_ended: builtins.bool
+    array_id: builtins.int
+    """Only the jobs of this array."""
     def __init__(
         self,
         *,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
         include_ended: builtins.bool = ...,
+        array_id: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["include_ended", b"include_ended", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_array_id", b"_array_id", "array_id", b"array_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_array_id", b"_array_id", "array_id", b"array_id", "include_ended", b"include_ended", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_array_id", b"_array_id"]) -> typing.Literal["array_id"] | None: ...
 
 global___ListJobsRequest = ListJobsRequest
 
@@ -750,6 +845,211 @@ class CancelJobRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ID_FIELD_NUMBER: builtins.int
+    WHOLE_ARRAY_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    whole_array: builtins.bool
+    """If it is the first of an array, all the array's jobs. Likewise below."""
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        whole_array: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "whole_array", b"whole_array"]) -> None: ...
+
+global___CancelJobRequest = CancelJobRequest
+
+@typing.final
+class PauseJobRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    WHOLE_ARRAY_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    whole_array: builtins.bool
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        whole_array: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "whole_array", b"whole_array"]) -> None: ...
+
+global___PauseJobRequest = PauseJobRequest
+
+@typing.final
+class ResumeJobRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    WHOLE_ARRAY_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    whole_array: builtins.bool
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        whole_array: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "whole_array", b"whole_array"]) -> None: ...
+
+global___ResumeJobRequest = ResumeJobRequest
+
+@typing.final
+class Changes(google.protobuf.message.Message):
+    """New values for some of a job's keys."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SPEC_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
+    @property
+    def spec(self) -> phalanx_proto.v1.types_pb2.JobSpec: ...
+    @property
+    def fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Which fields of `spec` count; one that is unset there goes back to its default. They may be: name, priority,
+        time_limit_s, nodes, min_nodes, node_multiple, gpus, gpus_per_node, cpus_per_node, memory_per_node_bytes,
+        accelerator, within, nodelist, exclude, team, preemptible, spares, retries, grace_s, array_running.
+        """
+
+    def __init__(
+        self,
+        *,
+        spec: phalanx_proto.v1.types_pb2.JobSpec | None = ...,
+        fields: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fields", b"fields", "spec", b"spec"]) -> None: ...
+
+global___Changes = Changes
+
+@typing.final
+class UpdateJobRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    CHANGES_FIELD_NUMBER: builtins.int
+    WHOLE_ARRAY_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    whole_array: builtins.bool
+    """Then those of its jobs that are running are left as they are."""
+    @property
+    def changes(self) -> global___Changes: ...
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        changes: global___Changes | None = ...,
+        whole_array: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["changes", b"changes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["changes", b"changes", "id", b"id", "whole_array", b"whole_array"]) -> None: ...
+
+global___UpdateJobRequest = UpdateJobRequest
+
+@typing.final
+class ResubmitJobRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    CHANGES_FIELD_NUMBER: builtins.int
+    FRESH_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    request_id: builtins.str
+    """As in SubmitJobRequest."""
+    fresh: builtins.bool
+    """Start from nothing, in a default checkpoint directory of its own."""
+    @property
+    def changes(self) -> global___Changes: ...
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        request_id: builtins.str = ...,
+        changes: global___Changes | None = ...,
+        fresh: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["changes", b"changes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["changes", b"changes", "fresh", b"fresh", "id", b"id", "request_id", b"request_id"]) -> None: ...
+
+global___ResubmitJobRequest = ResubmitJobRequest
+
+@typing.final
+class ExplainJobRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    SPEC_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    @property
+    def spec(self) -> phalanx_proto.v1.types_pb2.JobSpec: ...
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        spec: phalanx_proto.v1.types_pb2.JobSpec | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["id", b"id", "job", b"job", "spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "job", b"job", "spec", b"spec"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["job", b"job"]) -> typing.Literal["id", "spec"] | None: ...
+
+global___ExplainJobRequest = ExplainJobRequest
+
+@typing.final
+class Explanation(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: builtins.int
+    START_ESTIMATE_FIELD_NUMBER: builtins.int
+    ROUGH_FIELD_NUMBER: builtins.int
+    HINTS_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
+    STARTS_NOW_FIELD_NUMBER: builtins.int
+    PREEMPTS_FIELD_NUMBER: builtins.int
+    reason: builtins.str
+    """One main reason, with its numbers. For a job that is not waiting, what it is doing."""
+    rough: builtins.bool
+    """The estimate rests on jobs that have no time limit, or on a long queue."""
+    starts_now: builtins.bool
+    """Only for a spec."""
+    @property
+    def start_estimate(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Unset if nothing that is known will let it start, or it is not waiting."""
+
+    @property
+    def hints(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Changes with which it would start sooner, as sentences."""
+
+    @property
+    def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The nodes that are kept for it; or, for a spec that would start now, those that it would get."""
+
+    @property
+    def preempts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The jobs that it would stop, or that are stopping for it."""
+
+    def __init__(
+        self,
+        *,
+        reason: builtins.str = ...,
+        start_estimate: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        rough: builtins.bool = ...,
+        hints: collections.abc.Iterable[builtins.str] | None = ...,
+        nodes: collections.abc.Iterable[builtins.str] | None = ...,
+        starts_now: builtins.bool = ...,
+        preempts: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["start_estimate", b"start_estimate"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["hints", b"hints", "nodes", b"nodes", "preempts", b"preempts", "reason", b"reason", "rough", b"rough", "start_estimate", b"start_estimate", "starts_now", b"starts_now"]) -> None: ...
+
+global___Explanation = Explanation
+
+@typing.final
+class GetGoodputRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
     id: builtins.int
     def __init__(
         self,
@@ -758,7 +1058,453 @@ class CancelJobRequest(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["id", b"id"]) -> None: ...
 
-global___CancelJobRequest = CancelJobRequest
+global___GetGoodputRequest = GetGoodputRequest
+
+@typing.final
+class Goodput(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class SecondsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class GpuSecondsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    ID_FIELD_NUMBER: builtins.int
+    WALL_S_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    GPU_SECONDS_FIELD_NUMBER: builtins.int
+    GOODPUT_FIELD_NUMBER: builtins.int
+    TIMELINE_FIELD_NUMBER: builtins.int
+    SIMULATED_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    wall_s: builtins.float
+    """From its submission to its end, or to now."""
+    goodput: builtins.float
+    """The useful share of the time in which it held nodes, unreported time apart. Unset if there is none."""
+    simulated: builtins.bool
+    @property
+    def seconds(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """By the phase's name in lower case, all eight. They sum to wall_s."""
+
+    @property
+    def gpu_seconds(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """The same for the time in which it held nodes, times its accelerators."""
+
+    @property
+    def timeline(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Span]:
+        """In order, for the latest 100 attempts. An attempt's saves are shown as one span, after its useful steps."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        wall_s: builtins.float = ...,
+        seconds: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        gpu_seconds: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        goodput: builtins.float | None = ...,
+        timeline: collections.abc.Iterable[global___Span] | None = ...,
+        simulated: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_goodput", b"_goodput", "goodput", b"goodput"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_goodput", b"_goodput", "goodput", b"goodput", "gpu_seconds", b"gpu_seconds", "id", b"id", "seconds", b"seconds", "simulated", b"simulated", "timeline", b"timeline", "wall_s", b"wall_s"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_goodput", b"_goodput"]) -> typing.Literal["goodput"] | None: ...
+
+global___Goodput = Goodput
+
+@typing.final
+class Span(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PHASE_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
+    phase: global___Phase.ValueType
+    seconds: builtins.float
+    attempt: builtins.int
+    """0 while it holds no nodes."""
+    cause: phalanx_proto.v1.types_pb2.Cause.ValueType
+    """What it was lost to, if anything."""
+    @property
+    def start(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        phase: global___Phase.ValueType = ...,
+        start: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        seconds: builtins.float = ...,
+        attempt: builtins.int = ...,
+        cause: phalanx_proto.v1.types_pb2.Cause.ValueType = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "cause", b"cause", "phase", b"phase", "seconds", b"seconds", "start", b"start"]) -> None: ...
+
+global___Span = Span
+
+@typing.final
+class GetReportRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SINCE_FIELD_NUMBER: builtins.int
+    UNTIL_FIELD_NUMBER: builtins.int
+    BY_FIELD_NUMBER: builtins.int
+    @property
+    def since(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Rounded outwards to whole hours. Unset is from the beginning, and until now."""
+
+    @property
+    def until(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def by(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Any of "user", "team", "accelerator", "cause" and "phase". The rest are summed over, and left empty."""
+
+    def __init__(
+        self,
+        *,
+        since: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        until: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        by: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["since", b"since", "until", b"until"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["by", b"by", "since", b"since", "until", b"until"]) -> None: ...
+
+global___GetReportRequest = GetReportRequest
+
+@typing.final
+class GetReportResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: builtins.int
+    @property
+    def rows(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReportRow]: ...
+    def __init__(
+        self,
+        *,
+        rows: collections.abc.Iterable[global___ReportRow] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["rows", b"rows"]) -> None: ...
+
+global___GetReportResponse = GetReportResponse
+
+@typing.final
+class ReportRow(google.protobuf.message.Message):
+    """Simulated accelerators are never summed with real ones."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    USER_FIELD_NUMBER: builtins.int
+    TEAM_FIELD_NUMBER: builtins.int
+    ACCELERATOR_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
+    PHASE_FIELD_NUMBER: builtins.int
+    SIMULATED_FIELD_NUMBER: builtins.int
+    GPU_HOURS_FIELD_NUMBER: builtins.int
+    ENERGY_KWH_FIELD_NUMBER: builtins.int
+    COST_FIELD_NUMBER: builtins.int
+    user: builtins.str
+    team: builtins.str
+    accelerator: builtins.str
+    cause: builtins.str
+    """A Cause's name, such as "node-lost". Empty for time that was lost to nothing."""
+    phase: builtins.str
+    simulated: builtins.bool
+    gpu_hours: builtins.float
+    energy_kwh: builtins.float
+    cost: builtins.float
+    """In the site's currency, for the accelerators that have a price. Unset if none has."""
+    def __init__(
+        self,
+        *,
+        user: builtins.str = ...,
+        team: builtins.str = ...,
+        accelerator: builtins.str = ...,
+        cause: builtins.str = ...,
+        phase: builtins.str = ...,
+        simulated: builtins.bool = ...,
+        gpu_hours: builtins.float = ...,
+        energy_kwh: builtins.float = ...,
+        cost: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cost", b"_cost", "cost", b"cost"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cost", b"_cost", "accelerator", b"accelerator", "cause", b"cause", "cost", b"cost", "energy_kwh", b"energy_kwh", "gpu_hours", b"gpu_hours", "phase", b"phase", "simulated", b"simulated", "team", b"team", "user", b"user"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_cost", b"_cost"]) -> typing.Literal["cost"] | None: ...
+
+global___ReportRow = ReportRow
+
+@typing.final
+class ListTeamsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListTeamsRequest = ListTeamsRequest
+
+@typing.final
+class ListTeamsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEAMS_FIELD_NUMBER: builtins.int
+    @property
+    def teams(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Team]: ...
+    def __init__(
+        self,
+        *,
+        teams: collections.abc.Iterable[global___Team] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["teams", b"teams"]) -> None: ...
+
+global___ListTeamsResponse = ListTeamsResponse
+
+@typing.final
+class Team(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class QuotaEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class RunningEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    NAME_FIELD_NUMBER: builtins.int
+    WEIGHT_FIELD_NUMBER: builtins.int
+    QUOTA_FIELD_NUMBER: builtins.int
+    RUNNING_FIELD_NUMBER: builtins.int
+    BORROWS_FIELD_NUMBER: builtins.int
+    WAITING_JOBS_FIELD_NUMBER: builtins.int
+    RECENT_GPU_HOURS_FIELD_NUMBER: builtins.int
+    DUE_SHARE_FIELD_NUMBER: builtins.int
+    USED_SHARE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    weight: builtins.float
+    borrows: builtins.bool
+    waiting_jobs: builtins.int
+    recent_gpu_hours: builtins.float
+    """With older use counting for less."""
+    due_share: builtins.float
+    """Its part of all the teams' weights, and of all their recent use."""
+    used_share: builtins.float
+    @property
+    def quota(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """By accelerator: what it is guaranteed, and what its jobs hold."""
+
+    @property
+    def running(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        weight: builtins.float = ...,
+        quota: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        running: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        borrows: builtins.bool = ...,
+        waiting_jobs: builtins.int = ...,
+        recent_gpu_hours: builtins.float = ...,
+        due_share: builtins.float = ...,
+        used_share: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["borrows", b"borrows", "due_share", b"due_share", "name", b"name", "quota", b"quota", "recent_gpu_hours", b"recent_gpu_hours", "running", b"running", "used_share", b"used_share", "waiting_jobs", b"waiting_jobs", "weight", b"weight"]) -> None: ...
+
+global___Team = Team
+
+@typing.final
+class Window(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    reason: builtins.str
+    @property
+    def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def start(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def end(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        nodes: collections.abc.Iterable[builtins.str] | None = ...,
+        start: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        end: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        reason: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["end", b"end", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["end", b"end", "id", b"id", "nodes", b"nodes", "reason", b"reason", "start", b"start"]) -> None: ...
+
+global___Window = Window
+
+@typing.final
+class AddWindowRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODES_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    reason: builtins.str
+    @property
+    def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Empty is every node that has joined."""
+
+    @property
+    def start(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def end(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        nodes: collections.abc.Iterable[builtins.str] | None = ...,
+        start: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        end: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        reason: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["end", b"end", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["end", b"end", "nodes", b"nodes", "reason", b"reason", "start", b"start"]) -> None: ...
+
+global___AddWindowRequest = AddWindowRequest
+
+@typing.final
+class RemoveWindowRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id"]) -> None: ...
+
+global___RemoveWindowRequest = RemoveWindowRequest
+
+@typing.final
+class RemoveWindowResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___RemoveWindowResponse = RemoveWindowResponse
+
+@typing.final
+class ListWindowsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListWindowsRequest = ListWindowsRequest
+
+@typing.final
+class ListWindowsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WINDOWS_FIELD_NUMBER: builtins.int
+    @property
+    def windows(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Window]: ...
+    def __init__(
+        self,
+        *,
+        windows: collections.abc.Iterable[global___Window] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["windows", b"windows"]) -> None: ...
+
+global___ListWindowsResponse = ListWindowsResponse
+
+@typing.final
+class ReloadSettingsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ReloadSettingsRequest = ReloadSettingsRequest
+
+@typing.final
+class ReloadSettingsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHANGED_FIELD_NUMBER: builtins.int
+    AFTER_RESTART_FIELD_NUMBER: builtins.int
+    @property
+    def changed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The settings that have changed, and of those, the ones that take a restart."""
+
+    @property
+    def after_restart(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        changed: collections.abc.Iterable[builtins.str] | None = ...,
+        after_restart: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after_restart", b"after_restart", "changed", b"changed"]) -> None: ...
+
+global___ReloadSettingsResponse = ReloadSettingsResponse
 
 @typing.final
 class RequestCheckpointRequest(google.protobuf.message.Message):

@@ -59,6 +59,66 @@ class SchedulerStub(object):
                 request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.CancelJobRequest.SerializeToString,
                 response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Job.FromString,
                 _registered_method=True)
+        self.ExplainJob = channel.unary_unary(
+                '/phalanx.v1.Scheduler/ExplainJob',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ExplainJobRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Explanation.FromString,
+                _registered_method=True)
+        self.PauseJob = channel.unary_unary(
+                '/phalanx.v1.Scheduler/PauseJob',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.PauseJobRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Job.FromString,
+                _registered_method=True)
+        self.ResumeJob = channel.unary_unary(
+                '/phalanx.v1.Scheduler/ResumeJob',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ResumeJobRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Job.FromString,
+                _registered_method=True)
+        self.UpdateJob = channel.unary_unary(
+                '/phalanx.v1.Scheduler/UpdateJob',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.UpdateJobRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Job.FromString,
+                _registered_method=True)
+        self.ResubmitJob = channel.unary_unary(
+                '/phalanx.v1.Scheduler/ResubmitJob',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ResubmitJobRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Job.FromString,
+                _registered_method=True)
+        self.GetGoodput = channel.unary_unary(
+                '/phalanx.v1.Scheduler/GetGoodput',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.GetGoodputRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Goodput.FromString,
+                _registered_method=True)
+        self.GetReport = channel.unary_unary(
+                '/phalanx.v1.Scheduler/GetReport',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.GetReportRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.GetReportResponse.FromString,
+                _registered_method=True)
+        self.ListTeams = channel.unary_unary(
+                '/phalanx.v1.Scheduler/ListTeams',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListTeamsRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListTeamsResponse.FromString,
+                _registered_method=True)
+        self.AddWindow = channel.unary_unary(
+                '/phalanx.v1.Scheduler/AddWindow',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.AddWindowRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Window.FromString,
+                _registered_method=True)
+        self.RemoveWindow = channel.unary_unary(
+                '/phalanx.v1.Scheduler/RemoveWindow',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.RemoveWindowRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.RemoveWindowResponse.FromString,
+                _registered_method=True)
+        self.ListWindows = channel.unary_unary(
+                '/phalanx.v1.Scheduler/ListWindows',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListWindowsRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListWindowsResponse.FromString,
+                _registered_method=True)
+        self.ReloadSettings = channel.unary_unary(
+                '/phalanx.v1.Scheduler/ReloadSettings',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ReloadSettingsRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ReloadSettingsResponse.FromString,
+                _registered_method=True)
         self.RequestCheckpoint = channel.unary_unary(
                 '/phalanx.v1.Scheduler/RequestCheckpoint',
                 request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.RequestCheckpointRequest.SerializeToString,
@@ -144,6 +204,89 @@ class SchedulerServicer(object):
 
     def CancelJob(self, request, context):
         """Cancelling a job that has ended changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExplainJob(self, request, context):
+        """Why a job waits, when it may start, and what would help. With a spec, for a job that is not submitted.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PauseJob(self, request, context):
+        """Takes a job out of the queue, or has it save and stop. It keeps its place, and its checkpoints.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResumeJob(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateJob(self, request, context):
+        """Changes a waiting job, which keeps its place. Of a running job, only name, priority and time_limit_s.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResubmitJob(self, request, context):
+        """Queues a copy of a job that has ended, which resumes from its checkpoints.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetGoodput(self, request, context):
+        """Where a job's time has gone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetReport(self, request, context):
+        """Where the accelerators' time has gone, with that of the attempts that are running.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListTeams(self, request, context):
+        """Those in the settings, and those that have jobs or recent usage. In order of name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AddWindow(self, request, context):
+        """Plans maintenance: the nodes are empty and held from its start to its end. The same one again is no change.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveWindow(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListWindows(self, request, context):
+        """Those that have not ended, in order of start.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReloadSettings(self, request, context):
+        """Reads the scheduler's settings and cluster file again. If either is bad, nothing changes, and the error
+        (INVALID_ARGUMENT) names the line.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -246,6 +389,66 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.CancelJob,
                     request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.CancelJobRequest.FromString,
                     response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Job.SerializeToString,
+            ),
+            'ExplainJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExplainJob,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ExplainJobRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Explanation.SerializeToString,
+            ),
+            'PauseJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.PauseJob,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.PauseJobRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Job.SerializeToString,
+            ),
+            'ResumeJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumeJob,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ResumeJobRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Job.SerializeToString,
+            ),
+            'UpdateJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateJob,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.UpdateJobRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Job.SerializeToString,
+            ),
+            'ResubmitJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResubmitJob,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ResubmitJobRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Job.SerializeToString,
+            ),
+            'GetGoodput': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetGoodput,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.GetGoodputRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Goodput.SerializeToString,
+            ),
+            'GetReport': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetReport,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.GetReportRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.GetReportResponse.SerializeToString,
+            ),
+            'ListTeams': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListTeams,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListTeamsRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListTeamsResponse.SerializeToString,
+            ),
+            'AddWindow': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddWindow,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.AddWindowRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Window.SerializeToString,
+            ),
+            'RemoveWindow': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveWindow,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.RemoveWindowRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.RemoveWindowResponse.SerializeToString,
+            ),
+            'ListWindows': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListWindows,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListWindowsRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListWindowsResponse.SerializeToString,
+            ),
+            'ReloadSettings': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReloadSettings,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ReloadSettingsRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ReloadSettingsResponse.SerializeToString,
             ),
             'RequestCheckpoint': grpc.unary_unary_rpc_method_handler(
                     servicer.RequestCheckpoint,
@@ -433,6 +636,330 @@ class Scheduler(object):
             '/phalanx.v1.Scheduler/CancelJob',
             phalanx__proto_dot_v1_dot_scheduler__pb2.CancelJobRequest.SerializeToString,
             phalanx__proto_dot_v1_dot_scheduler__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExplainJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/ExplainJob',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ExplainJobRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.Explanation.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PauseJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/PauseJob',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.PauseJobRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumeJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/ResumeJob',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ResumeJobRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/UpdateJob',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.UpdateJobRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResubmitJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/ResubmitJob',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ResubmitJobRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetGoodput(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/GetGoodput',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.GetGoodputRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.Goodput.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetReport(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/GetReport',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.GetReportRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.GetReportResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTeams(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/ListTeams',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ListTeamsRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ListTeamsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddWindow(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/AddWindow',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.AddWindowRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.Window.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveWindow(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/RemoveWindow',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.RemoveWindowRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.RemoveWindowResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListWindows(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/ListWindows',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ListWindowsRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ListWindowsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReloadSettings(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/ReloadSettings',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ReloadSettingsRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ReloadSettingsResponse.FromString,
             options,
             channel_credentials,
             insecure,

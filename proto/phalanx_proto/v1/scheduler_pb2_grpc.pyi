@@ -62,6 +62,78 @@ class SchedulerStub:
     ]
     """Cancelling a job that has ended changes nothing."""
 
+    ExplainJob: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ExplainJobRequest,
+        phalanx_proto.v1.scheduler_pb2.Explanation,
+    ]
+    """Why a job waits, when it may start, and what would help. With a spec, for a job that is not submitted."""
+
+    PauseJob: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.PauseJobRequest,
+        phalanx_proto.v1.scheduler_pb2.Job,
+    ]
+    """Takes a job out of the queue, or has it save and stop. It keeps its place, and its checkpoints."""
+
+    ResumeJob: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ResumeJobRequest,
+        phalanx_proto.v1.scheduler_pb2.Job,
+    ]
+
+    UpdateJob: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.UpdateJobRequest,
+        phalanx_proto.v1.scheduler_pb2.Job,
+    ]
+    """Changes a waiting job, which keeps its place. Of a running job, only name, priority and time_limit_s."""
+
+    ResubmitJob: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ResubmitJobRequest,
+        phalanx_proto.v1.scheduler_pb2.Job,
+    ]
+    """Queues a copy of a job that has ended, which resumes from its checkpoints."""
+
+    GetGoodput: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.GetGoodputRequest,
+        phalanx_proto.v1.scheduler_pb2.Goodput,
+    ]
+    """Where a job's time has gone."""
+
+    GetReport: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.GetReportRequest,
+        phalanx_proto.v1.scheduler_pb2.GetReportResponse,
+    ]
+    """Where the accelerators' time has gone, with that of the attempts that are running."""
+
+    ListTeams: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ListTeamsRequest,
+        phalanx_proto.v1.scheduler_pb2.ListTeamsResponse,
+    ]
+    """Those in the settings, and those that have jobs or recent usage. In order of name."""
+
+    AddWindow: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.AddWindowRequest,
+        phalanx_proto.v1.scheduler_pb2.Window,
+    ]
+    """Plans maintenance: the nodes are empty and held from its start to its end. The same one again is no change."""
+
+    RemoveWindow: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.RemoveWindowRequest,
+        phalanx_proto.v1.scheduler_pb2.RemoveWindowResponse,
+    ]
+
+    ListWindows: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ListWindowsRequest,
+        phalanx_proto.v1.scheduler_pb2.ListWindowsResponse,
+    ]
+    """Those that have not ended, in order of start."""
+
+    ReloadSettings: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ReloadSettingsRequest,
+        phalanx_proto.v1.scheduler_pb2.ReloadSettingsResponse,
+    ]
+    """Reads the scheduler's settings and cluster file again. If either is bad, nothing changes, and the error
+    (INVALID_ARGUMENT) names the line.
+    """
+
     RequestCheckpoint: grpc.UnaryUnaryMultiCallable[
         phalanx_proto.v1.scheduler_pb2.RequestCheckpointRequest,
         phalanx_proto.v1.scheduler_pb2.Job,
@@ -154,6 +226,78 @@ class SchedulerAsyncStub:
         phalanx_proto.v1.scheduler_pb2.Job,
     ]
     """Cancelling a job that has ended changes nothing."""
+
+    ExplainJob: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ExplainJobRequest,
+        phalanx_proto.v1.scheduler_pb2.Explanation,
+    ]
+    """Why a job waits, when it may start, and what would help. With a spec, for a job that is not submitted."""
+
+    PauseJob: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.PauseJobRequest,
+        phalanx_proto.v1.scheduler_pb2.Job,
+    ]
+    """Takes a job out of the queue, or has it save and stop. It keeps its place, and its checkpoints."""
+
+    ResumeJob: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ResumeJobRequest,
+        phalanx_proto.v1.scheduler_pb2.Job,
+    ]
+
+    UpdateJob: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.UpdateJobRequest,
+        phalanx_proto.v1.scheduler_pb2.Job,
+    ]
+    """Changes a waiting job, which keeps its place. Of a running job, only name, priority and time_limit_s."""
+
+    ResubmitJob: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ResubmitJobRequest,
+        phalanx_proto.v1.scheduler_pb2.Job,
+    ]
+    """Queues a copy of a job that has ended, which resumes from its checkpoints."""
+
+    GetGoodput: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.GetGoodputRequest,
+        phalanx_proto.v1.scheduler_pb2.Goodput,
+    ]
+    """Where a job's time has gone."""
+
+    GetReport: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.GetReportRequest,
+        phalanx_proto.v1.scheduler_pb2.GetReportResponse,
+    ]
+    """Where the accelerators' time has gone, with that of the attempts that are running."""
+
+    ListTeams: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ListTeamsRequest,
+        phalanx_proto.v1.scheduler_pb2.ListTeamsResponse,
+    ]
+    """Those in the settings, and those that have jobs or recent usage. In order of name."""
+
+    AddWindow: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.AddWindowRequest,
+        phalanx_proto.v1.scheduler_pb2.Window,
+    ]
+    """Plans maintenance: the nodes are empty and held from its start to its end. The same one again is no change."""
+
+    RemoveWindow: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.RemoveWindowRequest,
+        phalanx_proto.v1.scheduler_pb2.RemoveWindowResponse,
+    ]
+
+    ListWindows: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ListWindowsRequest,
+        phalanx_proto.v1.scheduler_pb2.ListWindowsResponse,
+    ]
+    """Those that have not ended, in order of start."""
+
+    ReloadSettings: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ReloadSettingsRequest,
+        phalanx_proto.v1.scheduler_pb2.ReloadSettingsResponse,
+    ]
+    """Reads the scheduler's settings and cluster file again. If either is bad, nothing changes, and the error
+    (INVALID_ARGUMENT) names the line.
+    """
 
     RequestCheckpoint: grpc.aio.UnaryUnaryMultiCallable[
         phalanx_proto.v1.scheduler_pb2.RequestCheckpointRequest,
@@ -257,6 +401,102 @@ class SchedulerServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.Job, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.Job]]:
         """Cancelling a job that has ended changes nothing."""
+
+    @abc.abstractmethod
+    def ExplainJob(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.ExplainJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.Explanation, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.Explanation]]:
+        """Why a job waits, when it may start, and what would help. With a spec, for a job that is not submitted."""
+
+    @abc.abstractmethod
+    def PauseJob(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.PauseJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.Job, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.Job]]:
+        """Takes a job out of the queue, or has it save and stop. It keeps its place, and its checkpoints."""
+
+    @abc.abstractmethod
+    def ResumeJob(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.ResumeJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.Job, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.Job]]: ...
+
+    @abc.abstractmethod
+    def UpdateJob(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.UpdateJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.Job, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.Job]]:
+        """Changes a waiting job, which keeps its place. Of a running job, only name, priority and time_limit_s."""
+
+    @abc.abstractmethod
+    def ResubmitJob(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.ResubmitJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.Job, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.Job]]:
+        """Queues a copy of a job that has ended, which resumes from its checkpoints."""
+
+    @abc.abstractmethod
+    def GetGoodput(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.GetGoodputRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.Goodput, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.Goodput]]:
+        """Where a job's time has gone."""
+
+    @abc.abstractmethod
+    def GetReport(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.GetReportRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.GetReportResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.GetReportResponse]]:
+        """Where the accelerators' time has gone, with that of the attempts that are running."""
+
+    @abc.abstractmethod
+    def ListTeams(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.ListTeamsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.ListTeamsResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.ListTeamsResponse]]:
+        """Those in the settings, and those that have jobs or recent usage. In order of name."""
+
+    @abc.abstractmethod
+    def AddWindow(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.AddWindowRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.Window, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.Window]]:
+        """Plans maintenance: the nodes are empty and held from its start to its end. The same one again is no change."""
+
+    @abc.abstractmethod
+    def RemoveWindow(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.RemoveWindowRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.RemoveWindowResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.RemoveWindowResponse]]: ...
+
+    @abc.abstractmethod
+    def ListWindows(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.ListWindowsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.ListWindowsResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.ListWindowsResponse]]:
+        """Those that have not ended, in order of start."""
+
+    @abc.abstractmethod
+    def ReloadSettings(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.ReloadSettingsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.ReloadSettingsResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.ReloadSettingsResponse]]:
+        """Reads the scheduler's settings and cluster file again. If either is bad, nothing changes, and the error
+        (INVALID_ARGUMENT) names the line.
+        """
 
     @abc.abstractmethod
     def RequestCheckpoint(

@@ -60,6 +60,13 @@ class _CauseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     """It stopped reporting steps."""
     CAUSE_EVACUATED: _Cause.ValueType  # 16
     """The facility reported a leak, or coolant that is too warm."""
+    CAUSE_PREEMPTED: _Cause.ValueType  # 17
+    """It made room for another job."""
+    CAUSE_PAUSED: _Cause.ValueType  # 18
+    CAUSE_RESIZED: _Cause.ValueType  # 19
+    """An elastic job stopped in order to grow."""
+    CAUSE_MAINTENANCE: _Cause.ValueType  # 20
+    """A maintenance window opened on one of its nodes."""
 
 class Cause(_Cause, metaclass=_CauseEnumTypeWrapper):
     """Why an attempt, or its part on one node, ended."""
@@ -95,6 +102,13 @@ CAUSE_HUNG: Cause.ValueType  # 15
 """It stopped reporting steps."""
 CAUSE_EVACUATED: Cause.ValueType  # 16
 """The facility reported a leak, or coolant that is too warm."""
+CAUSE_PREEMPTED: Cause.ValueType  # 17
+"""It made room for another job."""
+CAUSE_PAUSED: Cause.ValueType  # 18
+CAUSE_RESIZED: Cause.ValueType  # 19
+"""An elastic job stopped in order to grow."""
+CAUSE_MAINTENANCE: Cause.ValueType  # 20
+"""A maintenance window opened on one of its nodes."""
 global___Cause = Cause
 
 class _Severity:
@@ -173,6 +187,15 @@ class JobSpec(google.protobuf.message.Message):
     RESTART_AFTER_CONFIRMED_DEATH_FIELD_NUMBER: builtins.int
     HANG_TIMEOUT_S_FIELD_NUMBER: builtins.int
     WORKLOAD_FIELD_NUMBER: builtins.int
+    TEAM_FIELD_NUMBER: builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: builtins.int
+    MIN_NODES_FIELD_NUMBER: builtins.int
+    NODE_MULTIPLE_FIELD_NUMBER: builtins.int
+    SPARES_FIELD_NUMBER: builtins.int
+    AFTER_OK_FIELD_NUMBER: builtins.int
+    AFTER_ANY_FIELD_NUMBER: builtins.int
+    ARRAY_FIELD_NUMBER: builtins.int
+    ARRAY_RUNNING_FIELD_NUMBER: builtins.int
     name: builtins.str
     """For people. Defaults to the program's name."""
     nodes: builtins.int
@@ -221,6 +244,17 @@ class JobSpec(google.protobuf.message.Message):
     """Do not restart until every process of the last attempt is known to be dead."""
     hang_timeout_s: builtins.float
     """How long it may go without reporting a step or a save, in place of the learned limits. 0 is for ever."""
+    team: builtins.str
+    """Whose quota and share it uses. Defaults to the first team that lists its owner, or else to the owner alone."""
+    preemptible: builtins.bool
+    """It may be stopped for a job of higher priority, and in return may run on nodes that are kept for others."""
+    min_nodes: builtins.int
+    """Makes it elastic: it takes from this many nodes up to `nodes`, in multiples of node_multiple (default 1)."""
+    node_multiple: builtins.int
+    spares: builtins.int
+    """Idle nodes to keep near it, as replacements. At most as many as it has nodes."""
+    array_running: builtins.int
+    """How many of those may run at once. 0 is all."""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The program and its arguments. No shell is involved; the program is looked up on env's PATH."""
@@ -238,6 +272,16 @@ class JobSpec(google.protobuf.message.Message):
     @property
     def workload(self) -> phalanx_proto.v1.workload_pb2.Workload:
         """What it computes. The scheduler then predicts its steps, and learns from them."""
+
+    @property
+    def after_ok(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """It waits until these have succeeded, and these have ended. An array's id stands for all its jobs."""
+
+    @property
+    def after_any(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def array(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Makes one job for each index, up to 10,000, with ids in a row. The first one's id is the array's."""
 
     def __init__(
         self,
@@ -271,9 +315,18 @@ class JobSpec(google.protobuf.message.Message):
         restart_after_confirmed_death: builtins.bool = ...,
         hang_timeout_s: builtins.float | None = ...,
         workload: phalanx_proto.v1.workload_pb2.Workload | None = ...,
+        team: builtins.str = ...,
+        preemptible: builtins.bool = ...,
+        min_nodes: builtins.int | None = ...,
+        node_multiple: builtins.int | None = ...,
+        spares: builtins.int = ...,
+        after_ok: collections.abc.Iterable[builtins.int] | None = ...,
+        after_any: collections.abc.Iterable[builtins.int] | None = ...,
+        array: collections.abc.Iterable[builtins.int] | None = ...,
+        array_running: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s", "_cpus_per_node", b"_cpus_per_node", "_gpus", b"_gpus", "_gpus_per_node", b"_gpus_per_node", "_grace_s", b"_grace_s", "_hang_timeout_s", b"_hang_timeout_s", "_memory_per_node_bytes", b"_memory_per_node_bytes", "_nodes", b"_nodes", "_procs_per_node", b"_procs_per_node", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "checkpoint_interval_s", b"checkpoint_interval_s", "cpus_per_node", b"cpus_per_node", "gpus", b"gpus", "gpus_per_node", b"gpus_per_node", "grace_s", b"grace_s", "hang_timeout_s", b"hang_timeout_s", "memory_per_node_bytes", b"memory_per_node_bytes", "nodes", b"nodes", "procs_per_node", b"procs_per_node", "time_limit_s", b"time_limit_s", "umask", b"umask", "workload", b"workload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s", "_cpus_per_node", b"_cpus_per_node", "_gpus", b"_gpus", "_gpus_per_node", b"_gpus_per_node", "_grace_s", b"_grace_s", "_hang_timeout_s", b"_hang_timeout_s", "_memory_per_node_bytes", b"_memory_per_node_bytes", "_nodes", b"_nodes", "_procs_per_node", b"_procs_per_node", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "accelerator", b"accelerator", "checkpoint_dir", b"checkpoint_dir", "checkpoint_interval_s", b"checkpoint_interval_s", "command", b"command", "cpus_per_node", b"cpus_per_node", "env", b"env", "exclude", b"exclude", "gpus", b"gpus", "gpus_per_node", b"gpus_per_node", "grace_s", b"grace_s", "hang_timeout_s", b"hang_timeout_s", "memory_per_node_bytes", b"memory_per_node_bytes", "name", b"name", "no_restart", b"no_restart", "nodelist", b"nodelist", "nodes", b"nodes", "output_dir", b"output_dir", "priority", b"priority", "proc_per_gpu", b"proc_per_gpu", "procs_per_node", b"procs_per_node", "restart_after_confirmed_death", b"restart_after_confirmed_death", "retries", b"retries", "save_signal", b"save_signal", "step_pattern", b"step_pattern", "time_limit_s", b"time_limit_s", "umask", b"umask", "within", b"within", "workdir", b"workdir", "workload", b"workload"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s", "_cpus_per_node", b"_cpus_per_node", "_gpus", b"_gpus", "_gpus_per_node", b"_gpus_per_node", "_grace_s", b"_grace_s", "_hang_timeout_s", b"_hang_timeout_s", "_memory_per_node_bytes", b"_memory_per_node_bytes", "_min_nodes", b"_min_nodes", "_node_multiple", b"_node_multiple", "_nodes", b"_nodes", "_procs_per_node", b"_procs_per_node", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "checkpoint_interval_s", b"checkpoint_interval_s", "cpus_per_node", b"cpus_per_node", "gpus", b"gpus", "gpus_per_node", b"gpus_per_node", "grace_s", b"grace_s", "hang_timeout_s", b"hang_timeout_s", "memory_per_node_bytes", b"memory_per_node_bytes", "min_nodes", b"min_nodes", "node_multiple", b"node_multiple", "nodes", b"nodes", "procs_per_node", b"procs_per_node", "time_limit_s", b"time_limit_s", "umask", b"umask", "workload", b"workload"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s", "_cpus_per_node", b"_cpus_per_node", "_gpus", b"_gpus", "_gpus_per_node", b"_gpus_per_node", "_grace_s", b"_grace_s", "_hang_timeout_s", b"_hang_timeout_s", "_memory_per_node_bytes", b"_memory_per_node_bytes", "_min_nodes", b"_min_nodes", "_node_multiple", b"_node_multiple", "_nodes", b"_nodes", "_procs_per_node", b"_procs_per_node", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "accelerator", b"accelerator", "after_any", b"after_any", "after_ok", b"after_ok", "array", b"array", "array_running", b"array_running", "checkpoint_dir", b"checkpoint_dir", "checkpoint_interval_s", b"checkpoint_interval_s", "command", b"command", "cpus_per_node", b"cpus_per_node", "env", b"env", "exclude", b"exclude", "gpus", b"gpus", "gpus_per_node", b"gpus_per_node", "grace_s", b"grace_s", "hang_timeout_s", b"hang_timeout_s", "memory_per_node_bytes", b"memory_per_node_bytes", "min_nodes", b"min_nodes", "name", b"name", "no_restart", b"no_restart", "node_multiple", b"node_multiple", "nodelist", b"nodelist", "nodes", b"nodes", "output_dir", b"output_dir", "preemptible", b"preemptible", "priority", b"priority", "proc_per_gpu", b"proc_per_gpu", "procs_per_node", b"procs_per_node", "restart_after_confirmed_death", b"restart_after_confirmed_death", "retries", b"retries", "save_signal", b"save_signal", "spares", b"spares", "step_pattern", b"step_pattern", "team", b"team", "time_limit_s", b"time_limit_s", "umask", b"umask", "within", b"within", "workdir", b"workdir", "workload", b"workload"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s"]) -> typing.Literal["checkpoint_interval_s"] | None: ...
     @typing.overload
@@ -288,6 +341,10 @@ class JobSpec(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_hang_timeout_s", b"_hang_timeout_s"]) -> typing.Literal["hang_timeout_s"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_memory_per_node_bytes", b"_memory_per_node_bytes"]) -> typing.Literal["memory_per_node_bytes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_min_nodes", b"_min_nodes"]) -> typing.Literal["min_nodes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_node_multiple", b"_node_multiple"]) -> typing.Literal["node_multiple"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_nodes", b"_nodes"]) -> typing.Literal["nodes"] | None: ...
     @typing.overload

@@ -3,52 +3,115 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from phalanx_scheduler.core import gates
 from phalanx_scheduler.core.events import JobSubmitted
 from phalanx_scheduler.core.outcome import Refusal, Why
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.cost import splits
 from phalanx_scheduler.model import words
 from phalanx_scheduler.model.checks import spec_problem
-from phalanx_scheduler.model.jobs import Job, JobSpec, Shape, Submission
+from phalanx_scheduler.model.jobs import Element, Job, JobSpec, Shape, Standing, Submission
 from phalanx_scheduler.placement.capacity import Candidates, Capacity
 from phalanx_scheduler.placement.compact import NoRoom, place
 
 
 def submit(state: State, event: JobSubmitted) -> Job | Refusal:
-    spec = event.spec
     if job_id := state.requests.get((event.owner, event.request_id)):
         return resubmitted(state.jobs[job_id], event)
+    jobs = prepare(state, event)
+    if isinstance(jobs, Refusal):
+        return jobs
+    state.next_job_id += len(jobs)
+    for job in jobs:
+        state.add_job(job)
+        gates.register(state, job)
+        gates.queue_when_ready(state, job)
+        state.outcome.submitted.append(job)
+        state.save_job(job)
+    array = f", as an array of {len(jobs):,}" if event.spec.array else ""
+    state.note("job-submitted", f"by {event.owner}{array}", job_id=jobs[0].id)
+    return jobs[0]
+
+
+def prepare(state: State, event: JobSubmitted) -> list[Job] | Refusal:
+    """The jobs that it would make."""
+    spec, first_id = event.spec, state.next_job_id
+    first = check(state, event.owner, spec)
+    if isinstance(first, Refusal):
+        return first
+    awaits = _awaited(state, event)
+    if isinstance(awaits, Refusal):
+        return awaits
+    others = replace(first, spec=replace(spec, array=()))
+    jobs = []
+    for offset, index in enumerate(spec.array or (0,)):
+        element = Element(first_id, len(spec.array), index) if spec.array else None
+        submission = replace(
+            others if offset else replace(first, request_id=event.request_id), element=element
+        )
+        jobs.append(job := Job(first_id + offset, submission, Standing(awaits=list(awaits))))
+        if holder := state.checkpoint_dirs.get(job.checkpoint_dir if spec.checkpoint_dir else ""):
+            return Refusal(
+                Why.UNSUITABLE,
+                f"job {holder} is using the checkpoint directory {job.checkpoint_dir}; "
+                "name another, or wait until that job has ended",
+            )
+    return jobs
+
+
+def check(state: State, owner: str, spec: JobSpec) -> Submission | Refusal:
     if problem := spec_problem(spec):
         return Refusal(Why.INVALID, problem)
-    if holder := state.checkpoint_dirs.get(spec.checkpoint_dir):
-        return Refusal(
-            Why.UNSUITABLE,
-            f"job {holder} is using the checkpoint directory {spec.checkpoint_dir}; "
-            "name another, or wait until that job has ended",
-        )
-    shape = _unknown_name(state, spec) or _choose_shape(state.fleet.known, spec)
+    shape = (
+        _unknown_name(state, spec)
+        or _team_problem(state, owner, spec.team)
+        or _choose_shape(state.fleet.known, spec)
+    )
     if isinstance(shape, str):
         return Refusal(Why.UNSUITABLE, shape)
+    if spec.spares > (spec.nodes or shape.nodes):
+        return Refusal(Why.INVALID, f"a job may have no more spares than nodes, and {spec.spares} is more")
     count = shape.nodes * shape.gpus_per_node
     if spec.workload and (problem := splits.problem(spec.workload, spec.workload.split, count or None)):
         return Refusal(Why.INVALID, f"the workload cannot be split so: {problem}")
-
-    job = Job(state.next_job_id, Submission(event.owner, event.request_id, state.now, spec, shape))
-    state.next_job_id += 1
-    state.add_job(job)
-    state.queue.add(job)
-    state.outcome.submitted.append(job)
-    state.save_job(job)
-    state.note("job-submitted", f"by {event.owner}", job_id=job.id)
-    return job
+    own_teams = (name for name, team in state.settings.teams.items() if owner in team.members)
+    return Submission(owner, "", state.now, spec, shape, spec.team or next(own_teams, ""))
 
 
 def resubmitted(job: Job, event: JobSubmitted) -> Job | Refusal:
-    if job.spec == event.spec:
+    if job.spec == event.spec or job.submission.updated:
         return job
     return Refusal(
         Why.TAKEN, f"that request id was used for job {job.id}, which is different; choose a new one"
     )
+
+
+def _team_problem(state: State, owner: str, name: str) -> str | None:
+    """Teams are the administrator's to make, or a new name for each job would get a new share."""
+    teams = state.settings.teams
+    if name and name not in teams:
+        return words.unknown("team", name, teams) if teams else "this cluster has no teams; leave out --team"
+    if name and teams[name].members and owner not in teams[name].members:
+        return f"{owner} is no member of team {name}; ask the administrator, or leave out --team"
+    return None
+
+
+def _awaited(state: State, event: JobSubmitted) -> list[int] | Refusal:
+    """Of the jobs and arrays that it depends on, those that have not ended."""
+    spec, awaits = event.spec, []
+    for job_id in dict.fromkeys((*spec.after_ok, *spec.after_any)):
+        lives = job_id in state.jobs or job_id in state.arrays
+        if not lives and job_id not in event.ended:
+            return Refusal(
+                Why.UNKNOWN, f"there is no job {job_id} to wait for; `phalanx jobs --all` lists them"
+            )
+        if job_id in spec.after_ok and (failed := event.ended.get(job_id)):
+            return Refusal(
+                Why.UNSUITABLE,
+                f"job {failed} did not succeed, so a job with --after-ok {job_id} would never start",
+            )
+        awaits += [job_id] * lives
+    return awaits
 
 
 def describe(shape: Shape) -> str:
@@ -101,7 +164,7 @@ def _choose_shape(known: Capacity, spec: JobSpec) -> Shape | str:
 def _shapes(known: Capacity, spec: JobSpec) -> Iterator[Shape]:
     """The ways to read the request, best first. A total of GPUs can be spread in several."""
     shape = Shape(
-        nodes=spec.nodes or 1,
+        nodes=spec.min_nodes or spec.nodes or 1,
         gpus_per_node=spec.gpus_per_node or 0,
         cpus_per_node=spec.cpus_per_node,
         memory_per_node_bytes=spec.memory_per_node_bytes,

@@ -7,7 +7,7 @@ and `liveness` settles the blame when the node turns up or is lost.
 """
 
 from phalanx_proto.protocol import Cause, Intent, TaskId
-from phalanx_scheduler.core import forecasts, recovery
+from phalanx_scheduler.core import forecasts, ledger, recovery
 from phalanx_scheduler.core.fleet import Member
 from phalanx_scheduler.core.health import lemons, strikes
 from phalanx_scheduler.core.outcome import Refusal, Why
@@ -16,11 +16,11 @@ from phalanx_scheduler.core.state import State
 from phalanx_scheduler.core.vitals import Vitals
 from phalanx_scheduler.model import words
 from phalanx_scheduler.model.attempts import BLAME_FOR, Attempt, Blame, Task, TaskState
-from phalanx_scheduler.model.jobs import EXIT_CANCELLED, Job, JobState
+from phalanx_scheduler.model.jobs import Job, JobState
 from phalanx_scheduler.model.topology import common_path
 
 
-def start(state: State, job: Job, nodes: list[str]) -> None:
+def start(state: State, job: Job, nodes: list[str], *, backfilled: bool, guest_of: tuple[int, ...]) -> None:
     members = [state.fleet.members[name] for name in nodes]
     standing = job.standing
     standing.last_attempt += 1 + standing.skip_attempts
@@ -38,11 +38,19 @@ def start(state: State, job: Job, nodes: list[str]) -> None:
         predecessor_unconfirmed=standing.may_have_a_copy,
         save_interval_s=advised_interval_s(state, job, nodes),
         placed_at=state.now,
+        accelerator=members[0].node.inventory.accelerator,
+        backfilled=backfilled,
+        guest_of=guest_of,
+        waited_from=standing.booked_until or job.submission.at,
+        after=standing.waits_after,
+        expects_steps=standing.step is not None,
     )
+    standing.claim_until = 0.0
     forecasts.foresee(state, job, attempt)
     state.move(job, JobState.STARTING, f"on {words.some_of(nodes)}", node=nodes[0])
     state.save_attempt(attempt)
     resume(state, attempt)
+    state.outcome.uses[job.account] = state.shares.user(job.account)
     state.tell(attempt)
 
 
@@ -54,7 +62,12 @@ def _task(job: Job, member: Member, node_rank: int) -> Task:
 
 def resume(state: State, attempt: Attempt) -> None:
     """Take an attempt's room and set its deadlines, whether it is new or was read from the store."""
-    state.attempts[attempt.job_id] = attempt
+    job = state.jobs[attempt.job_id]
+    state.attempts[job.id] = attempt
+    state.index(job, attempt)
+    state.shares.hold(job, attempt, state.now)
+    if job.spec.spares:
+        state.spared.add(job.id)
     state.vitals[attempt.job_id] = Vitals(state.listened_s, state.listened_s)
     state.review_timers.set(attempt.job_id, state.listened_s + state.beat_s)
     for name in attempt.tasks:
@@ -63,7 +76,7 @@ def resume(state: State, attempt: Attempt) -> None:
         state.fleet.refresh(member)
     if attempt.intent is not Intent.RUN:
         _set_stop_deadlines(state, attempt)
-    if state.jobs[attempt.job_id].spec.time_limit_s:
+    if job.spec.time_limit_s:
         state.job_timers.set(attempt.job_id, state.now)
 
 
@@ -74,18 +87,6 @@ def task_started(state: State, attempt: Attempt, task: Task) -> None:
         job = state.jobs[attempt.job_id]
         attempt.started_at, job.standing.has_run = state.now, True
         state.move(job, JobState.RUNNING)
-
-
-def cancel(state: State, job_id: int, by: str) -> None:
-    job = state.jobs.get(job_id)
-    if job is None or job.standing.cancel_requested:
-        return
-    if attempt := state.attempts.get(job_id):
-        job.standing.cancel_requested = True
-        state.save_job(job)
-        stop(state, attempt, Intent.TERMINATE, Cause.CANCELLED, f"cancelled by {by}")
-    else:
-        state.move(job, JobState.CANCELLED, f"cancelled by {by}", EXIT_CANCELLED)
 
 
 def request_save(state: State, job_id: int) -> Refusal | None:
@@ -116,8 +117,9 @@ def mind_time_limit(state: State, attempt: Attempt) -> None:
     ends_at = attempt.placed_at + limit_s - job.standing.run_s
     warns_at = ends_at - min(grace_s, limit_s / 2)
     if state.now >= ends_at:
-        # A job that could not hear the request to save has its grace after SIGTERM instead.
-        kill_after_s = None if attempt.listening else grace_s
+        # A job that could not hear the request to save has its grace after SIGTERM instead, unless it
+        # promised another job to be gone.
+        kill_after_s = None if attempt.listening or attempt.backfilled else grace_s
         stop(state, attempt, Intent.TERMINATE, Cause.TIME_LIMIT, "reached its time limit", kill_after_s)
         return
     if state.now >= warns_at and not attempt.warned_of_time_limit:
@@ -126,8 +128,8 @@ def mind_time_limit(state: State, attempt: Attempt) -> None:
     state.job_timers.set(job.id, ends_at if attempt.warned_of_time_limit else warns_at)
 
 
-def stop_after_save(state: State, attempt: Attempt, cause: Cause, detail: str, node: str) -> None:
-    """Move it off `node`."""
+def stop_after_save(state: State, attempt: Attempt, cause: Cause, detail: str, node: str = "") -> None:
+    """`node` is the one that it must leave, if that is why."""
     if attempt.intent is not Intent.RUN:
         return
     if BLAME_FOR[cause] is Blame.NODE:
@@ -170,6 +172,9 @@ def hurry(state: State, attempt: Attempt, intent: Intent, kill_after_s: float | 
     if not (intent.exceeds(attempt.intent) or cuts_grace):
         return
     attempt.intent = intent
+    state.stopping.add(attempt.job_id)
+    state.expect_end(attempt)
+    state.fleet.touched.update(attempt.tasks)
     if intent is Intent.TERMINATE:
         attempt.kill_after_s = kill_after_s
     if intent is not Intent.SAVE_THEN_STOP and attempt.stopped_at is None:
@@ -272,6 +277,12 @@ def _end(state: State, attempt: Attempt) -> None:
     job.standing.run_s += max(0.0, attempt.stopped_at - attempt.placed_at)
 
     forecasts.review(state, attempt)
+    ledger.book(state, job, attempt)
+    state.unindex(job, attempt)
+    state.shares.release(job, attempt, state.now)
+    state.outcome.uses[job.account] = state.shares.user(job.account)
+    state.last_attempts[job.id] = attempt
+    state.fleet.changed = True  # Even if its nodes are out of service, it has freed some of a quota.
     del state.attempts[job.id], state.vitals[job.id]
     for timers in (state.job_timers, state.stop_timers, state.probe_timers, state.review_timers):
         timers.cancel(job.id)

@@ -9,14 +9,25 @@ would forget:
     commit(outcome)  # If this fails, throw the core away and load a new one.
     send(outcome.orders, replies)
 
-A job passes through `admission`, `scheduling`, `attempts` and `recovery`. Agents are heard in `reports`,
+A job passes through `admission`, `gates`, `queue`, `attempts` and `recovery`.
+Agents are heard in `reports`,
 spoken to in `orders`, and missed in `liveness`. What ails the living is found in `health`.
 """
 
 from typing import assert_never
 
 from phalanx_proto.protocol import TaskId
-from phalanx_scheduler.core import admission, attempts, holds, liveness, orders, recovery, reports, scheduling
+from phalanx_scheduler.core import (
+    admission,
+    attempts,
+    gates,
+    holds,
+    liveness,
+    maintenance,
+    orders,
+    reports,
+    steering,
+)
 from phalanx_scheduler.core.events import (
     AgentAttached,
     AgentDetached,
@@ -26,30 +37,46 @@ from phalanx_scheduler.core.events import (
     Event,
     FacilityReported,
     JobSubmitted,
+    PauseRequested,
+    ResumeRequested,
     RetestRequested,
     SaveRequested,
+    SettingsChanged,
     Tick,
     UndrainRequested,
+    UpdateRequested,
+    WindowAdded,
+    WindowRemoved,
 )
 from phalanx_scheduler.core.fleet import Member
 from phalanx_scheduler.core.health import facility, lemons, review, strikes
 from phalanx_scheduler.core.outcome import Outcome, Refusal, Snapshot
+from phalanx_scheduler.core.queue import scheduling
+from phalanx_scheduler.core.queue.lines import Queue
+from phalanx_scheduler.core.queue.shares import Shares
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.cost.site import Site
 from phalanx_scheduler.model.jobs import Job, JobState
+from phalanx_scheduler.model.nodes import Window
 from phalanx_scheduler.model.settings import Settings
 
 TICK_S = 0.25
 """The longest that the driver may go without a Tick. A longer gap is taken for a pause of our own."""
 
-Reply = Job | Refusal | None
+Reply = Job | Window | Refusal | None
 
 
 class Cluster:
     def __init__(self, snapshot: Snapshot, settings: Settings, site: Site, now: float) -> None:
-        state = self.state = State(
-            settings, site, snapshot.cluster_id, snapshot.epoch, snapshot.next_job_id, now
+        queue, shares = (
+            Queue(settings.queue.ageing_s),
+            Shares(snapshot.uses, now, settings.queue.usage_half_life_s),
         )
+        state = self.state = State(
+            settings, site, snapshot.cluster_id, snapshot.epoch, snapshot.next_job_id, queue, shares, now
+        )
+        self._reconfigure(settings, site)
+        state.windows = {window.id: window for window in snapshot.windows}
         state.corrections = {each.kind: each for each in snapshot.corrections}
         for node in snapshot.nodes:
             state.fleet.members[node.name] = Member(node, settings.beat_s, heard_at=now)
@@ -58,25 +85,36 @@ class Cluster:
             state.add_job(job)
             for node_name, number in job.standing.unconfirmed:
                 state.fleet.members[node_name].leftovers.add(TaskId(job.id, number))
-            if job.standing.state is JobState.QUEUED:
-                recovery.queue_when_ready(state, job)
+            gates.register(state, job)
+        # Those that have run before had their array's leave, and keep it.
+        for job in sorted(snapshot.jobs, key=lambda job: not job.standing.attempts_made):
+            gates.queue_when_ready(state, job)
         for attempt in snapshot.attempts:
             if attempt.ended_at is None:
                 attempts.resume(state, attempt)
-            elif state.jobs[attempt.job_id].standing.unconfirmed:
+                continue
+            state.last_attempts[attempt.job_id] = attempt
+            standing = state.jobs[attempt.job_id].standing
+            if standing.unconfirmed and standing.state is JobState.QUEUED:
                 state.given_up[attempt.job_id] = attempt
         for member in state.fleet.members.values():
             state.fleet.refresh(member)
             liveness.watch(state, member)
             holds.watch(state, member)
             lemons.judge(state, member, quietly=True)
-        scheduling.start_what_fits(state)
+        scheduling.schedule(state)
 
     def handle(self, event: Event, now: float) -> Reply:
         state = self.state
         # Our own pause says nothing about the nodes, so one gap can add only so much silence.
         state.listened_s += min(max(0.0, now - state.now), TICK_S * 1.2)
         state.now = now
+        reply = self._dispatch(event)
+        gates.settle(state)
+        return reply
+
+    def _dispatch(self, event: Event) -> Reply:
+        state = self.state
         match event:
             case AgentReported():
                 reports.report(state, event)
@@ -87,7 +125,20 @@ class Cluster:
             case JobSubmitted():
                 return admission.submit(state, event)
             case CancelRequested():
-                attempts.cancel(state, event.job_id, event.by)
+                steering.cancel(state, event)
+            case PauseRequested():
+                return steering.pause(state, event)
+            case ResumeRequested():
+                return steering.resume(state, event)
+            case UpdateRequested():
+                return steering.update(state, event)
+            case WindowAdded():
+                return maintenance.add(state, event)
+            case WindowRemoved():
+                return maintenance.remove(state, event.id)
+            case SettingsChanged():
+                self._reconfigure(event.settings, event.site)
+                state.note("settings-reloaded", "")
             case SaveRequested():
                 return attempts.request_save(state, event.job_id)
             case DrainRequested():
@@ -107,7 +158,7 @@ class Cluster:
     def take_outcome(self) -> Outcome:
         """Start what now fits, and hand over everything that has changed since the last call."""
         state = self.state
-        scheduling.start_what_fits(state)
+        scheduling.schedule(state)
         orders.write(state)
         outcome, state.outcome = state.outcome, Outcome()
         return outcome
@@ -119,8 +170,25 @@ class Cluster:
         )
         return max(0.001, min(TICK_S, listening - state.listened_s, state.job_timers.next_due() - state.now))
 
+    def _reconfigure(self, settings: Settings, site: Site) -> None:
+        state = self.state
+        if settings.beat_s != state.settings.beat_s:
+            state.owed_orders.update(state.fleet.members)
+        state.settings, state.site, state.promised = settings, site, {}
+        state.shares.half_life_s = settings.queue.usage_half_life_s
+        for team in settings.teams.values():
+            for name, count in team.quota.items():
+                state.promised[name] = state.promised.get(name, 0) + count
+        if settings.queue.ageing_s != state.queue.ageing_s:
+            waiting, state.queue = state.queue.jobs, Queue(settings.queue.ageing_s)
+            for job_id in waiting:
+                state.queue.add(state.jobs[job_id])
+        state.queue.changed = True
+
     def _judge_deadlines(self) -> None:
         state = self.state
+        if state.now >= state.windows_due_at:
+            maintenance.mind(state)
         liveness.judge(state)
         # One deadline can end a job whose own is due too, hence the look-ups.
         for job_id in state.probe_timers.pop_due(state.listened_s):
@@ -139,4 +207,4 @@ class Cluster:
             if attempt := state.attempts.get(job_id):
                 attempts.mind_time_limit(state, attempt)
             elif job := state.jobs.get(job_id):
-                recovery.queue_when_ready(state, job)
+                gates.queue_when_ready(state, job)

@@ -1,9 +1,11 @@
 """Everything that can happen to the core."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from phalanx_proto.protocol import Hello, Report, Switch
+from phalanx_scheduler.cost.site import Site
 from phalanx_scheduler.model.jobs import JobSpec
+from phalanx_scheduler.model.settings import Settings
 
 
 @dataclass(frozen=True, slots=True)
@@ -11,12 +13,62 @@ class JobSubmitted:
     owner: str
     request_id: str
     spec: JobSpec
+    # The jobs and arrays that it depends on and that have ended, in whole or in part: each with one of its jobs
+    # that did not succeed, if any. Only the store remembers them, so `store.durable` fills this in.
+    ended: dict[int, int | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
 class CancelRequested:
     job_id: int
     by: str
+    whole_array: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class PauseRequested:
+    job_id: int
+    by: str
+    whole_array: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ResumeRequested:
+    job_id: int
+    whole_array: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Changes:
+    spec: JobSpec
+    fields: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class UpdateRequested:
+    job_id: int
+    by: str
+    changes: Changes
+    whole_array: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class WindowAdded:
+    nodes: tuple[str, ...]
+    start: float
+    end: float
+    reason: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class WindowRemoved:
+    id: int
+
+
+@dataclass(frozen=True, slots=True)
+class SettingsChanged:
+    settings: Settings
+    site: Site
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +131,12 @@ class Tick:
 Event = (
     JobSubmitted
     | CancelRequested
+    | PauseRequested
+    | ResumeRequested
+    | UpdateRequested
+    | WindowAdded
+    | WindowRemoved
+    | SettingsChanged
     | SaveRequested
     | DrainRequested
     | UndrainRequested

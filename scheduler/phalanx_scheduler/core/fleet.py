@@ -151,11 +151,13 @@ class Fleet:
         self.struck: set[str] = set()
         self.reputation = Reputation()  # The sum of the nodes'.
         self.changed = False  # Since the last scheduling pass.
+        self.touched: set[str] = set()  # Likewise.
 
     def refresh(self, member: Member) -> None:
         """Bring the counts into line with a member, after any change to it."""
         name, inventory = member.name, member.node.inventory
         whole, serves = Room.whole(inventory), member.state is NodeState.READY
+        self.touched.add(name)
         self.known.put(name, inventory.path, whole)
         self.usable.put(name, inventory.path, whole if serves else None)
         self.changed |= self.free.put(name, inventory.path, member.room() if serves else None)

@@ -19,7 +19,12 @@ def foresee(state: State, job: Job, attempt: Attempt) -> None:
     work, before = job.spec.workload, job.standing.forecast
     inventory = state.fleet.members[next(iter(attempt.tasks))].node.inventory
     chip = state.site.find(inventory.accelerator) if work and job.shape.gpus_per_node else None
-    if before and chip and (before.accelerator, before.simulated) == (chip.name, attempt.simulated):
+    if (
+        before
+        and chip
+        and (before.accelerator, before.simulated) == (chip.name, attempt.simulated)
+        and not job.spec.min_nodes
+    ):
         return
     job.standing.forecast = None
     if work is None or chip is None:
@@ -31,7 +36,7 @@ def foresee(state: State, job: Job, attempt: Attempt) -> None:
     )
     if planner.unsuitable(work, chip):
         return
-    count = job.shape.nodes * per_node
+    count = len(attempt.tasks) * per_node
     if (way := splits.best(work, count, system)) is None:
         attempt.warning = f"has no prediction on {count:,} x {chip.name}: {splits.why_none(work, count)}"
         return

@@ -29,13 +29,13 @@ def drain(state: State, event: DrainRequested) -> Refusal | None:
         return Refusal(Why.INVALID, problem)
     if event.deadline_s is not None and not 0 <= event.deadline_s <= DURATION_MAX_S:
         return Refusal(Why.INVALID, f"the deadline must be from 0s to 3650d, not {event.deadline_s:g}s")
-    if refusal := _unknown(state, event.nodes):
+    if refusal := unknown(state, event.nodes):
         return refusal
     deadline = None if event.deadline_s is None else state.now + event.deadline_s
     leave = Leave.AT_CHECKPOINT if event.at_checkpoint else Leave.NOW if deadline is None else Leave.NEVER
     for name in event.nodes:
         state.note("node-drained", event.reason, node=name)
-        _place(
+        place(
             state,
             state.fleet.members[name],
             Owner.ADMIN,
@@ -45,7 +45,7 @@ def drain(state: State, event: DrainRequested) -> Refusal | None:
 
 
 def undrain(state: State, nodes: tuple[str, ...]) -> Refusal | None:
-    if refusal := _unknown(state, nodes):
+    if refusal := unknown(state, nodes):
         return refusal
     for name in nodes:
         member = state.fleet.members[name]
@@ -57,7 +57,7 @@ def undrain(state: State, nodes: tuple[str, ...]) -> Refusal | None:
 
 def retest(state: State, nodes: tuple[str, ...]) -> Refusal | None:
     """The node takes no work until its agent has done it, and a health hold stays until it has passed."""
-    if refusal := _unknown(state, nodes):
+    if refusal := unknown(state, nodes):
         return refusal
     for name in nodes:
         member = state.fleet.members[name]
@@ -79,7 +79,7 @@ def impose(state: State, member: Member, owner: Owner, hold: Hold) -> bool:
         if is_chronic(state, member) and owner in _OF_THE_NODE:
             hold = replace(hold, reason=_as_chronic(member, hold))
         if (hold := replace(hold, since=standing.since, deadline=standing.deadline)) != standing:
-            _place(state, member, owner, hold)
+            place(state, member, owner, hold)
         return True
     if why_not := _why_withheld(state, member, owner):
         is_new, member.withheld[owner] = owner not in member.withheld, hold
@@ -95,7 +95,7 @@ def impose(state: State, member: Member, owner: Owner, hold: Hold) -> bool:
     if is_chronic(state, member) and owner in _OF_THE_NODE:
         hold = replace(hold, reason=_as_chronic(member, hold))
     state.note("node-held", f"{owner}: {hold.reason}", node=member.name)
-    _place(state, member, owner, hold)
+    place(state, member, owner, hold)
     return True
 
 
@@ -139,7 +139,7 @@ def recheck(state: State, member: Member) -> None:
         watch(state, member)
 
 
-def _place(state: State, member: Member, owner: Owner, hold: Hold) -> None:
+def place(state: State, member: Member, owner: Owner, hold: Hold) -> None:
     member.node.holds[owner] = hold
     state.save_node(member)
     watch(state, member)
@@ -162,7 +162,7 @@ def _as_chronic(member: Member, hold: Hold) -> str:
     return hold.reason.removesuffix(advice) + advice
 
 
-def _unknown(state: State, nodes: tuple[str, ...]) -> Refusal | None:
+def unknown(state: State, nodes: tuple[str, ...]) -> Refusal | None:
     for name in nodes:
         if name not in state.fleet.members:
             return Refusal(Why.UNKNOWN, words.unknown("node", name, state.fleet.members))

@@ -56,7 +56,7 @@ def _launch(job: Job, attempt: Attempt, task: Task) -> Launch:
     return Launch(
         command=spec.command,
         workdir=spec.workdir,
-        env=spec.env,
+        env=job.environment,
         umask=spec.umask,
         node_rank=task.node_rank,
         nodes=len(attempt.tasks),

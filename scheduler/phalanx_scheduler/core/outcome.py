@@ -6,8 +6,10 @@ from enum import Enum, auto
 from phalanx_proto.protocol import Orders
 from phalanx_scheduler.cost.learning import Correction, Kind
 from phalanx_scheduler.model.attempts import Attempt
-from phalanx_scheduler.model.jobs import Job
-from phalanx_scheduler.model.nodes import Node
+from phalanx_scheduler.model.jobs import Account, Job
+from phalanx_scheduler.model.ledger import Amount, Heading
+from phalanx_scheduler.model.nodes import Node, Window
+from phalanx_scheduler.model.sharing import Use
 
 
 class Why(Enum):
@@ -38,10 +40,14 @@ class Note:
 @dataclass(slots=True)
 class Outcome:
     submitted: list[Job] = field(default_factory=list)
+    revised: list[Job] = field(default_factory=list)  # Their submissions have changed.
     jobs: dict[int, Job] = field(default_factory=dict)
     attempts: dict[tuple[int, int], Attempt] = field(default_factory=dict)
     nodes: dict[str, Node] = field(default_factory=dict)
     corrections: dict[Kind, Correction] = field(default_factory=dict)
+    uses: dict[Account, Use] = field(default_factory=dict)
+    windows: dict[int, Window | None] = field(default_factory=dict)  # None for one that is gone.
+    charges: list[tuple[int, Heading, Amount]] = field(default_factory=list)  # To add to the ledger, by hour.
     notes: list[Note] = field(default_factory=list)
 
     orders: dict[int, Orders] = field(default_factory=dict)  # By session.
@@ -65,3 +71,5 @@ class Snapshot:
     jobs: list[Job] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)  # The latest of each job.
     corrections: list[Correction] = field(default_factory=list)
+    uses: list[Use] = field(default_factory=list)
+    windows: list[Window] = field(default_factory=list)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from phalanx_proto.protocol import Progress
+from phalanx_scheduler.core import ledger
 from phalanx_scheduler.core.health import strikes
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.cost.checkpointing import daly_interval_s, failures_per_s
@@ -47,6 +48,11 @@ def advised_interval_s(state: State, job: Job, nodes: Iterable[str]) -> float:
 
 def _resumed(state: State, job: Job, attempt: Attempt, step: int) -> None:
     attempt.resumed_step = step
+    if (last := state.last_attempts.pop(job.id, None)) and step != (
+        last.checkpoint_step or last.resumed_step or 0
+    ):
+        last.kept_step = step
+        ledger.book(state, job, last)
     expected = job.standing.checkpoint_step
     if expected is not None and step < expected and attempt.checkpoint_at is None:
         attempt.warning = f"resumed from step {step}, although step {expected} had been saved"
@@ -69,6 +75,8 @@ def _saved(state: State, job: Job, attempt: Attempt, progress: Progress) -> None
     if _is_progress(job, attempt, attempt.step if step is None else step, saved_at):
         standing.setbacks.clear()
         standing.avoid = ()
+        if len(attempt.tasks) < job.most_nodes:
+            state.growing.add(job.id)
         if not attempt.progressed:
             strikes.worked(state, job, attempt)
         attempt.progressed = True

@@ -6,6 +6,7 @@ Progress refills them all.
 """
 
 from phalanx_proto.protocol import Cause, TaskId
+from phalanx_scheduler.core import gates, ledger
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model import words
 from phalanx_scheduler.model.attempts import Attempt, Blame, TaskState
@@ -21,6 +22,7 @@ from phalanx_scheduler.model.jobs import (
 AVOIDED_NODES_MAX = 8
 DOUBTFUL_LAUNCHES_MAX = 3
 _REFUSED = "refused"  # Launches that a node refused. They have a back-off, but no budget.
+_BY_CHOICE = (Cause.PREEMPTED, Cause.PAUSED, Cause.RESIZED)  # These have neither.
 
 
 def decide(state: State, job: Job, attempt: Attempt) -> None:
@@ -52,7 +54,7 @@ def _why_not_again(state: State, job: Job, attempt: Attempt) -> str | None:
         return ""  # Trying again would change nothing.
     if job.spec.no_restart:
         return "; it was submitted with --no-restart"
-    if attempt.progressed:
+    if attempt.progressed or attempt.cause in _BY_CHOICE:
         return None
     setbacks = job.standing.setbacks.get(_kind(attempt), 0)
     if attempt.blame is Blame.JOB:
@@ -73,7 +75,7 @@ def _why_not_again(state: State, job: Job, attempt: Attempt) -> str | None:
 def _requeue(state: State, job: Job, attempt: Attempt) -> None:
     standing, settings = job.standing, state.settings
     setbacks = 0
-    if not attempt.progressed:
+    if not (attempt.progressed or attempt.cause in _BY_CHOICE):
         setbacks = standing.setbacks[_kind(attempt)] = standing.setbacks.get(_kind(attempt), 0) + 1
     # The first setback is tried again at once, and so is the second if the job was not at fault.
     doublings = setbacks - (2 if attempt.blame is Blame.JOB else 3)
@@ -86,35 +88,17 @@ def _requeue(state: State, job: Job, attempt: Attempt) -> None:
     standing.keep = tuple(node for node in attempt.tasks if node != suspect)
     if suspect:
         standing.avoid = (*standing.avoid, suspect)[-AVOIDED_NODES_MAX:]
+    if standing.pause_requested:
+        standing.pause_requested, standing.waits_after = False, Cause.PAUSED
+        state.move(job, JobState.PAUSED, attempt.detail)
+        gates.step_aside(state, job)
+        return
+    if attempt.cause not in (Cause.PREEMPTED, Cause.PAUSED, Cause.MAINTENANCE):
+        standing.claim_until = max(state.now, standing.not_before) + settings.queue.recovery_claim_s
     state.move(job, JobState.QUEUED, attempt.detail, node=attempt.culprit)
     if standing.unconfirmed:
         state.given_up[job.id] = attempt
-    queue_when_ready(state, job)
-
-
-def queue_when_ready(state: State, job: Job) -> None:
-    """Put a waiting job in the queue, unless it must first sit out a back-off or see a task dead."""
-    if job.id in state.queue.places:
-        return
-    standing = job.standing
-    # The clock may have been set back while the scheduler was down.
-    standing.not_before = min(standing.not_before, state.now + state.settings.backoff_max_s)
-    if state.now < standing.not_before:
-        state.job_timers.set(job.id, standing.not_before)
-    elif not (job.spec.restart_after_confirmed_death and standing.may_have_a_copy):
-        state.queue.add(job)
-
-
-def why_waiting(state: State, job: Job) -> str:
-    standing = job.standing
-    if job.id in state.queue.places:
-        return state.queue.reason(job)
-    if job.spec.restart_after_confirmed_death and standing.beyond_proof:
-        return "a node has lost its record of the last attempt; make sure that it is dead, and submit it anew"
-    if job.spec.restart_after_confirmed_death and standing.unconfirmed:
-        nodes = words.some_of({node for node, _ in standing.unconfirmed})
-        return f"waits to hear from {nodes} that its last attempt is dead (--restart-after-confirmed-death)"
-    return f"restarts in {max(0.0, standing.not_before - state.now):.0f} s, after: {standing.reason}"
+    gates.queue_when_ready(state, job)
 
 
 def late_success(state: State, node: str, task_id: TaskId) -> None:
@@ -128,6 +112,7 @@ def late_success(state: State, node: str, task_id: TaskId) -> None:
     if attempt.completed:
         attempt.cause, attempt.detail, attempt.culprit = Cause.COMPLETED, "", ""
         attempt.awaited.clear()
+        ledger.book(state, state.jobs[attempt.job_id], attempt)
         state.move(state.jobs[attempt.job_id], JobState.SUCCEEDED, exit_code=0)
 
 

@@ -1,7 +1,7 @@
 """Hearing from agents: who they are, and what has become of their tasks."""
 
 from phalanx_proto.protocol import Cause, Hello, Intent, Report, TaskId, TaskResult, TaskStatus
-from phalanx_scheduler.core import attempts, liveness, progress, recovery
+from phalanx_scheduler.core import attempts, gates, ledger, liveness, progress, recovery
 from phalanx_scheduler.core.events import AgentAttached, AgentDetached, AgentReported
 from phalanx_scheduler.core.fleet import Member, Session
 from phalanx_scheduler.core.health import facility, faults, hangs, review
@@ -138,7 +138,7 @@ def _set_leftovers(state: State, member: Member, leftovers: set[TaskId]) -> None
             job.standing.unconfirmed.remove((member.name, gone.attempt))
             state.save_job(job)
             if job.standing.state is JobState.QUEUED:
-                recovery.queue_when_ready(state, job)
+                gates.queue_when_ready(state, job)
     member.leftovers = leftovers
     state.fleet.refresh(member)
 
@@ -147,6 +147,7 @@ def _absorb_task(state: State, attempt: Attempt, task: Task, status: TaskStatus)
     if status.started and task.state is TaskState.PENDING:
         attempts.task_started(state, attempt, task)
     progress.record(state, attempt, task, status.progress)
+    ledger.observe(state, attempt, status.progress, status.usage)
     review.record(state, attempt, task.node, status)
     if (status.result or status.ended) and task.cause is None:
         result = status.result or TaskResult(None)

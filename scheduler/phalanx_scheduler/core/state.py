@@ -2,17 +2,20 @@
 
 from dataclasses import dataclass, field
 
-from phalanx_proto.protocol import Switch, TaskId
+from phalanx_proto.protocol import Intent, Switch, TaskId
 from phalanx_scheduler.core.fleet import Fleet, Member
 from phalanx_scheduler.core.outcome import Note, Outcome
-from phalanx_scheduler.core.queue import Queue
+from phalanx_scheduler.core.queue.board import Board
+from phalanx_scheduler.core.queue.endings import Endings
+from phalanx_scheduler.core.queue.lines import Queue
+from phalanx_scheduler.core.queue.shares import Shares
 from phalanx_scheduler.core.timers import Timers
 from phalanx_scheduler.core.vitals import Vitals
 from phalanx_scheduler.cost.learning import Correction, Kind
 from phalanx_scheduler.cost.site import Site
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import NEXT_STATES, Job, JobState
-from phalanx_scheduler.model.nodes import Facility
+from phalanx_scheduler.model.nodes import Facility, Window
 from phalanx_scheduler.model.settings import Settings
 
 
@@ -28,12 +31,22 @@ class Brake:
 
 
 @dataclass(slots=True)
+class Array:
+    size: int
+    live: int = 0
+    admitted: set[int] = field(default_factory=set)  # Those that count against its cap.
+    parked: list[int] = field(default_factory=list)  # A heap of those that the cap keeps out of the queue.
+
+
+@dataclass(slots=True)
 class State:
     settings: Settings
     site: Site
     cluster_id: str
     epoch: int
     next_job_id: int
+    queue: Queue
+    shares: Shares
 
     # Two clocks. Timestamps, back-off and time limits go by `now`. Whatever waits for a node goes by
     # `listened_s`, which stands still while the scheduler is not there to hear it.
@@ -52,7 +65,25 @@ class State:
     given_up: dict[int, Attempt] = field(default_factory=dict)  # The last attempts of some waiting jobs.
     requests: dict[tuple[str, str], int] = field(default_factory=dict)  # Job by owner and request id.
     checkpoint_dirs: dict[str, int] = field(default_factory=dict)
-    queue: Queue = field(default_factory=Queue)
+    arrays: dict[int, Array] = field(default_factory=dict)
+    dependents: dict[int, set[int]] = field(default_factory=dict)
+    just_ended: list[Job] = field(default_factory=list)
+    last_attempts: dict[int, Attempt] = field(
+        default_factory=dict
+    )  # Until it is known where the next resumed.
+
+    board: Board = field(default_factory=Board)
+    promised: dict[str, int] = field(default_factory=dict)  # The sum of the quotas, by accelerator.
+    windows: dict[int, Window] = field(default_factory=dict)
+    windows_due_at: float = 0.0
+    # The running jobs, in the ways in which the queue looks for them.
+    endings: Endings = field(default_factory=Endings)
+    preemptible: dict[int, set[int]] = field(default_factory=dict)  # By priority.
+    guests: dict[int, set[int]] = field(default_factory=dict)  # By the job whose nodes they are on.
+    stopping: set[int] = field(default_factory=set)
+    spared: set[int] = field(default_factory=set)
+    growing: set[int] = field(default_factory=set)  # Elastic, and just saved.
+
     fleet: Fleet = field(default_factory=Fleet)
     brake: Brake = field(default_factory=Brake)
     corrections: dict[Kind, Correction] = field(default_factory=dict)
@@ -71,8 +102,39 @@ class State:
     def add_job(self, job: Job) -> None:
         self.jobs[job.id] = job
         self.checkpoint_dirs[job.checkpoint_dir] = job.id
+        if job.standing.spares:
+            self.spared.add(job.id)
         if job.submission.request_id:
             self.requests[job.submission.owner, job.submission.request_id] = job.id
+
+    def stop_s(self, job: Job) -> float:
+        """The longest that an orderly stop may take."""
+        return job.spec.grace_s + self.settings.kill_wait_s
+
+    def expect_end(self, attempt: Attempt) -> None:
+        job = self.jobs[attempt.job_id]
+        self.endings.expect(job, attempt, self.now, self.shares.usual_run_s(job.account))
+
+    def index(self, job: Job, attempt: Attempt) -> None:
+        self.expect_end(attempt)
+        if job.spec.preemptible:
+            self.preemptible.setdefault(job.spec.priority, set()).add(job.id)
+        for host in attempt.guest_of:
+            self.guests.setdefault(host, set()).add(job.id)
+        if attempt.intent is not Intent.RUN:
+            self.stopping.add(job.id)
+
+    def unindex(self, job: Job, attempt: Attempt) -> None:
+        self.endings.forget(job.id)
+        self.stopping.discard(job.id)
+        for sets, keys in (
+            (self.preemptible, [job.spec.priority] * job.spec.preemptible),
+            (self.guests, attempt.guest_of),
+        ):
+            for key in keys:
+                sets[key].remove(job.id)
+                if not sets[key]:
+                    del sets[key]
 
     def move(
         self, job: Job, to: JobState, reason: str = "", exit_code: int | None = None, node: str = ""
@@ -91,6 +153,9 @@ class State:
             standing.exit_code, standing.ended_at = exit_code, self.now
             del self.jobs[job.id]
             self.queue.remove(job)
+            self.last_attempts.pop(job.id, None)
+            self.just_ended.append(job)
+            self.queue.changed |= job.id in self.spared
             self.job_timers.cancel(job.id)
             self.requests.pop((job.submission.owner, job.submission.request_id), None)
             if self.checkpoint_dirs.get(job.checkpoint_dir) == job.id:

@@ -4,7 +4,7 @@ from collections import Counter
 
 from phalanx_proto.protocol import Intent
 from phalanx_scheduler.core.fleet import CAPPED, Member
-from phalanx_scheduler.core.recovery import why_waiting
+from phalanx_scheduler.core.queue import explain
 from phalanx_scheduler.core.state import BrokenInvariantError, State
 from phalanx_scheduler.model.jobs import Job, JobState
 from phalanx_scheduler.model.nodes import NodeState
@@ -15,7 +15,9 @@ def validate(state: State) -> None:
     for job in state.jobs.values():
         _validate_job(state, job)
     _require(state.attempts.keys() <= state.jobs.keys(), "an attempt has outlived its job", state.attempts)
-    _require(state.queue.places.keys() <= state.jobs.keys(), "an ended job is queued", state.queue.places)
+    _require(state.queue.jobs.keys() <= state.jobs.keys(), "an ended job is queued", state.queue.jobs)
+
+    _validate_queue(state)
 
     members = state.fleet.members.values()
     for member in members:
@@ -35,15 +37,22 @@ def validate(state: State) -> None:
 def _validate_job(state: State, job: Job) -> None:
     attempt, standing = state.attempts.get(job.id), job.standing
     _require(not standing.state.ended, "an ended job is still in memory", job)
-    _require(
-        (attempt is None) == (standing.state is JobState.QUEUED), "a job's state belies its attempt", job
-    )
+    booked_s = (standing.booked_until or job.submission.at) - job.submission.at
+    _require(abs(sum(standing.seconds.values()) - booked_s) < 1e-3, "a ledger does not sum to its time", job)
+    waits = standing.state in (JobState.QUEUED, JobState.PAUSED)
+    _require((attempt is None) == waits, "a job's state belies its attempt", job)
     if attempt is None:
-        _require(bool(why_waiting(state, job)), "a job waits for no reason", job)
+        _require(
+            standing.state is JobState.PAUSED or bool(explain.reason(state, job)),
+            "a job waits for no reason",
+            job,
+        )
         return
-    _require(job.id not in state.queue.places, "a job is both placed and queued", job)
+    _require(job.id not in state.queue.jobs, "a job is both placed and queued", job)
     _require(attempt.number == standing.last_attempt, "an attempt that is not the latest may commit", attempt)
-    _require(len(attempt.tasks) == job.shape.nodes, "a gang holds part of a placement", attempt)
+    _require(
+        job.shape.nodes <= len(attempt.tasks) <= job.most_nodes, "a gang holds part of a placement", attempt
+    )
     _require(any(task.state.live for task in attempt.tasks.values()), "an attempt should have ended", attempt)
     stopping = standing.state is JobState.STOPPING
     _require(stopping == (attempt.intent is not Intent.RUN), "a job's state belies its orders", attempt)
@@ -52,6 +61,24 @@ def _validate_job(state: State, job: Job) -> None:
             state.fleet.members[name].attempts.get(job.id) is attempt, "a node has dropped a task", attempt
         )
         _require(len(task.devices) == job.shape.gpus_per_node, "a task has the wrong devices", attempt)
+
+
+def _validate_queue(state: State) -> None:
+    stopping = {job_id for job_id, attempt in state.attempts.items() if attempt.intent is not Intent.RUN}
+    _require(state.stopping == stopping, "the set of stopping jobs has drifted", stopping)
+    _require(
+        state.endings.at.keys() == state.attempts.keys(), "an attempt has no expected end", state.endings.at
+    )
+    held: Counter[tuple[str, str]] = Counter()
+    for attempt in state.attempts.values():
+        held[attempt.accelerator.upper(), state.jobs[attempt.job_id].submission.team] += attempt.gpus
+    counted = Counter(
+        {(name, team): n for name, teams in state.shares.running.items() for team, n in teams.items()}
+    )
+    _require(held == counted, "what teams hold has drifted", counted)
+    reserved = [node for reservation in state.board.reservations for node in reservation.nodes]
+    owners = {(node, each.job_id) for each in state.board.reservations for node in each.nodes}
+    _require(len(set(reserved)) == len(owners), "a node is kept for two jobs", state.board.reservations)
 
 
 def _validate_node(state: State, member: Member) -> None:

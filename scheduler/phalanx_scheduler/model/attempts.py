@@ -20,6 +20,10 @@ BLAME_FOR: dict[Cause, Blame | None] = {
     Cause.TIME_LIMIT: Blame.JOB,
     Cause.HUNG: Blame.JOB,
     Cause.EVACUATED: Blame.CLUSTER,
+    Cause.PREEMPTED: Blame.CLUSTER,
+    Cause.PAUSED: None,
+    Cause.RESIZED: Blame.CLUSTER,
+    Cause.MAINTENANCE: Blame.CLUSTER,
     Cause.FENCED: Blame.CLUSTER,
     Cause.DRAINED: Blame.CLUSTER,
     Cause.INTERRUPTED: Blame.CLUSTER,
@@ -30,6 +34,27 @@ BLAME_FOR: dict[Cause, Blame | None] = {
     Cause.NODE_UNWELL: Blame.NODE,
     Cause.STRAGGLER: Blame.NODE,
 }
+
+
+class Phase(StrEnum):
+    """`scheduler.proto` explains each."""
+
+    QUEUED = "queued"
+    STARTING = "starting"
+    USEFUL = "useful"
+    SAVING = "saving"
+    REDONE = "redone"
+    HUNG = "hung"
+    RECOVERING = "recovering"
+    UNREPORTED = "unreported"
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    phase: Phase
+    start: float
+    seconds: float
+    cause: Cause | None = None  # What it was lost to.
 
 
 class TaskState(StrEnum):
@@ -75,6 +100,9 @@ class Attempt:
     predecessor_unconfirmed: bool
     save_interval_s: float
     placed_at: float
+    accelerator: str = ""
+    backfilled: bool = False  # It is on reserved nodes, having promised to end in time.
+    guest_of: tuple[int, ...] = ()  # Or it is on these jobs' nodes, and must yield to them.
     partly_started: bool = False
     started_at: float | None = None
     ended_at: float | None = None
@@ -93,6 +121,19 @@ class Attempt:
     finished: bool = False  # The job said that its work is complete.
     warning: str = ""
 
+    # For the ledger.
+    waited_from: float = 0.0
+    after: Cause | None = None  # How the attempt before ended.
+    expects_steps: bool = False  # An earlier attempt reported some.
+    first_step_at: float | None = None  # When it began.
+    last_step_at: float | None = None
+    saving_s: float = 0.0
+    watts: float | None = None  # What a mean device has been seen to draw.
+    kept_step: int | None = None  # Where its successor resumed, which is the last word on what was kept.
+    spans: list[Span] = field(default_factory=list)  # As they were booked, and at these rates for a device:
+    kilowatts: float = 0.0
+    price_per_hour: float | None = None
+
     cause: Cause | None = None
     detail: str = ""
     stopped_at: float | None = None  # When its useful work ended.
@@ -108,6 +149,10 @@ class Attempt:
     @property
     def blame(self) -> Blame | None:
         return BLAME_FOR[self.cause] if self.cause else None
+
+    @property
+    def gpus(self) -> int:
+        return len(self.tasks) * len(next(iter(self.tasks.values())).devices)
 
     @property
     def completed(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import fields
 
 from phalanx_proto.protocol import Inventory
+from phalanx_proto.workload import Workload
 from phalanx_scheduler.model.jobs import JobSpec
 from phalanx_scheduler.model.settings import DAY_S
 
@@ -14,6 +15,9 @@ PER_NODE_MAX = 1024
 TEXT_BYTES_MAX = 1 << 20  # For the command, and for the environment.
 WORD_BYTES_MAX = 128 * 1024 - 1  # Linux refuses a longer argument or variable.
 DURATION_MAX_S = 3650 * DAY_S
+ARRAY_MAX = 10_000
+ARRAY_BYTES_MAX = 128 << 20  # Each of its jobs is stored with the command and the environment.
+AFTER_MAX = 1000
 SAVE_SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP")
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,252}")
@@ -21,7 +25,7 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 def spec_problem(spec: JobSpec) -> str | None:
-    for check in (_number_problems, _size_problems, _text_problems, _workload_problems):
+    for check in (_number_problems, _size_problems, _text_problems, _queue_problems, _spec_workload_problems):
         for problem in check(spec):
             return problem
     return None
@@ -58,6 +62,10 @@ def _number_problems(spec: JobSpec) -> Iterator[str]:
         ("memory_per_node", spec.memory_per_node_bytes, 1, 1 << 50),
         ("priority", spec.priority, -1_000_000, 1_000_000),
         ("retries", spec.retries, 0, 10_000),
+        ("the fewest nodes", spec.min_nodes, 1, spec.nodes or 1),
+        ("node_multiple", spec.node_multiple, 1, NODES_MAX),
+        ("spares", spec.spares, 0, NODES_MAX),
+        ("the cap on an array", spec.array_running, 0, NODES_MAX),
         ("umask", spec.umask, 0, 0o777),
     ):
         if value is not None and not low <= value <= high:
@@ -116,10 +124,37 @@ def _text_problems(spec: JobSpec) -> Iterator[str]:
         yield f"step_pattern is not a regular expression: {error}"
 
 
-def _workload_problems(spec: JobSpec) -> Iterator[str]:
+def _queue_problems(spec: JobSpec) -> Iterator[str]:
+    if spec.min_nodes and spec.gpus:
+        yield "a range of nodes needs gpus_per_node, and not a total of gpus"
+    for nodes in (spec.min_nodes, spec.nodes or 1):
+        if nodes and nodes % (spec.node_multiple or 1):
+            yield f"{nodes} nodes are no multiple of node_multiple {spec.node_multiple}; change one of the two"
+    if spec.no_restart and (spec.preemptible or spec.spares or spec.min_nodes not in (None, spec.nodes or 1)):
+        yield "no_restart rules out preemptible, spares and a range of nodes, which all restart the job"
+    if len(spec.after_ok) + len(spec.after_any) > AFTER_MAX:
+        yield f"a job may wait for at most {AFTER_MAX:,} others; an array's id stands for all its jobs"
+    if (
+        len(spec.array) > ARRAY_MAX
+        or len(set(spec.array)) != len(spec.array)
+        or min(spec.array, default=0) < 0
+    ):
+        yield f"an array may have {ARRAY_MAX:,} indices, all different and none negative"
+    if (
+        spec.array
+        and len(spec.array) * sum(map(len, (*spec.command, *spec.env, *spec.env.values()))) > ARRAY_BYTES_MAX
+    ):
+        yield "an array's jobs may hold 128 MiB of command and environment in all; use clean_env, or split it"
+    if problem := label_problem("team", spec.team):
+        yield problem
+
+
+def _spec_workload_problems(spec: JobSpec) -> Iterator[str]:
+    return workload_problems(spec.workload) if spec.workload else iter(())
+
+
+def workload_problems(work: Workload) -> Iterator[str]:
     """The client says more, and with a place. This only keeps the cost model from dividing by zero."""
-    if (work := spec.workload) is None:
-        return
     model = work.transformer
     figures = {
         f.name: getattr(part, f.name) for part in (work, work.split, model) if part for f in fields(part)
@@ -148,7 +183,7 @@ def _workload_problems(spec: JobSpec) -> Iterator[str]:
         yield "the workload has more active_experts than experts, or more dense_layers than layers"
     if not (model or work.flops_per_step or work.bytes_per_step or work.step_times_s):
         yield "the workload needs a transformer's shape, FLOPs or bytes per step, or measured step times"
-    if max(len(work.step_times_s), len(work.stacks)) > 1000:
-        yield "the workload may name at most 1,000 accelerators or stacks"
+    if max(len(work.step_times_s), len(work.stacks)) > 64:
+        yield "the workload may name at most 64 accelerators or stacks"
     if problem := label_problem("the workload's name", work.name):
         yield problem

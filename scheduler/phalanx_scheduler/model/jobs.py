@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
+from phalanx_proto.protocol import Cause
 from phalanx_proto.workload import Workload
+from phalanx_scheduler.model.attempts import Phase
 
 EXIT_TIME_LIMIT = 124  # As timeout(1) has it.
 EXIT_NOT_THE_JOBS_FAULT = 125
@@ -16,6 +19,7 @@ class JobState(StrEnum):
     STARTING = "starting"
     RUNNING = "running"
     STOPPING = "stopping"
+    PAUSED = "paused"
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     CANCELLED = "cancelled"
@@ -26,10 +30,17 @@ class JobState(StrEnum):
 
 
 NEXT_STATES: dict[JobState, set[JobState]] = {
-    JobState.QUEUED: {JobState.STARTING, JobState.CANCELLED, JobState.SUCCEEDED},
+    JobState.QUEUED: {JobState.STARTING, JobState.PAUSED, JobState.CANCELLED, JobState.SUCCEEDED},
     JobState.STARTING: {JobState.RUNNING, JobState.STOPPING},
     JobState.RUNNING: {JobState.STOPPING},
-    JobState.STOPPING: {JobState.QUEUED, JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED},
+    JobState.STOPPING: {
+        JobState.QUEUED,
+        JobState.PAUSED,
+        JobState.SUCCEEDED,
+        JobState.FAILED,
+        JobState.CANCELLED,
+    },
+    JobState.PAUSED: {JobState.QUEUED, JobState.CANCELLED},
     JobState.SUCCEEDED: set(),
     JobState.FAILED: set(),
     JobState.CANCELLED: set(),
@@ -69,13 +80,22 @@ class JobSpec:
     restart_after_confirmed_death: bool = False
     hang_timeout_s: float | None = None
     workload: Workload | None = None
+    team: str = ""
+    preemptible: bool = False
+    min_nodes: int | None = None
+    node_multiple: int | None = None
+    spares: int = 0
+    after_ok: tuple[int, ...] = ()
+    after_any: tuple[int, ...] = ()
+    array: tuple[int, ...] = ()
+    array_running: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class Shape:
     """All that placement needs to know. Jobs of one shape fit, or do not fit, alike."""
 
-    nodes: int
+    nodes: int  # For an elastic job, the fewest.
     gpus_per_node: int
     cpus_per_node: int | None = None
     memory_per_node_bytes: int | None = None
@@ -86,14 +106,36 @@ class Shape:
 
 
 @dataclass(frozen=True, slots=True)
+class Element:
+    """A job's place in an array, whose jobs have ids in a row."""
+
+    array_id: int
+    size: int
+    index: int
+
+
+class Account(NamedTuple):
+    team: str  # Empty for a user who has none.
+    user: str
+
+    @property
+    def group(self) -> str:
+        """Who shares the cluster with the others. A user with no team is one."""
+        return self.team or f"user {self.user}"
+
+
+@dataclass(frozen=True, slots=True)
 class Submission:
-    """The part of a job that never changes, and so is written once."""
+    """The part of a job that is large and changes only when its owner updates it."""
 
     owner: str
     request_id: str
     at: float
     spec: JobSpec
     shape: Shape
+    team: str = ""
+    element: Element | None = None
+    updated: bool = False
 
 
 @dataclass(slots=True)
@@ -120,6 +162,10 @@ class Standing:
     exit_code: int | None = None
     ended_at: float | None = None
     cancel_requested: bool = False
+    pause_requested: bool = False
+    awaits: list[int] = field(default_factory=list)  # The jobs and arrays that it depends on and that live.
+    claim_until: float = 0.0  # Until then it goes first: it is recovering, or others have made room for it.
+    spares: tuple[str, ...] = ()
     last_attempt: int = 0
     attempts_made: int = 0
     has_run: bool = False
@@ -141,6 +187,13 @@ class Standing:
     # Tasks that were given up without being seen dead, as (node, attempt).
     unconfirmed: list[tuple[str, int]] = field(default_factory=list)
     beyond_proof: bool = False  # The agent that could have confirmed one of them has been replaced.
+
+    # The ledger, which is complete up to `booked_until`.
+    seconds: dict[Phase, float] = field(default_factory=dict)
+    gpu_seconds: dict[Phase, float] = field(default_factory=dict)
+    held_s: float = 0.0  # Of that, the time on nodes.
+    booked_until: float | None = None
+    waits_after: Cause | None = None  # How its last attempt ended.
 
     @property
     def may_have_a_copy(self) -> bool:
@@ -166,11 +219,36 @@ class Job:
         return self.spec.name or self.spec.command[0].rpartition("/")[2]
 
     @property
+    def account(self) -> Account:
+        return Account(self.submission.team, self.submission.owner)
+
+    @property
+    def most_nodes(self) -> int:
+        return max(self.shape.nodes, self.spec.nodes or 0)
+
+    @property
+    def time_left_s(self) -> float | None:
+        """Of its limit, at the start of its next or its running attempt."""
+        limit_s = self.spec.time_limit_s
+        return None if limit_s is None else max(0.0, limit_s - self.standing.run_s)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        if (element := self.submission.element) is None:
+            return self.spec.env
+        return self.spec.env | {
+            "PHALANX_ARRAY_ID": str(element.array_id),
+            "PHALANX_ARRAY_INDEX": str(element.index),
+        }
+
+    @property
     def procs_per_node(self) -> int:
         return self.shape.gpus_per_node if self.spec.proc_per_gpu else self.spec.procs_per_node or 1
 
     @property
     def checkpoint_dir(self) -> str:
+        if self.spec.checkpoint_dir and (element := self.submission.element):
+            return f"{self.spec.checkpoint_dir}/{element.index}"
         return self.spec.checkpoint_dir or f"{self.spec.workdir.rstrip('/')}/phalanx-{self.id}"
 
     @property

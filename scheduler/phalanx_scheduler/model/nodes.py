@@ -24,6 +24,7 @@ class Owner(StrEnum):
     FAILURES = "failures"
     COOLANT = "coolant"
     LEAK = "leak"
+    MAINTENANCE = "maintenance"
     # These two are never stored: they follow from the node's reports.
     CLEANUP = "cleanup"
     TESTING = "testing"
@@ -53,6 +54,17 @@ class Facility:
     power_limit_watts: float | None = None
     coolant_celsius: float | None = None
     leak: bool | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """Of maintenance."""
+
+    id: int
+    nodes: frozenset[str]
+    start: float
+    end: float
+    reason: str
 
 
 @dataclass(slots=True)

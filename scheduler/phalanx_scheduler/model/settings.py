@@ -1,5 +1,6 @@
 """The scheduler's settings. `docs/running.md` has the same list for administrators."""
 
+import re
 from dataclasses import dataclass, field, fields
 
 from phalanx_proto.broker import Broker
@@ -7,7 +8,9 @@ from phalanx_proto.broker import Broker
 DAY_S = 86_400.0
 
 
-def _require_positive(settings: "HealthSettings | Settings", or_zero: tuple[str, ...] = ()) -> None:
+def _require_positive(
+    settings: "HealthSettings | QueueSettings | Settings", or_zero: tuple[str, ...] = ()
+) -> None:
     for each in fields(settings):
         value, name = getattr(settings, each.name), each.name.removesuffix("_s")
         if each.type in (int, float) and (value < 0 or (value == 0 and each.name not in or_zero)):
@@ -48,6 +51,38 @@ class HealthSettings:
 
 
 @dataclass(frozen=True, slots=True)
+class QueueSettings:
+    """`docs/queue.md` explains these."""
+
+    ageing_s: float = 3600.0  # The wait that is worth a point of priority.
+    firm_after_s: float = 4 * 3600.0
+    usage_half_life_s: float = 7 * DAY_S
+    backfill: bool = True
+    reservations: int = 16
+    min_run_s: float = 30.0
+    recovery_claim_s: float = 120.0
+    maintenance_lead_s: float = 3600.0
+
+    def __post_init__(self) -> None:
+        _require_positive(self, or_zero=("min_run_s", "recovery_claim_s", "maintenance_lead_s"))
+
+
+@dataclass(frozen=True, slots=True)
+class Team:
+    weight: float = 1.0
+    quota: dict[str, int] = field(default_factory=dict)  # By accelerator.
+    borrow: bool = True
+    members: tuple[str, ...] = ()  # With none, anyone may name it.
+
+    def __post_init__(self) -> None:
+        if not 1e-6 <= self.weight <= 1e6:
+            raise ValueError("weight must be from 0.000001 to 1,000,000")
+        if not all(0 <= count <= 10**7 for count in self.quota.values()):
+            raise ValueError("a quota must be from 0 to 10,000,000 accelerators")
+        object.__setattr__(self, "quota", {name.upper(): count for name, count in self.quota.items()})
+
+
+@dataclass(frozen=True, slots=True)
 class Settings:
     # Liveness.
     beat_s: float = 1.0
@@ -81,11 +116,15 @@ class Settings:
     history_jobs: int = 1_000_000
 
     cluster_file: str = ""
+    queue: QueueSettings = field(default_factory=QueueSettings)
+    teams: dict[str, Team] = field(default_factory=dict)
     health: HealthSettings = field(default_factory=HealthSettings)
     mqtt: Broker = field(default_factory=Broker)
 
     def __post_init__(self) -> None:
         _require_positive(self)
+        if len(self.teams) > 1000 or not all(re.fullmatch(r"\w[\w.-]{0,63}", name) for name in self.teams):
+            raise ValueError("there may be 1,000 teams, each named by up to 64 letters, digits and _.-")
         if self.patience_min_s > self.patience_max_s:
             raise ValueError("patience_min must not be more than patience_max")
         if self.suspect_after_beats > self.patience_min_beats:

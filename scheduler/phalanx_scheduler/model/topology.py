@@ -16,3 +16,10 @@ def common_path(paths: Iterable[Path]) -> Path:
             break
         shared.append(switches[0])
     return tuple(shared)
+
+
+def enclosing(path: Path, level: str) -> Path | None:
+    """The switch of that level above a node. With no level, the whole cluster."""
+    if not level:
+        return ()
+    return next((path[: depth + 1] for depth, switch in enumerate(path) if switch.level == level), None)

@@ -43,6 +43,11 @@ class Room(NamedTuple):
             gpus, cpus, shape.memory_per_node_bytes or total.memory_bytes * part // max(1, whole)
         )
 
+    def freed(self, gpus: int, cpus: int, memory_bytes: int) -> "Room":
+        free = self.free
+        more = Resources(free.gpus + gpus, free.cpus + cpus, free.memory_bytes + memory_bytes)
+        return Room(more, self.total, self.accelerator)
+
     def holds(self, shape: Shape) -> bool:
         if shape.accelerator and shape.accelerator != self.accelerator:
             return False
@@ -146,6 +151,12 @@ class Candidates:
             and node not in self._without
             and (self._among is None or node in self._among)
         )
+
+    def nodes(self, domain: Domain) -> Iterator[str]:
+        if self.count(domain):
+            yield from (node for node in domain.nodes if node in self)
+            for child in domain.children.values():
+                yield from self.nodes(child)
 
     def under(self, path: Path) -> int:
         domain = self.capacity.domains.get(path)

@@ -83,6 +83,9 @@ def _is_sound(report: pb.Report) -> bool:
         task.HasField("id")
         and math.isfinite(task.result_age_s + task.progress.checkpoint_age_s)
         and math.isfinite(task.progress.save_s + task.progress.startup_s)
-        and math.isfinite(task.progress.pace.longest_step_s)
+        and math.isfinite(
+            task.progress.pace.longest_step_s + task.progress.pace.step_s + task.usage.power_watts
+        )
+        and math.isfinite(task.progress.age_s + task.progress.last_step_s + task.progress.saving_s)
         for task in report.tasks
     )

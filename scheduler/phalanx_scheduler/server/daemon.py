@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +15,11 @@ from grpc_reflection.v1alpha import reflection
 from prometheus_client.core import Metric
 from prometheus_client.registry import CollectorRegistry
 
+from phalanx.errors import InputError
 from phalanx_proto.transport import SERVER_OPTIONS
 from phalanx_proto.v1 import agents_pb2_grpc, scheduler_pb2_grpc
-from phalanx_scheduler import catalogue
 from phalanx_scheduler.model.settings import Settings
+from phalanx_scheduler.server import reloading
 from phalanx_scheduler.server.agents import AgentsService
 from phalanx_scheduler.server.auth import Guard
 from phalanx_scheduler.server.driver import Driver
@@ -45,14 +47,15 @@ class Serving:
 
 
 async def serve(
-    directory: Path, listen: str, settings: Settings, on_ready: Callable[[Serving], None]
+    directory: Path, listen: str, read_settings: Callable[[], Settings], on_ready: Callable[[Serving], None]
 ) -> None:
-    site = catalogue.load(Path(settings.cluster_file).expanduser() if settings.cluster_file else None)
+    settings = read_settings()
+    site = reloading.read_site(settings)
     with contextlib.closing(Store.open(directory)) as store:
-        metrics = Metrics()
+        metrics = Metrics(store.ledger())
         guard = Guard(store, directory)
         driver = Driver(store, settings, site, metrics)
-        metrics.registry.register(AtScrapeTime(_gauge_reader(driver)))
+        metrics.registry.register(AtScrapeTime(_gauge_reader(driver, metrics)))
         telemetry, listener = Telemetry(), None
         if settings.mqtt.url:
             from phalanx_scheduler.server.mqtt import (
@@ -67,7 +70,7 @@ async def serve(
         server = grpc.aio.server(interceptors=[guard], options=SERVER_OPTIONS)
         logs = LogRelay(driver)
         agents_pb2_grpc.add_AgentsServicer_to_server(AgentsService(driver, logs, telemetry), server)
-        users = SchedulerService(driver, guard, telemetry, logs, directory)
+        users = SchedulerService(driver, guard, telemetry, logs, directory, read_settings)
         scheduler_pb2_grpc.add_SchedulerServicer_to_server(users, server)
         healthy = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(healthy, server)
@@ -95,16 +98,27 @@ async def serve(
                 tasks.create_task(driver.run())
                 tasks.create_task(report_health())
                 tasks.create_task(_prune_history(driver))
+                tasks.create_task(_reload_on_hangup(driver, read_settings))
                 if listener:
                     tasks.create_task(listener.run())
         finally:
             await server.stop(None)
 
 
+async def _reload_on_hangup(driver: Driver, read_settings: Callable[[], Settings]) -> None:
+    asked = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, asked.set)
+    while await asked.wait():
+        asked.clear()
+        try:
+            log.info("reloaded", changed=await reloading.reload(driver, read_settings))
+        except (InputError, StoreError) as error:
+            log.error("reload-failed", error=str(error))
+
+
 async def _prune_history(driver: Driver) -> None:
-    settings = driver.settings
     while True:
-        pruned = 0
+        settings, pruned = driver.settings, 0
         with contextlib.suppress(StoreError):  # The driver finds that out too, and says so.
             async with driver.settled():
                 before = driver.clock.now() - settings.history_s
@@ -112,12 +126,12 @@ async def _prune_history(driver: Driver) -> None:
         await asyncio.sleep(0.05 if pruned == PRUNE_BATCH else min(PRUNE_EVERY_S, settings.history_s))
 
 
-def _gauge_reader(driver: Driver) -> Callable[[], list[Metric]]:
+def _gauge_reader(driver: Driver, metrics: Metrics) -> Callable[[], list[Metric]]:
     """A scrape arrives on a thread of its own, and the core may be read only on the loop."""
     loop = asyncio.get_running_loop()
 
     async def read() -> list[Metric]:
         async with driver.settled() as state:
-            return gauges(state, driver.failure is not None)
+            return [*gauges(state, driver.failure is not None), *metrics.ledger(state)]
 
     return lambda: asyncio.run_coroutine_threadsafe(read(), loop).result(timeout=10)

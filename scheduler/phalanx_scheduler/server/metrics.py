@@ -8,15 +8,21 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from phalanx_proto.protocol import Cause
+from phalanx_scheduler.core import ledger
 from phalanx_scheduler.core.outcome import Outcome
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.core.vitals import CONCERNS
 from phalanx_scheduler.model.jobs import JobState
+from phalanx_scheduler.model.ledger import Amount, Heading
 from phalanx_scheduler.model.nodes import NodeState, Owner
+from phalanx_scheduler.server import accounts
+
+LEDGER_SERIES_MAX = 2000
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, booked: Iterable[tuple[Heading, Amount]]) -> None:
+        self._booked = dict(booked)
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.commit_seconds = Histogram(
@@ -45,6 +51,8 @@ class Metrics:
         for job in outcome.jobs.values():
             if job.standing.state.ended:
                 self._ended.labels(job.standing.state).inc()
+        for _, heading, amount in outcome.charges:
+            self._booked[heading] = self._booked.get(heading, Amount()).plus(amount)
         for note in outcome.notes:
             if note.kind.startswith("fault-"):
                 self._faults.labels(note.kind.removeprefix("fault-")).inc()
@@ -53,6 +61,34 @@ class Metrics:
             if attempt.cause is not Cause.COMPLETED:
                 gpus = sum(len(task.devices) for task in attempt.tasks.values())
                 self._unsaved.labels(attempt.cause).inc(gpus * attempt.unsaved_s(attempt.ended_at or 0))
+
+    def ledger(self, state: State) -> list[Metric]:
+        """Gauges, since a running job's useful time may yet turn out to be lost."""
+        entries = [*self._booked.items(), *ledger.running(state)]
+        # Past the cap, users are summed over, and then teams.
+        for by in (("user", "team", "phase", "cause"), ("team", "phase", "cause"), ("phase", "cause")):
+            if len(sums := accounts.grouped(entries, by)) <= LEDGER_SERIES_MAX:
+                break
+        labels = ["user", "team", "phase", "cause", "simulated"]
+        rows: dict[tuple[str, ...], Amount] = {
+            (h.user, h.team, h.phase, h.cause, str(h.simulated).lower()): amount for h, amount in sums.items()
+        }
+        costs = {key: amount.cost for key, amount in rows.items() if amount.cost is not None}
+        return [
+            _gauge(
+                "phalanx_ledger_gpu_seconds",
+                "Accelerator time.",
+                labels,
+                {key: a.gpu_s for key, a in rows.items()},
+            ),
+            _gauge(
+                "phalanx_ledger_joules",
+                "Energy, at the meter.",
+                labels,
+                {key: a.energy_kwh * 3.6e6 for key, a in rows.items()},
+            ),
+            _gauge("phalanx_ledger_cost", "In the site's currency.", labels, costs),
+        ]
 
 
 class AtScrapeTime(Collector):

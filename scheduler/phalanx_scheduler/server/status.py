@@ -14,6 +14,8 @@ from phalanx_scheduler.store.sqlite import StoreError
 T = TypeVar("T")
 Context = Any  # grpc.aio.ServicerContext, whose generated stubs disagree with grpc's own.
 
+PAGE_MAX = 1000
+
 _CODES = {
     Why.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
     Why.UNKNOWN: grpc.StatusCode.NOT_FOUND,
@@ -31,6 +33,12 @@ async def commit(driver: Driver, context: Context, event: Event, read: Callable[
     if isinstance(result, Refusal):
         await refuse(context, result.why, result.message)
     return result
+
+
+async def page_size(asked: int, context: Context) -> int:
+    if asked < 0:
+        await refuse(context, Why.INVALID, f"page_size must not be negative, and is {asked}")
+    return min(asked or PAGE_MAX, PAGE_MAX)
 
 
 def nothing(_: Reply) -> None:

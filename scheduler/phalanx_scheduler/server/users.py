@@ -1,56 +1,72 @@
-"""The `Scheduler` service: what users and administrators call."""
+"""The `Scheduler` service, with the half of it that is about jobs."""
 
-import asyncio
 import itertools
-import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from phalanx_proto.convert import from_message, to_message
 from phalanx_proto.v1 import scheduler_pb2 as pb
 from phalanx_proto.v1 import scheduler_pb2_grpc
-from phalanx_proto.workload import Workload
-from phalanx_scheduler.core import events
+from phalanx_scheduler.core import admission, events, steering
 from phalanx_scheduler.core.cluster import Reply
-from phalanx_scheduler.core.fleet import Member
-from phalanx_scheduler.core.outcome import Why
+from phalanx_scheduler.core.outcome import Refusal, Why
+from phalanx_scheduler.core.queue import explain
 from phalanx_scheduler.core.state import State
-from phalanx_scheduler.cost.learning import fingerprint
-from phalanx_scheduler.model import words
 from phalanx_scheduler.model.jobs import Job, JobSpec
-from phalanx_scheduler.server import views
+from phalanx_scheduler.model.settings import Settings
+from phalanx_scheduler.server import accounts, views
 from phalanx_scheduler.server.auth import Guard
+from phalanx_scheduler.server.cluster import ClusterCalls
 from phalanx_scheduler.server.driver import Driver
 from phalanx_scheduler.server.logs import NODES_MAX, LogRelay
-from phalanx_scheduler.server.status import Context, commit, nothing, refuse, refuse_for_store
+from phalanx_scheduler.server.status import Context, commit, nothing, page_size, refuse
 from phalanx_scheduler.server.telemetry import Telemetry
-from phalanx_scheduler.store import backup
-from phalanx_scheduler.store.sqlite import FILE_NAME, EventFilter, StoreError
+from phalanx_scheduler.store.durable import with_history
 
-PAGE_MAX = 1000
 ATTEMPTS_SHOWN = 100
 REQUEST_ID_MAX = 128
 
 
-class SchedulerService(scheduler_pb2_grpc.SchedulerServicer):
-    def __init__(self, driver: Driver, guard: Guard, telemetry: Telemetry, logs: LogRelay, directory: Path):
-        self._driver = driver
+class SchedulerService(ClusterCalls, scheduler_pb2_grpc.SchedulerServicer):
+    def __init__(
+        self,
+        driver: Driver,
+        guard: Guard,
+        telemetry: Telemetry,
+        logs: LogRelay,
+        directory: Path,
+        read_settings: Callable[[], Settings],
+    ) -> None:
+        super().__init__(driver, telemetry, directory, read_settings)
         self._guard = guard
-        self._telemetry = telemetry
         self._logs = logs
-        self._directory = directory
 
     async def SubmitJob(self, request: pb.SubmitJobRequest, context: Context) -> pb.Job:
-        if len(request.request_id) > REQUEST_ID_MAX:
+        return await self._submit(request.request_id, from_message(JobSpec, request.spec), context)
+
+    async def ResubmitJob(self, request: pb.ResubmitJobRequest, context: Context) -> pb.Job:
+        async with self._driver.settled() as state:
+            job = await self._find(state, request.id, context)
+        if not job.standing.state.ended:
+            await refuse(
+                context,
+                Why.UNSUITABLE,
+                f"job {job.id} has not ended; cancel it first, or use `phalanx update`",
+            )
+        spec = steering.changed(steering.copy_of(job, fresh=request.fresh), _changes(request.changes))
+        if isinstance(spec, Refusal):
+            await refuse(context, spec.why, spec.message)
+        return await self._submit(request.request_id, spec, context)
+
+    async def _submit(self, request_id: str, spec: JobSpec, context: Context) -> pb.Job:
+        if len(request_id) > REQUEST_ID_MAX:
             await refuse(context, Why.INVALID, f"request_id may have at most {REQUEST_ID_MAX} characters")
 
         def view(job: Reply) -> pb.Job:
             assert isinstance(job, Job)
             return views.job_in_full(self._driver.state, job)
 
-        event = events.JobSubmitted(
-            self._name(context), request.request_id, from_message(JobSpec, request.spec)
-        )
+        event = events.JobSubmitted(self._name(context), request_id, spec)
         job = await commit(self._driver, context, event, view)
         is_repeat_with_history = job.restarts or (job.run_s and not job.attempts)
         return await self._view(job.id, context) if is_repeat_with_history else job
@@ -62,9 +78,12 @@ class SchedulerService(scheduler_pb2_grpc.SchedulerServicer):
         token = request.page_token or "0"
         if not (token.isascii() and token.isdigit() and len(token) < 19):
             await refuse(context, Why.INVALID, "page_token must come from an earlier response")
-        after, size = int(token), await _page_size(request.page_size, context)
+        after, size = int(token), await page_size(request.page_size, context)
         async with self._driver.settled() as state:
-            if request.include_ended:
+            if request.HasField("array_id"):
+                jobs = await self._array(state, request.array_id, after, context)
+                jobs = [job for job in jobs if request.include_ended or job.id in state.jobs][: size + 1]
+            elif request.include_ended:
                 stored = await self._driver.on_disk(self._driver.store.jobs_after, after, size + 1)
                 jobs = [state.jobs.get(job.id, job) for job in stored]
             else:
@@ -87,8 +106,47 @@ class SchedulerService(scheduler_pb2_grpc.SchedulerServicer):
                 await changed.wait()
 
     async def CancelJob(self, request: pb.CancelJobRequest, context: Context) -> pb.Job:
-        await commit(self._driver, context, events.CancelRequested(request.id, self._name(context)), nothing)
+        await commit(
+            self._driver,
+            context,
+            events.CancelRequested(request.id, self._name(context), request.whole_array),
+            nothing,
+        )
         return await self._view(request.id, context)
+
+    async def PauseJob(self, request: pb.PauseJobRequest, context: Context) -> pb.Job:
+        return await self._steer(
+            events.PauseRequested(request.id, self._name(context), request.whole_array), context
+        )
+
+    async def ResumeJob(self, request: pb.ResumeJobRequest, context: Context) -> pb.Job:
+        return await self._steer(events.ResumeRequested(request.id, request.whole_array), context)
+
+    async def UpdateJob(self, request: pb.UpdateJobRequest, context: Context) -> pb.Job:
+        event = events.UpdateRequested(
+            request.id, self._name(context), _changes(request.changes), request.whole_array
+        )
+        return await self._steer(event, context)
+
+    async def ExplainJob(self, request: pb.ExplainJobRequest, context: Context) -> pb.Explanation:
+        async with self._driver.settled() as state:
+            if request.HasField("spec"):
+                event = events.JobSubmitted(self._name(context), "", from_message(JobSpec, request.spec))
+                jobs = admission.prepare(
+                    state, await self._driver.on_disk(with_history, state, self._driver.store, event)
+                )
+                if isinstance(jobs, Refusal):
+                    await refuse(context, jobs.why, jobs.message)
+            else:
+                jobs = [await self._find(state, request.id, context)]
+            return to_message(pb.Explanation, explain.explain(state, jobs[0]))
+
+    async def GetGoodput(self, request: pb.GetGoodputRequest, context: Context) -> pb.Goodput:
+        async with self._driver.settled() as state:
+            job = await self._find(state, request.id, context)
+            return accounts.goodput(
+                state, job, await self._driver.on_disk(self._driver.store.attempts, job.id, ATTEMPTS_SHOWN)
+            )
 
     async def RequestCheckpoint(self, request: pb.RequestCheckpointRequest, context: Context) -> pb.Job:
         before = await self._view(request.id, context)
@@ -122,79 +180,22 @@ class SchedulerService(scheduler_pb2_grpc.SchedulerServicer):
             reason = f"only the first {NODES_MAX} nodes are shown; ask for a later rank by its number"
             yield pb.StreamLogsResponse(gap=pb.LogGap(reason=reason))
 
-    async def ListNodes(self, request: pb.ListNodesRequest, context: Context) -> pb.ListNodesResponse:
-        size = await _page_size(request.page_size, context)
-        async with self._driver.settled() as state:
-            members = state.fleet.members
-            names = sorted(name for name in members if name > request.page_token)
-            return pb.ListNodesResponse(
-                nodes=[
-                    views.node_summary(state, members[name], self._telemetry.readings(name))
-                    for name in names[:size]
-                ],
-                next_page_token=names[size - 1] if len(names) > size else "",
-            )
+    async def _steer(
+        self, event: events.PauseRequested | events.ResumeRequested | events.UpdateRequested, context: Context
+    ) -> pb.Job:
+        await self._view(event.job_id, context)  # So that a job that never was is not said to have ended.
+        await commit(self._driver, context, event, nothing)
+        return await self._view(event.job_id, context)
 
-    async def GetNode(self, request: pb.GetNodeRequest, context: Context) -> pb.Node:
-        async with self._driver.settled() as state:
-            member = await _member(state, request.name, context)
-            return views.node_in_full(state, member, self._telemetry.readings(member.name))
-
-    async def DrainNodes(self, request: pb.DrainNodesRequest, context: Context) -> pb.DrainNodesResponse:
-        await commit(self._driver, context, from_message(events.DrainRequested, request), nothing)
-        return pb.DrainNodesResponse()
-
-    async def UndrainNodes(
-        self, request: pb.UndrainNodesRequest, context: Context
-    ) -> pb.UndrainNodesResponse:
-        await commit(self._driver, context, events.UndrainRequested(tuple(request.nodes)), nothing)
-        return pb.UndrainNodesResponse()
-
-    async def RetestNodes(self, request: pb.RetestNodesRequest, context: Context) -> pb.RetestNodesResponse:
-        await commit(self._driver, context, events.RetestRequested(tuple(request.nodes)), nothing)
-        return pb.RetestNodesResponse()
-
-    async def ListEvents(self, request: pb.ListEventsRequest, context: Context) -> pb.ListEventsResponse:
-        size = await _page_size(request.page_size, context)
-        wanted = EventFilter(
-            after_id=request.after_id,
-            before_id=request.before_id if request.HasField("before_id") else None,
-            newest=request.newest,
-            since=request.since.seconds + request.since.nanos / 1e9 if request.HasField("since") else None,
-            job_id=request.job_id if request.HasField("job_id") else None,
-            node=request.node,
-            kind=request.kind,
-        )
-        async with self._driver.settled() as state:
-            if wanted.node:
-                await _member(state, wanted.node, context)
-            found = await self._driver.on_disk(self._driver.store.events, wanted, size + 1)
-        response = pb.ListEventsResponse(more=len(found) > size)
-        for event_id, note in sorted(found[:size]):
-            response.events.append(to_message(pb.Event, note))
-            response.events[-1].id = event_id
-        return response
-
-    async def ListCorrections(
-        self, request: pb.ListCorrectionsRequest, context: Context
-    ) -> pb.ListCorrectionsResponse:
-        async with self._driver.settled() as state:
-            wanted = fingerprint(state.site.with_own_names(from_message(Workload, request.workload)))
-            found = (each for each in state.corrections.values() if each.workload == wanted)
-            return pb.ListCorrectionsResponse(corrections=[to_message(pb.Correction, each) for each in found])
-
-    async def Backup(self, request: pb.BackupRequest, context: Context) -> AsyncIterator[pb.BackupResponse]:
-        try:
-            with tempfile.TemporaryDirectory(prefix="backup-", dir=self._directory) as scratch:
-                copy = Path(scratch, FILE_NAME)
-                await asyncio.to_thread(
-                    backup.copy, self._directory / FILE_NAME, copy, self._driver.clock.now()
-                )
-                with copy.open("rb") as file:
-                    while data := await asyncio.to_thread(file.read, 1 << 20):
-                        yield pb.BackupResponse(data=data)
-        except (StoreError, OSError) as error:
-            await refuse_for_store(context, StoreError(str(error)))
+    async def _array(self, state: State, array_id: int, after: int, context: Context) -> list[Job]:
+        element = (await self._find(state, array_id, context)).submission.element
+        if element is None or element.array_id != array_id:
+            await refuse(context, Why.UNKNOWN, f"job {array_id} is not the first of an array")
+        after, end = max(after, array_id - 1), array_id + element.size
+        if array_id in state.arrays and state.arrays[array_id].live == element.size:
+            return [state.jobs[each] for each in range(after + 1, end)]
+        stored = await self._driver.on_disk(self._driver.store.jobs_after, after, max(0, end - 1 - after))
+        return [state.jobs.get(job.id, job) for job in stored if job.id < end]
 
     async def _view(self, job_id: int, context: Context) -> pb.Job:
         async with self._driver.settled() as state:
@@ -219,13 +220,5 @@ class SchedulerService(scheduler_pb2_grpc.SchedulerServicer):
         return caller.name
 
 
-async def _member(state: State, name: str, context: Context) -> Member:
-    if name not in state.fleet.members:
-        await refuse(context, Why.UNKNOWN, words.unknown("node", name, state.fleet.members))
-    return state.fleet.members[name]
-
-
-async def _page_size(asked: int, context: Context) -> int:
-    if asked < 0:
-        await refuse(context, Why.INVALID, f"page_size must not be negative, and is {asked}")
-    return min(asked or PAGE_MAX, PAGE_MAX)
+def _changes(message: pb.Changes) -> events.Changes:
+    return events.Changes(from_message(JobSpec, message.spec), tuple(message.fields))

@@ -6,7 +6,7 @@ from phalanx_proto.convert import enum_number, timestamp, to_message
 from phalanx_proto.v1 import scheduler_pb2 as pb
 from phalanx_proto.v1 import types_pb2
 from phalanx_scheduler.core.fleet import Member
-from phalanx_scheduler.core.recovery import why_waiting
+from phalanx_scheduler.core.queue import explain
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Job, JobState
@@ -17,16 +17,25 @@ CLOCK_ERROR_MAX_S = 5.0
 
 def job_summary(state: State, job: Job) -> pb.Job:
     standing, attempt = job.standing, state.attempts.get(job.id)
+    element = job.submission.element
     concerns = state.vitals[job.id].concerns if attempt else {}
     return pb.Job(
         id=job.id,
         name=job.name,
         owner=job.submission.owner,
         state=enum_number(pb.JobState, standing.state),
-        reason=why_waiting(state, job) if standing.state is JobState.QUEUED else standing.reason,
+        reason=explain.reason(state, job) if standing.state is JobState.QUEUED else standing.reason,
         exit_code=standing.exit_code,
         priority=job.spec.priority,
-        nodes=job.shape.nodes,
+        nodes=job.most_nodes,
+        min_nodes=job.shape.nodes,
+        running_nodes=len(attempt.tasks) if attempt else 0,
+        team=job.submission.team,
+        preemptible=job.spec.preemptible,
+        time_limit_s=job.spec.time_limit_s,
+        array_id=element.array_id if element else None,
+        array_index=element.index if element else None,
+        array_size=element.size if element else None,
         gpus_per_node=job.shape.gpus_per_node,
         procs_per_node=job.procs_per_node,
         submitted_at=timestamp(job.submission.at),
@@ -42,6 +51,7 @@ def job_summary(state: State, job: Job) -> pb.Job:
 def job_in_full(state: State, job: Job, earlier: Iterable[Attempt] = ()) -> pb.Job:
     view = job_summary(state, job)
     view.command.extend(job.spec.command)
+    view.spares.extend(() if job.standing.state.ended else job.standing.spares)
     view.workdir, view.checkpoint_dir, view.output_dir = job.spec.workdir, job.checkpoint_dir, job.output_dir
     view.attempts.extend(_attempt(attempt, state.now) for attempt in earlier if attempt.ended_at is not None)
     if live := state.attempts.get(job.id):

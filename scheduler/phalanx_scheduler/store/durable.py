@@ -1,10 +1,15 @@
 """The core joined to its store. The live server and the fault simulation both drive this."""
 
+from dataclasses import replace
+
 from phalanx_scheduler.core import admission
 from phalanx_scheduler.core.cluster import Cluster, Reply
 from phalanx_scheduler.core.events import Event, JobSubmitted, Tick
 from phalanx_scheduler.core.outcome import Outcome
+from phalanx_scheduler.core.state import State
 from phalanx_scheduler.cost.site import Site
+from phalanx_scheduler.model.checks import AFTER_MAX
+from phalanx_scheduler.model.jobs import JobState
 from phalanx_scheduler.model.settings import Settings
 from phalanx_scheduler.store.sqlite import Store
 
@@ -17,13 +22,35 @@ def open_cluster(store: Store, settings: Settings, site: Site, now: float) -> Cl
 
 def decide(cluster: Cluster, store: Store, events: list[Event], now: float) -> tuple[list[Reply], Outcome]:
     """Handle a batch of events. Nothing of the result may be sent before the outcome is committed."""
-    replies = [_repeated(store, event) or cluster.handle(event, now) for event in events]
+    replies = [_handle(cluster, store, event, now) for event in events]
     cluster.handle(Tick(), now)
     return replies, cluster.take_outcome()
 
 
-def _repeated(store: Store, event: Event) -> Reply:
-    """A retried submission may be of a job that has ended since, and which only the store remembers."""
-    if isinstance(event, JobSubmitted) and (job := store.job_for_request(event.owner, event.request_id)):
-        return admission.resubmitted(job, event)
-    return None
+def with_history(state: State, store: Store, event: JobSubmitted) -> JobSubmitted:
+    """With what has become of the jobs that it depends on, some of which only the store remembers."""
+    ended: dict[int, int | None] = {}
+    for job_id in (*event.spec.after_ok, *event.spec.after_any)[: AFTER_MAX + 1]:
+        if (job := state.jobs.get(job_id) or state.outcome.jobs.get(job_id) or store.job(job_id)) is None:
+            continue
+        element = job.submission.element
+        last_id = job_id + element.size - 1 if element and element.array_id == job_id else job_id
+        uncommitted = {
+            each: state.outcome.jobs[each].standing.state
+            for each in range(job_id, last_id + 1)
+            if each in state.outcome.jobs
+        }
+        states = store.states(job_id, last_id) | uncommitted
+        ended[job_id] = next(
+            (each for each, how in states.items() if how in (JobState.FAILED, JobState.CANCELLED)), None
+        )
+    return replace(event, ended=ended) if ended else event
+
+
+def _handle(cluster: Cluster, store: Store, event: Event, now: float) -> Reply:
+    if isinstance(event, JobSubmitted):
+        # A retried submission may be of a job that has ended since.
+        if job := store.job_for_request(event.owner, event.request_id):
+            return admission.resubmitted(job, event)
+        event = with_history(cluster.state, store, event)
+    return cluster.handle(event, now)

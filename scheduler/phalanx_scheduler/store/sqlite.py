@@ -2,7 +2,7 @@
 
 It holds current records, not a log to replay, so a change of policy cannot change history. Records are
 the model's dataclasses as JSON: a new field needs a default, and any other change needs a new FORMAT and
-a migration. A job's submission, which can be large, is written once and apart from what changes.
+a migration. A job's submission, which can be large, is written apart from what changes.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import sqlite3
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from msgspec import DecodeError, json
 
@@ -21,7 +21,11 @@ from phalanx_scheduler.core.outcome import Note, Outcome, Snapshot
 from phalanx_scheduler.cost.learning import Correction
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Job, Standing, Submission
-from phalanx_scheduler.model.nodes import Node
+from phalanx_scheduler.model.ledger import Amount, Heading
+from phalanx_scheduler.model.nodes import Node, Window
+from phalanx_scheduler.model.sharing import Use
+
+T = TypeVar("T")
 
 FORMAT = 1
 FILE_NAME = "state.db"
@@ -39,12 +43,25 @@ CREATE TABLE jobs (id INTEGER PRIMARY KEY, ended_at REAL, record BLOB NOT NULL);
 CREATE INDEX jobs_by_end ON jobs (ended_at);
 CREATE TABLE attempts (job_id INTEGER, number INTEGER, record BLOB NOT NULL, PRIMARY KEY (job_id, number));
 CREATE TABLE corrections (kind TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE uses (team TEXT, user TEXT, record BLOB NOT NULL, PRIMARY KEY (team, user));
+CREATE TABLE windows (id INTEGER PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE ledger (
+    hour INTEGER, user TEXT, team TEXT, accelerator TEXT, simulated INTEGER, phase TEXT, cause TEXT,
+    gpu_s REAL NOT NULL, energy_kwh REAL NOT NULL, cost REAL,
+    PRIMARY KEY (hour, user, team, accelerator, simulated, phase, cause)
+) WITHOUT ROWID;
 CREATE TABLE events (
     id INTEGER PRIMARY KEY, at REAL NOT NULL, kind TEXT NOT NULL, text TEXT NOT NULL,
     job_id INTEGER, attempt INTEGER, node TEXT
 );
 CREATE INDEX events_by_job ON events (job_id) WHERE job_id IS NOT NULL;
 CREATE INDEX events_by_node ON events (node) WHERE node IS NOT NULL;
+"""
+_CHARGE = """
+INSERT INTO ledger VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+    gpu_s = gpu_s + excluded.gpu_s,
+    energy_kwh = energy_kwh + excluded.energy_kwh,
+    cost = coalesce(cost + excluded.cost, cost, excluded.cost)
 """
 _JOBS = "SELECT id, submissions.record, jobs.record FROM jobs JOIN submissions USING (id)"
 
@@ -134,15 +151,20 @@ class Store:
     def load(self) -> Snapshot:
         with self._explained():
             [(cluster_id, epoch, next_job_id)] = self._rows("SELECT id, epoch, next_job_id FROM cluster")
-            nodes = [
-                json.decode(row[0], type=Node) for row in self._rows("SELECT record FROM nodes ORDER BY name")
-            ]
             jobs = self._jobs("WHERE ended_at IS NULL ORDER BY id")
-            latest = [a for job in jobs if job.standing.last_attempt for a in self.attempts(job.id, most=1)]
-            learned = [
-                json.decode(row[0], type=Correction) for row in self._rows("SELECT record FROM corrections")
-            ]
-            return Snapshot(cluster_id, epoch, next_job_id, nodes, jobs, latest, learned)
+            return Snapshot(
+                cluster_id,
+                epoch,
+                next_job_id,
+                nodes=self._records(Node, "nodes ORDER BY name"),
+                jobs=jobs,
+                attempts=[
+                    a for job in jobs if job.standing.last_attempt for a in self.attempts(job.id, most=1)
+                ],
+                corrections=self._records(Correction, "corrections"),
+                uses=self._records(Use, "uses"),
+                windows=self._records(Window, "windows"),
+            )
 
     def commit(self, outcome: Outcome) -> None:
         with self._transaction():
@@ -158,6 +180,20 @@ class Store:
                     for job in outcome.submitted
                 ],
             )
+            self._put(
+                "UPDATE submissions SET record = ? WHERE id = ?",
+                [(json.encode(job.submission), job.id) for job in outcome.revised],
+            )
+            self._put(
+                "INSERT OR REPLACE INTO uses VALUES (?, ?, ?)",
+                [(*account, json.encode(use)) for account, use in outcome.uses.items()],
+            )
+            self._put("DELETE FROM windows WHERE id = ?", [(window_id,) for window_id in outcome.windows])
+            self._put(
+                "INSERT INTO windows VALUES (?, ?)",
+                [(each.id, json.encode(each)) for each in outcome.windows.values() if each],
+            )
+            self._put(_CHARGE, [(hour, *heading, *amount) for hour, heading, amount in outcome.charges])
             self._put("UPDATE cluster SET next_job_id = ?", [(job.id + 1,) for job in outcome.submitted[-1:]])
             self._put(
                 "INSERT OR REPLACE INTO jobs VALUES (?, ?, ?)",
@@ -200,6 +236,19 @@ class Store:
 
     def attempt(self, job_id: int, number: int) -> Attempt | None:
         return next(iter(self._attempts("WHERE job_id = ? AND number = ?", job_id, number)), None)
+
+    def ledger(self, first_hour: int = 0, last_hour: int = 2**40) -> list[tuple[Heading, Amount]]:
+        rows = self._rows(
+            "SELECT user, team, accelerator, simulated, phase, cause, sum(gpu_s), sum(energy_kwh), sum(cost) "
+            "FROM ledger WHERE hour BETWEEN ? AND ? GROUP BY 1, 2, 3, 4, 5, 6",
+            first_hour,
+            last_hour,
+        )
+        return [(Heading(*row[:6])._replace(simulated=bool(row[3])), Amount(*row[6:])) for row in rows]
+
+    def states(self, first_id: int, last_id: int) -> dict[int, str]:
+        query = "SELECT id, json_extract(CAST(record AS TEXT), '$.state') FROM jobs WHERE id BETWEEN ? AND ?"
+        return dict(self._rows(query, first_id, last_id))
 
     def events(self, wanted: EventFilter, most: int) -> list[tuple[int, Note]]:
         """With their ids, from the end at which the filter begins."""
@@ -273,6 +322,9 @@ class Store:
                 json.decode(row[0], type=Attempt)
                 for row in self._rows(f"SELECT record FROM attempts {where}", *values)
             ]
+
+    def _records(self, kind: type[T], table: str) -> list[T]:
+        return [json.decode(record, type=kind) for (record,) in self._rows(f"SELECT record FROM {table}")]
 
     def _rows(self, query: str, *values: object) -> list[Any]:
         with self._explained():

@@ -43,7 +43,7 @@ def allow_mending(state: State, member: Member) -> None:
     node_holds = member.node.holds
     may_mend = (
         Owner.HEALTH in node_holds
-        and node_holds.keys().isdisjoint((Owner.ADMIN, Owner.LEAK))
+        and node_holds.keys().isdisjoint((Owner.ADMIN, Owner.MAINTENANCE, Owner.LEAK))
         and not (member.attempts or member.leftovers)
         and not (holds.is_chronic(state, member) or state.settings.health.observe_only)
     )

@@ -1,16 +1,24 @@
 """Getting jobs off held nodes, at the moment that costs least."""
 
 from phalanx_proto.protocol import Cause
-from phalanx_scheduler.core import attempts
+from phalanx_scheduler.core import attempts, maintenance
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.nodes import Hold, Leave, Owner
 from phalanx_scheduler.placement.compact import NoRoom, place
 
-_CAUSES = {Owner.ADMIN: Cause.DRAINED, Owner.LEAK: Cause.EVACUATED, Owner.COOLANT: Cause.EVACUATED}
+_CAUSES = {
+    Owner.ADMIN: Cause.DRAINED,
+    Owner.MAINTENANCE: Cause.MAINTENANCE,
+    Owner.LEAK: Cause.EVACUATED,
+    Owner.COOLANT: Cause.EVACUATED,
+}
 
 
 def review(state: State, attempt: Attempt) -> None:
+    if state.windows and (window := maintenance.closing_on(state, attempt)):
+        attempts.stop_after_save(state, attempt, Cause.MAINTENANCE, maintenance.describe(state, window))
+        return
     staying: tuple[str, str] | None = None
     for name, owner, hold in _holds(state, attempt):
         why = f"{name} was drained" if owner is Owner.ADMIN else f"{name} was held: {hold.reason}"
@@ -40,7 +48,7 @@ def _holds(state: State, attempt: Attempt) -> list[tuple[str, Owner, Hold]]:
         for name, task in attempt.tasks.items()
         for owner, hold in state.fleet.members[name].node.holds.items()
         if task.state.live and not (hold.gangs_only and len(attempt.tasks) == 1)
-        if owner is Owner.ADMIN or not state.settings.health.observe_only
+        if owner in (Owner.ADMIN, Owner.MAINTENANCE) or not state.settings.health.observe_only
     ]
 
 

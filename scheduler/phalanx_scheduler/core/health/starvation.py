@@ -41,7 +41,9 @@ def _diagnose(state: State, attempt: Attempt, vitals: Vitals) -> str | None:
     if waiting >= (1 - used) / 2:
         cause = f"its input pipeline: it waits for data in {min(1, waiting):.0%} of each step"
     elif (
-        computing and busy >= least and job.shape.nodes * max(job.procs_per_node, job.shape.gpus_per_node) > 1
+        computing
+        and busy >= least
+        and len(attempt.tasks) * max(job.procs_per_node, job.shape.gpus_per_node) > 1
     ):
         cause = "communication: its devices are kept busy, but not by its own computing"
     elif busy < IDLE and not paces:

@@ -16,6 +16,7 @@ from phalanx_scheduler.core.state import State
 from phalanx_scheduler.core.vitals import Lag, Vitals
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.nodes import Hold, Owner
+from phalanx_scheduler.model.topology import enclosing
 from phalanx_scheduler.placement.capacity import Candidates
 
 NOISE_S = 0.005
@@ -112,9 +113,12 @@ def _move_pays(state: State, attempt: Attempt, lag: Lag) -> bool:
 def _has_spare(state: State, attempt: Attempt, node: str) -> bool:
     shape, inventory = state.jobs[attempt.job_id].shape, state.fleet.members[node].node.inventory
     alike = replace(shape, accelerator=inventory.accelerator if shape.gpus_per_node else "")
-    levels = [switch.level for switch in inventory.path]
-    depth = levels.index(shape.within) + 1 if shape.within in levels else 0
-    return Candidates(state.fleet.free, alike, without=attempt.tasks).under(inventory.path[:depth]) > 0
+    return (
+        Candidates(state.fleet.free, alike, without=attempt.tasks).under(
+            enclosing(inventory.path, shape.within) or ()
+        )
+        > 0
+    )
 
 
 def _clear_nodes(state: State, subject: str) -> None:

@@ -1,0 +1,115 @@
+"""Booking each attempt's time: to its job, and by the hour to its user, team and cause."""
+
+from collections.abc import Iterable, Iterator
+
+from phalanx_proto.protocol import Progress, Usage
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.cost import money
+from phalanx_scheduler.model import ledger
+from phalanx_scheduler.model.attempts import Attempt, Phase, Span
+from phalanx_scheduler.model.jobs import Job
+from phalanx_scheduler.model.ledger import HOUR_S, Amount, Heading
+
+ASSUMED_DRAW = 0.8  # Of its limit, for a device that gives no readings.
+
+
+def observe(state: State, attempt: Attempt, progress: Progress, usage: Usage | None) -> None:
+    launched_at = state.now - progress.age_s
+    if progress.startup_s is not None:  # A step is reported when it is over.
+        began_at = launched_at + max(0.0, progress.startup_s - (progress.pace.step_s if progress.pace else 0))
+        if attempt.first_step_at is None or (attempt.step or 0) - (attempt.resumed_step or 0) < 10:
+            attempt.first_step_at = began_at
+    if progress.last_step_s is not None:
+        attempt.last_step_at = max(attempt.last_step_at or 0, launched_at + progress.last_step_s)
+    attempt.saving_s = max(attempt.saving_s, progress.saving_s)
+    if usage and usage.power_watts is not None:
+        weight = min(1.0, state.beat_s / len(attempt.tasks) / max(state.now - attempt.placed_at, 1e-3))
+        before = usage.power_watts if attempt.watts is None else attempt.watts
+        attempt.watts = before + (usage.power_watts - before) * weight
+
+
+def book(state: State, job: Job, attempt: Attempt) -> None:
+    """Once it has ended, and again if later news changes what it came to."""
+    standing = job.standing
+    if attempt.spans:
+        _post(state, job, attempt, -1)
+    elif (standing.booked_until or 0) <= attempt.waited_from:
+        waited = ledger.wait(attempt.waited_from, attempt.placed_at, attempt.after)
+        standing.seconds[waited.phase] = standing.seconds.get(waited.phase, 0) + waited.seconds
+        standing.booked_until = max(ledger.held_from(attempt), attempt.ended_at or 0)
+        standing.waits_after = attempt.cause
+        attempt.kilowatts, attempt.price_per_hour = _rates(state, attempt)
+    attempt.spans = ledger.spans(attempt, state.now)
+    _post(state, job, attempt, +1)
+    state.save_attempt(attempt)
+    state.save_job(job)
+
+
+def unbooked(state: State, job: Job) -> tuple[Span, list[Span]]:
+    """Since its last attempt ended: its wait, and the spans of the attempt that is running."""
+    standing, attempt = job.standing, state.attempts.get(job.id)
+    if attempt is None:
+        since = standing.booked_until or job.submission.at
+        return ledger.wait(since, standing.ended_at or state.now, standing.waits_after), []
+    is_hung = "hung" in state.vitals[job.id].concerns
+    return ledger.wait(attempt.waited_from, attempt.placed_at, attempt.after), ledger.spans(
+        attempt, state.now, is_hung=is_hung
+    )
+
+
+def running(
+    state: State, since: float = 0.0, until: float = float("inf")
+) -> Iterator[tuple[Heading, Amount]]:
+    for attempt in state.attempts.values():
+        if attempt.gpus:
+            job, rates = state.jobs[attempt.job_id], _rates(state, attempt)
+            for span in unbooked(state, job)[1]:
+                if (seconds := min(until, span.start + span.seconds) - max(since, span.start)) > 0:
+                    yield _heading(job, attempt, span), _amount(seconds * attempt.gpus, *rates)
+
+
+def summed(entries: Iterable[tuple[Heading, Amount]]) -> dict[Heading, Amount]:
+    sums: dict[Heading, Amount] = {}
+    for heading, amount in entries:
+        sums[heading] = sums[heading].plus(amount) if heading in sums else amount
+    return sums
+
+
+def _post(state: State, job: Job, attempt: Attempt, sign: int) -> None:
+    standing, gpus = job.standing, attempt.gpus
+    for span in attempt.spans:
+        phase: Phase = span.phase
+        standing.seconds[phase] = standing.seconds.get(phase, 0) + sign * span.seconds
+        standing.gpu_seconds[phase] = standing.gpu_seconds.get(phase, 0) + sign * span.seconds * gpus
+        standing.held_s += sign * span.seconds
+        end = span.start + span.seconds
+        for hour in range(int(span.start // HOUR_S), int(end // HOUR_S) + 1) if gpus else ():
+            seconds = min(end, (hour + 1) * HOUR_S) - max(span.start, hour * HOUR_S)
+            amount = _amount(sign * seconds * gpus, attempt.kilowatts, attempt.price_per_hour)
+            state.outcome.charges.append((hour, _heading(job, attempt, span), amount))
+
+
+def _heading(job: Job, attempt: Attempt, span: Span) -> Heading:
+    account = job.account
+    return Heading(
+        account.user, account.team, attempt.accelerator, attempt.simulated, span.phase, span.cause or ""
+    )
+
+
+def _amount(gpu_s: float, kilowatts: float, price_per_hour: float | None) -> Amount:
+    return Amount(
+        gpu_s, gpu_s / HOUR_S * kilowatts, None if price_per_hour is None else gpu_s / HOUR_S * price_per_hour
+    )
+
+
+def _rates(state: State, attempt: Attempt) -> tuple[float, float | None]:
+    """For one device: the kilowatts at the meter, and the price of an hour."""
+    site = state.site
+    chip = site.find(attempt.accelerator) if attempt.gpus else None
+    limit_watts = chip.watts if chip else attempt.watts or 0
+    own_watts = ASSUMED_DRAW * limit_watts if attempt.watts is None else attempt.watts
+    watts = (own_watts + money.HOST_SHARE * limit_watts) * site.electricity.pue
+    price = next(
+        (pool.price for pool in site.pools if chip and pool.system.accelerator.name == chip.name), None
+    )
+    return watts / 1000, money.per_hour(price, watts, site.electricity) if price else None

@@ -1,0 +1,62 @@
+"""The nodes that are kept for jobs. Each pass fills a new board from the front of the queue."""
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from phalanx_scheduler.model.jobs import Shape
+from phalanx_scheduler.model.topology import Path
+
+Rank = tuple[float, ...]
+"""A job's turn. Lower is sooner."""
+
+
+class Purpose(Enum):
+    WAITING = auto()  # The nodes that will be free soonest. Others may use them until then.
+    PREEMPTING = auto()  # Their jobs are stopping to make room.
+    RECOVERING = auto()  # A gang's healthy nodes, while it has no replacement for the rest.
+    SPARES = auto()
+
+
+@dataclass(slots=True)
+class Reservation:
+    job_id: int
+    purpose: Purpose
+    nodes: dict[str, float]  # When each will have room.
+    at: float = 0.0
+    rank: Rank = ()
+    shape: Shape | None = None
+    under: Path = ()
+    rough: set[str] = field(default_factory=set)  # The nodes whose time is a guess.
+    victims: tuple[int, ...] = ()
+
+
+@dataclass(slots=True)
+class Board:
+    reservations: list[Reservation] = field(default_factory=list)
+    by_node: dict[str, Reservation] = field(default_factory=dict)
+    no_room: set[tuple[object, ...]] = field(default_factory=set)  # Room only shrinks within a pass.
+    reasons: dict[int, str] = field(default_factory=dict)  # By job, as they are asked for.
+    wake_at: float = math.inf  # When time alone may change something.
+
+    def add(self, reservation: Reservation) -> None:
+        self.reservations.append(reservation)
+        self.by_node.update(dict.fromkeys(reservation.nodes, reservation))
+
+    def remove(self, job_id: int) -> None:
+        for reservation in [each for each in self.reservations if each.job_id == job_id]:
+            self.reservations.remove(reservation)
+            for node in reservation.nodes:
+                if self.by_node.get(node) is reservation:
+                    del self.by_node[node]
+            self.no_room.clear()
+
+    def of(self, job_id: int) -> Reservation | None:
+        own = (each for each in self.reservations if each.job_id == job_id)
+        return next((each for each in own if each.purpose is not Purpose.SPARES), None)
+
+    def taken_from(self, job_id: int) -> set[str]:
+        return {node for each in self.reservations if each.job_id != job_id for node in each.nodes}
+
+    def wake(self, at: float) -> None:
+        self.wake_at = min(self.wake_at, at)

@@ -1,0 +1,94 @@
+"""Whose turn it is.
+
+One user's jobs go by priority and age. Between users only each one's first job is compared, and only that job
+ages against the others, so a thousand jobs get no further than one would. It goes by: having waited so long
+that its turn is firm; being within a quota; priority; the team's recent use for its weight; and the user's.
+Age can lift a job to the highest priority that is waiting but not past it, so that fair share still decides.
+"""
+
+import heapq
+from collections.abc import Iterator, Mapping
+from enum import IntEnum
+
+from phalanx_scheduler.core.queue import quotas
+from phalanx_scheduler.core.queue.board import Rank
+from phalanx_scheduler.core.queue.lines import Line, Place
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model.jobs import Account, Job
+
+
+class Tier(IntEnum):
+    CLAIM = 0
+    FIRM = 1
+    IN_QUOTA = 2
+    REST = 3
+
+
+class Order:
+    """The first job of each line in turn. When one starts, the next of its line takes part."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        queue = state.queue
+        firsts = (state.jobs[queue.fronts(account)[0][0].job_id] for account in queue.accounts)
+        self._top = max((job.spec.priority for job in firsts), default=0)
+
+    def turns(self, fronts: Mapping[Account, list[tuple[Place, Line]]]) -> Iterator[tuple[Job, Line, Rank]]:
+        state, queue = self._state, self._state.queue
+        left = dict(fronts)
+        heap = [(self.rank(state.jobs[each[0][0].job_id]), account) for account, each in left.items()]
+        heapq.heapify(heap)
+        while heap:
+            old_rank, account = heap[0]
+            place, line = left[account][0]
+            job = state.jobs[place.job_id]
+            if (rank := self.rank(job)) > old_rank:  # Another of its team has started meanwhile.
+                heapq.heapreplace(heap, (rank, account))
+                continue
+            yield job, line, rank
+            rest = left[account] = left[account][1:]
+            if job.id not in queue.jobs and line.size:
+                rest.append((line.places[0], line))
+                rest.sort(key=lambda front: front[0])
+            if rest:
+                heapq.heapreplace(heap, (self.rank(state.jobs[rest[0][0].job_id]), account))
+            else:
+                heapq.heappop(heap)
+
+    def rank(self, job: Job) -> Rank:
+        state, account, priority = self._state, job.account, job.spec.priority
+        shares, settings = state.shares, state.settings
+        if state.now < job.standing.claim_until:
+            return Tier.CLAIM, -priority, job.id
+        user, tier = shares.user(account), Tier.REST
+        if is_first(state, job):
+            since = max(job.submission.at, user.served_at)
+            if state.now - since >= settings.queue.firm_after_s and _is_under_its_share(state, account):
+                return Tier.FIRM, since, job.id
+            priority = max(
+                priority, min(self._top, priority + int((state.now - since) / settings.queue.ageing_s))
+            )
+        if state.promised and any(each.is_own for each in quotas.allowances(state, job, job.shape)):
+            tier = Tier.IN_QUOTA
+        group_load = shares.load(shares.group(account), state.now) / weight(state, account.team)
+        return tier, -priority, group_load, shares.load(user, state.now), job.submission.at, job.id
+
+
+def is_first(state: State, job: Job) -> bool:
+    """Of its user's waiting jobs."""
+    return (
+        job.account not in state.queue.accounts
+        or state.queue.place_for(job) <= state.queue.fronts(job.account)[0][0]
+    )
+
+
+def weight(state: State, team: str) -> float:
+    return settings.weight if (settings := state.settings.teams.get(team)) else 1.0
+
+
+def _is_under_its_share(state: State, account: Account) -> bool:
+    """Of what is held now, among those who hold or want any."""
+    groups, waiting = state.shares.groups, {each.group for each in state.queue.accounts}
+    active = [use for name, use in groups.items() if use.gpus > 1e-6 or name in waiting]
+    due = weight(state, account.team) / (sum(weight(state, use.team) for use in active) or 1)
+    return state.shares.group(account).gpus <= due * sum(use.gpus for use in active) + 1e-6

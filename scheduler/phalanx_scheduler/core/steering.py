@@ -1,0 +1,159 @@
+"""What an owner can do to a job that has been submitted: cancel, pause, resume or change it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from phalanx_proto.protocol import Cause, Intent
+from phalanx_scheduler.core import admission, attempts, gates
+from phalanx_scheduler.core.events import (
+    CancelRequested,
+    Changes,
+    PauseRequested,
+    ResumeRequested,
+    UpdateRequested,
+)
+from phalanx_scheduler.core.outcome import Refusal, Why
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model.jobs import EXIT_CANCELLED, Job, JobSpec, JobState, Submission
+
+WHILE_RUNNING = frozenset({"name", "priority", "time_limit_s"})
+CHANGEABLE = WHILE_RUNNING | {
+    *(
+        "nodes",
+        "min_nodes",
+        "node_multiple",
+        "gpus",
+        "gpus_per_node",
+        "cpus_per_node",
+        "memory_per_node_bytes",
+    ),
+    *("accelerator", "within", "nodelist", "exclude", "team", "preemptible", "spares", "retries", "grace_s"),
+    "array_running",
+}
+
+
+def cancel(state: State, event: CancelRequested) -> None:
+    # From the back, so that none is let into the queue only to be cancelled.
+    for job in reversed(_meant(state, event.job_id, whole_array=event.whole_array)):
+        if attempt := state.attempts.get(job.id):
+            if not job.standing.cancel_requested:
+                job.standing.cancel_requested = True
+                state.save_job(job)
+                attempts.stop(state, attempt, Intent.TERMINATE, Cause.CANCELLED, f"cancelled by {event.by}")
+        else:
+            state.move(job, JobState.CANCELLED, f"cancelled by {event.by}", EXIT_CANCELLED)
+
+
+def pause(state: State, event: PauseRequested) -> Refusal | None:
+    jobs = _meant(state, event.job_id, whole_array=event.whole_array)
+    if not jobs:
+        return _has_ended(event.job_id)
+    if doomed := next((job for job in jobs if job.id in state.attempts and job.spec.no_restart), None):
+        return Refusal(
+            Why.UNSUITABLE, f"job {doomed.id} was submitted with --no-restart, so a pause would end it"
+        )
+    for job in reversed(jobs):
+        if attempt := state.attempts.get(job.id):
+            job.standing.pause_requested = True
+            state.save_job(job)
+            attempts.stop_after_save(state, attempt, Cause.PAUSED, f"paused by {event.by}")
+        elif job.standing.state is JobState.QUEUED:
+            state.queue.remove(job)
+            job.standing.claim_until, job.standing.waits_after = 0.0, None
+            state.move(job, JobState.PAUSED, f"paused by {event.by}")
+            gates.step_aside(state, job)
+    return None
+
+
+def resume(state: State, event: ResumeRequested) -> Refusal | None:
+    jobs = _meant(state, event.job_id, whole_array=event.whole_array)
+    for job in jobs:
+        job.standing.pause_requested = False
+        state.save_job(job)
+        if job.standing.state is JobState.PAUSED:
+            state.move(job, JobState.QUEUED, "resumed")
+            gates.queue_when_ready(state, job)
+    return None if jobs else _has_ended(event.job_id)
+
+
+def update(state: State, event: UpdateRequested) -> Refusal | None:
+    jobs = _meant(state, event.job_id, whole_array=event.whole_array)
+    if not jobs:
+        return _has_ended(event.job_id)
+    fields = set(event.changes.fields)
+    if not fields <= WHILE_RUNNING and not (jobs := [job for job in jobs if job.id not in state.attempts]):
+        return Refusal(
+            Why.UNSUITABLE,
+            f"job {event.job_id} is running, so only its name, priority and time can change; pause it first",
+        )
+    revised = list(_revised(state, jobs, event.changes))
+    if refusal := next((each for each in revised if isinstance(each, Refusal)), None):
+        return refusal
+    for job, submission in zip(jobs, revised, strict=True):
+        assert isinstance(submission, Submission)
+        _apply(state, job, submission)
+    state.note("job-updated", f"{', '.join(sorted(fields))}, by {event.by}", event.job_id)
+    if element := jobs[0].submission.element:
+        gates.open_slots(state, element.array_id)
+    return None
+
+
+def changed(spec: JobSpec, changes: Changes) -> JobSpec | Refusal:
+    if fixed := set(changes.fields) - CHANGEABLE:
+        return Refusal(
+            Why.INVALID, f"{min(fixed)[:80]!r} cannot be changed; cancel the job, and submit another"
+        )
+    return replace(spec, **{name: getattr(changes.spec, name) for name in changes.fields})
+
+
+def copy_of(job: Job, *, fresh: bool) -> JobSpec:
+    """What to submit in order to run it again."""
+    spec = replace(job.spec, after_ok=(), after_any=(), array=(), array_running=0, env=job.environment)
+    return replace(spec, checkpoint_dir="" if fresh else job.checkpoint_dir)
+
+
+def _revised(state: State, jobs: list[Job], changes: Changes) -> Iterator[Submission | Refusal]:
+    checked: tuple[JobSpec, Submission | Refusal] | None = None  # An array's jobs are nearly always alike.
+    for job in jobs:
+        spec = changed(job.spec, changes)
+        if isinstance(spec, Refusal):
+            yield spec
+            return
+        if checked is None or checked[0] != spec:
+            checked = spec, admission.check(state, job.submission.owner, spec)
+        found = checked[1]
+        yield (
+            found
+            if isinstance(found, Refusal)
+            else replace(job.submission, spec=found.spec, shape=found.shape, team=found.team, updated=True)
+        )
+
+
+def _apply(state: State, job: Job, submission: Submission) -> None:
+    state.outcome.revised.append(job)
+    state.save_job(job)
+    if attempt := state.attempts.get(job.id):
+        state.unindex(job, attempt)
+        job.submission = replace(job.submission, spec=submission.spec, updated=True)
+        state.index(job, attempt)
+        attempt.warned_of_time_limit = False
+        state.job_timers.set(job.id, state.now)
+        state.fleet.touched.update(attempt.tasks)
+    else:
+        state.queue.remove(job)
+        job.submission, job.standing.forecast = submission, None
+        gates.queue_when_ready(state, job)
+    state.queue.changed = True
+
+
+def _meant(state: State, job_id: int, *, whole_array: bool) -> list[Job]:
+    array = state.arrays.get(job_id) if whole_array else None
+    return [
+        state.jobs[each]
+        for each in range(job_id, job_id + (array.size if array else 1))
+        if each in state.jobs
+    ]
+
+
+def _has_ended(job_id: int) -> Refusal:
+    return Refusal(Why.UNSUITABLE, f"job {job_id} has ended; `phalanx resubmit {job_id}` queues it again")

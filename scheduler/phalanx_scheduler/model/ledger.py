@@ -1,0 +1,115 @@
+"""Where an attempt's time went, as spans that follow one another with no gap.
+
+    placed ... first step ......... last step or save ... stopped ... ended
+      starting   useful, saving, redone        what the ending makes of it
+
+Nodes time the steps and saves, so an outage of the scheduler changes nothing. The stretch between the first
+step and the last is divided by steps: those up to the checkpoint were useful, and the rest must be redone.
+"""
+
+from typing import NamedTuple
+
+from phalanx_proto.protocol import Cause
+from phalanx_scheduler.model.attempts import BLAME_FOR, Attempt, Blame, Phase, Span
+
+HOUR_S = 3600
+
+
+class Heading(NamedTuple):
+    user: str
+    team: str
+    accelerator: str
+    simulated: bool
+    phase: str
+    cause: str
+
+
+class Amount(NamedTuple):
+    gpu_s: float = 0.0
+    energy_kwh: float = 0.0
+    cost: float | None = None
+
+    def plus(self, other: "Amount") -> "Amount":
+        cost = None if self.cost is other.cost is None else (self.cost or 0) + (other.cost or 0)
+        return Amount(self.gpu_s + other.gpu_s, self.energy_kwh + other.energy_kwh, cost)
+
+
+def is_failure(cause: Cause | None) -> bool:
+    return cause is not None and cause is not Cause.TIME_LIMIT and BLAME_FOR[cause] in (Blame.JOB, Blame.NODE)
+
+
+def wait(since: float, until: float, after: Cause | None) -> Span:
+    return Span(
+        Phase.RECOVERING if is_failure(after) else Phase.QUEUED, since, max(0.0, until - since), after
+    )
+
+
+def held_from(attempt: Attempt) -> float:
+    """Its placement, unless the clock was set back."""
+    return max(attempt.waited_from, attempt.placed_at)
+
+
+def spans(attempt: Attempt, now: float, *, is_hung: bool = False) -> list[Span]:
+    """Of the time for which it held nodes. For one that runs, as things stand."""
+    line = _Line(held_from(attempt), now if attempt.ended_at is None else attempt.ended_at)
+    lost_to = None if attempt.ended_at is None or attempt.cause is Cause.COMPLETED else attempt.cause
+    starting = Phase.RECOVERING if is_failure(attempt.after) else Phase.STARTING
+    began_at = attempt.first_step_at
+    if began_at is None and attempt.checkpoint_at is not None:  # It tells of its saves alone.
+        began_at = attempt.started_at or line.at
+    if began_at is None:
+        if attempt.expects_steps or attempt.listening or attempt.started_at is None:
+            hung = lost_to is Cause.HUNG
+            line.run_to(line.end, Phase.HUNG if hung else starting, lost_to or attempt.after)
+        else:
+            line.run_to(attempt.started_at, starting, attempt.after)
+            line.run_to(line.end, Phase.UNREPORTED, lost_to)
+        return line.spans
+
+    line.run_to(began_at, starting, attempt.after)
+    until = max(attempt.last_step_at or 0, attempt.checkpoint_at or 0)
+    if attempt.last_step_at is None and lost_to:
+        until = max(until, attempt.stopped_at or 0)
+    stretch_s = max(0.0, min(until, line.end) - line.at)
+    saving_s = min(attempt.saving_s, stretch_s)
+    kept = _kept_share(attempt, line.at, stretch_s) if lost_to else 1.0
+    line.run_to(line.at + kept * (stretch_s - saving_s), Phase.USEFUL)
+    line.run_to(line.at + saving_s, Phase.SAVING)
+    line.run_to(line.at + (1 - kept) * (stretch_s - saving_s), Phase.REDONE, lost_to)
+
+    if lost_to is Cause.HUNG or (is_hung and attempt.ended_at is None):
+        line.run_to(line.end, Phase.HUNG, Cause.HUNG)
+    elif is_failure(lost_to) and lost_to not in (Cause.NODE_UNWELL, Cause.STRAGGLER):
+        line.run_to(line.end, Phase.RECOVERING, lost_to)
+    elif lost_to:
+        line.run_to(line.end, Phase.SAVING if kept == 1 else Phase.REDONE, lost_to)
+    else:
+        line.run_to(line.end, Phase.USEFUL)
+    return line.spans
+
+
+def _kept_share(attempt: Attempt, began_at: float, stretch_s: float) -> float:
+    first = attempt.resumed_step or 0
+    kept_step = attempt.checkpoint_step if attempt.kept_step is None else attempt.kept_step
+    if kept_step is not None and attempt.step is not None and attempt.step > first:
+        share = (kept_step - first) / (attempt.step - first)
+    else:
+        share = ((attempt.checkpoint_at or began_at) - began_at) / stretch_s if stretch_s else 1.0
+    return min(1.0, max(0.0, share))
+
+
+class _Line:
+    """Whatever a node's clock or a late report says, the spans stay in order and inside the attempt."""
+
+    def __init__(self, start: float, end: float) -> None:
+        self.at, self.end = start, max(start, end)
+        self.spans: list[Span] = []
+
+    def run_to(self, until: float, phase: Phase, cause: Cause | None = None) -> None:
+        if (until := min(until, self.end)) <= self.at:
+            return
+        start = self.at
+        if self.spans and (self.spans[-1].phase, self.spans[-1].cause) == (phase, cause):
+            start = self.spans.pop().start
+        self.spans.append(Span(phase, start, until - start, cause))
+        self.at = until

@@ -1,0 +1,109 @@
+"""The ledger and the teams as users see them."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from phalanx_proto.convert import enum_number, timestamp
+from phalanx_proto.v1 import scheduler_pb2 as pb
+from phalanx_proto.v1 import types_pb2
+from phalanx_scheduler.core import ledger
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model.attempts import Attempt, Phase, Span
+from phalanx_scheduler.model.jobs import Job
+from phalanx_scheduler.model.ledger import HOUR_S, Amount, Heading, wait
+from phalanx_scheduler.model.settings import Team
+
+GROUPINGS = ("user", "team", "accelerator", "cause", "phase")
+ROUNDING_S = 1e-3  # What a correction may leave behind.
+
+
+def goodput(state: State, job: Job, attempts: Iterable[Attempt]) -> pb.Goodput:
+    standing, live = job.standing, state.attempts.get(job.id)
+    waited, held = ledger.unbooked(state, job)
+    seconds = {phase: standing.seconds.get(phase, 0.0) for phase in Phase}
+    gpu_seconds = {phase: standing.gpu_seconds.get(phase, 0.0) for phase in Phase}
+    for span in (waited, *held):
+        seconds[span.phase] += span.seconds
+    for span in held:
+        gpu_seconds[span.phase] += span.seconds * (live.gpus if live else 0)
+    reported_s = standing.held_s + sum(span.seconds for span in held) - seconds[Phase.UNREPORTED]
+    has_reported = seconds[Phase.USEFUL] + seconds[Phase.REDONE] + seconds[Phase.HUNG] > 0
+
+    timeline, simulated = [], False
+    for attempt in attempts:
+        simulated |= attempt.simulated and attempt.gpus > 0
+        if attempt.ended_at is not None:
+            timeline.append(_span(wait(attempt.waited_from, attempt.placed_at, attempt.after), 0))
+            timeline += (_span(span, attempt.number) for span in attempt.spans)
+    timeline += [_span(waited, 0), *(_span(span, standing.last_attempt) for span in held)]
+    return pb.Goodput(
+        id=job.id,
+        wall_s=max(standing.ended_at or state.now, waited.start + waited.seconds) - job.submission.at,
+        seconds={str(phase): max(0.0, each) for phase, each in seconds.items()},
+        gpu_seconds={str(phase): max(0.0, each) for phase, each in gpu_seconds.items()},
+        goodput=max(0.0, seconds[Phase.USEFUL]) / reported_s if has_reported and reported_s > 0 else None,
+        timeline=[span for span in timeline if span.seconds > 0],
+        simulated=simulated,
+    )
+
+
+def grouped(entries: Iterable[tuple[Heading, Amount]], by: Collection[str]) -> dict[Heading, Amount]:
+    blanks = {name: "" for name in GROUPINGS if name not in by}
+    sums = ledger.summed((heading._replace(**blanks), amount) for heading, amount in entries)  # type: ignore[arg-type]
+    return {heading: sums[heading] for heading in sorted(sums) if sums[heading].gpu_s > ROUNDING_S}
+
+
+def report(entries: Iterable[tuple[Heading, Amount]], by: Collection[str]) -> pb.GetReportResponse:
+    return pb.GetReportResponse(
+        rows=[
+            pb.ReportRow(
+                **heading._asdict(),
+                gpu_hours=amount.gpu_s / HOUR_S,
+                energy_kwh=amount.energy_kwh,
+                cost=amount.cost,
+            )
+            for heading, amount in grouped(entries, by).items()
+        ]
+    )
+
+
+def teams(state: State) -> pb.ListTeamsResponse:
+    """A user with no team shares the cluster as one, and so is listed as one."""
+    shares, waiting, running = state.shares, Counter[str](), dict[str, Counter[str]]()
+    for account, lines in state.queue.accounts.items():
+        waiting[account.group] += sum(line.size for line in lines.values())
+    for attempt in state.attempts.values():
+        if attempt.gpus:
+            running.setdefault(state.jobs[attempt.job_id].account.group, Counter())[attempt.accelerator] += (
+                attempt.gpus
+            )
+    used = {name: use.as_of(state.now, shares.half_life_s) for name, use in shares.groups.items()}
+    names = sorted({*state.settings.teams, *waiting, *running, *(name for name in used if used[name] >= 1)})
+    known = {name: state.settings.teams.get(name) or Team() for name in names}
+    weights, use = sum(team.weight for team in known.values()), sum(used.values())
+    return pb.ListTeamsResponse(
+        teams=[
+            pb.Team(
+                name=name,
+                weight=team.weight,
+                quota=team.quota,
+                running=running.get(name),
+                borrows=team.borrow,
+                waiting_jobs=waiting[name],
+                recent_gpu_hours=used.get(name, 0) / HOUR_S,
+                due_share=team.weight / weights,
+                used_share=used.get(name, 0) / use if use else 0,
+            )
+            for name, team in known.items()
+        ]
+    )
+
+
+def _span(span: Span, attempt: int) -> pb.Span:
+    return pb.Span(
+        phase=enum_number(pb.Phase, span.phase),
+        start=timestamp(span.start),
+        seconds=span.seconds,
+        attempt=attempt,
+        cause=enum_number(types_pb2.Cause, span.cause),
+    )
