@@ -14,7 +14,19 @@ if TYPE_CHECKING:
     from phalanx.async_client import AsyncClient
     from phalanx.client import Client
     from phalanx.errors import AccessError, InputError, NotFoundError, PhalanxError, UnavailableError
-    from phalanx.values import Attempt, Event, Job, LogLine, Node
+    from phalanx.values import (
+        Attempt,
+        Event,
+        Explanation,
+        Goodput,
+        Job,
+        LogLine,
+        Node,
+        Reload,
+        ReportRow,
+        Team,
+        Window,
+    )
 
 __all__ = [
     "AccessError",
@@ -22,13 +34,19 @@ __all__ = [
     "Attempt",
     "Client",
     "Event",
+    "Explanation",
+    "Goodput",
     "InputError",
     "Job",
     "LogLine",
     "Node",
     "NotFoundError",
     "PhalanxError",
+    "Reload",
+    "ReportRow",
+    "Team",
     "UnavailableError",
+    "Window",
 ]
 
 

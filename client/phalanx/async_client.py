@@ -2,9 +2,8 @@
 
 import asyncio
 import os
-import time
 from collections.abc import AsyncIterator, Callable, Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +12,19 @@ import grpc
 
 from phalanx import calls, home
 from phalanx.logreader import LogReader
-from phalanx.values import Correction, Event, Job, LogLine, Node
+from phalanx.values import (
+    Correction,
+    Event,
+    Explanation,
+    Goodput,
+    Job,
+    LogLine,
+    Node,
+    Reload,
+    ReportRow,
+    Team,
+    Window,
+)
 from phalanx_proto.convert import from_message, to_message
 from phalanx_proto.transport import CHANNEL_OPTIONS, authorization
 from phalanx_proto.v1 import scheduler_pb2 as pb
@@ -48,28 +59,54 @@ class AsyncClient:
             Job, await self._call(self._stub.GetJob, pb.GetJobRequest(id=calls.job_id(job_id)))
         )
 
-    async def jobs(self, *, include_ended: bool = False) -> list[Job]:
-        pages = self._pages(self._stub.ListJobs, pb.ListJobsRequest(include_ended=include_ended))
-        return [from_message(Job, job) async for page in pages for job in page.jobs]
+    async def jobs(self, *, include_ended: bool = False, array_id: int | None = None) -> list[Job]:
+        return await self._jobs(calls.listing(include_ended, array_id))
 
-    async def cancel(self, job_id: int) -> Job:
-        return from_message(
-            Job, await self._call(self._stub.CancelJob, pb.CancelJobRequest(id=calls.job_id(job_id)))
-        )
+    async def why(self, job_id: int) -> Explanation:
+        request = pb.ExplainJobRequest(id=calls.job_id(job_id))
+        return from_message(Explanation, await self._call(self._stub.ExplainJob, request))
+
+    async def dry_run(self, **keys: object) -> Explanation:
+        return from_message(Explanation, await self._call(self._stub.ExplainJob, calls.dry_run(keys)))
+
+    async def cancel(self, job_id: int, *, only: bool = False) -> Job:
+        request = pb.CancelJobRequest(id=calls.job_id(job_id), whole_array=not only)
+        return from_message(Job, await self._call(self._stub.CancelJob, request))
+
+    async def pause(self, job_id: int, *, only: bool = False) -> Job:
+        request = pb.PauseJobRequest(id=calls.job_id(job_id), whole_array=not only)
+        return from_message(Job, await self._call(self._stub.PauseJob, request))
+
+    async def resume(self, job_id: int, *, only: bool = False) -> Job:
+        request = pb.ResumeJobRequest(id=calls.job_id(job_id), whole_array=not only)
+        return from_message(Job, await self._call(self._stub.ResumeJob, request))
+
+    async def update(self, job_id: int, *, only: bool = False, **keys: object) -> Job:
+        request = calls.update(await self.status(job_id), only, keys)
+        return from_message(Job, await self._call(self._stub.UpdateJob, request))
+
+    async def resubmit(
+        self, job_id: int, *, fresh: bool = False, request_id: str | None = None, **keys: object
+    ) -> Job:
+        request = calls.resubmission(await self.status(job_id), fresh, keys, request_id)
+        return from_message(Job, await self._call(self._stub.ResubmitJob, request))
 
     async def checkpoint(self, job_id: int) -> Job:
         request = pb.RequestCheckpointRequest(id=calls.job_id(job_id))
         return from_message(Job, await self._call(self._stub.RequestCheckpoint, request))
 
-    async def watch(self, job_id: int, *, timeout_s: float | None = None) -> AsyncIterator[Job]:
-        request, retries = pb.WatchJobRequest(id=calls.job_id(job_id)), self._retries()
-        deadline = None if timeout_s is None else time.monotonic() + timeout_s
-        async for message in self._stream(self._stub.WatchJob, lambda: request, retries, job_id, deadline):
-            yield from_message(Job, message)
+    def watch(self, job_id: int, *, timeout_s: float | None = None) -> AsyncIterator[Job]:
+        return self._watch(job_id, self._retries(), calls.deadline(timeout_s))
 
-    async def wait(self, job_id: int, *, timeout_s: float | None = None) -> Job:
-        [ended] = [job async for job in self.watch(job_id, timeout_s=timeout_s) if job.ended]
-        return ended
+    async def wait(self, job_id: int, *, only: bool = False, timeout_s: float | None = None) -> Job:
+        retries, deadline = self._retries(), calls.deadline(timeout_s)
+        job = await self._ended(job_id, retries, deadline)
+        if only or not job.leads_array:
+            return job
+        while live := await self._jobs(calls.listing(False, job.id), retries):
+            await self._ended(live[-1].id, retries, deadline)
+        outcome = calls.array_outcome(await self._jobs(calls.listing(True, job.id), retries))
+        return await self._ended(outcome.id, retries, None)
 
     async def logs(
         self, job_id: int, *, rank: int | None = None, attempt: int | None = None, follow: bool = False
@@ -129,6 +166,46 @@ class AsyncClient:
     async def undrain(self, nodes: str | Iterable[str]) -> None:
         await self._call(self._stub.UndrainNodes, pb.UndrainNodesRequest(nodes=calls.node_names(nodes)))
 
+    async def goodput(self, job_id: int) -> Goodput:
+        request = pb.GetGoodputRequest(id=calls.job_id(job_id))
+        return from_message(Goodput, await self._call(self._stub.GetGoodput, request))
+
+    async def report(
+        self,
+        *,
+        by: str | Iterable[str] = ("user", "team"),
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> list[ReportRow]:
+        response = await self._call(self._stub.GetReport, calls.report(by, since, until))
+        return [from_message(ReportRow, row) for row in response.rows]
+
+    async def teams(self) -> list[Team]:
+        response = await self._call(self._stub.ListTeams, pb.ListTeamsRequest())
+        return [from_message(Team, team) for team in response.teams]
+
+    async def windows(self) -> list[Window]:
+        response = await self._call(self._stub.ListWindows, pb.ListWindowsRequest())
+        return [from_message(Window, window) for window in response.windows]
+
+    async def add_window(
+        self,
+        nodes: str | Iterable[str] | None = None,
+        *,
+        start: datetime,
+        duration: str | timedelta,
+        reason: str = "",
+    ) -> Window:
+        request = calls.window(nodes, start, duration, reason)
+        return from_message(Window, await self._call(self._stub.AddWindow, request))
+
+    async def remove_window(self, window_id: int) -> None:
+        request = pb.RemoveWindowRequest(id=calls.id_of("maintenance window", window_id))
+        await self._call(self._stub.RemoveWindow, request)
+
+    async def reload(self) -> Reload:
+        return from_message(Reload, await self._call(self._stub.ReloadSettings, pb.ReloadSettingsRequest()))
+
     async def corrections(self, workload: Workload) -> list[Correction]:
         request = pb.ListCorrectionsRequest(workload=to_message(workload_pb2.Workload, workload))
         response = await self._call(self._stub.ListCorrections, request)
@@ -154,17 +231,32 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _call(self, method: Any, request: object) -> Any:
-        retries = self._retries()
+    async def _jobs(self, request: pb.ListJobsRequest, retries: calls.Retries | None = None) -> list[Job]:
+        pages = self._pages(self._stub.ListJobs, request, retries)
+        return [from_message(Job, job) async for page in pages for job in page.jobs]
+
+    async def _watch(self, job_id: int, retries: calls.Retries, deadline: float | None) -> AsyncIterator[Job]:
+        request = pb.WatchJobRequest(id=calls.job_id(job_id))
+        async for message in self._stream(self._stub.WatchJob, lambda: request, retries, job_id, deadline):
+            yield from_message(Job, message)
+
+    async def _ended(self, job_id: int, retries: calls.Retries, deadline: float | None) -> Job:
+        [ended] = [job async for job in self._watch(job_id, retries, deadline) if job.ended]
+        return ended
+
+    async def _call(self, method: Any, request: object, retries: calls.Retries | None = None) -> Any:
+        retries = retries or self._retries()
         while True:
             try:
                 return await method(request, metadata=self._metadata, timeout=calls.CALL_TIMEOUT_S)
             except grpc.RpcError as error:
                 await asyncio.sleep(retries.pause_s(error))
 
-    async def _pages(self, method: Any, request: Any) -> AsyncIterator[Any]:
+    async def _pages(
+        self, method: Any, request: Any, retries: calls.Retries | None = None
+    ) -> AsyncIterator[Any]:
         while True:
-            yield (page := await self._call(method, request))
+            yield (page := await self._call(method, request, retries))
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token

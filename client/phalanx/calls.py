@@ -5,20 +5,21 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import grpc
 
-from phalanx import errors
-from phalanx.values import Event
+from phalanx import changes, errors
+from phalanx.values import Event, Job
 from phalanx_proto.convert import from_message, timestamp
 from phalanx_proto.v1 import scheduler_pb2 as pb
 
 CALL_TIMEOUT_S = 20.0
 RETRY_S = 5.0
 PAGE_MAX = 1000
+REPORT_COLUMNS = ("user", "team", "accelerator", "cause", "phase")
 PAUSE_MIN_S, PAUSE_MAX_S = 0.05, 0.5
 
 _Code = grpc.StatusCode
@@ -79,6 +80,75 @@ def submission(keys: Mapping[str, object], request_id: str | None) -> pb.SubmitJ
     )
 
 
+def dry_run(keys: Mapping[str, object]) -> pb.ExplainJobRequest:
+    return pb.ExplainJobRequest(spec=submission(keys, None).spec)
+
+
+def listing(include_ended: bool, array_id: int | None) -> pb.ListJobsRequest:
+    return pb.ListJobsRequest(
+        include_ended=include_ended, array_id=None if array_id is None else job_id(array_id)
+    )
+
+
+def update(job: Job, only: bool, keys: Mapping[str, object]) -> pb.UpdateJobRequest:
+    if not keys:
+        raise errors.InputError("there is nothing to change; give a new value, such as a priority")
+    return pb.UpdateJobRequest(id=job.id, changes=changes.build(job, keys), whole_array=not only)
+
+
+def resubmission(
+    job: Job, fresh: bool, keys: Mapping[str, object], request_id: str | None
+) -> pb.ResubmitJobRequest:
+    return pb.ResubmitJobRequest(
+        id=job.id,
+        request_id=request_id or os.urandom(16).hex(),
+        changes=changes.build(job, keys),
+        fresh=fresh,
+    )
+
+
+def array_outcome(jobs: Iterable[Job]) -> Job:
+    """The one that failed first, or else that was cancelled first, or else that ended last."""
+    by_end = sorted(jobs, key=lambda job: (job.ended_at or job.submitted_at, job.id))
+    unhappy = (job for state in ("failed", "cancelled") for job in by_end if job.state == state)
+    return next(unhappy, by_end[-1])
+
+
+def report(by: str | Iterable[str], since: datetime | None, until: datetime | None) -> pb.GetReportRequest:
+    if since and until and since.timestamp() > until.timestamp():
+        raise errors.InputError("the report would end before it begins; swap since and until")
+    return pb.GetReportRequest(
+        by=report_columns(by),
+        since=timestamp(since.timestamp()) if since else None,
+        until=timestamp(until.timestamp()) if until else None,
+    )
+
+
+def report_columns(by: str | Iterable[str]) -> list[str]:
+    from phalanx.inputs import ranges
+
+    meanings = {name + ending: name for name in REPORT_COLUMNS for ending in ("", "s")}
+    written = by.split(",") if isinstance(by, str) else by
+    usual = f"any of {', '.join(REPORT_COLUMNS)}"
+    return list(dict.fromkeys(ranges.word(each, meanings, usual) for each in written))
+
+
+def window(
+    nodes: str | Iterable[str] | None, start: datetime, duration: str | timedelta, reason: str
+) -> pb.AddWindowRequest:
+    from phalanx.inputs import fields
+
+    names = () if nodes is None else node_names(nodes)
+    if nodes is not None and not names:  # An empty variable in a script must not empty the whole cluster.
+        raise errors.InputError("the list of nodes is empty; name some, or leave it out to mean all")
+    return pb.AddWindowRequest(
+        nodes=names,
+        start=timestamp(start.timestamp()),
+        end=timestamp(start.timestamp() + fields.duration(duration)),
+        reason=text(reason),
+    )
+
+
 def drain(
     nodes: str | Iterable[str], reason: str, at_checkpoint: bool, deadline_s: float | None
 ) -> pb.DrainNodesRequest:
@@ -129,10 +199,18 @@ def node_names(nodes: str | Iterable[str]) -> tuple[str, ...]:
 
 def job_id(value: object) -> int:
     """Also from text, which is how `phalanx submit` and PHALANX_JOB_ID give it."""
+    return id_of("job", value)
+
+
+def id_of(what: str, value: object) -> int:
     text = str(value).strip()
     if not re.fullmatch(r"0*[1-9][0-9]{0,17}", text):
-        raise errors.NotFoundError(f"there is no job {text[:40]}; an id is a positive whole number")
+        raise errors.NotFoundError(f"there is no {what} {text[:40]}; an id is a positive whole number")
     return int(text.lstrip("0"))
+
+
+def deadline(timeout_s: float | None) -> float | None:
+    return None if timeout_s is None else time.monotonic() + timeout_s
 
 
 def time_left_s(deadline: float | None, job: int) -> float | None:

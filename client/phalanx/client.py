@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +12,19 @@ import grpc
 
 from phalanx import calls, home
 from phalanx.logreader import LogReader
-from phalanx.values import Correction, Event, Job, LogLine, Node
+from phalanx.values import (
+    Correction,
+    Event,
+    Explanation,
+    Goodput,
+    Job,
+    LogLine,
+    Node,
+    Reload,
+    ReportRow,
+    Team,
+    Window,
+)
 from phalanx_proto.convert import from_message, to_message
 from phalanx_proto.transport import CHANNEL_OPTIONS, authorization
 from phalanx_proto.v1 import scheduler_pb2 as pb
@@ -27,6 +39,8 @@ class Client:
     A call that cannot reach the scheduler is repeated for `retry_s`, and then raises `UnavailableError`.
     `watch`, `wait` and `logs`, once they have got through, sit out an outage of any length and tell
     `on_outage` about it.
+
+    An array's id is its first job's. Methods that take `only` act on the whole array without it.
     """
 
     def __init__(
@@ -51,15 +65,43 @@ class Client:
     def status(self, job_id: int) -> Job:
         return from_message(Job, self._call(self._stub.GetJob, pb.GetJobRequest(id=calls.job_id(job_id))))
 
-    def jobs(self, *, include_ended: bool = False) -> list[Job]:
-        pages = self._pages(self._stub.ListJobs, pb.ListJobsRequest(include_ended=include_ended))
-        return [from_message(Job, job) for page in pages for job in page.jobs]
+    def jobs(self, *, include_ended: bool = False, array_id: int | None = None) -> list[Job]:
+        return self._jobs(calls.listing(include_ended, array_id))
 
-    def cancel(self, job_id: int) -> Job:
+    def why(self, job_id: int) -> Explanation:
+        """Why it waits, when it may start, and what would help."""
+        request = pb.ExplainJobRequest(id=calls.job_id(job_id))
+        return from_message(Explanation, self._call(self._stub.ExplainJob, request))
+
+    def dry_run(self, **keys: object) -> Explanation:
+        """What would become of `submit` with these keys."""
+        return from_message(Explanation, self._call(self._stub.ExplainJob, calls.dry_run(keys)))
+
+    def cancel(self, job_id: int, *, only: bool = False) -> Job:
         """Returns once the cancel is on disk. The job may still be stopping."""
-        return from_message(
-            Job, self._call(self._stub.CancelJob, pb.CancelJobRequest(id=calls.job_id(job_id)))
-        )
+        request = pb.CancelJobRequest(id=calls.job_id(job_id), whole_array=not only)
+        return from_message(Job, self._call(self._stub.CancelJob, request))
+
+    def pause(self, job_id: int, *, only: bool = False) -> Job:
+        """A running job is asked to save, and may still be stopping. It keeps its place in the queue."""
+        request = pb.PauseJobRequest(id=calls.job_id(job_id), whole_array=not only)
+        return from_message(Job, self._call(self._stub.PauseJob, request))
+
+    def resume(self, job_id: int, *, only: bool = False) -> Job:
+        request = pb.ResumeJobRequest(id=calls.job_id(job_id), whole_array=not only)
+        return from_message(Job, self._call(self._stub.ResumeJob, request))
+
+    def update(self, job_id: int, *, only: bool = False, **keys: object) -> Job:
+        """Takes new values for some of a job's keys. One that is None goes back to its default."""
+        request = calls.update(self.status(job_id), only, keys)
+        return from_message(Job, self._call(self._stub.UpdateJob, request))
+
+    def resubmit(
+        self, job_id: int, *, fresh: bool = False, request_id: str | None = None, **keys: object
+    ) -> Job:
+        """A copy of a job that has ended, changed as by `update`. It resumes, unless it is `fresh`."""
+        request = calls.resubmission(self.status(job_id), fresh, keys, request_id)
+        return from_message(Job, self._call(self._stub.ResubmitJob, request))
 
     def checkpoint(self, job_id: int) -> Job:
         """Asks the job to save, and does not wait for it."""
@@ -68,14 +110,18 @@ class Client:
 
     def watch(self, job_id: int, *, timeout_s: float | None = None) -> Iterator[Job]:
         """The job now, and after each change, until it has ended. May raise `TimeoutError`."""
-        request, retries = pb.WatchJobRequest(id=calls.job_id(job_id)), self._retries()
-        deadline = None if timeout_s is None else time.monotonic() + timeout_s
-        for message in self._stream(self._stub.WatchJob, lambda: request, retries, job_id, deadline):
-            yield from_message(Job, message)
+        return self._watch(job_id, self._retries(), calls.deadline(timeout_s))
 
-    def wait(self, job_id: int, *, timeout_s: float | None = None) -> Job:
-        """The job once it has ended, however it ended."""
-        return next(job for job in self.watch(job_id, timeout_s=timeout_s) if job.ended)
+    def wait(self, job_id: int, *, only: bool = False, timeout_s: float | None = None) -> Job:
+        """The job once it has ended, however it ended. Of an array, the first to fail, if any did."""
+        retries, deadline = self._retries(), calls.deadline(timeout_s)
+        job = self._ended(job_id, retries, deadline)
+        if only or not job.leads_array:
+            return job
+        while live := self._jobs(calls.listing(False, job.id), retries):
+            self._ended(live[-1].id, retries, deadline)  # Likely the last to end, which saves listings.
+        outcome = calls.array_outcome(self._jobs(calls.listing(True, job.id), retries))
+        return self._ended(outcome.id, retries, None)
 
     def logs(
         self, job_id: int, *, rank: int | None = None, attempt: int | None = None, follow: bool = False
@@ -135,6 +181,51 @@ class Client:
     def undrain(self, nodes: str | Iterable[str]) -> None:
         self._call(self._stub.UndrainNodes, pb.UndrainNodesRequest(nodes=calls.node_names(nodes)))
 
+    def goodput(self, job_id: int) -> Goodput:
+        """Where the job's time has gone."""
+        request = pb.GetGoodputRequest(id=calls.job_id(job_id))
+        return from_message(Goodput, self._call(self._stub.GetGoodput, request))
+
+    def report(
+        self,
+        *,
+        by: str | Iterable[str] = ("user", "team"),
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> list[ReportRow]:
+        """Where the accelerators' time has gone, by any of user, team, accelerator, cause and phase."""
+        response = self._call(self._stub.GetReport, calls.report(by, since, until))
+        return [from_message(ReportRow, row) for row in response.rows]
+
+    def teams(self) -> list[Team]:
+        response = self._call(self._stub.ListTeams, pb.ListTeamsRequest())
+        return [from_message(Team, team) for team in response.teams]
+
+    def windows(self) -> list[Window]:
+        """The maintenance that is planned or under way."""
+        response = self._call(self._stub.ListWindows, pb.ListWindowsRequest())
+        return [from_message(Window, window) for window in response.windows]
+
+    def add_window(
+        self,
+        nodes: str | Iterable[str] | None = None,
+        *,
+        start: datetime,
+        duration: str | timedelta,
+        reason: str = "",
+    ) -> Window:
+        """Plans maintenance of these nodes, or else of all."""
+        request = calls.window(nodes, start, duration, reason)
+        return from_message(Window, self._call(self._stub.AddWindow, request))
+
+    def remove_window(self, window_id: int) -> None:
+        request = pb.RemoveWindowRequest(id=calls.id_of("maintenance window", window_id))
+        self._call(self._stub.RemoveWindow, request)
+
+    def reload(self) -> Reload:
+        """Has the scheduler read its settings again. A bad file changes nothing, and raises `InputError`."""
+        return from_message(Reload, self._call(self._stub.ReloadSettings, pb.ReloadSettingsRequest()))
+
     def corrections(self, workload: Workload) -> list[Correction]:
         """What earlier jobs of this kind have measured, against the cost model."""
         request = pb.ListCorrectionsRequest(workload=to_message(workload_pb2.Workload, workload))
@@ -162,17 +253,29 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _call(self, method: Any, request: object) -> Any:
-        retries = self._retries()
+    def _jobs(self, request: pb.ListJobsRequest, retries: calls.Retries | None = None) -> list[Job]:
+        pages = self._pages(self._stub.ListJobs, request, retries)
+        return [from_message(Job, job) for page in pages for job in page.jobs]
+
+    def _watch(self, job_id: int, retries: calls.Retries, deadline: float | None) -> Iterator[Job]:
+        request = pb.WatchJobRequest(id=calls.job_id(job_id))
+        for message in self._stream(self._stub.WatchJob, lambda: request, retries, job_id, deadline):
+            yield from_message(Job, message)
+
+    def _ended(self, job_id: int, retries: calls.Retries, deadline: float | None) -> Job:
+        return next(job for job in self._watch(job_id, retries, deadline) if job.ended)
+
+    def _call(self, method: Any, request: object, retries: calls.Retries | None = None) -> Any:
+        retries = retries or self._retries()
         while True:
             try:
                 return method(request, metadata=self._metadata, timeout=calls.CALL_TIMEOUT_S)
             except grpc.RpcError as error:
                 time.sleep(retries.pause_s(error))
 
-    def _pages(self, method: Any, request: Any) -> Iterator[Any]:
+    def _pages(self, method: Any, request: Any, retries: calls.Retries | None = None) -> Iterator[Any]:
         while True:
-            yield (page := self._call(method, request))
+            yield (page := self._call(method, request, retries))
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token

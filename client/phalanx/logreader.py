@@ -21,14 +21,22 @@ class LogReader:
 
     def pending(self, job: Job) -> list[Attempt]:
         """The attempts still to read."""
-        if self._rank is not None and not 0 <= self._rank < (ranks := job.nodes * job.procs_per_node):
+        ranks = max([job.nodes, *(len(attempt.nodes) for attempt in job.attempts)]) * job.procs_per_node
+        if self._rank is not None and not 0 <= self._rank < ranks:
             raise NotFoundError(f"job {job.id} has no rank {self._rank}; its ranks are 0 to {ranks - 1}")
         wanted = [attempt for attempt in job.attempts if self._only in (None, attempt.number)]
         if self._only is not None and not wanted and (job.ended or not self._follow):
             raise NotFoundError(
                 f"job {job.id} has no attempt {self._only}; `phalanx status {job.id}` lists them"
             )
-        return [attempt for attempt in wanted if attempt.number > self._done]
+        # The attempts of an elastic job differ in size.
+        with_rank = [each for each in wanted if (self._rank or 0) < len(each.nodes) * job.procs_per_node]
+        if self._only is not None and wanted and not with_rank:
+            last = len(wanted[0].nodes) * job.procs_per_node - 1
+            raise NotFoundError(
+                f"attempt {self._only} of job {job.id} has no rank {self._rank}; its ranks are 0 to {last}"
+            )
+        return [attempt for attempt in with_rank if attempt.number > self._done]
 
     def is_over(self, job: Job) -> bool:
         return job.ended or not self._follow or self._done == self._only

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from phalanx.errors import InputError
-from phalanx.inputs import fields
+from phalanx.inputs import fields, series
 
 if TYPE_CHECKING:
     from phalanx.inputs.yamlfile import Document
@@ -34,7 +34,22 @@ _RENAMED = {
 
 
 def read(values: Mapping[str, object], place: Callable[[str], str] = lambda key: "") -> dict[str, Any]:
-    return fields.convert(values, KEYS, place=place)
+    return unpack(fields.convert(values, KEYS, place=place))
+
+
+def unpack(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """`nodes` and `array` each say two things."""
+    values = dict(keys)
+    if "nodes" in values:
+        values["min_nodes"], values["nodes"] = values["nodes"]
+    if "array" in values:
+        values["array"], values["array_running"] = values["array"]
+    return values
+
+
+def renamed(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Under the protocol's names, which carry their units."""
+    return {_RENAMED.get(key, key): value for key, value in keys.items()}
 
 
 def from_file(document: "Document", folder: Path) -> dict[str, Any]:
@@ -54,11 +69,13 @@ def workload_key(values: Mapping[str, object]) -> str | None:
     return next((key for key in written if fields.canonical(key) == "workload"), None)
 
 
-def check_flags(flags: Mapping[str, object]) -> None:
+def check_flags(
+    flags: Mapping[str, object], converters: Mapping[str, Callable[[object], Any]] | None = None
+) -> None:
     """So that an error names a flag as it was typed, and not as a job file would have it."""
     for key, value in flags.items():
         with fields.prefixed(f"--{key.replace('_', '-')}"):
-            KEYS[key](value)
+            (converters or KEYS)[key](value)
 
 
 def build(keys: Mapping[str, Any]) -> "types_pb2.JobSpec":
@@ -66,7 +83,7 @@ def build(keys: Mapping[str, Any]) -> "types_pb2.JobSpec":
     from phalanx_proto import convert  # `plan` reads job files too, and has no use for protobuf.
     from phalanx_proto.v1 import types_pb2, workload_pb2
 
-    values = {_RENAMED.get(key, key): value for key, value in keys.items()}
+    values = renamed(keys)
     try:
         workdir = values["workdir"] = os.path.abspath(os.path.expanduser(values.get("workdir", ".")))
     except FileNotFoundError:
@@ -144,7 +161,9 @@ def _workload(value: object) -> "Workload":
 KEYS: dict[str, Callable[[object], Any]] = {
     "command": _command,
     "name": fields.text,
-    "nodes": _at_least(1),
+    "nodes": series.node_count,
+    "node_multiple": _at_least(1),
+    "spares": _at_least(0),
     "gpus_per_node": _at_least(0),
     "gpus": _at_least(0),
     "procs_per_node": _procs,
@@ -155,6 +174,11 @@ KEYS: dict[str, Callable[[object], Any]] = {
     "nodelist": fields.hostnames,
     "exclude": fields.hostnames,
     "priority": fields.integer,
+    "team": fields.text,
+    "preemptible": fields.boolean,
+    "after_ok": series.job_ids,
+    "after_any": series.job_ids,
+    "array": series.array,
     "time": fields.duration,
     "workdir": fields.text,
     "env": fields.text_mapping,

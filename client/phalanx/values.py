@@ -81,6 +81,14 @@ class Job:
     checkpoint_step: int | None = None
     restarts: int
     concerns: tuple[Concern, ...]
+    team: str
+    preemptible: bool
+    min_nodes: int
+    running_nodes: int
+    time_limit_s: float | None = None
+    array_id: int | None = None
+    array_index: int | None = None
+    array_size: int | None = None
     command: tuple[str, ...]
     workdir: str
     checkpoint_dir: str
@@ -88,10 +96,92 @@ class Job:
     checkpoint_interval_s: float | None = None
     attempts: tuple[Attempt, ...]
     forecast: Forecast | None = None
+    spares: tuple[str, ...]
 
     @property
     def ended(self) -> bool:
         return self.ended_at is not None
+
+    @property
+    def elastic(self) -> bool:
+        return 0 < self.min_nodes < self.nodes
+
+    @property
+    def leads_array(self) -> bool:
+        """Its id is also its array's."""
+        return self.array_id == self.id
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Explanation:
+    reason: str
+    start_estimate: datetime | None = None
+    rough: bool
+    hints: tuple[str, ...]
+    nodes: tuple[str, ...]
+    starts_now: bool
+    preempts: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    phase: str
+    start: datetime
+    seconds: float
+    attempt: int
+    cause: str | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Goodput:
+    id: int
+    wall_s: float
+    seconds: dict[str, float]
+    gpu_seconds: dict[str, float]
+    goodput: float | None = None
+    timeline: tuple[Span, ...]
+    simulated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ReportRow:
+    user: str
+    team: str
+    accelerator: str
+    cause: str
+    phase: str
+    simulated: bool
+    gpu_hours: float
+    energy_kwh: float
+    cost: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Team:
+    name: str
+    weight: float
+    quota: dict[str, int]
+    running: dict[str, int]
+    borrows: bool
+    waiting_jobs: int
+    recent_gpu_hours: float
+    due_share: float
+    used_share: float
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    id: int
+    nodes: tuple[str, ...]
+    start: datetime
+    end: datetime
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Reload:
+    changed: tuple[str, ...]
+    after_restart: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)

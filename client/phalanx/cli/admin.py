@@ -1,4 +1,4 @@
-"""The commands that look after the scheduler's state."""
+"""The commands that look after the scheduler's settings and state."""
 
 import time
 from pathlib import Path
@@ -7,8 +7,23 @@ from typing import Annotated
 import typer
 
 from phalanx import home
-from phalanx.cli.output import connect, remark
+from phalanx.cli.output import AsJson, connect, print_json, remark
 from phalanx.errors import InputError, PhalanxError
+
+
+def reload(as_json: AsJson = False) -> None:
+    """Have the scheduler read its settings and cluster file again. If either is bad, nothing changes."""
+    with connect() as client:
+        reloaded = client.reload()
+    if as_json:
+        print_json(reloaded)
+        return
+    if in_force := [name for name in reloaded.changed if name not in reloaded.after_restart]:
+        remark(f"now in force: {', '.join(in_force)}")
+    if reloaded.after_restart:
+        remark(f"only after a restart of the scheduler: {', '.join(reloaded.after_restart)}")
+    if not reloaded.changed:
+        remark("no setting has changed")
 
 
 def backup(file: Annotated[Path, typer.Argument(help="Where to write it.", show_default=False)]) -> None:

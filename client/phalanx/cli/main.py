@@ -8,7 +8,24 @@ from typing import Annotated, Any
 
 import typer
 
-from phalanx.cli import admin, daemons, diagnose, estimate, events, jobs, nodes, plan, submit, testbed
+from phalanx.cli import (
+    admin,
+    daemons,
+    diagnose,
+    estimate,
+    events,
+    goodput,
+    jobs,
+    maintenance,
+    nodes,
+    plan,
+    queue,
+    report,
+    status,
+    steering,
+    submit,
+    testbed,
+)
 from phalanx.cli.output import remark
 from phalanx.errors import InputError, PhalanxError
 
@@ -17,15 +34,20 @@ EXIT_FAILED, EXIT_BAD_INPUT, EXIT_OWN_ERROR, EXIT_INTERRUPTED, EXIT_BROKEN_PIPE 
 PANELS: dict[str, list[Callable[..., None]]] = {
     "Try it": [testbed.demo, testbed.up, testbed.down, testbed.fault],
     "Jobs": [
-        *(submit.submit, submit.run, jobs.jobs, jobs.status, jobs.wait, jobs.logs, jobs.cancel),
+        *(submit.submit, submit.run, queue.jobs, status.status, queue.why, jobs.wait, jobs.logs),
+        *(steering.cancel, steering.pause, steering.resume, steering.update, steering.resubmit),
         *(jobs.checkpoint, jobs.checkpoints),
     ],
+    "Where the time goes": [goodput.goodput, report.report, queue.teams],
     "The cluster": [
         *(nodes.nodes, nodes.node, events.events, nodes.drain, nodes.undrain, nodes.retest),
-        *(diagnose.diagnose, admin.backup, admin.restore),
+        *(diagnose.diagnose, maintenance.maintenance, admin.reload, admin.backup, admin.restore),
     ],
     "Planning": [plan.plan, estimate.estimate, plan.accelerators],
     "Daemons": [daemons.scheduler, daemons.agent],
+}
+SUBCOMMANDS: dict[Callable[..., None], list[Callable[..., None]]] = {
+    maintenance.maintenance: [maintenance.add, maintenance.remove]
 }
 
 
@@ -42,20 +64,20 @@ def main() -> None:
         sys.exit(outcome if isinstance(outcome, int) else 0)
     except PhalanxError as error:
         remark(str(error))
-        status = EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED
+        code = EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(EXIT_INTERRUPTED)
     except BrokenPipeError:
         os._exit(EXIT_BROKEN_PIPE)
     except OSError as error:
         remark(f"{error.filename or 'the system'}: {error.strerror or error}")
-        status = EXIT_FAILED
+        code = EXIT_FAILED
     except Exception as error:
         if not hasattr(error, "format_message"):  # Which class this is depends on Typer's version.
             raise
         _explain_usage(error, lacks_command=arguments[:1] in (["submit"], ["run"]) and not command)
-        status = EXIT_BAD_INPUT
-    sys.exit(EXIT_OWN_ERROR if passes_status else status)
+        code = EXIT_BAD_INPUT
+    sys.exit(EXIT_OWN_ERROR if passes_status else code)
 
 
 def _explain_usage(error: Any, *, lacks_command: bool) -> None:
@@ -85,7 +107,13 @@ def _app(first: list[str]) -> typer.Typer:
     app.callback()(_top)
     commands = [(panel, command) for panel, listed in PANELS.items() for command in listed]
     for panel, command in [entry for entry in commands if [entry[1].__name__] == first] or commands:
-        app.command(rich_help_panel=panel)(command)
+        if command in SUBCOMMANDS:
+            group = typer.Typer(callback=command, invoke_without_command=True)
+            for subcommand in SUBCOMMANDS[command]:
+                group.command()(subcommand)
+            app.add_typer(group, name=command.__name__, rich_help_panel=panel)
+        else:
+            app.command(rich_help_panel=panel)(command)
     return app
 
 

@@ -16,11 +16,13 @@ if TYPE_CHECKING:
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 JobId = Annotated[int, typer.Argument(metavar="ID", help="The job's id.", show_default=False)]
+JobIds = Annotated[list[int], typer.Argument(metavar="ID...", show_default=False)]
+Only = Annotated[bool, typer.Option("--only", help="Of an array's id: its first job, and not all of them.")]
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COLOURS = {
     **dict.fromkeys(["running", "ready", "succeeded"], "green"),
-    **dict.fromkeys(["queued", "starting", "stopping", "held", "suspect", "unknown"], "yellow"),
+    **dict.fromkeys(["queued", "paused", "starting", "stopping", "held", "suspect", "unknown"], "yellow"),
     **dict.fromkeys(["failed", "lost"], "red"),
 }
 
@@ -70,6 +72,16 @@ def print_facts(*facts: tuple[str, object]) -> None:
 def local(moment: object) -> str:
     assert isinstance(moment, datetime)
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number > 1)}" if number else f"no {noun}"
+
+
+def share(part: float, whole: float) -> str:
+    if 0 < part < whole / 1000:
+        return "<0.1%"
+    return f"{part / whole:.1%}" if whole else ""
 
 
 def coloured(state: str) -> str:

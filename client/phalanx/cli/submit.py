@@ -6,14 +6,17 @@ import shlex
 import shutil
 import signal
 import threading
+from collections.abc import Callable, Collection
 from pathlib import Path
 from time import sleep
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from phalanx.cli.jobs import describe_size, exit_as
-from phalanx.cli.output import connect, print_json, print_logs, remark
+from phalanx.cli.jobs import exit_as
+from phalanx.cli.output import connect, count, print_json, print_logs, remark
+from phalanx.cli.queue import print_explanation
+from phalanx.cli.status import describe_size
 from phalanx.errors import InputError, PhalanxError, UnavailableError
 
 if TYPE_CHECKING:
@@ -37,6 +40,7 @@ def _switch(panel: str, name: str, text: str) -> Any:
 
 Text = str | None  # Flags stay text until they meet the job file's keys, so that both are read alike.
 SIZE, WHERE, SETTING, FAULTS = "Size", "Placement", "Environment", "Checkpoints and restarts"
+QUEUE = "Its turn in the queue"
 STRICT = "For jobs that must never run twice at once"
 
 
@@ -47,7 +51,8 @@ def submit(
         typer.Argument(metavar="[FILE] [-- COMMAND...]", help="A YAML job file, whose keys are these flags."),
     ] = None,
     name: Annotated[Text, typer.Option(metavar="TEXT", help="A name for people.")] = None,
-    nodes: Annotated[Text, _flag(SIZE, "N", "The default is 1.")] = None,
+    nodes: Annotated[Text, _flag(SIZE, "N|MIN-MAX", "The default is 1. A range makes it elastic.")] = None,
+    node_multiple: Annotated[Text, _flag(SIZE, "N", "An elastic job's sizes are multiples of this.")] = None,
     gpus_per_node: Annotated[
         Text, _flag(SIZE, "G", "Accelerators on each node. The default is none.")
     ] = None,
@@ -62,7 +67,17 @@ def submit(
     within: Annotated[Text, _flag(WHERE, "LEVEL", "Keep all nodes in one rack, pod, ...")] = None,
     nodelist: Annotated[Text, _flag(WHERE, "NODES", "Choose among these, such as `gpu[01-08]`.")] = None,
     exclude: Annotated[Text, _flag(WHERE, "NODES", "Never these.")] = None,
-    priority: Annotated[Text, _flag(WHERE, "N", "Higher goes first. The default is 0.")] = None,
+    spares: Annotated[Text, _flag(WHERE, "N", "Idle nodes to keep near it, as replacements.")] = None,
+    priority: Annotated[Text, _flag(QUEUE, "N", "Higher goes first. The default is 0.")] = None,
+    team: Annotated[Text, _flag(QUEUE, "NAME", "Whose quota and share it uses.")] = None,
+    preemptible: Annotated[
+        bool | None, _switch(QUEUE, "--preemptible", "May be stopped for a job of higher priority.")
+    ] = None,
+    after_ok: Annotated[list[str] | None, _flag(QUEUE, "ID[,ID...]", "Once these have succeeded.")] = None,
+    after_any: Annotated[list[str] | None, _flag(QUEUE, "ID[,ID...]", "Once these have ended.")] = None,
+    array: Annotated[
+        Text, _flag(QUEUE, "INDICES", "A job for each index: `0-99`, or `0-99%4` for 4 at a time.")
+    ] = None,
     workdir: Annotated[Text, _flag(SETTING, "DIR", "The default is the current directory.")] = None,
     env: Annotated[list[str] | None, _flag(SETTING, "K=V", "Set a variable. May be repeated.")] = None,
     clean_env: Annotated[
@@ -97,6 +112,9 @@ def submit(
     restart_after_confirmed_death: Annotated[
         bool | None, _switch(STRICT, "--restart-after-confirmed-death", "Wait for a silent node's word.")
     ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only say when it would start, and what would help.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the job as JSON.")] = False,
 ) -> None:
     """Queue a job and print its id.
@@ -105,10 +123,38 @@ def submit(
     """
     keys = _read_job(context)
     with connect() as client:
+        if dry_run:
+            explanation = client.dry_run(**keys)
+            print_json(explanation) if as_json else print_explanation("Not submitted", explanation)
+            return
         job = _submit(client, keys)
     print_json(job) if as_json else print(job.id)
 
 
+def takes_flags(
+    wanted: Callable[[str], bool],
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Gives a command those of `submit`'s flags, in place of its `**_`. `given_flags` has their values."""
+
+    def add(command: Callable[..., None]) -> Callable[..., None]:
+        *own, _ = inspect.signature(command).parameters.values()
+        shared = [each for each in _PARAMETERS if wanted(each.name)]
+        command.__signature__ = inspect.Signature(own + shared)  # type: ignore[attr-defined]  # For Typer.
+        command.__annotations__ = {each.name: each.annotation for each in own + shared}
+        return command
+
+    return add
+
+
+def given_flags(context: typer.Context, *, but: Collection[str]) -> dict[str, Any]:
+    given = {key: value for key, value in context.params.items() if value not in (None, (), [], False)}
+    return {key: value for key, value in given.items() if key not in but}
+
+
+_PARAMETERS = list(inspect.signature(submit).parameters.values())
+
+
+@takes_flags(lambda name: name not in ("context", "dry_run", "as_json"))
 def run(context: typer.Context, **_: Any) -> None:
     """Queue a job, stream its output and exit with its status. Ctrl-C cancels it.
 
@@ -119,6 +165,10 @@ def run(context: typer.Context, **_: Any) -> None:
     except _NoProgramError as error:
         remark(str(error))
         raise typer.Exit(EXIT_NOT_FOUND) from None
+    if "array" in keys:
+        raise InputError(
+            "`run` follows one job, not an array; use `phalanx submit`, and `phalanx wait` with its id"
+        )
     with connect() as client:
         interrupted = _note_first_interrupt()  # Before the job exists, or a quick Ctrl-C would orphan it.
         job = _submit(client, keys)
@@ -130,11 +180,6 @@ def run(context: typer.Context, **_: Any) -> None:
             remark(f"no longer following job {job.id}; `phalanx status {job.id}` shows whether it goes on")
             raise
     exit_as(ended)
-
-
-_PARAMETERS = [each for each in inspect.signature(submit).parameters.values() if each.name != "as_json"]
-run.__signature__ = inspect.Signature(_PARAMETERS)  # type: ignore[attr-defined]  # Typer reads its flags here.
-run.__annotations__ = submit.__annotations__
 
 
 def _note_first_interrupt() -> threading.Event:
@@ -165,9 +210,8 @@ def _cancel_when(interrupted: threading.Event, client: "Client", job: "Job") -> 
 def _read_job(context: typer.Context) -> dict[str, Any]:
     from phalanx import spec
 
-    flags = {key: value for key, value in context.params.items() if value not in (None, (), [], False)}
+    flags = given_flags(context, but=("dry_run", "as_json"))
     files, unchecked = flags.pop("file", []), flags.pop("no_check", False)
-    flags.pop("as_json", None)
     spec.check_flags(flags)
     if context.obj:
         flags["command"] = context.obj
@@ -181,12 +225,24 @@ def _read_job(context: typer.Context) -> dict[str, Any]:
 
 def _submit(client: "Client", keys: dict[str, Any]) -> "Job":
     job = client.submit(**keys)
-    remark(f"job {job.id}: {describe_size(job)}; {_whereabouts(job)}")
+    announce(job)
     if job.gpus_per_node > 1 and "procs_per_node" not in keys and _is_bare_python(job.command):
         remark(
             f"one process gets all {job.gpus_per_node} GPUs of a node; for one each, add --procs-per-node gpu"
         )
     return job
+
+
+def announce(job: "Job") -> None:
+    if job.array_size:
+        ids = (
+            f"ids {job.id} to {job.id + job.array_size - 1}"
+            if job.array_size > 1
+            else f"index {job.array_index}"
+        )
+        remark(f"array {job.id}: {count(job.array_size, 'job')} ({ids}), each with {describe_size(job)}")
+    else:
+        remark(f"job {job.id}: {describe_size(job)}; {_whereabouts(job)}")
 
 
 def _read_file(context: typer.Context, files: list[str], *, has_command: bool) -> dict[str, Any]:
@@ -213,6 +269,8 @@ def _merge(from_file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     for one, other in (("gpus", "gpus_per_node"), ("retries", "no_restart")):
         if flags.keys() & {one, other}:
             from_file = {key: value for key, value in from_file.items() if key not in (one, other)}
+    if "nodes" in flags and spec.read(flags)["min_nodes"] is None:
+        from_file = {key: value for key, value in from_file.items() if key != "node_multiple"}
     variables = spec.read(from_file).get("env", {}) | spec.read(flags).get("env", {})
     return from_file | flags | {"env": variables}
 
@@ -237,7 +295,7 @@ def _whereabouts(job: "Job") -> str:
     from phalanx.inputs.hostlist import fold
 
     if not job.attempts:
-        return f"queued: {job.reason}"
+        return f"{job.state}: {job.reason}"
     attempt = job.attempts[-1]
     return f"on {fold(attempt.nodes)}" + (" (simulated)" if attempt.simulated and job.gpus_per_node else "")
 

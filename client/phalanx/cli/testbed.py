@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -34,6 +35,12 @@ def up(
     nodes_per_rack: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="The default makes two racks.")
     ] = None,
+    settings_file: Annotated[
+        str | None,
+        typer.Option(
+            "--settings", metavar="FILE", help="The scheduler's settings, which `reload` reads again."
+        ),
+    ] = None,
     overrides: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="A setting of the scheduler or the agents."),
@@ -53,11 +60,14 @@ def up(
         "gpus_per_node": gpus_per_node,
         "accelerator": accelerator and read_simulation(f"1x{accelerator}")[0],
         "nodes_per_rack": nodes_per_rack,
+        "settings_file": settings_file and os.path.abspath(os.path.expanduser(settings_file)),
         **(_sort_settings(overrides) if overrides else {}),
     }
     layout = replace(
         testbed.layout() or Layout(), **{key: value for key, value in given.items() if value is not None}
     )
+    if overrides or settings_file:
+        _check_settings(layout)
     _end_like_ctrl_c()
     was_up = testbed.is_running()
     try:
@@ -123,16 +133,24 @@ def _announce(started: dict[str, Any], layout: "Layout", *, as_json: bool, ended
 def _sort_settings(overrides: list[str]) -> dict[str, tuple[str, ...]]:
     from phalanx.inputs import fields, settings
     from phalanx_agent.settings import Settings as AgentSettings
-    from phalanx_scheduler.model.settings import Settings
 
     def key(override: str) -> str:
         return fields.canonical(override.partition("=")[0].partition(".")[0])
 
     for_agents = tuple(each for each in overrides if key(each) in settings.keys(AgentSettings))
     for_scheduler = tuple(each for each in overrides if each not in for_agents or key(each) == "mqtt")
-    settings.load(AgentSettings, None, for_agents)
-    settings.load(Settings, None, for_scheduler)
     return {"scheduler_settings": for_scheduler, "agent_settings": for_agents}
+
+
+def _check_settings(layout: "Layout") -> None:
+    """Before anything starts, and before the testbed remembers them."""
+    from phalanx.inputs import settings
+    from phalanx_agent.settings import Settings as AgentSettings
+    from phalanx_scheduler.model.settings import Settings
+
+    settings.load(AgentSettings, None, layout.agent_settings)
+    file = Path(layout.settings_file) if layout.settings_file else None
+    settings.load(Settings, file, layout.scheduler_settings)
 
 
 def _end_like_ctrl_c() -> None:

@@ -43,6 +43,7 @@ class Layout:
     nodes_per_rack: int = 0  # With none given, the nodes are split between two racks.
     scheduler_settings: tuple[str, ...] = ()
     agent_settings: tuple[str, ...] = ()
+    settings_file: str = ""  # The scheduler's, by its absolute path.
 
     def describe(self) -> str:
         devices = f"{self.gpus_per_node} simulated {self.accelerator}" if self.gpus_per_node else "no GPU"
@@ -207,7 +208,8 @@ class Testbed:
         return wanted or Layout()
 
     def _start_scheduler(self, layout: Layout) -> None:
-        self._spawn(SCHEDULER, "scheduler", *(f"--set={setting}" for setting in layout.scheduler_settings))
+        flags = [f"--settings={layout.settings_file}"] if layout.settings_file else []
+        self._spawn(SCHEDULER, "scheduler", *flags, *(f"--set={each}" for each in layout.scheduler_settings))
         for _ in self._until_started([SCHEDULER]):
             if self._has_announced(SCHEDULER):
                 return

@@ -1,0 +1,56 @@
+"""From new values for some of a job's keys to the request that `update` and `resubmit` send."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from phalanx.errors import InputError
+
+if TYPE_CHECKING:  # Every command loads this module, for the names of the flags.
+    from phalanx.values import Job
+    from phalanx_proto.v1 import scheduler_pb2 as pb
+
+CHANGEABLE = (
+    *("name", "priority", "time", "team", "preemptible", "retries", "grace", "spares"),
+    *("nodes", "node_multiple", "gpus", "gpus_per_node", "cpus_per_node", "memory_per_node"),
+    *("accelerator", "within", "nodelist", "exclude"),
+)
+
+
+def build(job: "Job", keys: Mapping[str, object]) -> "pb.Changes":
+    """A key that is None goes back to its default."""
+    from phalanx import spec
+    from phalanx.inputs import fields
+    from phalanx_proto.v1 import scheduler_pb2 as pb
+    from phalanx_proto.v1 import types_pb2
+
+    known = converters()
+    for key in map(fields.canonical, keys):
+        if key in spec.KEYS and key not in known:
+            raise InputError(f"a job's {key} cannot be changed; submit a new job")
+    named = fields.match_keys(keys, known, place=lambda key: "")
+    values = dict.fromkeys(named) | spec.unpack(fields.convert(keys, known))
+    values = spec.renamed(_implied_size(job, values) | values)
+    return pb.Changes(spec=types_pb2.JobSpec(**values), fields=sorted(values))
+
+
+def converters() -> dict[str, Callable[[object], Any]]:
+    from phalanx import spec
+    from phalanx.inputs import ranges, series
+
+    return {key: spec.KEYS[key] for key in CHANGEABLE} | {
+        "array_running": ranges.whole(0, series.ARRAY_JOBS_MAX)
+    }
+
+
+def _implied_size(job: "Job", values: Mapping[str, Any]) -> dict[str, Any]:
+    """A size can be said in two ways, so a new one must not be mixed with what is left of the old."""
+    implied: dict[str, Any] = {}
+    if values.get("gpus") is not None:
+        implied = {"gpus_per_node": None, "nodes": None}
+    elif "nodes" in values:
+        implied = {"gpus": None, "gpus_per_node": job.gpus_per_node}
+    elif values.keys() & {"gpus", "gpus_per_node"}:
+        return {"gpus": None, "gpus_per_node": None, "nodes": job.nodes}
+    if implied and values.get("min_nodes") is None:
+        implied |= {"min_nodes": None, "node_multiple": None}
+    return implied

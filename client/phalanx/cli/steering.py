@@ -1,0 +1,149 @@
+"""The commands that change a job's course."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from phalanx import changes
+from phalanx.cli.output import JobId, JobIds, Only, connect, print_json, remark
+from phalanx.cli.status import describe_size, describe_states
+from phalanx.cli.submit import announce, given_flags, takes_flags
+from phalanx.errors import InputError
+
+if TYPE_CHECKING:
+    from phalanx.client import Client
+    from phalanx.values import Job
+
+Unset = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="KEY[,KEY...]", help="Put back to the default: `within`, `time`, `preemptible`, ..."
+    ),
+]
+PrintsJob = Annotated[bool, typer.Option("--json", help="Print the job as JSON.")]
+
+
+def cancel(job_ids: JobIds, only: Only = False) -> None:
+    """Cancel jobs, or whole arrays. Their ranks get SIGTERM, and SIGKILL a few seconds later."""
+
+    def describe(job: "Job") -> str:
+        return f"had already {job.state}" if job.state in ("succeeded", "failed") else ""
+
+    with connect() as client:
+        _steer(client, client.cancel, job_ids, only, describe)
+
+
+def pause(job_ids: JobIds, only: Only = False) -> None:
+    """Take jobs out of the queue, or have them save and stop. They keep their places."""
+    with connect() as client:
+        _steer(client, client.pause, job_ids, only, _describe_pause)
+
+
+def resume(job_ids: JobIds, only: Only = False) -> None:
+    """Put paused jobs back in the queue, in their old places."""
+    with connect() as client:
+        _steer(client, client.resume, job_ids, only, _describe_state)
+
+
+@takes_flags(lambda name: name in changes.CHANGEABLE)
+def update(
+    context: typer.Context,
+    job_id: JobId,
+    unset: Unset = None,
+    array_running: Annotated[
+        str | None, typer.Option(metavar="N", help="How many of an array's jobs may run at once. 0 is all.")
+    ] = None,
+    only: Only = False,
+    as_json: PrintsJob = False,
+    **_: Any,
+) -> None:
+    """Change a job that is waiting or paused. It keeps its place, and whatever is not given here.
+
+    Of a running job, only `--name`, `--priority` and `--time` can change.
+    """
+    keys = _read_changes(context)
+    if not keys:
+        raise InputError(
+            f"there is nothing to change; give a flag, as in: phalanx update {job_id} --priority 5"
+        )
+    with connect() as client:
+        job = client.update(job_id, only=only, **keys)
+        _tell(client, job, only, lambda job: f"has {describe_size(job)}, and {_describe_state(job)}")
+    if as_json:
+        print_json(job)
+
+
+@takes_flags(lambda name: name in changes.CHANGEABLE)
+def resubmit(
+    context: typer.Context,
+    job_id: JobId,
+    unset: Unset = None,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Start from nothing, not from its checkpoints.")
+    ] = False,
+    as_json: PrintsJob = False,
+    **_: Any,
+) -> None:
+    """Queue a copy of a job that has ended, and print its id. It resumes from the old job's checkpoints."""
+    keys = _read_changes(context)
+    with connect() as client:
+        job = client.resubmit(job_id, fresh=fresh, **keys)
+    announce(job)
+    print_json(job) if as_json else print(job.id)
+
+
+def _steer(
+    client: "Client",
+    act: "Callable[..., Job]",
+    job_ids: list[int],
+    only: bool,
+    describe: "Callable[[Job], str]",
+) -> None:
+    refusals = []
+    for job_id in job_ids:
+        try:
+            _tell(client, act(job_id, only=only), only, describe)
+        except InputError as error:  # One slip must not spare the rest.
+            refusals.append(error)
+    for earlier in refusals[:-1]:
+        remark(str(earlier))
+    if refusals:
+        raise refusals[-1]
+
+
+def _tell(client: "Client", job: "Job", only: bool, describe: "Callable[[Job], str]") -> None:
+    if job.leads_array and not only:
+        remark(
+            f"done for array {job.id}: {describe_states(client.jobs(include_ended=True, array_id=job.id))}"
+        )
+    elif text := describe(job):
+        remark(f"job {job.id} {text}")
+
+
+def _describe_state(job: "Job") -> str:
+    return f"is {job.state}" + (f": {job.reason}" if job.reason else "")
+
+
+def _describe_pause(job: "Job") -> str:
+    remedy = f"`phalanx resume {job.id}` puts it back"
+    if job.state == "paused":
+        return f"is paused; {remedy}"
+    if job.ended or not job.attempts:
+        return _describe_state(job)
+    if job.attempts[-1].step is None and job.attempts[-1].checkpoint_step is None:
+        return f"is stopping, and may lose this attempt's work: it has told of no step or save; {remedy}"
+    return f"is stopping, after a save if it listens for the request; {remedy}"
+
+
+def _read_changes(context: typer.Context) -> dict[str, Any]:
+    from phalanx import spec
+    from phalanx.inputs import fields
+
+    flags = given_flags(context, but=("job_id", "unset", "only", "fresh", "as_json"))
+    spec.check_flags(flags, changes.converters())
+    written = {key.strip().lstrip("-") for flag in context.params["unset"] or () for key in flag.split(",")}
+    unset = fields.match_keys(sorted(written), changes.converters(), place=lambda key: "--unset")
+    if both := sorted(flags.keys() & unset):
+        raise InputError(f"--{both[0].replace('_', '-')} is both given and unset; keep one of the two")
+    return flags | dict.fromkeys(unset)

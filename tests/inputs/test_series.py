@@ -1,0 +1,93 @@
+"""Elastic sizes, arrays, lists of ids, and points in time."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from phalanx.errors import InputError
+from phalanx.inputs import moments, series
+
+NOW = datetime(2027, 1, 31, 12, 30, tzinfo=UTC)
+
+
+@pytest.mark.parametrize(
+    ("read", "written", "meaning"),
+    [
+        (series.node_count, 4, (None, 4)),
+        (series.node_count, " 4 - 8 ", (4, 8)),
+        (series.node_count, "4-4", (None, 4)),
+        (series.array, "0-3%2", ((0, 1, 2, 3), 2)),
+        (series.array, "1,3,5-9:2", ((1, 3, 5, 7, 9), 0)),
+        (series.array, [7, "1-2"], ((1, 2, 7), 0)),
+        (series.array, range(3), ((0, 1, 2), 0)),
+        (series.array, "0-9999", (tuple(range(10_000)), 0)),
+        (series.job_ids, 12, (12,)),
+        (series.job_ids, ["12, 13", 12, 14], (12, 13, 14)),
+        (series.job_ids, [], ()),
+    ],
+)
+def test_numbers_are_read_as_people_write_them(read, written, meaning):
+    assert read(written) == meaning
+
+
+@pytest.mark.parametrize(
+    ("read", "written", "words"),
+    [
+        (series.node_count, "8-4", "write 4-8"),
+        (series.node_count, "0-4", "1 or more"),
+        (series.node_count, "4-", "such as 4-8"),
+        (series.array, "", "such as 0-99"),
+        (series.array, "9-0", "backwards"),
+        (series.array, "0-9:0", "step of 1 or more"),
+        (series.array, "0-9%0", "after the %"),
+        (series.array, "1,0-3", "1 is there twice"),
+        (series.array, "0-2000000000", "10,000 jobs at most"),
+        (series.array, range(10**12), "10,000 jobs at most"),
+        (series.array, "3000000000", "up to 2,147,483,647"),
+        (series.job_ids, [""], "such as 12"),
+        (series.job_ids, "0", "such as 12"),
+        (series.job_ids, list(range(1, 1002)), "1,000 ids at most"),
+    ],
+)
+def test_bad_numbers_get_a_remedy(read, written, words):
+    with pytest.raises(InputError, match=words):
+        read(written)
+
+
+def test_a_long_series_is_shown_without_its_middle():
+    assert series.fold([3, 0, 1, 2, 7]) == "0-3,7"
+    assert series.fold(range(0, 100, 2)) == "0,2,...,98"
+
+
+def test_a_duration_counts_back_or_forward_from_now():
+    assert moments.past("7d", NOW) == moments.past("7-00:00:00", NOW) == NOW - timedelta(days=7)
+    assert moments.future("+1h30m", NOW) == NOW + timedelta(minutes=90)
+    assert moments.past("Now", NOW) == moments.future("now", NOW) == NOW
+
+
+def test_a_time_is_local_unless_it_names_a_zone():
+    assert moments.future("2027-01-31 13:30+01:00", NOW) == moments.past("2027-01-31t12:30z", NOW) == NOW
+    assert moments.past("2027-01-31", NOW) == datetime(2027, 1, 31).astimezone()
+
+
+@pytest.mark.parametrize("hour", [0, 12, 23])
+def test_a_time_of_day_is_the_next_such(hour):
+    moment = moments.future(f"{hour}:15", NOW)
+
+    assert NOW < moment <= NOW + timedelta(days=1)
+    assert (moment.astimezone().hour, moment.astimezone().minute) == (hour, 15)
+
+
+@pytest.mark.parametrize(
+    ("read", "written", "words"),
+    [
+        (moments.past, "7", "no unit"),
+        (moments.past, "yesterday", "such as 7d"),
+        (moments.past, "2027-02-30", "not a date"),
+        (moments.past, "0001-01-01", "year from"),
+        (moments.future, "2h", r"\+2h"),
+    ],
+)
+def test_a_bad_time_gets_a_remedy(read, written, words):
+    with pytest.raises(InputError, match=words):
+        read(written, NOW)
