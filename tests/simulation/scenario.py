@@ -5,16 +5,23 @@ agents restarting, and messages that are late or repeated.
 """
 
 from phalanx_scheduler.core import events
+from phalanx_scheduler.model.jobs import JobSpec
+from phalanx_scheduler.model.settings import QueueSettings, Team
 from tests.simulation.world import Weather, World
 
 STORM_S = 30.0
 HEALING_S = 900.0
+TEAMS = {"a": Team(2, {"H100": 16}), "b": Team(1, {"H100": 8}), "c": Team(1, {"H100": 32}, borrow=False)}
 
 
 def play(seed):
     """Raises AssertionError if anything that must hold does not. Returns the world, as it ended."""
-    world = World(seed, racks=(3, 2))
-    draw, gentle = world.random, seed % 4 == 0
+    gentle, queue = (
+        seed % 4 == 0,
+        QueueSettings(min_run_s=1, recovery_claim_s=10, ageing_s=10, firm_after_s=20),
+    )
+    world = World(seed, racks=(3, 2), queue=queue, teams=TEAMS if seed % 2 else {})
+    draw = world.random
     world.training.peers_crash = draw.random() < 0.7
     world.weather = Weather(
         0 if gentle else draw.choice([0, 0.02, 0.2]), draw.choice([0, 0.2]), draw.choice([0, 0.3])
@@ -39,9 +46,15 @@ def play(seed):
             break
     else:
         raise AssertionError(f"after healing, it never came to rest: {world.scheduler.cluster.state.jobs}")
-    assert len(world.store.jobs_after(0, 1000)) == len(requests), "there are jobs that nobody asked for"
-    for job_id in world.acknowledged.values():
-        _judge(world, job_id, gentle)
+    jobs = world.store.jobs_after(0, 1000)
+    asked_for = sum(len(world.job(job_id).spec.array) or 1 for job_id in world.acknowledged.values())
+    assert len(jobs) == asked_for, "there are jobs that nobody asked for"
+    for job in jobs:
+        _judge(world, job.id, gentle)
+    booked_s = sum(amount.gpu_s for _, amount in world.store.ledger())
+    assert abs(booked_s - sum(sum(job.standing.gpu_seconds.values()) for job in jobs)) < 0.01, (
+        "the ledgers differ"
+    )
     return world
 
 
@@ -55,7 +68,9 @@ def _submit(world, gentle):
             + [{"crash_at": draw.randint(1, steps), "retries": draw.randint(0, 2)}, {"no_restart": True}]
             + [{"time_limit_s": draw.uniform(1, 20), "grace_s": 2.0}, {"restart_after_confirmed_death": True}]
         )
+        keys |= _queue_keys(world, nodes, restarts=not keys.get("no_restart"))
     return world.submit(
+        owner=draw.choice(["ada", "bo"]),
         steps=steps,
         save_every=draw.choice([0, 2, 5]),
         listens=draw.random() < 0.6,
@@ -64,6 +79,16 @@ def _submit(world, gentle):
         priority=draw.choice([0, 0, 1]),
         **keys,
     )
+
+
+def _queue_keys(world, nodes, restarts):
+    draw, earlier = world.random, sorted(world.acknowledged.values())
+    options = [{}, {"array": (0, 1, 2), "array_running": draw.choice([0, 1, 2])}]
+    options += [{"after_any": (draw.choice(earlier),)}] if earlier else []
+    if restarts:
+        options += [{"preemptible": True}] * 4 + [{"spares": 1}, {"min_nodes": draw.randint(1, nodes)}]
+    teams = ["a", "b", "c", ""] if restarts else ["c"]
+    return draw.choice(options) | ({"team": draw.choice(teams)} if world.scheduler.settings.teams else {})
 
 
 def _heal(world):
@@ -82,9 +107,14 @@ def _is_at_rest(world, requests):
     state = world.scheduler.cluster and world.scheduler.cluster.state
     for node in world.nodes.values():
         _repair(world, node)
+    for job in list(state.jobs.values()) if state else ():
+        if job.standing.state == "paused":
+            world.ask(events.ResumeRequested(job.id))
     if state and (held := tuple(name for name, member in state.fleet.members.items() if member.node.holds)):
         world.ask(events.UndrainRequested(held))
         world.ask(events.RetestRequested(held))
+    for window_id in list(state.windows) if state else ():  # The clock may have been set back an hour.
+        world.ask(events.WindowRemoved(window_id))
     return (
         state
         and not state.jobs
@@ -213,6 +243,22 @@ def overheat(world):
     world.later(world.random.choice([8, 20]), _repair, world, node)
 
 
+def pause(world):
+    job_id = world.random.randint(1, 9)
+    world.ask(events.PauseRequested(job_id, "ada", whole_array=world.random.random() < 0.5))
+    world.later(world.random.choice([0.01, 3]), world.ask, events.ResumeRequested(job_id, whole_array=True))
+
+
+def reprioritise(world):
+    changes = events.Changes(JobSpec((), "", priority=world.random.randint(-1, 3)), ("priority",))
+    world.ask(events.UpdateRequested(world.random.randint(1, 9), "ada", changes))
+
+
+def plan_maintenance(world):
+    start = world.scheduler.now + world.random.choice([0, 5, 40])
+    world.ask(events.WindowAdded((_node(world).name,), start, start + 10))
+
+
 def cancel(world):
     if world.acknowledged:
         world.cancel(world.random.choice(sorted(world.acknowledged.values())))
@@ -227,4 +273,5 @@ FAULTS = [
     *GENTLE_FAULTS,
     *(kill_agent_for_long, kill_agent_midway, cut_power, cut_power, freeze, partition, partition),
     *(kill_supervisors, refuse_launches, slow_dying, drain, cancel, break_device, overheat),
+    *(pause, reprioritise, plan_maintenance),
 ]

@@ -12,11 +12,13 @@ from dataclasses import dataclass
 from phalanx_scheduler import catalogue
 from phalanx_scheduler.core import events
 from phalanx_scheduler.core.outcome import Refusal
+from phalanx_scheduler.core.queue import explain
 from phalanx_scheduler.core.validate import validate
 from phalanx_scheduler.model.jobs import Job, JobSpec
 from phalanx_scheduler.model.settings import Settings
 from phalanx_scheduler.store.durable import decide, open_cluster
 from phalanx_scheduler.store.sqlite import EventFilter, Store
+from tests.simulation import promises
 from tests.simulation.nodes import VirtualNode
 from tests.simulation.training import Training
 
@@ -140,6 +142,10 @@ class World:
     def notes(self, kind):
         return [note for _, note in self.store.events(EventFilter(kind=kind), 10_000)]
 
+    def why(self, job_id):
+        state = self.scheduler.cluster.state
+        return explain.explain(state, state.jobs[job_id])
+
     def concerns(self, job_id):
         return self.scheduler.cluster.state.vitals[job_id].concerns
 
@@ -155,6 +161,7 @@ class VirtualScheduler:
         self.settings = settings
         self.cluster = None
         self.clock_error_s = 0.0
+        self.checks = True  # They cost as much as the queue is long.
         self.paused = False
         self.crash_point = None  # "before-commit", "after-commit" or "while-sending".
         self.sessions = {}
@@ -224,7 +231,9 @@ class VirtualScheduler:
             return
         batch, self._waiting = self._waiting, []
         replies, outcome = decide(self.cluster, self.world.store, [event for event, _ in batch], self.now)
-        validate(self.cluster.state)
+        if self.checks:
+            validate(self.cluster.state)
+        promises.check(self.cluster.state, outcome)
         if outcome.has_changes:
             if self._dies("before-commit"):
                 return

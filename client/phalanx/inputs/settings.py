@@ -119,8 +119,11 @@ def _record(cls: type[T], layers: list[_Layer], default: Any) -> T:
             arguments[field.name] = fallback
     try:
         return cls(**arguments)
-    except ValueError as error:
-        raise InputError(f"{place}: {escape(str(error), 500)}") from None
+    except ValueError as error:  # After its message may come the keys that lead to the culprit.
+        message, *keys = error.args
+        if keys and keys[0] in given:
+            place = given[keys[0]][-1].place(*keys[1:])
+        raise InputError(f"{place}: {escape(str(message), 500)}") from None
 
 
 def _items(layer: _Layer) -> list[_Layer]:

@@ -45,7 +45,7 @@ def start(state: State, job: Job, nodes: list[str], *, backfilled: bool, guest_o
         after=standing.waits_after,
         expects_steps=standing.step is not None,
     )
-    standing.claim_until = 0.0
+    standing.claim_until, standing.freed = 0.0, ()
     forecasts.foresee(state, job, attempt)
     state.move(job, JobState.STARTING, f"on {words.some_of(nodes)}", node=nodes[0])
     state.save_attempt(attempt)

@@ -102,6 +102,7 @@ class Cluster:
             liveness.watch(state, member)
             holds.watch(state, member)
             lemons.judge(state, member, quietly=True)
+        scheduling.restore(state)
         scheduling.schedule(state)
 
     def handle(self, event: Event, now: float) -> Reply:

@@ -13,7 +13,7 @@ class JobSubmitted:
     owner: str
     request_id: str
     spec: JobSpec
-    # The jobs and arrays that it depends on and that have ended, in whole or in part: each with one of its jobs
+    # The jobs and arrays that it depends on and that have ended, in whole or in part: each with a job
     # that did not succeed, if any. Only the store remembers them, so `store.durable` fills this in.
     ended: dict[int, int | None] = field(default_factory=dict)
 

@@ -1,5 +1,4 @@
-"""What a waiting job must pass before it joins the queue: the jobs that it depends on, a back-off, the proof that
-its last attempt is dead, and its array's cap."""
+"""What a job must pass before it joins the queue: its dependencies, a back-off, and its array's cap."""
 
 import heapq
 
@@ -79,7 +78,8 @@ def reason(state: State, job: Job) -> str:
     standing = job.standing
     if standing.awaits:
         names = (f"{'array' if each in state.arrays else 'job'} {each}" for each in standing.awaits)
-        return f"waits for {words.some_of(names)} to {'succeed' if set(standing.awaits) <= set(job.spec.after_ok) else 'end'}"
+        verb = "succeed" if set(standing.awaits) <= set(job.spec.after_ok) else "end"
+        return f"waits for {words.some_of(names)} to {verb}"
     if state.now < standing.not_before:
         return f"restarts in {standing.not_before - state.now:.0f} s, after: {standing.reason}"
     if job.spec.restart_after_confirmed_death and standing.beyond_proof:

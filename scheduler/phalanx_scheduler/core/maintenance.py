@@ -1,4 +1,4 @@
-"""Windows in which nodes are empty and held. Beforehand they take only what will end, or can be stopped, in time."""
+"""Windows in which nodes are empty and held. Until then they take only what can be gone in time."""
 
 from phalanx_scheduler.core import holds
 from phalanx_scheduler.core.events import WindowAdded

@@ -22,7 +22,7 @@ from phalanx_scheduler.model.jobs import (
 AVOIDED_NODES_MAX = 8
 DOUBTFUL_LAUNCHES_MAX = 3
 _REFUSED = "refused"  # Launches that a node refused. They have a back-off, but no budget.
-_BY_CHOICE = (Cause.PREEMPTED, Cause.PAUSED, Cause.RESIZED)  # These have neither.
+_BY_CHOICE = (Cause.PREEMPTED, Cause.PAUSED, Cause.RESIZED, Cause.MAINTENANCE)  # These have neither.
 
 
 def decide(state: State, job: Job, attempt: Attempt) -> None:

@@ -127,9 +127,11 @@ def _text_problems(spec: JobSpec) -> Iterator[str]:
 def _queue_problems(spec: JobSpec) -> Iterator[str]:
     if spec.min_nodes and spec.gpus:
         yield "a range of nodes needs gpus_per_node, and not a total of gpus"
+    if spec.node_multiple and not spec.nodes:
+        yield "node_multiple needs a range of nodes, such as 4-8"
     for nodes in (spec.min_nodes, spec.nodes or 1):
         if nodes and nodes % (spec.node_multiple or 1):
-            yield f"{nodes} nodes are no multiple of node_multiple {spec.node_multiple}; change one of the two"
+            yield f"{nodes} nodes are no multiple of node_multiple {spec.node_multiple}; change either"
     if spec.no_restart and (spec.preemptible or spec.spares or spec.min_nodes not in (None, spec.nodes or 1)):
         yield "no_restart rules out preemptible, spares and a range of nodes, which all restart the job"
     if len(spec.after_ok) + len(spec.after_any) > AFTER_MAX:

@@ -165,6 +165,7 @@ class Standing:
     pause_requested: bool = False
     awaits: list[int] = field(default_factory=list)  # The jobs and arrays that it depends on and that live.
     claim_until: float = 0.0  # Until then it goes first: it is recovering, or others have made room for it.
+    freed: tuple[str, ...] = ()  # The nodes on which they have, while that claim lasts.
     spares: tuple[str, ...] = ()
     last_attempt: int = 0
     attempts_made: int = 0

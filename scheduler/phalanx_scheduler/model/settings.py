@@ -14,7 +14,9 @@ def _require_positive(
     for each in fields(settings):
         value, name = getattr(settings, each.name), each.name.removesuffix("_s")
         if each.type in (int, float) and (value < 0 or (value == 0 and each.name not in or_zero)):
-            raise ValueError(f"{name} must be {'zero or more' if each.name in or_zero else 'more than zero'}")
+            raise ValueError(
+                f"{name} must be {'zero or more' if each.name in or_zero else 'more than zero'}", name
+            )
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,8 +125,13 @@ class Settings:
 
     def __post_init__(self) -> None:
         _require_positive(self)
-        if len(self.teams) > 1000 or not all(re.fullmatch(r"\w[\w.-]{0,63}", name) for name in self.teams):
-            raise ValueError("there may be 1,000 teams, each named by up to 64 letters, digits and _.-")
+        if len(self.teams) > 1000:
+            raise ValueError("there may be at most 1,000 teams", "teams")
+        for name in self.teams:
+            if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+                raise ValueError(
+                    f"{name[:80]!r} cannot name a team; use up to 64 letters, digits and _.-", "teams", name
+                )
         if self.patience_min_s > self.patience_max_s:
             raise ValueError("patience_min must not be more than patience_max")
         if self.suspect_after_beats > self.patience_min_beats:

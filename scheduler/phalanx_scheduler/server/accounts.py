@@ -9,7 +9,7 @@ from phalanx_proto.v1 import types_pb2
 from phalanx_scheduler.core import ledger
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import Attempt, Phase, Span
-from phalanx_scheduler.model.jobs import Job
+from phalanx_scheduler.model.jobs import Job, JobState
 from phalanx_scheduler.model.ledger import HOUR_S, Amount, Heading, wait
 from phalanx_scheduler.model.settings import Team
 
@@ -70,8 +70,7 @@ def report(entries: Iterable[tuple[Heading, Amount]], by: Collection[str]) -> pb
 def teams(state: State) -> pb.ListTeamsResponse:
     """A user with no team shares the cluster as one, and so is listed as one."""
     shares, waiting, running = state.shares, Counter[str](), dict[str, Counter[str]]()
-    for account, lines in state.queue.accounts.items():
-        waiting[account.group] += sum(line.size for line in lines.values())
+    waiting.update(job.account.group for job in state.jobs.values() if job.standing.state is JobState.QUEUED)
     for attempt in state.attempts.values():
         if attempt.gpus:
             running.setdefault(state.jobs[attempt.job_id].account.group, Counter())[attempt.accelerator] += (

@@ -1,4 +1,4 @@
-"""A rough wait for a job that is too far back to have a reservation: the work ahead of it, over the cluster's rate."""
+"""A rough wait for a job too far back to have a reservation: the work ahead, over the cluster's rate."""
 
 from phalanx_scheduler.core.queue.lines import Line
 from phalanx_scheduler.core.queue.order import weight
@@ -14,7 +14,7 @@ def wait_s(state: State, job: Job) -> float:
         _each_s(state, line) * min(line.size, sum(map(place.__gt__, line.places))) for line in own_lines
     )
 
-    # Meanwhile each other group gets its share, for as long as it has work; and all of it, at a higher priority.
+    # Meanwhile each other group gets its share while it has work; and all, at a higher priority.
     groups: dict[tuple[str, str], list[float]] = {}
     for other, lines in queue.accounts.items():
         if other != account:

@@ -49,7 +49,11 @@ def explain(state: State, job: Job) -> Explanation:
     """Also for a job that has not been submitted."""
     standing, is_real = job.standing, job.id in state.jobs
     if standing.state is not JobState.QUEUED:
-        return Explanation(f"it is {standing.state}" + (standing.reason and f": {standing.reason}"))
+        verb = "has" if standing.state in (JobState.SUCCEEDED, JobState.FAILED) else "is"
+        detail = standing.reason.removeprefix(standing.state)  # As in "paused by ada".
+        return Explanation(
+            f"it {verb} {standing.state}{': ' * (0 < len(detail) == len(standing.reason))}{detail}"
+        )
     if standing.awaits or (is_real and job.id not in state.queue.jobs):
         return Explanation(
             gates.reason(state, job), gates.opens_at(state, job), rough=standing.not_before <= state.now
@@ -210,7 +214,7 @@ def _hints(state: State, job: Job, board: Board) -> Iterator[str]:
     if spec.no_restart and starts(spec=replace(spec, no_restart=False)):
         yield "without `--no-restart` it would start now"
     deadlines = [fitting.needed_at(state, each) for each in board.reservations] + [
-        each.start for each in state.windows.values()
+        each.start - spec.grace_s for each in state.windows.values()
     ]
     for deadline in sorted(set(deadlines), reverse=True)[: state.settings.queue.reservations]:
         limit_s = _round_down(0.95 * (deadline - state.now - state.settings.kill_wait_s) + job.standing.run_s)
@@ -227,7 +231,8 @@ def _hints(state: State, job: Job, board: Board) -> Iterator[str]:
         if found := fitting.fit(
             state, replace(job, submission=smaller), Board(board.reservations, board.by_node)
         ):
-            yield f"with `--nodes {len(found.nodes)}-{job.most_nodes}` it would start now, on {len(found.nodes)}"
+            least = len(found.nodes)
+            yield f"with `--nodes {least}-{job.most_nodes}` it would start now, on {least}"
     for priority in sorted(each + 1 for each in state.preemptible if each >= spec.priority)[:3]:
         raised = replace(job, submission=replace(job.submission, spec=replace(spec, priority=priority)))
         if (

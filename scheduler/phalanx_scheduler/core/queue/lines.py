@@ -1,4 +1,4 @@
-"""The jobs that are ready to start, in lines of those that fare alike, so that a pass looks only at each first."""
+"""The jobs that are ready to start, in lines that fare alike, so that a pass looks only at each first."""
 
 import heapq
 import math

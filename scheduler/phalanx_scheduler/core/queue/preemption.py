@@ -1,9 +1,10 @@
 """Making room by stopping others. It is all tried on paper: nobody stops until a whole placement is known.
 
-A job may stop its guests, preemptible jobs of lower priority, and, while it is within its quota, the jobs of teams
-that are over theirs. Each victim costs what it would lose. Finding the cheapest set is a covering problem, so:
-find the cheapest set for each node; take those sets in order of cost for each node gained, and at every step see
-whether a single set would finish the job; and then spare whoever turns out not to be needed.
+A job may stop its guests, preemptible jobs of lower priority, and, while it is within its quota, the jobs of
+teams that are over theirs. Each victim costs what it would lose. Finding the cheapest set is a covering
+problem, so: find the cheapest set for each node; take those sets in order of cost for each node gained, and
+at every step see whether a single set would finish the job; and then spare whoever turns out not to be
+needed.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""A quota is a guarantee and not a fence: what a team leaves idle is lent, and taken back when it is wanted."""
+"""A quota is a guarantee: what a team leaves idle is lent, and taken back when it is wanted."""
 
 from dataclasses import replace
 from typing import NamedTuple

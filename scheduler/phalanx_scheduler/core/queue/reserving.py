@@ -1,8 +1,9 @@
 """Choosing the nodes that a blocked job waits for: those that will have room soonest.
 
-Let the running attempts end, on paper and in their expected order, until enough nodes under one switch have room.
-Most ends are guesses, and chasing them would throw away the room that has built up. So a reservation stays where
-it is, and only swaps its latest nodes for any that fall free; when it is overdue, a far better one may replace it.
+Let the running attempts end, on paper and in their expected order, until enough nodes under one switch have
+room. Most ends are guesses, and chasing them would throw away the room that has built up. So a reservation
+stays where it is, and only swaps its latest nodes for any that fall free; when it is overdue, a far better
+one may replace it.
 """
 
 import itertools

@@ -1,8 +1,8 @@
 """The scheduling pass. It runs when room or the front of a line has changed, or when a time has come.
 
-Jobs that have a claim go first, and then the rest in turn. Each starts if it fits, or else makes room if it may,
-or else reserves the nodes that it will wait for. After a few have reserved, only the lines whose shape fits the
-free room are still looked at. So a pass costs the same however many jobs wait.
+Jobs that have a claim go first, and then the rest in turn. Each starts if it fits, or else makes room if it
+may, or else reserves the nodes that it will wait for. After a few have reserved, only the lines whose shape
+fits the free room are still looked at. So a pass costs the same however many jobs wait.
 """
 
 from phalanx_proto.protocol import Cause
@@ -13,6 +13,7 @@ from phalanx_scheduler.core.queue.lines import Line, Place
 from phalanx_scheduler.core.queue.order import Order, Tier, is_first
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.jobs import Account, Job
+from phalanx_scheduler.model.nodes import NodeState
 from phalanx_scheduler.placement.capacity import Candidates
 
 IDLE_PASS_S = 60.0  # Waiting jobs age, and use fades.
@@ -27,6 +28,18 @@ def schedule(state: State) -> None:
     _Pass(state).run()
     queue.changed = fleet.changed = False
     fleet.touched.clear()
+
+
+def restore(state: State) -> None:
+    """The board is not stored, but what was freed for a job is still its own after a restart."""
+    for job in (state.jobs[each] for each in sorted(state.queue.claimants)):
+        if nodes := job.standing.freed:
+            there = {each for node in nodes for each in state.fleet.members[node].attempts}
+            victims = tuple(sorted(there & state.stopping))
+            at = state.now + max((state.stop_s(state.jobs[each]) for each in victims), default=0)
+            state.board.add(
+                Reservation(job.id, Purpose.PREEMPTING, dict.fromkeys(nodes, at), at, victims=victims)
+            )
 
 
 class _Pass:
@@ -58,9 +71,11 @@ class _Pass:
 
     def _still_stands(self, reservation: Reservation) -> bool:
         """What was freed belongs to the job that it was freed for, until that job has had its turn."""
-        state = self._state
-        is_waiting = reservation.job_id in state.queue.claimants
-        return is_waiting and all(state.fleet.usable.room(node) for node in reservation.nodes)
+        is_waiting = reservation.job_id in self._state.queue.claimants
+        return is_waiting and self._node_states(reservation) <= {NodeState.READY, NodeState.UNKNOWN}
+
+    def _node_states(self, reservation: Reservation) -> set[NodeState]:
+        return {self._state.fleet.members[node].state for node in reservation.nodes}
 
     def _serve_claims(self) -> None:
         state = self._state
@@ -71,7 +86,7 @@ class _Pass:
             else:
                 state.queue.claimants.remove(job.id)
                 self._board.remove(job.id)
-                job.standing.claim_until = 0.0
+                job.standing.claim_until, job.standing.freed = 0.0, ()
 
     def _serve_in_turn(self) -> None:
         state, queue, order = self._state, self._state.queue, Order(self._state)
@@ -112,7 +127,9 @@ class _Pass:
             return True
         self._seen.add(job.id)
         if standing := board.of(job.id):
-            if not state.stopping.isdisjoint(standing.victims):
+            if state.stopping.intersection(standing.victims) or NodeState.UNKNOWN in self._node_states(
+                standing
+            ):
                 return False
             board.remove(job.id)
         reservation = self._make_room(job) or reserving.reserve(state, job, board, self._old.of(job.id))
@@ -155,6 +172,7 @@ class _Pass:
         at = state.now + max(state.stop_s(state.jobs[each]) for each in going)
         if eviction.victims:
             job.standing.claim_until = at + state.settings.cleanup_s + CLAIM_SLACK_S
+            job.standing.freed = tuple(eviction.nodes)
             state.queue.claimants.add(job.id)
             state.save_job(job)
         return Reservation(job.id, Purpose.PREEMPTING, dict.fromkeys(eviction.nodes, at), at, victims=going)

@@ -8,8 +8,9 @@ from phalanx_scheduler.model.jobs import Account, Job
 from phalanx_scheduler.model.sharing import Use
 
 CPUS_PER_GPU = 100  # What a job with no accelerator is charged.
-# What is held now counts as if it had been for this long, or one user would get all that is free in one pass.
-LOOKAHEAD_S = 3600.0
+# What is held now counts as if it had been for this share of a half-life, or one user would get all that is
+# free in one pass. By default that is an hour.
+LOOKAHEAD = 1 / 168
 FIRST_GUESS_S = 600.0
 
 
@@ -49,7 +50,7 @@ class Shares:
         self._usual_s[job.account] = usual_s + (max(0.0, now - attempt.placed_at) - usual_s) / 8
 
     def load(self, use: Use, now: float) -> float:
-        return use.as_of(now, self.half_life_s) + use.gpus * min(LOOKAHEAD_S, self.half_life_s)
+        return use.as_of(now, self.half_life_s) + use.gpus * LOOKAHEAD * self.half_life_s
 
     def usual_run_s(self, account: Account) -> float:
         return self._usual_s.get(account, FIRST_GUESS_S)

@@ -1,4 +1,4 @@
-"""Idle nodes that a job has besides its own: replacements, or those that an elastic job is about to grow onto."""
+"""Idle nodes that a job has besides its own: replacements, or those that it is about to grow onto."""
 
 import itertools
 from dataclasses import replace

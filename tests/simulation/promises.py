@@ -1,0 +1,49 @@
+"""What the queue promises, checked after every batch of events and without the queue's own bookkeeping."""
+
+from collections import Counter
+
+from phalanx_proto.protocol import Cause
+
+
+def check(state, outcome):
+    for note in outcome.notes:
+        if note.kind == "job-starting":
+            _check_start(state, state.jobs[note.job_id], state.attempts[note.job_id])
+        elif note.kind == "job-stopping" and note.text.startswith("made room"):
+            _check_eviction(state, state.jobs[note.job_id], state.attempts[note.job_id])
+    for attempt in outcome.ended_attempts:
+        held_s = max(0, attempt.ended_at - max(attempt.placed_at, attempt.waited_from))
+        assert abs(sum(span.seconds for span in attempt.spans) - held_s) < 1e-3, f"a gap in {attempt.spans}"
+
+
+def _check_start(state, job, attempt):
+    for awaited in (*job.spec.after_ok, *job.spec.after_any):
+        assert awaited not in state.jobs, f"job {job.id} started before job {awaited} had ended"
+    assert len(attempt.tasks) % (job.spec.node_multiple or 1) == 0, "an elastic job has an odd size"
+    for window in state.windows.values():
+        assert state.now < window.start or window.nodes.isdisjoint(attempt.tasks), "a start inside a window"
+    running = [state.jobs[job_id] for job_id in state.attempts]
+    if job.spec.array_running:
+        arrays = Counter(each.submission.element.array_id for each in running if each.submission.element)
+        assert arrays[job.submission.element.array_id] <= job.spec.array_running, "an array is over its cap"
+    for other in running:
+        for node in attempt.tasks.keys() & other.standing.spares:  # Small jobs share nodes.
+            assert state.fleet.members[node].room().holds(other.shape), "a spare was taken"
+    team = state.settings.teams.get(job.submission.team)
+    if team and not team.borrow and attempt.gpus:
+        held = sum(state.attempts[each.id].gpus for each in running if each.account.team == job.account.team)
+        assert held <= team.quota["H100"], f"team {job.account.team} has borrowed"
+
+
+def _check_eviction(state, job, attempt):
+    assert attempt.cause is Cause.PREEMPTED
+    assert state.now >= attempt.placed_at + state.settings.queue.min_run_s, "stopped before its minimum run"
+    assert not job.spec.no_restart, "a job that may not restart was preempted"
+    if not job.spec.preemptible:
+        team = state.settings.teams.get(job.submission.team)
+        held = sum(
+            each.gpus
+            for each in state.attempts.values()
+            if state.jobs[each.job_id].account.team == job.account.team
+        )
+        assert held > (team.quota.get("H100", 0) if team else 0), "a job within its quota was stopped"
