@@ -28,6 +28,9 @@ class Cause(StrEnum):
     PAUSED = "paused"
     RESIZED = "resized"
     MAINTENANCE = "maintenance"
+    POWER_LIMIT = "power-limit"
+    RECLAIMED = "reclaimed"
+    CIRCUIT_FAILED = "circuit-failed"
 
 
 class Intent(StrEnum):
@@ -63,6 +66,7 @@ class Inventory:
     simulated: bool
     first_port: int
     port_count: int
+    links: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

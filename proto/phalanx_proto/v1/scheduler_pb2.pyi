@@ -105,6 +105,9 @@ class _NodeStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """It has been silent for so long that its jobs were given up."""
     NODE_STATE_UNKNOWN: _NodeState.ValueType  # 5
     """It has not reported since the scheduler started."""
+    NODE_STATE_OFF: _NodeState.ValueType  # 6
+    """Of a pool that grows: released or being released; and asked for, but not yet heard."""
+    NODE_STATE_BOOTING: _NodeState.ValueType  # 7
 
 class NodeState(_NodeState, metaclass=_NodeStateEnumTypeWrapper): ...
 
@@ -118,6 +121,9 @@ NODE_STATE_LOST: NodeState.ValueType  # 4
 """It has been silent for so long that its jobs were given up."""
 NODE_STATE_UNKNOWN: NodeState.ValueType  # 5
 """It has not reported since the scheduler started."""
+NODE_STATE_OFF: NodeState.ValueType  # 6
+"""Of a pool that grows: released or being released; and asked for, but not yet heard."""
+NODE_STATE_BOOTING: NodeState.ValueType  # 7
 global___NodeState = NodeState
 
 class _Phase:
@@ -402,6 +408,9 @@ class Attempt(google.protobuf.message.Message):
     CHECKPOINT_STEP_FIELD_NUMBER: builtins.int
     UNSAVED_S_FIELD_NUMBER: builtins.int
     WARNING_FIELD_NUMBER: builtins.int
+    QUOTE_FIELD_NUMBER: builtins.int
+    RUNNER_UP_FIELD_NUMBER: builtins.int
+    CIRCUITS_FIELD_NUMBER: builtins.int
     number: builtins.int
     """From 1."""
     within: builtins.str
@@ -419,6 +428,8 @@ class Attempt(google.protobuf.message.Message):
     """Running time since its last checkpoint: what its end threw away, unless it completed."""
     warning: builtins.str
     """Something that did not end the attempt but that its owner should know."""
+    circuits: builtins.int
+    """The number of its optical circuits."""
     @property
     def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """In rank order."""
@@ -435,6 +446,12 @@ class Attempt(google.protobuf.message.Message):
     def first_failure(self) -> global___RankFailure:
         """The first rank that failed, if any did."""
 
+    @property
+    def quote(self) -> global___Quote:
+        """What the placement was expected to come to, and the next best that was considered, if any was."""
+
+    @property
+    def runner_up(self) -> global___Quote: ...
     def __init__(
         self,
         *,
@@ -454,9 +471,12 @@ class Attempt(google.protobuf.message.Message):
         checkpoint_step: builtins.int | None = ...,
         unsaved_s: builtins.float = ...,
         warning: builtins.str = ...,
+        quote: global___Quote | None = ...,
+        runner_up: global___Quote | None = ...,
+        circuits: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_resumed_step", b"_resumed_step", "_step", b"_step", "checkpoint_step", b"checkpoint_step", "ended_at", b"ended_at", "first_failure", b"first_failure", "placed_at", b"placed_at", "resumed_step", b"resumed_step", "started_at", b"started_at", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_resumed_step", b"_resumed_step", "_step", b"_step", "blame", b"blame", "cause", b"cause", "checkpoint_step", b"checkpoint_step", "detail", b"detail", "ended_at", b"ended_at", "first_failure", b"first_failure", "nodes", b"nodes", "number", b"number", "placed_at", b"placed_at", "resumed_step", b"resumed_step", "simulated", b"simulated", "started_at", b"started_at", "step", b"step", "unsaved_s", b"unsaved_s", "warning", b"warning", "within", b"within"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_resumed_step", b"_resumed_step", "_step", b"_step", "checkpoint_step", b"checkpoint_step", "ended_at", b"ended_at", "first_failure", b"first_failure", "placed_at", b"placed_at", "quote", b"quote", "resumed_step", b"resumed_step", "runner_up", b"runner_up", "started_at", b"started_at", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_resumed_step", b"_resumed_step", "_step", b"_step", "blame", b"blame", "cause", b"cause", "checkpoint_step", b"checkpoint_step", "circuits", b"circuits", "detail", b"detail", "ended_at", b"ended_at", "first_failure", b"first_failure", "nodes", b"nodes", "number", b"number", "placed_at", b"placed_at", "quote", b"quote", "resumed_step", b"resumed_step", "runner_up", b"runner_up", "simulated", b"simulated", "started_at", b"started_at", "step", b"step", "unsaved_s", b"unsaved_s", "warning", b"warning", "within", b"within"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_step", b"_checkpoint_step"]) -> typing.Literal["checkpoint_step"] | None: ...
     @typing.overload
@@ -465,6 +485,74 @@ class Attempt(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
 
 global___Attempt = Attempt
+
+@typing.final
+class Quote(google.protobuf.message.Message):
+    """The price of a placement. The times from wait_s to failures_s sum to the time until the job ends."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: builtins.int
+    ACCELERATOR_FIELD_NUMBER: builtins.int
+    WHERE_FIELD_NUMBER: builtins.int
+    STEP_S_FIELD_NUMBER: builtins.int
+    LENGTH_KNOWN_FIELD_NUMBER: builtins.int
+    WAIT_S_FIELD_NUMBER: builtins.int
+    STAGING_S_FIELD_NUMBER: builtins.int
+    SWITCHING_S_FIELD_NUMBER: builtins.int
+    RUN_S_FIELD_NUMBER: builtins.int
+    NETWORK_S_FIELD_NUMBER: builtins.int
+    FAILURES_S_FIELD_NUMBER: builtins.int
+    COMPUTE_COST_FIELD_NUMBER: builtins.int
+    EGRESS_COST_FIELD_NUMBER: builtins.int
+    pool: builtins.str
+    """Empty for nodes that the cluster file does not name."""
+    accelerator: builtins.str
+    where: builtins.str
+    """Such as "rack r1", "3 racks of pod p1" or "4x4x8 slice"."""
+    step_s: builtins.float
+    """With the network's part. Unset for a job that describes no workload."""
+    length_known: builtins.bool
+    """The workload gives its steps. Otherwise the run is taken to be the time limit, or an hour, on the fastest pool."""
+    wait_s: builtins.float
+    """For nodes to be freed or booted, beyond the staging."""
+    staging_s: builtins.float
+    switching_s: builtins.float
+    """For optical circuits."""
+    run_s: builtins.float
+    """On the best that the pool's network could give."""
+    network_s: builtins.float
+    """What this placement's network adds, with other jobs' traffic."""
+    failures_s: builtins.float
+    """Expected of saves, lost work and restarts, for faults and interruptions."""
+    compute_cost: builtins.float
+    """In the site's currency. Unset for a pool with no price."""
+    egress_cost: builtins.float
+    def __init__(
+        self,
+        *,
+        pool: builtins.str = ...,
+        accelerator: builtins.str = ...,
+        where: builtins.str = ...,
+        step_s: builtins.float | None = ...,
+        length_known: builtins.bool = ...,
+        wait_s: builtins.float = ...,
+        staging_s: builtins.float = ...,
+        switching_s: builtins.float = ...,
+        run_s: builtins.float = ...,
+        network_s: builtins.float = ...,
+        failures_s: builtins.float = ...,
+        compute_cost: builtins.float | None = ...,
+        egress_cost: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_compute_cost", b"_compute_cost", "_step_s", b"_step_s", "compute_cost", b"compute_cost", "step_s", b"step_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_compute_cost", b"_compute_cost", "_step_s", b"_step_s", "accelerator", b"accelerator", "compute_cost", b"compute_cost", "egress_cost", b"egress_cost", "failures_s", b"failures_s", "length_known", b"length_known", "network_s", b"network_s", "pool", b"pool", "run_s", b"run_s", "staging_s", b"staging_s", "step_s", b"step_s", "switching_s", b"switching_s", "wait_s", b"wait_s", "where", b"where"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_compute_cost", b"_compute_cost"]) -> typing.Literal["compute_cost"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_step_s", b"_step_s"]) -> typing.Literal["step_s"] | None: ...
+
+global___Quote = Quote
 
 @typing.final
 class RankFailure(google.protobuf.message.Message):
@@ -1915,3 +2003,370 @@ class BackupResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["data", b"data"]) -> None: ...
 
 global___BackupResponse = BackupResponse
+
+@typing.final
+class ReclaimNodesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODES_FIELD_NUMBER: builtins.int
+    @property
+    def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        nodes: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["nodes", b"nodes"]) -> None: ...
+
+global___ReclaimNodesRequest = ReclaimNodesRequest
+
+@typing.final
+class ReclaimNodesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ReclaimNodesResponse = ReclaimNodesResponse
+
+@typing.final
+class ListPoolsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListPoolsRequest = ListPoolsRequest
+
+@typing.final
+class ListPoolsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POOLS_FIELD_NUMBER: builtins.int
+    @property
+    def pools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pool]: ...
+    def __init__(
+        self,
+        *,
+        pools: collections.abc.Iterable[global___Pool] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pools", b"pools"]) -> None: ...
+
+global___ListPoolsResponse = ListPoolsResponse
+
+@typing.final
+class Pool(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class NodesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    NAME_FIELD_NUMBER: builtins.int
+    ACCELERATOR_FIELD_NUMBER: builtins.int
+    TENURE_FIELD_NUMBER: builtins.int
+    SITE_FIELD_NUMBER: builtins.int
+    PRICE_PER_HOUR_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
+    FREE_GPUS_FIELD_NUMBER: builtins.int
+    GROWS_FIELD_NUMBER: builtins.int
+    TROUBLE_FIELD_NUMBER: builtins.int
+    SIMULATED_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    accelerator: builtins.str
+    tenure: builtins.str
+    """"reserved", "on-demand" or "spot"."""
+    site: builtins.str
+    price_per_hour: builtins.float
+    """Of one accelerator."""
+    free_gpus: builtins.int
+    grows: builtins.bool
+    trouble: builtins.str
+    """Why it does not grow for now, if its command has failed."""
+    simulated: builtins.bool
+    """Some of its nodes' devices are."""
+    @property
+    def nodes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """By state. Those that have never joined are left out, unless the pool grows."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        accelerator: builtins.str = ...,
+        tenure: builtins.str = ...,
+        site: builtins.str = ...,
+        price_per_hour: builtins.float | None = ...,
+        nodes: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        free_gpus: builtins.int = ...,
+        grows: builtins.bool = ...,
+        trouble: builtins.str = ...,
+        simulated: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_price_per_hour", b"_price_per_hour", "price_per_hour", b"price_per_hour"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_price_per_hour", b"_price_per_hour", "accelerator", b"accelerator", "free_gpus", b"free_gpus", "grows", b"grows", "name", b"name", "nodes", b"nodes", "price_per_hour", b"price_per_hour", "simulated", b"simulated", "site", b"site", "tenure", b"tenure", "trouble", b"trouble"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_price_per_hour", b"_price_per_hour"]) -> typing.Literal["price_per_hour"] | None: ...
+
+global___Pool = Pool
+
+@typing.final
+class ListPowerBudgetsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListPowerBudgetsRequest = ListPowerBudgetsRequest
+
+@typing.final
+class ListPowerBudgetsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BUDGETS_FIELD_NUMBER: builtins.int
+    @property
+    def budgets(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PowerBudget]: ...
+    def __init__(
+        self,
+        *,
+        budgets: collections.abc.Iterable[global___PowerBudget] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["budgets", b"budgets"]) -> None: ...
+
+global___ListPowerBudgetsResponse = ListPowerBudgetsResponse
+
+@typing.final
+class PowerBudget(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WHERE_FIELD_NUMBER: builtins.int
+    LIMIT_WATTS_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    IDLE_WATTS_FIELD_NUMBER: builtins.int
+    BOOKED_WATTS_FIELD_NUMBER: builtins.int
+    SIMULATED_FIELD_NUMBER: builtins.int
+    limit_watts: builtins.float
+    """The lowest of what the cluster file, the facility and SetPowerLimit say."""
+    source: builtins.str
+    """Which of those: "file", "facility" or "command"."""
+    idle_watts: builtins.float
+    """By the nodes themselves, and with their jobs."""
+    booked_watts: builtins.float
+    simulated: builtins.bool
+    @property
+    def where(self) -> phalanx_proto.v1.types_pb2.Switch: ...
+    def __init__(
+        self,
+        *,
+        where: phalanx_proto.v1.types_pb2.Switch | None = ...,
+        limit_watts: builtins.float = ...,
+        source: builtins.str = ...,
+        idle_watts: builtins.float = ...,
+        booked_watts: builtins.float = ...,
+        simulated: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["where", b"where"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["booked_watts", b"booked_watts", "idle_watts", b"idle_watts", "limit_watts", b"limit_watts", "simulated", b"simulated", "source", b"source", "where", b"where"]) -> None: ...
+
+global___PowerBudget = PowerBudget
+
+@typing.final
+class SetPowerLimitRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WHERE_FIELD_NUMBER: builtins.int
+    WATTS_FIELD_NUMBER: builtins.int
+    watts: builtins.float
+    """Unset takes back what was set this way."""
+    @property
+    def where(self) -> phalanx_proto.v1.types_pb2.Switch: ...
+    def __init__(
+        self,
+        *,
+        where: phalanx_proto.v1.types_pb2.Switch | None = ...,
+        watts: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_watts", b"_watts", "watts", b"watts", "where", b"where"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_watts", b"_watts", "watts", b"watts", "where", b"where"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_watts", b"_watts"]) -> typing.Literal["watts"] | None: ...
+
+global___SetPowerLimitRequest = SetPowerLimitRequest
+
+@typing.final
+class SetPowerLimitResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___SetPowerLimitResponse = SetPowerLimitResponse
+
+@typing.final
+class ListDatasetsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListDatasetsRequest = ListDatasetsRequest
+
+@typing.final
+class ListDatasetsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATASETS_FIELD_NUMBER: builtins.int
+    @property
+    def datasets(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Dataset]: ...
+    def __init__(
+        self,
+        *,
+        datasets: collections.abc.Iterable[global___Dataset] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["datasets", b"datasets"]) -> None: ...
+
+global___ListDatasetsResponse = ListDatasetsResponse
+
+@typing.final
+class Dataset(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    SIZE_BYTES_FIELD_NUMBER: builtins.int
+    AT_FIELD_NUMBER: builtins.int
+    COPIES_FIELD_NUMBER: builtins.int
+    STAGING_FIELD_NUMBER: builtins.int
+    MAY_LEAVE_FIELD_NUMBER: builtins.int
+    TROUBLE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    size_bytes: builtins.int
+    may_leave: builtins.bool
+    trouble: builtins.str
+    """Why its staging last failed, until that is tried again."""
+    @property
+    def at(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The sites that the cluster file gives, those that it was staged to, and those that it is on its way to."""
+
+    @property
+    def copies(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def staging(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        size_bytes: builtins.int = ...,
+        at: collections.abc.Iterable[builtins.str] | None = ...,
+        copies: collections.abc.Iterable[builtins.str] | None = ...,
+        staging: collections.abc.Iterable[builtins.str] | None = ...,
+        may_leave: builtins.bool = ...,
+        trouble: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["at", b"at", "copies", b"copies", "may_leave", b"may_leave", "name", b"name", "size_bytes", b"size_bytes", "staging", b"staging", "trouble", b"trouble"]) -> None: ...
+
+global___Dataset = Dataset
+
+@typing.final
+class ForgetCopyRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATASET_FIELD_NUMBER: builtins.int
+    SITE_FIELD_NUMBER: builtins.int
+    dataset: builtins.str
+    site: builtins.str
+    def __init__(
+        self,
+        *,
+        dataset: builtins.str = ...,
+        site: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dataset", b"dataset", "site", b"site"]) -> None: ...
+
+global___ForgetCopyRequest = ForgetCopyRequest
+
+@typing.final
+class ForgetCopyResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ForgetCopyResponse = ForgetCopyResponse
+
+@typing.final
+class ListCircuitsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListCircuitsRequest = ListCircuitsRequest
+
+@typing.final
+class ListCircuitsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CIRCUITS_FIELD_NUMBER: builtins.int
+    BROKEN_PORTS_FIELD_NUMBER: builtins.int
+    TROUBLE_FIELD_NUMBER: builtins.int
+    SIMULATED_FIELD_NUMBER: builtins.int
+    trouble: builtins.str
+    """Why the switch cannot be read, if it cannot."""
+    simulated: builtins.bool
+    @property
+    def circuits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Circuit]: ...
+    @property
+    def broken_ports(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        circuits: collections.abc.Iterable[global___Circuit] | None = ...,
+        broken_ports: collections.abc.Iterable[builtins.str] | None = ...,
+        trouble: builtins.str = ...,
+        simulated: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["broken_ports", b"broken_ports", "circuits", b"circuits", "simulated", b"simulated", "trouble", b"trouble"]) -> None: ...
+
+global___ListCircuitsResponse = ListCircuitsResponse
+
+@typing.final
+class Circuit(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ONE_FIELD_NUMBER: builtins.int
+    OTHER_FIELD_NUMBER: builtins.int
+    JOB_ID_FIELD_NUMBER: builtins.int
+    MADE_FIELD_NUMBER: builtins.int
+    one: builtins.str
+    other: builtins.str
+    job_id: builtins.int
+    made: builtins.bool
+    """The switch has confirmed it."""
+    def __init__(
+        self,
+        *,
+        one: builtins.str = ...,
+        other: builtins.str = ...,
+        job_id: builtins.int = ...,
+        made: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "made", b"made", "one", b"one", "other", b"other"]) -> None: ...
+
+global___Circuit = Circuit

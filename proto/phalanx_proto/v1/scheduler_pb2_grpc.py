@@ -154,6 +154,41 @@ class SchedulerStub(object):
                 request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.RetestNodesRequest.SerializeToString,
                 response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.RetestNodesResponse.FromString,
                 _registered_method=True)
+        self.ReclaimNodes = channel.unary_unary(
+                '/phalanx.v1.Scheduler/ReclaimNodes',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ReclaimNodesRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ReclaimNodesResponse.FromString,
+                _registered_method=True)
+        self.ListPools = channel.unary_unary(
+                '/phalanx.v1.Scheduler/ListPools',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListPoolsRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListPoolsResponse.FromString,
+                _registered_method=True)
+        self.ListPowerBudgets = channel.unary_unary(
+                '/phalanx.v1.Scheduler/ListPowerBudgets',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListPowerBudgetsRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListPowerBudgetsResponse.FromString,
+                _registered_method=True)
+        self.SetPowerLimit = channel.unary_unary(
+                '/phalanx.v1.Scheduler/SetPowerLimit',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.SetPowerLimitRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.SetPowerLimitResponse.FromString,
+                _registered_method=True)
+        self.ListDatasets = channel.unary_unary(
+                '/phalanx.v1.Scheduler/ListDatasets',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListDatasetsRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListDatasetsResponse.FromString,
+                _registered_method=True)
+        self.ForgetCopy = channel.unary_unary(
+                '/phalanx.v1.Scheduler/ForgetCopy',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ForgetCopyRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ForgetCopyResponse.FromString,
+                _registered_method=True)
+        self.ListCircuits = channel.unary_unary(
+                '/phalanx.v1.Scheduler/ListCircuits',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListCircuitsRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListCircuitsResponse.FromString,
+                _registered_method=True)
         self.ListEvents = channel.unary_unary(
                 '/phalanx.v1.Scheduler/ListEvents',
                 request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListEventsRequest.SerializeToString,
@@ -341,6 +376,53 @@ class SchedulerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReclaimNodes(self, request, context):
+        """Passes on a provider's notice that it is taking nodes back. Their jobs save and move.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListPools(self, request, context):
+        """In the cluster file's order.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListPowerBudgets(self, request, context):
+        """The switches that have a budget of power.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetPowerLimit(self, request, context):
+        """Jobs save and yield, cheapest first, until what is below the switch keeps to the limit.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListDatasets(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ForgetCopy(self, request, context):
+        """Says that a copy which was staged is gone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListCircuits(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListEvents(self, request, context):
         """The cluster's timeline, oldest first.
         """
@@ -484,6 +566,41 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.RetestNodes,
                     request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.RetestNodesRequest.FromString,
                     response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.RetestNodesResponse.SerializeToString,
+            ),
+            'ReclaimNodes': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReclaimNodes,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ReclaimNodesRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ReclaimNodesResponse.SerializeToString,
+            ),
+            'ListPools': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListPools,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListPoolsRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListPoolsResponse.SerializeToString,
+            ),
+            'ListPowerBudgets': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListPowerBudgets,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListPowerBudgetsRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListPowerBudgetsResponse.SerializeToString,
+            ),
+            'SetPowerLimit': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetPowerLimit,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.SetPowerLimitRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.SetPowerLimitResponse.SerializeToString,
+            ),
+            'ListDatasets': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListDatasets,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListDatasetsRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListDatasetsResponse.SerializeToString,
+            ),
+            'ForgetCopy': grpc.unary_unary_rpc_method_handler(
+                    servicer.ForgetCopy,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ForgetCopyRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ForgetCopyResponse.SerializeToString,
+            ),
+            'ListCircuits': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListCircuits,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListCircuitsRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListCircuitsResponse.SerializeToString,
             ),
             'ListEvents': grpc.unary_unary_rpc_method_handler(
                     servicer.ListEvents,
@@ -1149,6 +1266,195 @@ class Scheduler(object):
             '/phalanx.v1.Scheduler/RetestNodes',
             phalanx__proto_dot_v1_dot_scheduler__pb2.RetestNodesRequest.SerializeToString,
             phalanx__proto_dot_v1_dot_scheduler__pb2.RetestNodesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReclaimNodes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/ReclaimNodes',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ReclaimNodesRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ReclaimNodesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListPools(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/ListPools',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ListPoolsRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ListPoolsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListPowerBudgets(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/ListPowerBudgets',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ListPowerBudgetsRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ListPowerBudgetsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetPowerLimit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/SetPowerLimit',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.SetPowerLimitRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.SetPowerLimitResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListDatasets(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/ListDatasets',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ListDatasetsRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ListDatasetsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ForgetCopy(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/ForgetCopy',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ForgetCopyRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ForgetCopyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListCircuits(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/ListCircuits',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ListCircuitsRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ListCircuitsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -177,6 +177,46 @@ class SchedulerStub:
     pass it returns on probation. A drain stays.
     """
 
+    ReclaimNodes: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ReclaimNodesRequest,
+        phalanx_proto.v1.scheduler_pb2.ReclaimNodesResponse,
+    ]
+    """Passes on a provider's notice that it is taking nodes back. Their jobs save and move."""
+
+    ListPools: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ListPoolsRequest,
+        phalanx_proto.v1.scheduler_pb2.ListPoolsResponse,
+    ]
+    """In the cluster file's order."""
+
+    ListPowerBudgets: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ListPowerBudgetsRequest,
+        phalanx_proto.v1.scheduler_pb2.ListPowerBudgetsResponse,
+    ]
+    """The switches that have a budget of power."""
+
+    SetPowerLimit: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.SetPowerLimitRequest,
+        phalanx_proto.v1.scheduler_pb2.SetPowerLimitResponse,
+    ]
+    """Jobs save and yield, cheapest first, until what is below the switch keeps to the limit."""
+
+    ListDatasets: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ListDatasetsRequest,
+        phalanx_proto.v1.scheduler_pb2.ListDatasetsResponse,
+    ]
+
+    ForgetCopy: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ForgetCopyRequest,
+        phalanx_proto.v1.scheduler_pb2.ForgetCopyResponse,
+    ]
+    """Says that a copy which was staged is gone."""
+
+    ListCircuits: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ListCircuitsRequest,
+        phalanx_proto.v1.scheduler_pb2.ListCircuitsResponse,
+    ]
+
     ListEvents: grpc.UnaryUnaryMultiCallable[
         phalanx_proto.v1.scheduler_pb2.ListEventsRequest,
         phalanx_proto.v1.scheduler_pb2.ListEventsResponse,
@@ -341,6 +381,46 @@ class SchedulerAsyncStub:
     """Says that the nodes have been repaired. Each forgets its past faults and runs its checks, and if they
     pass it returns on probation. A drain stays.
     """
+
+    ReclaimNodes: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ReclaimNodesRequest,
+        phalanx_proto.v1.scheduler_pb2.ReclaimNodesResponse,
+    ]
+    """Passes on a provider's notice that it is taking nodes back. Their jobs save and move."""
+
+    ListPools: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ListPoolsRequest,
+        phalanx_proto.v1.scheduler_pb2.ListPoolsResponse,
+    ]
+    """In the cluster file's order."""
+
+    ListPowerBudgets: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ListPowerBudgetsRequest,
+        phalanx_proto.v1.scheduler_pb2.ListPowerBudgetsResponse,
+    ]
+    """The switches that have a budget of power."""
+
+    SetPowerLimit: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.SetPowerLimitRequest,
+        phalanx_proto.v1.scheduler_pb2.SetPowerLimitResponse,
+    ]
+    """Jobs save and yield, cheapest first, until what is below the switch keeps to the limit."""
+
+    ListDatasets: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ListDatasetsRequest,
+        phalanx_proto.v1.scheduler_pb2.ListDatasetsResponse,
+    ]
+
+    ForgetCopy: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ForgetCopyRequest,
+        phalanx_proto.v1.scheduler_pb2.ForgetCopyResponse,
+    ]
+    """Says that a copy which was staged is gone."""
+
+    ListCircuits: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ListCircuitsRequest,
+        phalanx_proto.v1.scheduler_pb2.ListCircuitsResponse,
+    ]
 
     ListEvents: grpc.aio.UnaryUnaryMultiCallable[
         phalanx_proto.v1.scheduler_pb2.ListEventsRequest,
@@ -554,6 +634,60 @@ class SchedulerServicer(metaclass=abc.ABCMeta):
         """Says that the nodes have been repaired. Each forgets its past faults and runs its checks, and if they
         pass it returns on probation. A drain stays.
         """
+
+    @abc.abstractmethod
+    def ReclaimNodes(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.ReclaimNodesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.ReclaimNodesResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.ReclaimNodesResponse]]:
+        """Passes on a provider's notice that it is taking nodes back. Their jobs save and move."""
+
+    @abc.abstractmethod
+    def ListPools(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.ListPoolsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.ListPoolsResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.ListPoolsResponse]]:
+        """In the cluster file's order."""
+
+    @abc.abstractmethod
+    def ListPowerBudgets(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.ListPowerBudgetsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.ListPowerBudgetsResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.ListPowerBudgetsResponse]]:
+        """The switches that have a budget of power."""
+
+    @abc.abstractmethod
+    def SetPowerLimit(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.SetPowerLimitRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.SetPowerLimitResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.SetPowerLimitResponse]]:
+        """Jobs save and yield, cheapest first, until what is below the switch keeps to the limit."""
+
+    @abc.abstractmethod
+    def ListDatasets(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.ListDatasetsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.ListDatasetsResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.ListDatasetsResponse]]: ...
+
+    @abc.abstractmethod
+    def ForgetCopy(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.ForgetCopyRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.ForgetCopyResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.ForgetCopyResponse]]:
+        """Says that a copy which was staged is gone."""
+
+    @abc.abstractmethod
+    def ListCircuits(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.ListCircuitsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.ListCircuitsResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.ListCircuitsResponse]]: ...
 
     @abc.abstractmethod
     def ListEvents(

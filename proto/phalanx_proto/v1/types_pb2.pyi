@@ -67,6 +67,12 @@ class _CauseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     """An elastic job stopped in order to grow."""
     CAUSE_MAINTENANCE: _Cause.ValueType  # 20
     """A maintenance window opened on one of its nodes."""
+    CAUSE_POWER_LIMIT: _Cause.ValueType  # 21
+    """Its rack, row or site drew more than its budget of power."""
+    CAUSE_RECLAIMED: _Cause.ValueType  # 22
+    """The provider gave notice that it is taking a node back."""
+    CAUSE_CIRCUIT_FAILED: _Cause.ValueType  # 23
+    """One of its optical circuits could not be made, or broke."""
 
 class Cause(_Cause, metaclass=_CauseEnumTypeWrapper):
     """Why an attempt, or its part on one node, ended."""
@@ -109,6 +115,12 @@ CAUSE_RESIZED: Cause.ValueType  # 19
 """An elastic job stopped in order to grow."""
 CAUSE_MAINTENANCE: Cause.ValueType  # 20
 """A maintenance window opened on one of its nodes."""
+CAUSE_POWER_LIMIT: Cause.ValueType  # 21
+"""Its rack, row or site drew more than its budget of power."""
+CAUSE_RECLAIMED: Cause.ValueType  # 22
+"""The provider gave notice that it is taking a node back."""
+CAUSE_CIRCUIT_FAILED: Cause.ValueType  # 23
+"""One of its optical circuits could not be made, or broke."""
 global___Cause = Cause
 
 class _Severity:
@@ -196,6 +208,13 @@ class JobSpec(google.protobuf.message.Message):
     AFTER_ANY_FIELD_NUMBER: builtins.int
     ARRAY_FIELD_NUMBER: builtins.int
     ARRAY_RUNNING_FIELD_NUMBER: builtins.int
+    OBJECTIVE_FIELD_NUMBER: builtins.int
+    DEADLINE_S_FIELD_NUMBER: builtins.int
+    BUDGET_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    POOL_FIELD_NUMBER: builtins.int
+    SEGMENT_FIELD_NUMBER: builtins.int
+    SLICE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """For people. Defaults to the program's name."""
     nodes: builtins.int
@@ -255,6 +274,20 @@ class JobSpec(google.protobuf.message.Message):
     """Idle nodes to keep near it, as replacements. At most as many as it has nodes."""
     array_running: builtins.int
     """How many of those may run at once. 0 is all."""
+    objective: builtins.str
+    """What its placement should save: "time", which is the default, or "cost"."""
+    deadline_s: builtins.float
+    """When it should have ended, counted from its submission. Meeting that goes before the objective."""
+    budget: builtins.float
+    """In the site's currency. Keeping to it goes before the deadline, and the job is paused once it is spent."""
+    pool: builtins.str
+    """Only this pool of the cluster file."""
+    segment: builtins.int
+    """Its nodes come in groups of this many, each under one lowest switch, such as an NVL72 rack. A larger job
+    must be a multiple of it. The default is what its workload's tensor and expert groups need.
+    """
+    slice: builtins.str
+    """The chips of a torus, such as "4x4x8". It needs no other size."""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The program and its arguments. No shell is involved; the program is looked up on env's PATH."""
@@ -282,6 +315,10 @@ class JobSpec(google.protobuf.message.Message):
     @property
     def array(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Makes one job for each index, up to 10,000, with ids in a row. The first one's id is the array's."""
+
+    @property
+    def data(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The cluster file's data sets that it reads."""
 
     def __init__(
         self,
@@ -324,13 +361,24 @@ class JobSpec(google.protobuf.message.Message):
         after_any: collections.abc.Iterable[builtins.int] | None = ...,
         array: collections.abc.Iterable[builtins.int] | None = ...,
         array_running: builtins.int = ...,
+        objective: builtins.str = ...,
+        deadline_s: builtins.float | None = ...,
+        budget: builtins.float | None = ...,
+        data: collections.abc.Iterable[builtins.str] | None = ...,
+        pool: builtins.str = ...,
+        segment: builtins.int = ...,
+        slice: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s", "_cpus_per_node", b"_cpus_per_node", "_gpus", b"_gpus", "_gpus_per_node", b"_gpus_per_node", "_grace_s", b"_grace_s", "_hang_timeout_s", b"_hang_timeout_s", "_memory_per_node_bytes", b"_memory_per_node_bytes", "_min_nodes", b"_min_nodes", "_node_multiple", b"_node_multiple", "_nodes", b"_nodes", "_procs_per_node", b"_procs_per_node", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "checkpoint_interval_s", b"checkpoint_interval_s", "cpus_per_node", b"cpus_per_node", "gpus", b"gpus", "gpus_per_node", b"gpus_per_node", "grace_s", b"grace_s", "hang_timeout_s", b"hang_timeout_s", "memory_per_node_bytes", b"memory_per_node_bytes", "min_nodes", b"min_nodes", "node_multiple", b"node_multiple", "nodes", b"nodes", "procs_per_node", b"procs_per_node", "time_limit_s", b"time_limit_s", "umask", b"umask", "workload", b"workload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s", "_cpus_per_node", b"_cpus_per_node", "_gpus", b"_gpus", "_gpus_per_node", b"_gpus_per_node", "_grace_s", b"_grace_s", "_hang_timeout_s", b"_hang_timeout_s", "_memory_per_node_bytes", b"_memory_per_node_bytes", "_min_nodes", b"_min_nodes", "_node_multiple", b"_node_multiple", "_nodes", b"_nodes", "_procs_per_node", b"_procs_per_node", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "accelerator", b"accelerator", "after_any", b"after_any", "after_ok", b"after_ok", "array", b"array", "array_running", b"array_running", "checkpoint_dir", b"checkpoint_dir", "checkpoint_interval_s", b"checkpoint_interval_s", "command", b"command", "cpus_per_node", b"cpus_per_node", "env", b"env", "exclude", b"exclude", "gpus", b"gpus", "gpus_per_node", b"gpus_per_node", "grace_s", b"grace_s", "hang_timeout_s", b"hang_timeout_s", "memory_per_node_bytes", b"memory_per_node_bytes", "min_nodes", b"min_nodes", "name", b"name", "no_restart", b"no_restart", "node_multiple", b"node_multiple", "nodelist", b"nodelist", "nodes", b"nodes", "output_dir", b"output_dir", "preemptible", b"preemptible", "priority", b"priority", "proc_per_gpu", b"proc_per_gpu", "procs_per_node", b"procs_per_node", "restart_after_confirmed_death", b"restart_after_confirmed_death", "retries", b"retries", "save_signal", b"save_signal", "spares", b"spares", "step_pattern", b"step_pattern", "team", b"team", "time_limit_s", b"time_limit_s", "umask", b"umask", "within", b"within", "workdir", b"workdir", "workload", b"workload"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_budget", b"_budget", "_checkpoint_interval_s", b"_checkpoint_interval_s", "_cpus_per_node", b"_cpus_per_node", "_deadline_s", b"_deadline_s", "_gpus", b"_gpus", "_gpus_per_node", b"_gpus_per_node", "_grace_s", b"_grace_s", "_hang_timeout_s", b"_hang_timeout_s", "_memory_per_node_bytes", b"_memory_per_node_bytes", "_min_nodes", b"_min_nodes", "_node_multiple", b"_node_multiple", "_nodes", b"_nodes", "_procs_per_node", b"_procs_per_node", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "budget", b"budget", "checkpoint_interval_s", b"checkpoint_interval_s", "cpus_per_node", b"cpus_per_node", "deadline_s", b"deadline_s", "gpus", b"gpus", "gpus_per_node", b"gpus_per_node", "grace_s", b"grace_s", "hang_timeout_s", b"hang_timeout_s", "memory_per_node_bytes", b"memory_per_node_bytes", "min_nodes", b"min_nodes", "node_multiple", b"node_multiple", "nodes", b"nodes", "procs_per_node", b"procs_per_node", "time_limit_s", b"time_limit_s", "umask", b"umask", "workload", b"workload"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_budget", b"_budget", "_checkpoint_interval_s", b"_checkpoint_interval_s", "_cpus_per_node", b"_cpus_per_node", "_deadline_s", b"_deadline_s", "_gpus", b"_gpus", "_gpus_per_node", b"_gpus_per_node", "_grace_s", b"_grace_s", "_hang_timeout_s", b"_hang_timeout_s", "_memory_per_node_bytes", b"_memory_per_node_bytes", "_min_nodes", b"_min_nodes", "_node_multiple", b"_node_multiple", "_nodes", b"_nodes", "_procs_per_node", b"_procs_per_node", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "accelerator", b"accelerator", "after_any", b"after_any", "after_ok", b"after_ok", "array", b"array", "array_running", b"array_running", "budget", b"budget", "checkpoint_dir", b"checkpoint_dir", "checkpoint_interval_s", b"checkpoint_interval_s", "command", b"command", "cpus_per_node", b"cpus_per_node", "data", b"data", "deadline_s", b"deadline_s", "env", b"env", "exclude", b"exclude", "gpus", b"gpus", "gpus_per_node", b"gpus_per_node", "grace_s", b"grace_s", "hang_timeout_s", b"hang_timeout_s", "memory_per_node_bytes", b"memory_per_node_bytes", "min_nodes", b"min_nodes", "name", b"name", "no_restart", b"no_restart", "node_multiple", b"node_multiple", "nodelist", b"nodelist", "nodes", b"nodes", "objective", b"objective", "output_dir", b"output_dir", "pool", b"pool", "preemptible", b"preemptible", "priority", b"priority", "proc_per_gpu", b"proc_per_gpu", "procs_per_node", b"procs_per_node", "restart_after_confirmed_death", b"restart_after_confirmed_death", "retries", b"retries", "save_signal", b"save_signal", "segment", b"segment", "slice", b"slice", "spares", b"spares", "step_pattern", b"step_pattern", "team", b"team", "time_limit_s", b"time_limit_s", "umask", b"umask", "within", b"within", "workdir", b"workdir", "workload", b"workload"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_budget", b"_budget"]) -> typing.Literal["budget"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s"]) -> typing.Literal["checkpoint_interval_s"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cpus_per_node", b"_cpus_per_node"]) -> typing.Literal["cpus_per_node"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_deadline_s", b"_deadline_s"]) -> typing.Literal["deadline_s"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_gpus", b"_gpus"]) -> typing.Literal["gpus"] | None: ...
     @typing.overload
@@ -392,6 +440,7 @@ class Inventory(google.protobuf.message.Message):
     SIMULATED_FIELD_NUMBER: builtins.int
     FIRST_PORT_FIELD_NUMBER: builtins.int
     PORT_COUNT_FIELD_NUMBER: builtins.int
+    LINKS_FIELD_NUMBER: builtins.int
     address: builtins.str
     """How other nodes reach this one: what ranks get as MASTER_ADDR."""
     accelerator: builtins.str
@@ -411,6 +460,10 @@ class Inventory(google.protobuf.message.Message):
     def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Device ids (UUIDs, where the vendor has them) in the node's own order."""
 
+    @property
+    def links(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """How well each device is linked to each, row by row. Higher is better. Empty if all are alike, or unknown."""
+
     def __init__(
         self,
         *,
@@ -423,8 +476,9 @@ class Inventory(google.protobuf.message.Message):
         simulated: builtins.bool = ...,
         first_port: builtins.int = ...,
         port_count: builtins.int = ...,
+        links: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["accelerator", b"accelerator", "address", b"address", "cpus", b"cpus", "devices", b"devices", "first_port", b"first_port", "memory_bytes", b"memory_bytes", "path", b"path", "port_count", b"port_count", "simulated", b"simulated"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accelerator", b"accelerator", "address", b"address", "cpus", b"cpus", "devices", b"devices", "first_port", b"first_port", "links", b"links", "memory_bytes", b"memory_bytes", "path", b"path", "port_count", b"port_count", "simulated", b"simulated"]) -> None: ...
 
 global___Inventory = Inventory
 

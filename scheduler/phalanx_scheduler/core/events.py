@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from phalanx_proto.protocol import Hello, Report, Switch
 from phalanx_scheduler.cost.site import Site
+from phalanx_scheduler.model.errands import Circuit
 from phalanx_scheduler.model.jobs import JobSpec
 from phalanx_scheduler.model.settings import Settings
 
@@ -105,6 +106,36 @@ class FacilityReported:
 
 
 @dataclass(frozen=True, slots=True)
+class PowerLimitSet:
+    where: Switch
+    watts: float | None  # None takes back what was set this way.
+
+
+@dataclass(frozen=True, slots=True)
+class ReclaimNoticed:
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class CopyForgotten:
+    dataset: str
+    site: str
+
+
+@dataclass(frozen=True, slots=True)
+class ErrandEnded:
+    key: str
+    failure: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class CircuitsReported:
+    made: frozenset[Circuit] = frozenset()  # Of those that were wanted when this round began.
+    broken_ports: frozenset[str] = frozenset()
+    failure: str = ""  # The switch could not be read, so the rest says nothing.
+
+
+@dataclass(frozen=True, slots=True)
 class AgentAttached:
     session: int  # Names the stream. What still arrives from an earlier one is ignored.
     hello: Hello
@@ -142,6 +173,11 @@ Event = (
     | UndrainRequested
     | RetestRequested
     | FacilityReported
+    | PowerLimitSet
+    | ReclaimNoticed
+    | CopyForgotten
+    | ErrandEnded
+    | CircuitsReported
     | AgentAttached
     | AgentReported
     | AgentDetached

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from phalanx_proto.protocol import Orders
 from phalanx_scheduler.cost.learning import Correction, Kind
 from phalanx_scheduler.model.attempts import Attempt
+from phalanx_scheduler.model.errands import Errand
 from phalanx_scheduler.model.jobs import Account, Job
 from phalanx_scheduler.model.ledger import Amount, Heading
 from phalanx_scheduler.model.nodes import Node, Window
@@ -51,6 +52,8 @@ class Outcome:
     notes: list[Note] = field(default_factory=list)
 
     orders: dict[int, Orders] = field(default_factory=dict)  # By session.
+    errands: list[Errand] = field(default_factory=list)  # To start.
+    circuits_changed: bool = False
     superseded: list[int] = field(default_factory=list)  # Sessions to close, being no longer heard.
     ended_attempts: list[Attempt] = field(default_factory=list)
     stepped: set[int] = field(default_factory=set)  # Jobs with news for watchers, but none to commit.

@@ -1,12 +1,15 @@
-"""What a site has and what it pays: the catalogue with its additions, and its groups of nodes."""
+"""What a cluster file says: the catalogue with its additions, the nodes and where they are, and the data."""
 
 import re
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from functools import cached_property
 
 from phalanx_proto.workload import Workload
+from phalanx_scheduler.cost.fabrics import CrossConnect, Torus
 from phalanx_scheduler.cost.hardware import Accelerator, System
 from phalanx_scheduler.cost.money import Electricity, Price
+from phalanx_scheduler.model.topology import Path
 
 # Words in a product's name that do not tell one entry from another.
 _FILLER = re.compile(
@@ -14,14 +17,60 @@ _FILLER = re.compile(
 )
 
 
+class Tenure(StrEnum):
+    RESERVED = "reserved"
+    ON_DEMAND = "on-demand"
+    SPOT = "spot"
+
+
+@dataclass(frozen=True, slots=True)
+class Growth:
+    """A pool's nodes are off until jobs want them. The commands are for /bin/sh."""
+
+    grow_command: str
+    release_command: str
+    least: int = 0
+    most: int | None = None
+    boot_s: float = 120.0  # What to expect.
+    timeout_s: float = 600.0
+    idle_s: float = 300.0
+
+
 @dataclass(frozen=True, slots=True)
 class Pool:
-    """Nodes that are alike."""
+    """Nodes that are alike. A gang stays in one."""
 
     name: str
     system: System
     nodes: int | None = None  # None is as many as are wanted.
     price: Price = field(default_factory=Price)
+    names: tuple[str, ...] = ()
+    site: str = ""
+    # Oversubscription above each level. With none, the system's is that of the lowest switches.
+    uplinks: tuple[tuple[str, float], ...] = ()
+    torus: Torus | None = None
+    crossconnect: CrossConnect | None = None
+    tenure: Tenure = Tenure.RESERVED
+    interrupted_every_s: float | None = None  # For one node.
+    growth: Growth | None = None
+    # Of a node that has never been on.
+    cpus: int = 96
+    memory_bytes: int = 1 << 40
+
+
+@dataclass(frozen=True, slots=True)
+class Campus:
+    """One of the places that the cluster spans, which files and users call a site."""
+
+    gbps: float = 10.0  # To the others.
+    egress_per_gb: float = 0.0  # For 1e9 bytes.
+
+
+@dataclass(frozen=True, slots=True)
+class Dataset:
+    size_bytes: int
+    at: tuple[str, ...]
+    may_leave: bool = True
 
 
 @dataclass(frozen=True)
@@ -29,6 +78,13 @@ class Site:
     accelerators: tuple[Accelerator, ...] = ()
     pools: tuple[Pool, ...] = ()
     electricity: Electricity = field(default_factory=Electricity)
+    paths: dict[str, Path] = field(default_factory=dict)  # By node. They overrule what agents say.
+    power_watts: dict[str, float] = field(default_factory=dict)  # By level, or by one switch: "rack r1".
+    campuses: dict[str, Campus] = field(default_factory=dict)
+    datasets: dict[str, Dataset] = field(default_factory=dict)
+    stage_command: str = ""
+    stage_timeout_s: float = 86_400.0
+    switch_command: str = ""  # For optical circuits. With none, the switch is simulated.
 
     def find(self, name: str) -> Accelerator | None:
         """By any of its usual spellings. A name goes before an alias."""
@@ -38,12 +94,42 @@ class Site:
         pools = (pool.system for pool in self.pools if pool.system.accelerator == accelerator)
         return next(pools, None) or System.usual(accelerator)
 
+    def pool_name(self, node: str) -> str:
+        """Empty for a node that the file does not name."""
+        return self._pool_names.get(node, "")
+
+    def pool(self, name: str, accelerator: str) -> Pool | None:
+        """Nodes that the file does not name are taken to be like the first of their accelerator."""
+        if name in self._by_name:
+            return self._by_name[name]
+        chip = self.find(accelerator) if accelerator else None
+        if chip is None:
+            return None
+        like = next((each for each in self.pools if each.system.accelerator.name == chip.name), None)
+        return (
+            Pool("", like.system, price=like.price, uplinks=like.uplinks)
+            if like
+            else Pool("", System.usual(chip))
+        )
+
+    @property
+    def has_optics(self) -> bool:
+        return any(pool.crossconnect or (pool.torus and pool.torus.optical) for pool in self.pools)
+
     def with_own_names(self, work: Workload) -> Workload:
         """With its measured speeds under the catalogue's names."""
         speeds = {
             (found.name if (found := self.find(name)) else name): s for name, s in work.step_times_s.items()
         }
         return replace(work, step_times_s=speeds)
+
+    @cached_property
+    def _pool_names(self) -> dict[str, str]:
+        return {node: pool.name for pool in self.pools for node in pool.names}
+
+    @cached_property
+    def _by_name(self) -> dict[str, Pool]:
+        return {pool.name: pool for pool in self.pools if pool.names}
 
     @cached_property
     def _by_spelling(self) -> dict[str, Accelerator]:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from phalanx_proto.protocol import Cause, Intent
+from phalanx_scheduler.model.errands import Circuit
+from phalanx_scheduler.model.quotes import Quote
 
 
 class Blame(StrEnum):
@@ -24,6 +26,9 @@ BLAME_FOR: dict[Cause, Blame | None] = {
     Cause.PAUSED: None,
     Cause.RESIZED: Blame.CLUSTER,
     Cause.MAINTENANCE: Blame.CLUSTER,
+    Cause.POWER_LIMIT: Blame.CLUSTER,
+    Cause.RECLAIMED: Blame.CLUSTER,
+    Cause.CIRCUIT_FAILED: Blame.CLUSTER,
     Cause.FENCED: Blame.CLUSTER,
     Cause.DRAINED: Blame.CLUSTER,
     Cause.INTERRUPTED: Blame.CLUSTER,
@@ -103,6 +108,10 @@ class Attempt:
     accelerator: str = ""
     backfilled: bool = False  # It is on reserved nodes, having promised to end in time.
     guest_of: tuple[int, ...] = ()  # Or it is on these jobs' nodes, and must yield to them.
+    quote: Quote | None = None
+    runner_up: Quote | None = None
+    circuits: tuple[Circuit, ...] = ()
+    awaits_circuits: bool = False  # No node is told of it until they are made.
     partly_started: bool = False
     started_at: float | None = None
     ended_at: float | None = None

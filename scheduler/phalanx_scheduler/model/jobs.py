@@ -89,6 +89,13 @@ class JobSpec:
     after_any: tuple[int, ...] = ()
     array: tuple[int, ...] = ()
     array_running: int = 0
+    objective: str = ""
+    deadline_s: float | None = None
+    budget: float | None = None
+    data: tuple[str, ...] = ()
+    pool: str = ""
+    segment: int = 0
+    slice: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +110,9 @@ class Shape:
     within: str = ""
     nodelist: frozenset[str] = frozenset()
     exclude: frozenset[str] = frozenset()
+    pool: str | None = None  # Empty for the nodes that no pool names.
+    segment: int = 1  # Its nodes come in groups of this many, each under one lowest switch.
+    slice: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,8 @@ class NodeState(StrEnum):
     SUSPECT = "suspect"
     LOST = "lost"
     UNKNOWN = "unknown"
+    OFF = "off"
+    BOOTING = "booting"
 
 
 class Owner(StrEnum):
