@@ -1,4 +1,4 @@
-"""Durations and sizes, as people write and read them.
+"""Durations, sizes and power, as people write and read them.
 
 A number with no unit is refused: Slurm would take it for minutes or MiB, other tools for seconds or bytes.
 """
@@ -16,6 +16,7 @@ DAY_S = 24 * HOUR_S
 
 DURATION_MAX_S = 3653 * DAY_S  # Ten years, with their leap days.
 SIZE_MAX_BYTES = 1024**6  # Leaves room to add a few in an int64.
+POWER_MAX_WATTS = 1e11
 
 _UNIT_S: dict[str, Fraction | int] = {
     **dict.fromkeys(["ms", "msec", "millisecond", "milliseconds"], Fraction(1, 1000)),
@@ -26,6 +27,7 @@ _UNIT_S: dict[str, Fraction | int] = {
     **dict.fromkeys(["w", "week", "weeks"], 7 * DAY_S),
 }
 _SIZE_UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"]
+_UNIT_WATTS = {"W": 1, "kW": 10**3, "MW": 10**6, "GW": 10**9}
 
 _NUMBER = r"[0-9]+(?:\.[0-9]*)?|\.[0-9]+"
 _TERM = re.compile(rf"({_NUMBER})\s*({'|'.join(_UNIT_S)})(?![a-z])\s*")
@@ -33,6 +35,7 @@ _DAYS_AND_CLOCK = re.compile(r"([0-9]+)-([0-9]+)(?::([0-9]+)(?::([0-9]+))?)?")
 _CLOCK = re.compile(r"([0-9]+):([0-9]+):([0-9]+)")
 _HALF_CLOCK = re.compile(r"([0-9]+):([0-9]+)")
 _SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgtpe])i?b?|b)")
+_POWER = re.compile(rf"({_NUMBER})\s*([kmg]?)w")
 
 
 def parse_duration(text: str) -> float:
@@ -93,6 +96,28 @@ def format_size(size_bytes: int) -> str:
     while abs(round(amount, 1)) >= 1024 and power < len(_SIZE_UNITS) - 1:
         amount, power = amount / 1024, power + 1
     return f"{round(amount, 1):g} {_SIZE_UNITS[power]}"
+
+
+def watts(text: str) -> float:
+    """The watts in `700W`, `40kW` or `2MW`. Case makes no difference, as no budget is in milliwatts."""
+    typed = _tidy(text, "power")
+    if re.fullmatch(_NUMBER, typed):
+        raise InputError(f"{quote(text)} has no unit: write {typed}W, {typed}kW or {typed}MW")
+    match = _POWER.fullmatch(typed)
+    if match is None:
+        raise InputError(f"expected a power such as 700W, 40kW or 2MW, got {quote(text)}")
+    amount = float(Fraction(match[1]) * 1000 ** ["", "k", "m", "g"].index(match[2]))
+    if amount > POWER_MAX_WATTS:
+        raise InputError(
+            f"{quote(text)} is too large: a power may be {format_watts(POWER_MAX_WATTS)} at most"
+        )
+    return amount
+
+
+def format_watts(amount: float) -> str:
+    """Rounded for reading: `700 W`, `40.5 kW`, `2 MW`."""
+    unit = next((unit for unit, scale in _UNIT_WATTS.items() if abs(amount) < 999.5 * scale), "GW")
+    return f"{amount / _UNIT_WATTS[unit]:.3g} {unit}"
 
 
 def _tidy(text: str, kind: str) -> str:
