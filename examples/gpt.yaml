@@ -1,5 +1,5 @@
 # GPT-3 on 1,024 A100s: tensor parallel within a node, 8 pipeline stages, data parallel across.
-# phalanx plan examples/gpt.yaml --cluster-file examples/cluster.yaml
+# phalanx plan examples/gpt.yaml --cluster-file examples/clusters/owned-and-rented.yaml
 name: gpt
 nodes: 128
 gpus_per_node: 8

@@ -13,6 +13,7 @@ from phalanx.cli.planning import search
 from phalanx_scheduler.cost.learning import Correction, fingerprint
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+OWNED = EXAMPLES / "clusters" / "owned-and-rented.yaml"
 SMALL = ["llama3-8b", "--accelerator", "H100", "--gpus", "8"]
 
 
@@ -45,7 +46,7 @@ def file(text, name="job.yaml"):
 
 
 def test_the_examples_plan_a_whole_run(plan, phalanx):
-    arguments = [EXAMPLES / "gpt.yaml", "--cluster-file", EXAMPLES / "cluster.yaml"]
+    arguments = [EXAMPLES / "gpt.yaml", "--cluster-file", OWNED]
     found = plan(*arguments)
     best = found["options"][0]
     assert [best[key] for key in ("accelerator", "gpus", "nodes", "tp", "pp", "dp")] == [
@@ -182,7 +183,7 @@ def test_nothing_fitting_fails_with_the_reasons(plan, phalanx):
         ("gpt3 --accelerator H10", "--accelerator: unknown accelerator 'H10'"),
         ("gpt3 --set tp", "--set: expected NAME=value"),
         ("gpt3 --set tp=x", "--set: tp: expected a whole number"),
-        (f"gpt3 --accelerator v5e --cluster-file {EXAMPLES}/cluster.yaml", "no nodes with 'v5e'"),
+        (f"gpt3 --accelerator v5e --cluster-file {OWNED}", "no nodes with 'v5e'"),
         ("gpt4", "neither a file nor a preset"),
         (f"{EXAMPLES}/ddp.yaml", "ddp.yaml: no work is described"),
     ],
@@ -208,7 +209,7 @@ def test_learned_corrections_prefer_real_hardware(plan, monkeypatch):
 
 
 def test_the_catalogue_is_listed_with_its_sources(phalanx):
-    listed = json.loads(phalanx("accelerators", "--cluster-file", EXAMPLES / "cluster.yaml", "--json").out)
+    listed = json.loads(phalanx("accelerators", "--cluster-file", OWNED, "--json").out)
     assert all(each["source"] for each in listed)
     assert listed[-1]["name"] == "A100-PCIe"
     assert "150*" in phalanx("accelerators").out

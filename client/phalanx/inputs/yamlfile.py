@@ -47,6 +47,11 @@ class Document:
     values: dict[str, object]  # An alias shares its anchor's list or dict, so copy before changing one.
     _root: _Node = field(repr=False)
 
+    @property
+    def whole(self) -> object:
+        """Unlike `values`, it may be a list."""
+        return self._root.value
+
     def place(self, *keys: str | int) -> str:
         """Such as `job.yaml, line 4`, for as many of the keys and indexes as the file has."""
         node = self._root
@@ -59,15 +64,19 @@ class Document:
 
 def read_mapping(path: Path, *, limit_bytes: int = FILE_MAX_BYTES) -> Document:
     """Reads a file of keys and values. One that holds only comments has none."""
-    name = file_name(path)
-    text = read_text(path, limit_bytes=limit_bytes)
+    return parse(file_name(path), read_text(path, limit_bytes=limit_bytes))
+
+
+def parse(name: str, text: str, *, list_ok: bool = False) -> Document:
     if not text.strip():
         raise InputError(f"{name} is empty: write lines of `key: value` in it")
     try:
         root = _parse(text)
+        if not isinstance(root.value, dict | list if list_ok else dict):
+            raise _LineError(root.line, f"expected lines of `key: value`, got {quote(root.value)}")
     except _LineError as error:
         raise InputError(f"{name}, line {error.line}: {error.problem}") from None
-    return Document(name, root.value, root)
+    return Document(name, root.value if isinstance(root.value, dict) else {}, root)
 
 
 @dataclass
@@ -111,8 +120,6 @@ class _Builder:
                     node.line, "a second document starts here: remove the `---`, or split the file"
                 )
             root = node
-        if root and not isinstance(root.value, dict):  # Checked last, as a syntax error says more.
-            raise _LineError(root.line, f"expected lines of `key: value`, got {quote(root.value)}")
         return root or _Node({}, line=1)
 
     def _node(self, event: Any, depth: int) -> _Node:

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from phalanx.errors import InputError
 from phalanx.inputs import fields
 from phalanx.inputs.quoting import escape, quote
 from phalanx.inputs.yamlfile import Document
+
+T = TypeVar("T")
+Converters = dict[str, Callable[[object], Any]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +29,16 @@ class Section:
 
     def read(self, converters: Mapping[str, Callable[[object], Any]]) -> dict[str, Any]:
         return fields.convert(self._mapping(), converters, place=self._place_of)
+
+    def convert(self, converter: Callable[[object], T]) -> T:
+        try:
+            return converter(self.value)
+        except InputError as error:
+            raise self.error(str(error)) from None
+
+    def require(self, given: Mapping[str, object], *names: str, example: str) -> None:
+        if missing := [name for name in names if name not in given]:
+            raise self.error(f"add {' and '.join(missing)}, as in `{example}`")
 
     def parts(self, *names: str) -> dict[str, "Section"]:
         """Under each name that is set, however its key is spelled."""
@@ -50,3 +63,8 @@ class Section:
 
     def _place_of(self, key: str) -> str:
         return self.document.place(*self.path, key)
+
+
+def nested(value: object) -> object:
+    """The converter for a key that has keys, and lines, of its own."""
+    return value

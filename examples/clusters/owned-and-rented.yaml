@@ -1,4 +1,4 @@
-# For `phalanx plan FILE --cluster-file examples/cluster.yaml`. The prices are made up: put in your own.
+# For `phalanx plan FILE --cluster-file`: own accelerators and prices, which are made up.
 
 accelerators:
   H100:

@@ -1,0 +1,48 @@
+"""Converters that several parts of a cluster file share."""
+
+import difflib
+import re
+from collections.abc import Collection
+
+from phalanx.errors import InputError
+from phalanx.inputs import fields, hostlist
+from phalanx.inputs.quoting import quote, shorten
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,252}")  # What the scheduler lets an agent register.
+
+
+def name(value: object) -> str:
+    """Of a node, a switch or a site."""
+    word = fields.text(value).strip()
+    if not _NAME.fullmatch(word):
+        raise InputError(
+            f"{quote(word)} cannot name a node, level, switch or site: use letters, digits and _.:-"
+        )
+    return word
+
+
+def names(value: object) -> tuple[str, ...]:
+    return tuple(map(name, fields.hostnames(value)))
+
+
+def level(value: object) -> str:
+    return name(value).lower()
+
+
+def command(value: object) -> str:
+    if not (text := fields.text(value).strip()):
+        raise InputError("the command is empty: write one for /bin/sh, or remove the key")
+    return text
+
+
+def span(value: object) -> float:
+    """A duration that cannot be zero."""
+    if not (seconds := fields.duration(value)):
+        raise InputError(f"expected a duration over zero, got {quote(value)}")
+    return seconds
+
+
+def unknown(kind: str, word: str, known: Collection[str]) -> str:
+    if close := difflib.get_close_matches(shorten(word), known, n=1):
+        return f"there is no {kind} {quote(word)}: did you mean {close[0]!r}?"
+    return f"there is no {kind} {quote(word)}: choose among {shorten(hostlist.fold(known), 200)}"
