@@ -60,6 +60,7 @@ class Node:
             simulated=hardware.simulated,
             first_port=identity.first_port,
             port_count=ports.BLOCK,
+            links=hardware.links,
         )
         self.directory = config.directory
         self._cgroup = cgroups.own_directory() if config.settings.cgroups else None

@@ -14,7 +14,7 @@ class Nodes:
         self._found = []
 
     def discover(self, **settings):
-        settings = {"nvml": False, "kernel_log": None, "infiniband": None} | settings
+        settings = {"nvml": False, "kernel_log": None, "infiniband": None, "links": None} | settings
         self._found.append(discover(Sources(**settings), self._state_dir))
         return self._found[-1]
 

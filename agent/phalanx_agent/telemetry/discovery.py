@@ -11,6 +11,7 @@ from pathlib import Path
 
 import structlog
 
+from phalanx_agent.telemetry import links
 from phalanx_agent.telemetry.checks import CheckScript
 from phalanx_agent.telemetry.declared import Declared
 from phalanx_agent.telemetry.hardware import Hardware
@@ -21,20 +22,22 @@ from phalanx_agent.telemetry.kmsg import Kmsg
 from phalanx_agent.telemetry.log_file import LogFile
 from phalanx_agent.telemetry.nvml import Nvml
 from phalanx_agent.telemetry.nvml_link import NoLibraryError
-from phalanx_agent.telemetry.settings import INFINIBAND, KMSG, Sources
+from phalanx_agent.telemetry.settings import INFINIBAND, KMSG, NVIDIA_SMI, Sources
 from phalanx_agent.telemetry.source import Source, SourceError
 
 log = structlog.get_logger()
 
 
 def discover(settings: Sources, state_dir: Path) -> Hardware:
-    """Blocks for up to a minute if the driver hangs."""
+    """Blocks for a minute or so if the driver hangs."""
     hardware = Declared(settings.devices) if settings.devices else Hardware()
     kernel_log, has_xids = _kernel_log(settings.kernel_log)
     has_nvml = False
-    if settings.nvml and not settings.devices:
+    if settings.devices:
+        hardware.links = links.saved(settings.links, hardware.ids, hardware.ids)
+    elif settings.nvml:
         nvml = Nvml(settings.nvml_timeout_s, with_xids=not has_xids)
-        if has_nvml := _adopt_nvml(hardware, nvml):
+        if has_nvml := _adopt_nvml(hardware, settings, nvml):
             has_xids = has_xids or nvml.tells_xids
     if settings.dcgm_url:
         _adopt_exporter(hardware, settings, settings.dcgm_url, with_xids=not has_xids)
@@ -49,6 +52,12 @@ def discover(settings: Sources, state_dir: Path) -> Hardware:
     hardware.sources += map(Directory, dict.fromkeys([str(state_dir), *settings.paths]))
     hardware.sources += [Memory(), *configured(settings)]
     return hardware
+
+
+def equip_simulated(hardware: Hardware, settings: Sources) -> None:
+    """With what the settings give a simulated node too."""
+    hardware.sources += configured(settings)
+    hardware.links = links.saved(settings.links, hardware.ids, hardware.ids)
 
 
 def configured(settings: Sources) -> list[Source]:
@@ -68,7 +77,7 @@ def _kernel_log(path: str | None) -> tuple[Source | None, bool]:
         return None, False
 
 
-def _adopt_nvml(hardware: Hardware, nvml: Nvml) -> bool:
+def _adopt_nvml(hardware: Hardware, settings: Sources, nvml: Nvml) -> bool:
     try:
         gpus = nvml.find()
     except SourceError as error:
@@ -78,7 +87,7 @@ def _adopt_nvml(hardware: Hardware, nvml: Nvml) -> bool:
     if not (gpus or nvml.unopened):
         nvml.release()
         return False
-    nvml.ids = _offer(hardware, gpus)
+    nvml.ids = _offer(hardware, settings, gpus)
     hardware.sources.append(nvml)
     return True
 
@@ -89,7 +98,7 @@ def _adopt_exporter(hardware: Hardware, settings: Sources, url: str, *, with_xid
     exporter = Exporter(url, settings.dcgm_every_s, settings.dcgm_timeout_s, with_xids=with_xids)
     if not hardware.ids:
         try:
-            exporter.vital = bool(_offer(hardware, exporter.find()))
+            exporter.vital = bool(_offer(hardware, settings, exporter.find()))
         except SourceError as error:
             log.warning("dcgm-unusable", error=str(error), remedy="start the exporter before the agent")
     if not settings.devices:
@@ -97,7 +106,7 @@ def _adopt_exporter(hardware: Hardware, settings: Sources, url: str, *, with_xid
     hardware.sources.append(exporter)
 
 
-def _offer(hardware: Hardware, gpus: list[FoundGpu]) -> tuple[str, ...]:
+def _offer(hardware: Hardware, settings: Sources, gpus: list[FoundGpu]) -> tuple[str, ...]:
     """A node has one kind of accelerator, so a display card beside the others is left out."""
     if not gpus:
         return ()
@@ -108,4 +117,9 @@ def _offer(hardware: Hardware, gpus: list[FoundGpu]) -> tuple[str, ...]:
         log.warning("gpus-of-several-models", found=dict(models), offered=hardware.accelerator)
     hardware.ids = tuple(gpu.uuid for gpu in offered)
     hardware.aliases = {gpu.address: gpu.uuid for gpu in offered if gpu.address}
+    if settings.links == NVIDIA_SMI:
+        hardware.links = links.measured(hardware.ids)
+    else:  # nvidia-smi numbers GPUs by their PCI addresses, and an exporter may list them otherwise.
+        present = sorted(gpus, key=lambda gpu: gpu.address) if all(gpu.address for gpu in gpus) else gpus
+        hardware.links = links.saved(settings.links, hardware.ids, [gpu.uuid for gpu in present])
     return hardware.ids

@@ -24,6 +24,7 @@ class Hardware:
         self.accelerator = ""
         self.ids: tuple[str, ...] = ()
         self.aliases: dict[str, str] = {}  # A device's id, by its PCI address.
+        self.links: tuple[int, ...] = ()  # As in `Inventory`.
         self.cpus = len(os.sched_getaffinity(0))
         self.memory_bytes = psutil.virtual_memory().total
         self.sources: list[Source] = []

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 KMSG = "/dev/kmsg"
 INFINIBAND = "/sys/class/infiniband"
+NVIDIA_SMI = "nvidia-smi"
 CHECKS_MAX = 32
 COMMAND_MAX = 4096
 PATH_MAX = 1024
@@ -88,6 +89,7 @@ class Sources:
     dcgm_timeout_s: float = 5
     kernel_log: str | None = KMSG  # The default is read only where there are NVIDIA GPUs.
     infiniband: str | None = INFINIBAND
+    links: str | None = NVIDIA_SMI  # Or a saved copy of what `nvidia-smi topo -m` prints.
     paths: tuple[str, ...] = ()  # Watched as the state directory is.
     checks: tuple[Check, ...] = ()
     devices: Devices | None = None
@@ -100,6 +102,7 @@ class Sources:
             raise ValueError("write dcgm_url as http://localhost:9400/metrics, with no user or password")
         _absolute("kernel_log", [self.kernel_log] if self.kernel_log else [])
         _absolute("infiniband", [self.infiniband] if self.infiniband else [])
+        _absolute("links", [self.links] if self.links and self.links != NVIDIA_SMI else [])
         _absolute("paths", self.paths)
         for name, count, most in (
             ("paths", len(self.paths), PATHS_MAX),

@@ -94,6 +94,7 @@ def agent(
     simulate: Annotated[
         str | None, typer.Option(metavar="COUNTxNAME", help="Pose as a server with simulated GPUs: 8xH100.")
     ] = None,
+    pose_as: Annotated[str | None, typer.Option(hidden=True)] = None,  # Another name for simulated devices.
     insecure: Insecure = False,
     metrics: Metrics = "127.0.0.1:0",
     state_dir: StateDir = None,
@@ -134,14 +135,14 @@ def agent(
     hosting.configure_logs()
     serving = daemon.serve(
         config,
-        _hardware(config, simulate),
+        _hardware(config, simulate, pose_as),
         rules,
         lambda registry: hosting.serve_metrics(registry, metrics, directory),
     )
     hosting.run(serving, (node.StateError, link.RefusedError, BrokerError))
 
 
-def _hardware(config: "Config", simulate: str | None) -> "Hardware":
+def _hardware(config: "Config", simulate: str | None, pose_as: str | None) -> "Hardware":
     from phalanx_agent.telemetry import discovery
     from phalanx_agent.telemetry.simulated.server import Simulated
 
@@ -151,7 +152,8 @@ def _hardware(config: "Config", simulate: str | None) -> "Hardware":
     hardware = Simulated(
         config.name, *read_simulation(simulate), config.directory, settings.simulated_cooling
     )
-    hardware.sources += discovery.configured(settings.sources)
+    hardware.accelerator = hardware.accelerator and (pose_as or hardware.accelerator)
+    discovery.equip_simulated(hardware, settings.sources)
     return hardware
 
 
