@@ -1,0 +1,41 @@
+"""Runs the commands that the core asks for, and tells it how each has ended.
+
+An end that comes while the store has failed is lost. That is harmless: the next core asks again.
+"""
+
+import asyncio
+
+import structlog
+
+from phalanx_scheduler.core.events import ErrandEnded
+from phalanx_scheduler.model.errands import Errand
+from phalanx_scheduler.server import shell
+from phalanx_scheduler.server.driver import Driver
+
+# Bounded apart, because a staging may take a day, and a pool cannot wait for that.
+STAGINGS_MAX = 16
+OTHERS_MAX = 32
+
+log = structlog.get_logger()
+
+
+async def run(driver: Driver) -> None:
+    """Until it is cancelled, which kills the commands under way."""
+    stagings, others = asyncio.Semaphore(STAGINGS_MAX), asyncio.Semaphore(OTHERS_MAX)
+    under_way: set[str] = set()
+
+    async def see_through(errand: Errand) -> None:
+        async with stagings if errand.key.startswith("stage ") else others:
+            log.info("errand-started", errand=errand.key)
+            failure = (await shell.run(errand.command, errand.env, errand.timeout_s)).failure
+        if failure:
+            log.warning("errand-failed", errand=errand.key, error=failure)
+        under_way.remove(errand.key)  # First, since the core may answer by asking again.
+        await driver.tell(ErrandEnded(errand.key, failure))
+
+    async with asyncio.TaskGroup() as tasks:
+        while True:
+            errand = await driver.errands.get()
+            if errand.key not in under_way:
+                under_way.add(errand.key)
+                tasks.create_task(see_through(errand))
