@@ -14,12 +14,16 @@ from phalanx import calls, home
 from phalanx.logreader import LogReader
 from phalanx.values import (
     Correction,
+    Dataset,
     Event,
     Explanation,
     Goodput,
     Job,
     LogLine,
     Node,
+    Optics,
+    Pool,
+    PowerBudget,
     Reload,
     ReportRow,
     Team,
@@ -165,6 +169,31 @@ class AsyncClient:
 
     async def undrain(self, nodes: str | Iterable[str]) -> None:
         await self._call(self._stub.UndrainNodes, pb.UndrainNodesRequest(nodes=calls.node_names(nodes)))
+
+    async def pools(self) -> list[Pool]:
+        response = await self._call(self._stub.ListPools, pb.ListPoolsRequest())
+        return [from_message(Pool, pool) for pool in response.pools]
+
+    async def reclaim(self, nodes: str | Iterable[str]) -> None:
+        await self._call(self._stub.ReclaimNodes, pb.ReclaimNodesRequest(nodes=calls.node_names(nodes)))
+
+    async def power_budgets(self) -> list[PowerBudget]:
+        response = await self._call(self._stub.ListPowerBudgets, pb.ListPowerBudgetsRequest())
+        return [from_message(PowerBudget, budget) for budget in response.budgets]
+
+    async def set_power_limit(self, level: str, name: str, limit: str | float | None) -> None:
+        await self._call(self._stub.SetPowerLimit, calls.power_limit(level, name, limit))
+
+    async def datasets(self) -> list[Dataset]:
+        response = await self._call(self._stub.ListDatasets, pb.ListDatasetsRequest())
+        return [from_message(Dataset, dataset) for dataset in response.datasets]
+
+    async def forget_copy(self, dataset: str, site: str) -> None:
+        request = pb.ForgetCopyRequest(dataset=calls.text(dataset), site=calls.text(site))
+        await self._call(self._stub.ForgetCopy, request)
+
+    async def circuits(self) -> Optics:
+        return from_message(Optics, await self._call(self._stub.ListCircuits, pb.ListCircuitsRequest()))
 
     async def goodput(self, job_id: int) -> Goodput:
         request = pb.GetGoodputRequest(id=calls.job_id(job_id))

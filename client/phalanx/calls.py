@@ -15,6 +15,7 @@ from phalanx import changes, errors
 from phalanx.values import Event, Job
 from phalanx_proto.convert import from_message, timestamp
 from phalanx_proto.v1 import scheduler_pb2 as pb
+from phalanx_proto.v1 import types_pb2
 
 CALL_TIMEOUT_S = 20.0
 RETRY_S = 5.0
@@ -102,7 +103,7 @@ def resubmission(
     return pb.ResubmitJobRequest(
         id=job.id,
         request_id=request_id or os.urandom(16).hex(),
-        changes=changes.build(job, keys),
+        changes=changes.build(job, keys, for_copy=True),
         fresh=fresh,
     )
 
@@ -155,6 +156,15 @@ def drain(
     return pb.DrainNodesRequest(
         nodes=node_names(nodes), reason=text(reason), at_checkpoint=at_checkpoint, deadline_s=deadline_s
     )
+
+
+def power_limit(level: str, name: str, limit: str | float | None) -> pb.SetPowerLimitRequest:
+    from phalanx.inputs import ranges, units
+
+    if limit is not None:
+        limit = units.watts(limit) if isinstance(limit, str) else ranges.real(0, units.POWER_MAX_WATTS)(limit)
+    where = types_pb2.Switch(level=text(level).lower(), name=text(name))
+    return pb.SetPowerLimitRequest(where=where, watts=limit)
 
 
 class EventPages:

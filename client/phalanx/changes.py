@@ -13,10 +13,11 @@ CHANGEABLE = (
     *("name", "priority", "time", "team", "preemptible", "retries", "grace", "spares"),
     *("nodes", "node_multiple", "gpus", "gpus_per_node", "cpus_per_node", "memory_per_node"),
     *("accelerator", "within", "nodelist", "exclude"),
+    *("objective", "deadline", "budget", "data", "pool", "segment", "slice"),
 )
 
 
-def build(job: "Job", keys: Mapping[str, object]) -> "pb.Changes":
+def build(job: "Job", keys: Mapping[str, object], *, for_copy: bool = False) -> "pb.Changes":
     """A key that is None goes back to its default."""
     from phalanx import spec
     from phalanx.inputs import fields
@@ -29,7 +30,7 @@ def build(job: "Job", keys: Mapping[str, object]) -> "pb.Changes":
             raise InputError(f"a job's {key} cannot be changed; submit a new job")
     named = fields.match_keys(keys, known, place=lambda key: "")
     values = dict.fromkeys(named) | spec.unpack(fields.convert(keys, known))
-    values = spec.renamed(_implied_size(job, values) | values)
+    values = spec.renamed(_implied_size(job, values) | values, None if for_copy else job.submitted_at)
     return pb.Changes(spec=types_pb2.JobSpec(**values), fields=sorted(values))
 
 
@@ -43,14 +44,18 @@ def converters() -> dict[str, Callable[[object], Any]]:
 
 
 def _implied_size(job: "Job", values: Mapping[str, Any]) -> dict[str, Any]:
-    """A size can be said in two ways, so a new one must not be mixed with what is left of the old."""
+    """A size can be said in three ways, so a new one must not be mixed with what is left of the old."""
     implied: dict[str, Any] = {}
-    if values.get("gpus") is not None:
-        implied = {"gpus_per_node": None, "nodes": None}
+    if values.get("slice") is not None:
+        implied = {"gpus": None, "gpus_per_node": None, "nodes": None}
+    elif values.get("gpus") is not None:
+        implied = {"gpus_per_node": None, "nodes": None, "slice": None}
     elif "nodes" in values:
-        implied = {"gpus": None, "gpus_per_node": job.gpus_per_node}
+        implied = {"gpus": None, "gpus_per_node": job.gpus_per_node, "slice": None}
     elif values.keys() & {"gpus", "gpus_per_node"}:
-        return {"gpus": None, "gpus_per_node": None, "nodes": job.nodes}
+        return {"gpus": None, "gpus_per_node": None, "nodes": job.nodes, "slice": None}
+    elif "slice" in values:
+        return {"gpus": None, "gpus_per_node": job.gpus_per_node, "nodes": job.nodes}
     if implied and values.get("min_nodes") is None:
         implied |= {"min_nodes": None, "node_multiple": None}
     return implied

@@ -14,12 +14,16 @@ from phalanx import calls, home
 from phalanx.logreader import LogReader
 from phalanx.values import (
     Correction,
+    Dataset,
     Event,
     Explanation,
     Goodput,
     Job,
     LogLine,
     Node,
+    Optics,
+    Pool,
+    PowerBudget,
     Reload,
     ReportRow,
     Team,
@@ -180,6 +184,34 @@ class Client:
 
     def undrain(self, nodes: str | Iterable[str]) -> None:
         self._call(self._stub.UndrainNodes, pb.UndrainNodesRequest(nodes=calls.node_names(nodes)))
+
+    def pools(self) -> list[Pool]:
+        response = self._call(self._stub.ListPools, pb.ListPoolsRequest())
+        return [from_message(Pool, pool) for pool in response.pools]
+
+    def reclaim(self, nodes: str | Iterable[str]) -> None:
+        """Passes on a provider's notice that it is taking them back. Their jobs save and move."""
+        self._call(self._stub.ReclaimNodes, pb.ReclaimNodesRequest(nodes=calls.node_names(nodes)))
+
+    def power_budgets(self) -> list[PowerBudget]:
+        response = self._call(self._stub.ListPowerBudgets, pb.ListPowerBudgetsRequest())
+        return [from_message(PowerBudget, budget) for budget in response.budgets]
+
+    def set_power_limit(self, level: str, name: str, limit: str | float | None) -> None:
+        """Such as "30kW", or a number of watts. None takes back what was set this way."""
+        self._call(self._stub.SetPowerLimit, calls.power_limit(level, name, limit))
+
+    def datasets(self) -> list[Dataset]:
+        response = self._call(self._stub.ListDatasets, pb.ListDatasetsRequest())
+        return [from_message(Dataset, dataset) for dataset in response.datasets]
+
+    def forget_copy(self, dataset: str, site: str) -> None:
+        """Says that a copy which was staged is gone."""
+        request = pb.ForgetCopyRequest(dataset=calls.text(dataset), site=calls.text(site))
+        self._call(self._stub.ForgetCopy, request)
+
+    def circuits(self) -> Optics:
+        return from_message(Optics, self._call(self._stub.ListCircuits, pb.ListCircuitsRequest()))
 
     def goodput(self, job_id: int) -> Goodput:
         """Where the job's time has gone."""

@@ -4,12 +4,13 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Mapping
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from phalanx.errors import InputError
-from phalanx.inputs import fields, series
+from phalanx.inputs import fields, series, wishes
 
 if TYPE_CHECKING:
     from phalanx.inputs.yamlfile import Document
@@ -26,6 +27,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _RENAMED = {
     "time": "time_limit_s",
     "grace": "grace_s",
+    "deadline": "deadline_s",
     "hang_timeout": "hang_timeout_s",
     "checkpoint_interval": "checkpoint_interval_s",
     "memory_per_node": "memory_per_node_bytes",
@@ -47,9 +49,12 @@ def unpack(keys: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def renamed(keys: Mapping[str, Any]) -> dict[str, Any]:
-    """Under the protocol's names, which carry their units."""
-    return {_RENAMED.get(key, key): value for key, value in keys.items()}
+def renamed(keys: Mapping[str, Any], submitted_at: datetime | None = None) -> dict[str, Any]:
+    """Under the protocol's names and in its units. `submitted_at` is for a job that exists already."""
+    values = {_RENAMED.get(key, key): value for key, value in keys.items()}
+    if values.get("deadline_s") is not None:
+        values["deadline_s"] = wishes.deadline_s(values["deadline_s"], submitted_at)
+    return values
 
 
 def from_file(document: "Document", folder: Path) -> dict[str, Any]:
@@ -173,6 +178,13 @@ KEYS: dict[str, Callable[[object], Any]] = {
     "within": fields.text,
     "nodelist": fields.hostnames,
     "exclude": fields.hostnames,
+    "pool": fields.text,
+    "segment": _at_least(1),
+    "slice": wishes.slice_shape,
+    "data": wishes.datasets,
+    "objective": wishes.objective,
+    "deadline": wishes.deadline,
+    "budget": wishes.budget,
     "priority": fields.integer,
     "team": fields.text,
     "preemptible": fields.boolean,

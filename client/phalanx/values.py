@@ -15,6 +15,32 @@ class RankFailure:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Quote:
+    pool: str
+    accelerator: str
+    where: str
+    step_s: float | None = None
+    length_known: bool
+    wait_s: float
+    staging_s: float
+    switching_s: float
+    run_s: float
+    network_s: float
+    failures_s: float
+    compute_cost: float | None = None
+    egress_cost: float
+
+    @property
+    def total_s(self) -> float:
+        return self.wait_s + self.staging_s + self.switching_s + self.run_s + self.network_s + self.failures_s
+
+    @property
+    def cost(self) -> float | None:
+        """None for a pool with no price."""
+        return None if self.compute_cost is None else self.compute_cost + self.egress_cost
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Attempt:
     number: int
     nodes: tuple[str, ...]
@@ -32,6 +58,9 @@ class Attempt:
     checkpoint_step: int | None = None
     unsaved_s: float
     warning: str
+    quote: Quote | None = None
+    runner_up: Quote | None = None
+    circuits: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -237,6 +266,57 @@ class Node:
     reputation: Reputation
     devices: tuple[Device, ...]
     facilities: tuple[Facility, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pool:
+    name: str
+    accelerator: str
+    tenure: str
+    site: str
+    price_per_hour: float | None = None
+    nodes: dict[str, int]
+    free_gpus: int
+    grows: bool
+    trouble: str
+    simulated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class PowerBudget:
+    where: Switch
+    limit_watts: float
+    source: str
+    idle_watts: float
+    booked_watts: float
+    simulated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Dataset:
+    name: str
+    size_bytes: int
+    at: tuple[str, ...]
+    copies: tuple[str, ...]
+    staging: tuple[str, ...]
+    may_leave: bool
+    trouble: str
+
+
+@dataclass(frozen=True, slots=True)
+class Circuit:
+    one: str
+    other: str
+    job_id: int
+    made: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Optics:
+    circuits: tuple[Circuit, ...]
+    broken_ports: tuple[str, ...]
+    trouble: str
+    simulated: bool
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,8 +21,9 @@ Only = Annotated[bool, typer.Option("--only", help="Of an array's id: its first 
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COLOURS = {
-    **dict.fromkeys(["running", "ready", "succeeded"], "green"),
+    **dict.fromkeys(["running", "ready", "succeeded", "made"], "green"),
     **dict.fromkeys(["queued", "paused", "starting", "stopping", "held", "suspect", "unknown"], "yellow"),
+    **dict.fromkeys(["booting", "pending"], "yellow"),
     **dict.fromkeys(["failed", "lost"], "red"),
 }
 
@@ -82,6 +83,10 @@ def share(part: float, whole: float) -> str:
     if 0 < part < whole / 1000:
         return "<0.1%"
     return f"{part / whole:.1%}" if whole else ""
+
+
+def money(amount: float) -> str:
+    return f"{amount:.2g}" if 0.0001 <= amount < 0.1 else f"{amount:,.2f}"
 
 
 def coloured(state: str) -> str:

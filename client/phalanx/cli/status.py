@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from phalanx.cli import price
 from phalanx.cli.output import (
     AsJson,
     JobId,
@@ -21,6 +22,7 @@ from phalanx.cli.output import (
 )
 
 if TYPE_CHECKING:
+    from phalanx.client import Client
     from phalanx.values import Attempt, Forecast, Job
 
 LAST_LINES = 15
@@ -31,8 +33,9 @@ def status(job_id: JobId, as_json: AsJson = False) -> None:
     with connect() as client:
         job = client.status(job_id)
         array = client.jobs(include_ended=True, array_id=job.id) if job.leads_array else []
+        circuits = "" if as_json else _describe_circuits(client, job)
     if not as_json:
-        _print_status(job, array)
+        _print_status(job, array, circuits)
     elif array:
         print_json({**as_fields(job), "array_states": Counter(each.state for each in array)})
     else:
@@ -54,7 +57,7 @@ def describe_states(jobs: "list[Job]") -> str:
     return ", ".join(f"{number:,} {state}" for state, number in Counter(j.state for j in jobs).most_common())
 
 
-def _print_status(job: "Job", array: "list[Job]") -> None:
+def _print_status(job: "Job", array: "list[Job]", circuits: str) -> None:
     from phalanx.inputs.hostlist import fold
     from phalanx.inputs.units import format_duration
 
@@ -69,6 +72,8 @@ def _print_status(job: "Job", array: "list[Job]") -> None:
         ("Command", shlex.join(job.command)),
         ("Directory", job.workdir),
         ("Size", describe_size(job) + simulated),
+        ("Placement", job.attempts and price.describe_placement(job.attempts[-1])),
+        ("Circuits", circuits),
         ("Spares", fold(job.spares)),
         ("Submitted", f"{local(job.submitted_at)} by {job.owner}"),
         ("Team", job.team),
@@ -94,8 +99,17 @@ def _print_status(job: "Job", array: "list[Job]") -> None:
     for attempt in job.attempts:
         if attempt.warning:
             print(f"\n  Warning: attempt {attempt.number} {plain(attempt.warning)}")
+    if price.is_worth_a_table(job.attempts[-1]):
+        print()
+        price.print_price(job.attempts[-1])
     if failed := [attempt for attempt in job.attempts if attempt.first_failure]:
         _print_failure(failed[-1])
+
+
+def _describe_circuits(client: "Client", job: "Job") -> str:
+    if not job.attempts or not job.attempts[-1].circuits:
+        return ""
+    return f"{job.attempts[-1].circuits:,} on the {'simulated ' * client.circuits().simulated}optical switch"
 
 
 def _describe_array(array: "list[Job]") -> str:

@@ -60,7 +60,8 @@ def update(
 ) -> None:
     """Change a job that is waiting or paused. It keeps its place, and whatever is not given here.
 
-    Of a running job, only `--name`, `--priority` and `--time` can change.
+    Of a running job, only `--name`, `--priority`, `--time`, `--deadline` and `--budget` can change.
+    A deadline that is a duration counts from now.
     """
     keys = _read_changes(context)
     if not keys:

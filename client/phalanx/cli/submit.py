@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from phalanx.values import Job
 
 EXIT_NOT_FOUND = 127
+SIZES = {"nodes", "gpus", "gpus_per_node"}
 
 
 class _NoProgramError(InputError):
@@ -40,7 +41,7 @@ def _switch(panel: str, name: str, text: str) -> Any:
 
 Text = str | None  # Flags stay text until they meet the job file's keys, so that both are read alike.
 SIZE, WHERE, SETTING, FAULTS = "Size", "Placement", "Environment", "Checkpoints and restarts"
-QUEUE = "Its turn in the queue"
+PRICE, QUEUE = "Time and money", "Its turn in the queue"
 STRICT = "For jobs that must never run twice at once"
 
 
@@ -57,6 +58,7 @@ def submit(
         Text, _flag(SIZE, "G", "Accelerators on each node. The default is none.")
     ] = None,
     gpus: Annotated[Text, _flag(SIZE, "TOTAL", "Accelerators in all, on the fewest nodes.")] = None,
+    slice: Annotated[Text, _flag(SIZE, "XxYxZ", "The chips of a torus, such as `4x4x8` or `4x8`.")] = None,
     procs_per_node: Annotated[
         Text, _flag(SIZE, "N|gpu", "Ranks on each node. The default, 1, suits torchrun.")
     ] = None,
@@ -65,9 +67,18 @@ def submit(
     time: Annotated[Text, _flag(SIZE, "DURATION", "A limit over all attempts, such as 1h30m.")] = None,
     accelerator: Annotated[Text, _flag(WHERE, "NAME", "Such as H100.")] = None,
     within: Annotated[Text, _flag(WHERE, "LEVEL", "Keep all nodes in one rack, pod, ...")] = None,
+    pool: Annotated[Text, _flag(WHERE, "NAME", "Only this pool. `phalanx pools` lists them.")] = None,
+    segment: Annotated[Text, _flag(WHERE, "N", "Nodes come in groups of N, each in one rack.")] = None,
     nodelist: Annotated[Text, _flag(WHERE, "NODES", "Choose among these, such as `gpu[01-08]`.")] = None,
     exclude: Annotated[Text, _flag(WHERE, "NODES", "Never these.")] = None,
     spares: Annotated[Text, _flag(WHERE, "N", "Idle nodes to keep near it, as replacements.")] = None,
+    objective: Annotated[Text, _flag(PRICE, "time|cost", "What to save. The default is time.")] = None,
+    deadline: Annotated[
+        Text,
+        _flag(PRICE, "DURATION|TIME", "When it should have ended: `12h`, `22:00` or `2027-01-31T22:00`."),
+    ] = None,
+    budget: Annotated[Text, _flag(PRICE, "AMOUNT", "It is paused once it has spent this.")] = None,
+    data: Annotated[list[str] | None, _flag(PRICE, "NAME[,NAME...]", "The data sets that it reads.")] = None,
     priority: Annotated[Text, _flag(QUEUE, "N", "Higher goes first. The default is 0.")] = None,
     team: Annotated[Text, _flag(QUEUE, "NAME", "Whose quota and share it uses.")] = None,
     preemptible: Annotated[
@@ -269,6 +280,10 @@ def _merge(from_file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     for one, other in (("gpus", "gpus_per_node"), ("retries", "no_restart")):
         if flags.keys() & {one, other}:
             from_file = {key: value for key, value in from_file.items() if key not in (one, other)}
+    if "slice" in flags:
+        from_file = {key: value for key, value in from_file.items() if key not in (*SIZES, "node_multiple")}
+    elif flags.keys() & SIZES:
+        from_file = {key: value for key, value in from_file.items() if key != "slice"}
     if "nodes" in flags and spec.read(flags)["min_nodes"] is None:
         from_file = {key: value for key, value in from_file.items() if key != "node_multiple"}
     variables = spec.read(from_file).get("env", {}) | spec.read(flags).get("env", {})
