@@ -12,7 +12,8 @@ import time
 import psutil
 
 from benchmarks.support import figures, scratch
-from phalanx.testbed.bed import Layout, Testbed
+from phalanx.testbed.bed import Testbed
+from phalanx.testbed.layout import Layout
 
 SETTLE_S = 5
 

@@ -7,7 +7,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from phalanx.testbed.bed import Layout, Testbed
+from phalanx.testbed.bed import Testbed
+from phalanx.testbed.layout import Layout
 
 
 @contextlib.contextmanager

@@ -8,7 +8,8 @@ import time
 
 import psutil
 
-from phalanx.testbed.bed import Layout, Testbed
+from phalanx.testbed.bed import Testbed
+from phalanx.testbed.layout import Layout
 
 TRAINER = [sys.executable, "-m", "phalanx.testbed.trainer"]
 

@@ -12,9 +12,10 @@ import typer
 from phalanx import home
 from phalanx.cli.daemons import read_simulation
 from phalanx.cli.output import AsJson, print_json, remark
+from phalanx.errors import InputError
 
 if TYPE_CHECKING:
-    from phalanx.testbed.bed import Layout
+    from phalanx.testbed.layout import Layout
 
 
 def demo() -> None:
@@ -35,6 +36,9 @@ def up(
     nodes_per_rack: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="The default makes two racks.")
     ] = None,
+    cluster_file: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Its nodes, up to 64, in place of the flags above.")
+    ] = None,
     settings_file: Annotated[
         str | None,
         typer.Option(
@@ -52,20 +56,35 @@ def up(
 
     Run again, it starts only the processes that are missing.
     """
-    from phalanx.testbed.bed import Layout, Testbed
+    from phalanx.testbed.bed import Testbed
+    from phalanx.testbed.layout import Layout
 
     testbed = Testbed(home.directory())
-    given: dict[str, Any] = {
+    alike: dict[str, Any] = {
         "nodes": nodes,
         "gpus_per_node": gpus_per_node,
         "accelerator": accelerator and read_simulation(f"1x{accelerator}")[0],
         "nodes_per_rack": nodes_per_rack,
+    }
+    if flags := [f"--{key.replace('_', '-')}" for key, value in alike.items() if value is not None]:
+        if cluster_file:
+            raise InputError(f"a cluster file says what the nodes are; drop either it or {flags[0]}")
+        cluster_file = ""  # Forget any that is remembered.
+    given: dict[str, Any] = {
+        **alike,
+        "cluster_file": cluster_file and os.path.abspath(os.path.expanduser(cluster_file)),
         "settings_file": settings_file and os.path.abspath(os.path.expanduser(settings_file)),
         **(_sort_settings(overrides) if overrides else {}),
     }
     layout = replace(
         testbed.layout() or Layout(), **{key: value for key, value in given.items() if value is not None}
     )
+    try:
+        layout = layout.refreshed()
+    except InputError as error:
+        if cluster_file:
+            raise
+        raise InputError(f"{error} (the testbed remembers that file; --cluster-file '' forgets it)") from None
     if overrides or settings_file:
         _check_settings(layout)
     _end_like_ctrl_c()
@@ -98,7 +117,7 @@ def down(
 
 
 def fault(
-    node: Annotated[str, typer.Argument(help="A node of the testbed.", show_default=False)],
+    node: Annotated[str, typer.Argument(help="A node of the testbed, or `switch`.", show_default=False)],
     kind: Annotated[str, typer.Argument(help="See above.", show_default=False)],
     device: Annotated[
         int | None, typer.Option(metavar="N", min=0, help="From 0. The default is the first that is in use.")
@@ -112,11 +131,24 @@ def fault(
       `overheat`, `slow`, `hang`, `corrupt`.
     * Its network port: `link-down`, `link-degraded`, `link-flap`. The host: `disk-full`.
     * `clear` repairs it all, and has the node retested.
+    * With `switch` for a node, the simulated optical switch: `port-down:PORT`, `down`, `reboot`, `clear`.
     """
     from phalanx.testbed.bed import Testbed
 
-    if done := Testbed(home.directory()).fault(node, kind.lower().replace("_", "-"), device):
-        remark(f"{done}; `phalanx fault {node} clear` mends it")
+    if done := Testbed(home.directory()).fault(node, kind, device):
+        remedy = "" if kind.lower() in ("clear", "reboot") else f"; `phalanx fault {node} clear` mends it"
+        remark(done + remedy)
+
+
+def testbed_pool(action: Annotated[str, typer.Argument(metavar="grow|release")]) -> None:
+    """Start or stop the testbed's agents that PHALANX_NODES names, as a cloud would its servers."""
+    from phalanx.testbed.bed import Testbed
+
+    nodes = list(dict.fromkeys(os.environ.get("PHALANX_NODES", "").replace(",", " ").split()))
+    if action not in ("grow", "release") or not nodes:
+        raise InputError("say grow or release, and name the nodes in PHALANX_NODES")
+    testbed = Testbed(home.directory())
+    testbed.grow(nodes) if action == "grow" else testbed.release(nodes)
 
 
 def _announce(started: dict[str, Any], layout: "Layout", *, as_json: bool, ended_by: str) -> None:

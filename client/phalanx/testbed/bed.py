@@ -6,7 +6,6 @@ know which processes are ours, so two testbeds never touch each other.
 
 import contextlib
 import fcntl
-import math
 import os
 import shutil
 import signal
@@ -14,7 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,35 +23,17 @@ import psutil
 from phalanx import endpoints, home
 from phalanx.client import Client
 from phalanx.errors import InputError, PhalanxError, UnavailableError
+from phalanx.testbed.layout import SCHEDULER, SWITCH, Layout, Server
 from phalanx_agent.node import SIMULATED_BOOT
 from phalanx_agent.supervisor import cgroups, processes, records
 from phalanx_agent.telemetry.simulated import faults
 
 MARKER = "PHALANX_TESTBED_PART"
-SCHEDULER = "scheduler"
+# Nodes that are on call have their own, as the scheduler may ask for them while `up` still holds the first.
+LOCK, POOL_LOCK = "lock", "pool.lock"
 START_S = 60.0
 POLL_S = 0.05
 OF_THE_WHOLE_NODE = ("power-off", "freeze", "thaw", "clear")
-
-
-@dataclass(frozen=True, slots=True)
-class Layout:
-    nodes: int = 4
-    gpus_per_node: int = 8
-    accelerator: str = "H100"
-    nodes_per_rack: int = 0  # With none given, the nodes are split between two racks.
-    scheduler_settings: tuple[str, ...] = ()
-    agent_settings: tuple[str, ...] = ()
-    settings_file: str = ""  # The scheduler's, by its absolute path.
-
-    def describe(self) -> str:
-        devices = f"{self.gpus_per_node} simulated {self.accelerator}" if self.gpus_per_node else "no GPU"
-        return f"1 node with {devices}" if self.nodes == 1 else f"{self.nodes} nodes with {devices} each"
-
-    def racks(self) -> dict[str, str]:
-        """By node."""
-        per_rack = self.nodes_per_rack or math.ceil(self.nodes / 2)
-        return {f"gpu{index + 1:02}": f"r{index // per_rack + 1}" for index in range(self.nodes)}
 
 
 class Testbed:
@@ -83,16 +64,14 @@ class Testbed:
                 self._start_scheduler(layout)
             elif not home.read(self.home):
                 home.write(self.home, self._credentials())
-            missing = [node for node in layout.racks() if self._powered_off(node) or not self.pid(node)]
-            for node in missing:
-                self._start_agent(layout, node)
+            missing = self._start_missing(layout, layout.names(on_call=False))
             self._await_nodes(layout, missing)
         endpoint = self._endpoint()
         return {
             "address": endpoint["address"],
             "metrics_url": endpoint["metrics_url"],
             "scheduler_pid": self.pid(SCHEDULER),
-            "nodes": [{"name": node, "pid": self.pid(node)} for node in layout.racks()],
+            "nodes": [{"name": node, "pid": self.pid(node)} for node in layout.servers()],
         }
 
     def down(self, *, erase: bool = False) -> bool:
@@ -113,6 +92,34 @@ class Testbed:
                 shutil.rmtree(self.directory)
         return was_running
 
+    def grow(self, nodes: list[str]) -> None:
+        """Does a cloud's part for a pool that grows, as `release` does. Both bear repeating."""
+        layout = self._layout_on_call(nodes)
+        with self._locked(POOL_LOCK):
+            missing = self._start_missing(layout, nodes)
+        for _ in self._until_started(missing):
+            if all(map(self._has_announced, missing)):
+                return
+
+    def release(self, nodes: list[str]) -> None:
+        self._layout_on_call(nodes)
+        with self._locked(POOL_LOCK):
+            for node in nodes:
+                if (part := self.directory / node).exists():
+                    (part / "powered-off").touch()  # So that it comes back with a new boot.
+                    self._kill(part)
+
+    def _layout_on_call(self, nodes: list[str]) -> Layout:
+        layout = self.layout()
+        if layout is None or not self.pid(SCHEDULER):
+            raise InputError(f"this command is for a testbed's scheduler, and none is running in {self.home}")
+        if strangers := set(nodes) - set(layout.names(on_call=True)):
+            raise InputError(
+                f"{min(strangers)[:80]!r} is in no pool of the testbed that grows; "
+                "if its cluster file has changed, run `phalanx down` and `phalanx up`"
+            )
+        return layout
+
     def fault(self, node: str, kind: str, device: int | None = None) -> str | None:
         """Says what harm was done, if any."""
         layout = self.layout()
@@ -120,7 +127,10 @@ class Testbed:
             raise InputError(
                 f"faults are for simulated nodes, and {self.home} has no testbed; run `phalanx up`"
             )
-        if node not in layout.racks():
+        if node == SWITCH:
+            return self._fault_switch(layout, kind)
+        kind = kind.lower().replace("_", "-")
+        if (server := layout.servers().get(node)) is None:
             raise InputError(f"the testbed has no node {node[:80]!r}; `phalanx nodes` lists them")
         if kind not in OF_THE_WHOLE_NODE and not faults.is_kind(kind):
             kinds = ", ".join([*OF_THE_WHOLE_NODE, *faults.KINDS])
@@ -128,8 +138,14 @@ class Testbed:
         if not self.is_running():
             raise InputError(f"the testbed in {self.home} is down; run `phalanx up`")
         part = self.directory / node
+        if server.on_call and not self.pid(node):
+            if kind != "clear":
+                raise InputError(f"{node} is off until a job wants its pool; `phalanx pools` shows it")
+            if part.exists():
+                faults.clear(part)
+            return None
         if kind not in OF_THE_WHOLE_NODE:
-            return self._inject(layout, node, kind, device)
+            return self._inject(server, kind, device)
         if kind == "power-off":
             # The agent is stopped rather than killed, because its death would close its connections.
             (part / "powered-off").touch()
@@ -145,9 +161,21 @@ class Testbed:
             return None
         return f"{node} has gone silent"
 
-    def _inject(self, layout: Layout, node: str, kind: str, device: int | None) -> str:
-        if kind != "disk-full" and (device or 0) >= layout.gpus_per_node:
-            has = f"devices 0 to {layout.gpus_per_node - 1}" if layout.gpus_per_node else "no device"
+    def _fault_switch(self, layout: Layout, kind: str) -> str:
+        from phalanx_scheduler.server.optics import simulated
+
+        if not layout.has_simulated_switch():
+            raise InputError("the testbed has no simulated optical switch; a --cluster-file can give it one")
+        if not self.is_running():
+            raise InputError(f"the testbed in {self.home} is down; run `phalanx up`")
+        fault, colon, port = kind.partition(":")
+        done = simulated.inject(self.directory / SCHEDULER, fault.lower().replace("_", "-") + colon + port)
+        return f"the simulated optical switch: {done[:1].lower()}{done[1:].removesuffix('.')}"
+
+    def _inject(self, server: Server, kind: str, device: int | None) -> str:
+        node = server.name
+        if kind != "disk-full" and (device or 0) >= server.gpus:
+            has = f"devices 0 to {server.gpus - 1}" if server.gpus else "no device"
             raise InputError(f"{node} has {has}; `phalanx node {node}` shows it")
         if device is None and self.pid(SCHEDULER):
             with contextlib.suppress(PhalanxError), self.client(retry_s=0) as client:
@@ -162,7 +190,7 @@ class Testbed:
         elif not may_boot:
             raise InputError(f"{node} is powered off; `phalanx fault {node} clear` boots it")
         else:
-            with self._locked():
+            with self._locked(POOL_LOCK if layout.servers()[node].on_call else LOCK):
                 self._start_agent(layout, node)
                 if self.pid(SCHEDULER):
                     self._await_nodes(layout, [node])
@@ -193,29 +221,40 @@ class Testbed:
 
     def _settle_layout(self, wanted: Layout | None) -> Layout:
         stored = self.layout()
-        if stored and wanted in (None, stored):
-            return stored
+        wanted = (wanted or stored or Layout()).refreshed()
+        if wanted == stored:
+            return wanted
         if stored and self.is_running():
+            file_changed = replace(wanted, listed=stored.listed) == stored
+            remedy = f"undo the change to {stored.cluster_file}" if file_changed else "drop the flags"
             raise InputError(
                 f"a different testbed is running in {self.home}: {stored.describe()}; "
-                "drop the flags, or run `phalanx down` first"
+                f"{remedy}, or run `phalanx down` first"
             )
-        if stored and wanted and wanted.nodes < stored.nodes:  # Its scheduler would miss the others for ever.
-            for part in (SCHEDULER, *stored.racks()):
+        if stored and stored.servers().keys() - wanted.servers():  # Its scheduler would miss them for ever.
+            for part in (SCHEDULER, *stored.servers()):
                 shutil.rmtree(self.directory / part, ignore_errors=True)
             home.client_file(self.home).unlink(missing_ok=True)
-        home.write_json(self.directory / "layout.json", {"layout": asdict(wanted or Layout())})
-        return wanted or Layout()
+        home.write_json(self.directory / "layout.json", {"layout": asdict(wanted)})
+        return wanted
 
     def _start_scheduler(self, layout: Layout) -> None:
         flags = [f"--settings={layout.settings_file}"] if layout.settings_file else []
-        self._spawn(SCHEDULER, "scheduler", *flags, *(f"--set={each}" for each in layout.scheduler_settings))
+        flags += [f"--set={each}" for each in layout.scheduler_settings]
+        flags += [f"--set=cluster_file={layout.cluster_file}"] if layout.cluster_file else []
+        self._spawn(SCHEDULER, "scheduler", *flags)
         for _ in self._until_started([SCHEDULER]):
             if self._has_announced(SCHEDULER):
                 return
 
+    def _start_missing(self, layout: Layout, nodes: list[str]) -> list[str]:
+        missing = [node for node in nodes if self._powered_off(node) or not self.pid(node)]
+        for node in missing:
+            self._start_agent(layout, node)
+        return missing
+
     def _start_agent(self, layout: Layout, node: str) -> None:
-        part = self.directory / node
+        part, server = self.directory / node, layout.servers()[node]
         if self._powered_off(node):
             self._kill(part)
             (part / SIMULATED_BOOT).write_text(os.urandom(8).hex())
@@ -226,8 +265,9 @@ class Testbed:
             f"--name={node}",
             f"--scheduler={self._endpoint()['address']}",
             f"--token-file={self.directory / SCHEDULER / 'node.token'}",
-            f"--location=rack={layout.racks()[node]}",
-            f"--simulate={layout.gpus_per_node}x{layout.accelerator}",
+            f"--location={server.location}",
+            f"--simulate={server.gpus}x{server.model}",
+            f"--pose-as={server.accelerator}",
             *(f"--set={setting}" for setting in layout.agent_settings),
         )
 
@@ -236,7 +276,7 @@ class Testbed:
             for _ in self._until_started(started):
                 serving = {node.name for node in client.nodes() if node.state in ("ready", "held")}
                 # After a scheduler's restart, the agents that were there all along must reconnect too.
-                awaited = {node for node in layout.racks() if self._is_awake(node)}
+                awaited = {node for node in layout.names(on_call=False) if self._is_awake(node)}
                 if all(map(self._has_announced, started)) and serving >= awaited:
                     return
 
@@ -266,7 +306,7 @@ class Testbed:
         with self.log_path(part).open("ab") as log:
             self._children[part] = subprocess.Popen(
                 [sys.executable, "-P", "-m", "phalanx", *arguments, f"--state-dir={directory}"],
-                env=env | {MARKER: str(directory), "PHALANX_HOME": str(self.home)},
+                env=env | {MARKER: str(directory), "PHALANX_HOME": str(self.directory.parent)},
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -322,8 +362,8 @@ class Testbed:
         return credentials is not None and token.exists() and token.read_text().strip() == credentials.token
 
     @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _locked(self, name: str = LOCK) -> Iterator[None]:
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with (self.directory / "lock").open("a") as lock:
+        with (self.directory / name).open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield

@@ -12,7 +12,8 @@ from rich.markup import escape
 from phalanx.client import Client
 from phalanx.inputs.hostlist import fold
 from phalanx.inputs.units import format_duration
-from phalanx.testbed.bed import Layout, Testbed
+from phalanx.testbed.bed import Testbed
+from phalanx.testbed.layout import Layout
 from phalanx.values import Job
 
 LAYOUT = Layout(nodes=6, gpus_per_node=2, nodes_per_rack=3)
