@@ -22,15 +22,6 @@ COLUMNS = {
 FROM_THE_NOTES = {("TPU-v4", "watts"), ("TPU-v5p", "scaleup_domain"), ("Maia-100", "scaleup_gb_per_sec")}
 
 
-@pytest.fixture
-def load(tmp_path):
-    def load(text):
-        (path := tmp_path / "cluster.yaml").write_text(text)
-        return catalogue.load(path)
-
-    return load
-
-
 def test_each_figure_is_the_sources_or_is_marked_as_assumed():
     site = catalogue.load()
     rows = list(csv.DictReader(data("hardware/accelerators.csv").read_text().splitlines()))

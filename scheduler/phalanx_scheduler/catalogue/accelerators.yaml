@@ -1,4 +1,4 @@
-# The built-in accelerators. A cluster file's `accelerators` has the same form: docs/planning.md explains both.
+# The built-in accelerators. A cluster file's `accelerators` has the same form: docs/clusters.md explains both.
 #
 # FLOP/s are dense and bandwidths are one way. `nic_gbps` is for one accelerator, in a usual server. A field under
 # `assumed` has no source. Stacks and cooling are general knowledge, and a site may well differ.

@@ -30,7 +30,7 @@ def added(site: Site, parts: Mapping[str, Section], groups: Sequence[Group]) -> 
 
 
 def _campuses(section: Section) -> dict[str, Campus]:
-    campuses = {}
+    campuses: dict[str, Campus] = {}
     for key, entry in section.entries():
         if len(campuses) == entries.ENTRIES_MAX:
             raise entry.error(f"a file may have {entries.ENTRIES_MAX} sites at most")
@@ -41,7 +41,7 @@ def _campuses(section: Section) -> dict[str, Campus]:
 
 
 def _datasets(section: Section, campuses: Mapping[str, Campus]) -> dict[str, Dataset]:
-    datasets = {}
+    datasets: dict[str, Dataset] = {}
     for key, entry in section.entries():
         if len(datasets) == DATASETS_MAX:
             raise entry.error(f"a file may have {DATASETS_MAX:,} data sets at most")

@@ -3,6 +3,7 @@
 import shlex
 import sys
 from dataclasses import replace
+from typing import Any
 
 from phalanx.inputs import fields, hostlist, ranges
 from phalanx_scheduler.catalogue import words
@@ -12,7 +13,7 @@ from phalanx_scheduler.cost.site import Growth
 
 def read(section: Section) -> Growth:
     is_short = isinstance(section.value, str)
-    given = {"command": section.convert(words.command)} if is_short else section.read(_KEYS)
+    given: dict[str, Any] = {"command": section.convert(words.command)} if is_short else section.read(_KEYS)
     if given.get("command") == "testbed":
         usual = Growth(_testbed("grow"), _testbed("release"), boot_s=5, timeout_s=60, idle_s=30)
     else:

@@ -22,7 +22,7 @@ def budgets(section: Section, paths: Mapping[str, Path]) -> dict[str, float]:
             where = _where(key, switches)
         if where in found:
             raise entry.error(f"{where} already has a budget: keep one")
-        found[where] = entry.convert(lambda value: units.watts(fields.text(value)))
+        found[where] = entry.convert(lambda value: units.watts(fields.text(value or "")))
     return found
 
 

@@ -31,7 +31,9 @@ class Pods:
 
 
 def read(section: Section, per_node: int) -> Pods:
-    given = {"chips": section.convert(_shape)} if isinstance(section.value, str) else section.read(_KEYS)
+    given: dict[str, Any] = (
+        {"chips": section.convert(_shape)} if isinstance(section.value, str) else section.read(_KEYS)
+    )
     section.require(given, "chips", example="torus: {chips: 16x16x16}")
     chips, optical = given["chips"], given.get("optical", False)
     host = given.get("host", _usual_host(per_node, flat=chips[2] == 1))

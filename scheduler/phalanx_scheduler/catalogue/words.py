@@ -43,6 +43,7 @@ def span(value: object) -> float:
 
 
 def unknown(kind: str, word: str, known: Collection[str]) -> str:
-    if close := difflib.get_close_matches(shorten(word), known, n=1):
-        return f"there is no {kind} {quote(word)}: did you mean {close[0]!r}?"
+    lowered = {each.lower(): each for each in known}
+    if close := difflib.get_close_matches(shorten(word).lower(), lowered, n=1):
+        return f"there is no {kind} {quote(word)}: did you mean {lowered[close[0]]!r}?"
     return f"there is no {kind} {quote(word)}: choose among {shorten(hostlist.fold(known), 200)}"

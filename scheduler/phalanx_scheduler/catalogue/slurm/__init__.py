@@ -1,5 +1,6 @@
 """Slurm's topology.conf and topology.yaml, told apart by what they hold."""
 
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -44,7 +45,10 @@ def parse(path: Path, text: str, name: str = "") -> Network:
         raise InputError(
             f"{shown} has no topology {quote(name)}: choose among {escape(', '.join(found), 300)}"
         )
-    return replace(found[name](), name=name, others=tuple(other for other in found if other != name))
+    network = replace(found[name](), name=name, others=tuple(other for other in found if other != name))
+    if path.name == "topology.conf" and os.path.exists(path.with_suffix(".yaml")):
+        return replace(network, notes=(*network.notes, "Slurm ignores this file: topology.yaml is beside it"))
+    return network
 
 
 def recognises(text: str) -> bool:

@@ -28,6 +28,14 @@ _LINES = {
     "BlockSizes": (),
 }
 _KINDS = {"SwitchName": "tree", "BlockName": "block", "RingName": "ring"}
+_OF_SLURM_CONF = {
+    "clustername",
+    "slurmctldhost",
+    "controlmachine",
+    "nodename",
+    "partitionname",
+    "topologyplugin",
+}
 
 
 def topologies(path: Path, text: str) -> dict[str, Callable[[], Network]]:
@@ -96,6 +104,8 @@ def _pairs(line: str) -> tuple[str, dict[str, str]]:
         written[match[1]], at = match[2] or match[3] or "", match.end()
     lowered = {key.lower() for key in written}
     heads = [head for head in _LINES if head.lower() in lowered]
+    if not heads and lowered & _OF_SLURM_CONF:
+        raise InputError("this is a line of slurm.conf: name the topology.conf or topology.yaml beside it")
     if not heads:
         if not lowered & {"nodes", "switches"} or len(lowered) > 1:
             fields.match_keys(list(written)[:1], _LINES, place=lambda key: "")
@@ -109,6 +119,10 @@ def _pairs(line: str) -> tuple[str, dict[str, str]]:
 def _entry(place: str, head: str, given: dict[str, str]) -> Entry:
     if not given[head]:
         raise InputError(f"{head} is empty: give it a name")
+    if re.search(r"[\s=]", given[head]):
+        raise InputError(
+            f"{quote(given[head])} is more than a name: put each value in quotes of its own, or in none"
+        )
     nodes, children = (
         () if given.get(key, "(null)") == "(null)" else fields.hostnames(given[key])
         for key in ("Nodes", "Switches")
