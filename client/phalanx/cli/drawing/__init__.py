@@ -1,0 +1,1 @@
+"""What `phalanx topology` prints."""
