@@ -8,31 +8,12 @@ from types import SimpleNamespace
 import pytest
 
 from phalanx import workloads
-from phalanx.cli.main import main
 from phalanx.cli.planning import search
 from phalanx_scheduler.cost.learning import Correction, fingerprint
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 OWNED = EXAMPLES / "clusters" / "owned-and-rented.yaml"
 SMALL = ["llama3-8b", "--accelerator", "H100", "--gpus", "8"]
-
-
-@pytest.fixture
-def phalanx(monkeypatch, capsys, tmp_path):
-    """Runs the command line in this process, in an empty folder."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PHALANX_HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("GRPC_VERBOSITY", "NONE")
-
-    def run(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["phalanx", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        printed = capsys.readouterr()
-        assert exit.value.code == status, printed.err
-        return printed
-
-    return run
 
 
 @pytest.fixture
@@ -219,3 +200,36 @@ def test_other_commands_do_not_load_the_planner():
     code = "import sys, phalanx.cli.main, phalanx.spec; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert {"phalanx_scheduler", "phalanx.workloads", "yaml"}.isdisjoint(loaded.split())
+
+
+@pytest.mark.parametrize("example", sorted((EXAMPLES / "clusters").iterdir()), ids=lambda path: path.stem)
+def test_every_example_cluster_can_be_planned_on(example, plan):
+    options = plan("llama3-8b", "--cluster-file", example, "--gpus", "32", "--objective", "cost")["options"]
+    assert options[0]["cost"] > 0
+
+
+def test_a_job_files_pool_slice_and_objective_are_followed(plan, phalanx):
+    cluster = file(
+        "nodes:\n- {count: 2, accelerator: H100, price: 3}\n- {count: 2, accelerator: H100, price: 1}\n"
+        "- {count: 2, accelerator: B200, price: 9}",
+        "cluster.yaml",
+    )
+
+    def pools(keys, *flags):
+        found = plan(file(f"workload: llama3-8b\nslice: 4x4\n{keys}"), "--cluster-file", cluster, *flags)
+        assert {option["gpus"] for option in found["options"]} == {16}
+        return list(dict.fromkeys(option["pool"] for option in found["options"]))
+
+    assert pools("pool: H100") == ["H100"]
+    assert pools("objective: cost")[0] == "H100 #2"
+    assert pools("objective: cost", "--objective", "time")[0] == "B200"
+    wrong = phalanx("plan", file("workload: llama3-8b\npool: b200"), "--cluster-file", cluster, status=2)
+    assert "line 2: pool: there is no pool 'b200': did you mean 'B200'?" in wrong.err
+
+
+def test_pools_that_are_alike_are_planned_once(plan):
+    file("".join(f"SwitchName=s{root} Nodes=r{root}n[1-2]\n" for root in range(50)), "topology.conf")
+    cluster = file("topology: topology.conf\nnodes: [{accelerator: H100}]", "cluster.yaml")
+    options = plan("llama3-8b", "--cluster-file", cluster)["options"]
+    assert {option["pool"] for option in options} == {"H100/s0"}
+    assert max(option["nodes"] for option in options) == 2

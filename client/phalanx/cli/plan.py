@@ -28,7 +28,9 @@ def plan(
         ),
     ],
     cluster_file: ClusterFile = None,
-    objective: Annotated[str, _flag("--objective", "time|cost", "The default is time.")] = "time",
+    objective: Annotated[
+        str | None, _flag("--objective", "time|cost", "The default is the job's, or time.")
+    ] = None,
     gpus: Annotated[list[str] | None, _flag("--gpus", "N[,N...]", "Only these sizes.")] = None,
     accelerator: Annotated[list[str] | None, _flag("--accelerator", "NAME[,...]", "Only these.")] = None,
     settings: Annotated[

@@ -1,5 +1,6 @@
 """What `plan` is asked, from its file and its flags. A flag wins over the file."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from typing import Any
 
 from phalanx import spec
 from phalanx.errors import InputError
-from phalanx.inputs import fields, ranges
+from phalanx.inputs import fields, ranges, wishes
 from phalanx.inputs.quoting import quote
 from phalanx.inputs.textfile import file_name
 from phalanx.inputs.yamlfile import Document, read_mapping
@@ -16,6 +17,7 @@ from phalanx.workloads import Reading, huggingface, presets, reader, usual
 from phalanx.workloads.keys import ACCELERATORS_MAX, KEYS
 from phalanx_proto.workload import Workload
 from phalanx_scheduler import catalogue
+from phalanx_scheduler.catalogue import words
 from phalanx_scheduler.cost.planner import Objective
 from phalanx_scheduler.cost.site import Pool, Site
 
@@ -38,13 +40,13 @@ class Request:
 def read(
     file: str,
     cluster_file: Path | None,
-    objective: str,
+    objective: str | None,
     gpus: list[str],
     accelerators: list[str],
     settings: list[str],
 ) -> Request:
     with fields.prefixed("--objective"):
-        goal = ranges.word(objective, {str(each): each for each in Objective}, "time or cost")
+        asked_for = None if objective is None else wishes.objective(objective)
     with fields.prefixed("--set"):
         changes = {key: _setting(value) for key, value in map(fields.assignment, settings)}
     with fields.prefixed("--gpus"):
@@ -59,6 +61,9 @@ def read(
     elif document and "accelerator" in job:
         with fields.prefixed(document.place("accelerator"), "accelerator"):
             site = _only(site, [job["accelerator"]])
+    if document and "pool" in job and cluster_file and not accelerators:
+        with fields.prefixed(document.place("pool"), "pool"):
+            site = _in_pool(site, job["pool"])
     if document and not counts:
         with fields.prefixed(document.place("gpus" if "gpus" in job else "nodes")):
             counts, per_node = _size(job)
@@ -66,7 +71,8 @@ def read(
     reading = _suited(reading, counts, resolve)
     with fields.prefixed(source, "step_times"):
         work = replace(reading.workload, step_times_s=_by_catalogue_name(reading.workload, site))
-    return Request(source, work, reading.usual, site, counts, goal)
+    goal = Objective(asked_for or job.get("objective", "time"))
+    return Request(source, work, reading.usual, _distinct(site), counts, goal)
 
 
 def _suited(reading: Reading, counts: tuple[int, ...], resolve: _Resolve) -> Reading:
@@ -151,6 +157,8 @@ def _counts(flags: list[str]) -> tuple[int, ...]:
 def _size(job: Mapping[str, Any]) -> tuple[tuple[int, ...], int | None]:
     """The job's accelerators in all and on each node, as `submit` would take them."""
     nodes, per_node, total = job.get("nodes"), job.get("gpus_per_node"), job.get("gpus")
+    if "slice" in job:
+        return (_COUNT(math.prod(map(int, job["slice"].split("x")))),), None
     if total and nodes and total != nodes * (per_node or total // nodes):
         raise InputError(f"gpus {total:,} does not match nodes {nodes:,}: change one, or leave it out")
     if nodes and not (total or per_node):
@@ -181,6 +189,21 @@ def _only(site: Site, names: list[str]) -> Site:
             raise InputError(f"the cluster file has no nodes with {quote(name)}: choose among {kinds}")
         chosen |= named
     return replace(site, pools=tuple(pool for pool in site.pools if pool.name in chosen))
+
+
+def _in_pool(site: Site, name: str) -> Site:
+    pools = {pool.name: pool for pool in site.pools}
+    if name not in pools:
+        raise InputError(words.unknown("pool", name, pools))
+    return replace(site, pools=(pools[name],))
+
+
+def _distinct(site: Site) -> Site:
+    """A Slurm topology with many roots makes as many pools, and the search would repeat itself for each."""
+    first: dict[object, Pool] = {}
+    for pool in site.pools:
+        first.setdefault((pool.system, pool.nodes, pool.price), pool)
+    return replace(site, pools=tuple(first.values()))
 
 
 def _by_catalogue_name(work: Workload, site: Site) -> dict[str, float]:
