@@ -21,10 +21,12 @@ from phalanx.cli import (
     plan,
     queue,
     report,
+    site,
     status,
     steering,
     submit,
     testbed,
+    topology,
 )
 from phalanx.cli.output import remark
 from phalanx.errors import InputError, PhalanxError
@@ -43,11 +45,14 @@ PANELS: dict[str, list[Callable[..., None]]] = {
         *(nodes.nodes, nodes.node, events.events, nodes.drain, nodes.undrain, nodes.retest),
         *(diagnose.diagnose, maintenance.maintenance, admin.reload, admin.backup, admin.restore),
     ],
-    "Planning": [plan.plan, estimate.estimate, plan.accelerators],
+    "Pools, power, data and circuits": [site.pools, site.reclaim, site.power, site.datasets, site.circuits],
+    "Planning": [plan.plan, estimate.estimate, plan.accelerators, topology.topology],
     "Daemons": [daemons.scheduler, daemons.agent],
 }
-SUBCOMMANDS: dict[Callable[..., None], list[Callable[..., None]]] = {
-    maintenance.maintenance: [maintenance.add, maintenance.remove]
+SUBCOMMANDS: dict[str, dict[str, Any]] = {
+    "maintenance": {"add": maintenance.add, "remove": maintenance.remove},
+    "power": {"set": site.set_limit, "unset": site.unset_limit},
+    "datasets": {"forget": site.forget},
 }
 
 
@@ -107,13 +112,15 @@ def _app(first: list[str]) -> typer.Typer:
     app.callback()(_top)
     commands = [(panel, command) for panel, listed in PANELS.items() for command in listed]
     for panel, command in [entry for entry in commands if [entry[1].__name__] == first] or commands:
-        if command in SUBCOMMANDS:
+        if command.__name__ in SUBCOMMANDS:
             group = typer.Typer(callback=command, invoke_without_command=True)
-            for subcommand in SUBCOMMANDS[command]:
-                group.command()(subcommand)
+            for name, subcommand in SUBCOMMANDS[command.__name__].items():
+                group.command(name)(subcommand)
             app.add_typer(group, name=command.__name__, rich_help_panel=panel)
         else:
             app.command(rich_help_panel=panel)(command)
+    if first == ["testbed-pool"]:
+        app.command(hidden=True)(testbed.testbed_pool)
     return app
 
 
