@@ -6,8 +6,15 @@ from hypothesis import strategies as st
 from phalanx_proto.protocol import Switch
 from phalanx_scheduler.model.jobs import Shape
 from phalanx_scheduler.model.topology import common_path
+from phalanx_scheduler.placement.candidates import Candidates
 from phalanx_scheduler.placement.capacity import Capacity, Resources, Room
-from phalanx_scheduler.placement.compact import NoRoom, Preference, place
+from phalanx_scheduler.placement.compact import Search
+
+
+def place(capacity, shape, prefer=()):
+    """Its nodes, or else the most that there are in one place."""
+    search = Search(Candidates(capacity, shape), prefer)
+    return next((nodes for _, nodes in search.best()), None) or search.most_nodes()
 
 
 def path_of(node):
@@ -16,14 +23,10 @@ def path_of(node):
 
 
 def tree(free_gpus):
-    """Nodes are named for their paths. One whose name ends in `a` has A100s."""
+    """Nodes are named for their paths."""
     capacity = Capacity()
     for node, free in free_gpus.items():
-        room = Room(
-            Resources(free, 8 * free, free << 30),
-            Resources(8, 64, 8 << 30),
-            "A100" if node[-1] == "a" else "H100",
-        )
+        room = Room(Resources(free, 8 * free, free << 30), Resources(8, 64, 8 << 30), "H100")
         capacity.put(node, path_of(node), room)
     return capacity
 
@@ -54,12 +57,8 @@ def test_a_gang_stays_in_one_pod_and_on_the_fewest_racks_with_ranks_in_tree_orde
 
 def test_within_refuses_to_spread_and_says_how_much_there_is():
     capacity = idle("p/a/1", "p/a/2", "p/b/1")
-    assert place(capacity, Shape(3, 8, within="rack")) == NoRoom(most_nodes=2)
+    assert place(capacity, Shape(3, 8, within="rack")) == 2
     assert len(place(capacity, Shape(3, 8, within="pod"))) == 3
-
-
-def test_a_gang_never_mixes_accelerators():
-    assert place(idle("r/1a", "r/2"), Shape(2, 8)) == NoRoom(most_nodes=1)
 
 
 def test_cpus_and_memory_limit_a_node_as_gpus_do():
@@ -70,8 +69,8 @@ def test_cpus_and_memory_limit_a_node_as_gpus_do():
 
 def test_preferred_nodes_are_kept_unless_that_would_spread_the_gang():
     capacity = idle("a/1", "a/2", "a/3", "b/1", "b/2", "c/1")
-    assert place(capacity, Shape(2, 8), prefer=Preference(capacity, ("a/3",))) == ["a/1", "a/3"]
-    assert place(capacity, Shape(2, 8), prefer=Preference(capacity, ("c/1",))) == ["b/1", "b/2"]
+    assert place(capacity, Shape(2, 8), prefer=("a/3",)) == ["a/1", "a/3"]
+    assert place(capacity, Shape(2, 8), prefer=("c/1",)) == ["b/1", "b/2"]
 
 
 NODES = [f"p{pod}/r{rack}/{n}" for pod in range(2) for rack in range(2) for n in range(3)]
@@ -97,7 +96,7 @@ def test_no_placement_is_more_compact_and_none_is_missed(free, count, gpus, with
 
     found = place(tree(rooms), Shape(count, gpus, within=within, exclude=exclude, nodelist=nodelist))
     if not legal:
-        assert isinstance(found, NoRoom)
+        assert found < count
         return
     assert tuple(found) in legal
     best = min(map(spread, legal))

@@ -8,8 +8,9 @@ import pytest
 from phalanx_scheduler.core.queue import preemption
 from phalanx_scheduler.core.queue.board import Board
 from phalanx_scheduler.model.settings import QueueSettings, Team
+from phalanx_scheduler.placement.candidates import Candidates
 from phalanx_scheduler.placement.capacity import Capacity
-from phalanx_scheduler.placement.compact import NoRoom, place
+from phalanx_scheduler.placement.compact import Search
 from tests.simulation.world import World
 
 WHOLE = {"gpus_per_node": 8}
@@ -161,7 +162,7 @@ def test_every_eviction_is_needed_and_the_set_is_close_to_the_cheapest(seed):
         for name, member in state.fleet.members.items():
             left = {each: attempt for each, attempt in member.attempts.items() if each not in victims}
             capacity.put(name, member.node.inventory.path, replace(member, attempts=left).room())
-        return not isinstance(place(capacity, job.shape), NoRoom)
+        return bool(Search(Candidates(capacity, job.shape)).best())
 
     losses = {
         each: preemption.loss(state, a)

@@ -11,8 +11,12 @@ from phalanx_scheduler.cost import splits
 from phalanx_scheduler.model import words
 from phalanx_scheduler.model.checks import spec_problem
 from phalanx_scheduler.model.jobs import Element, Job, JobSpec, Shape, Standing, Submission
-from phalanx_scheduler.placement.capacity import Candidates, Capacity
-from phalanx_scheduler.placement.compact import NoRoom, place
+from phalanx_scheduler.placement import ways
+from phalanx_scheduler.placement.candidates import Candidates
+from phalanx_scheduler.placement.capacity import Capacity
+from phalanx_scheduler.placement.compact import Search
+
+REASONS_SHOWN = 5
 
 
 def submit(state: State, event: JobSubmitted) -> Job | Refusal:
@@ -62,20 +66,23 @@ def prepare(state: State, event: JobSubmitted) -> list[Job] | Refusal:
 def check(state: State, owner: str, spec: JobSpec) -> Submission | Refusal:
     if problem := spec_problem(spec):
         return Refusal(Why.INVALID, problem)
-    shape = (
-        _unknown_name(state, spec)
-        or _team_problem(state, owner, spec.team)
-        or _choose_shape(state.fleet.known, spec)
-    )
-    if isinstance(shape, str):
-        return Refusal(Why.UNSUITABLE, shape)
+    if problem := _unknown_name(state, spec) or _team_problem(state, owner, spec.team):
+        return Refusal(Why.UNSUITABLE, problem)
+    own_teams = (name for name, team in state.settings.teams.items() if owner in team.members)
+    team, needs = spec.team or next(own_teams, ""), ways.needs(spec)
+    readings = [
+        Submission(owner, "", state.now, spec, shape, team, needs=needs)
+        for shape in _shapes(state.fleet.known, spec)
+    ]
+    if (found := next((each for each in readings if state.ways.of(each)), None)) is None:
+        return Refusal(Why.UNSUITABLE, why_nowhere(state, readings[0]))
+    shape = found.shape
     if spec.spares > (spec.nodes or shape.nodes):
         return Refusal(Why.INVALID, f"a job may have no more spares than nodes, and {spec.spares} is more")
     count = shape.nodes * shape.gpus_per_node
     if spec.workload and (problem := splits.problem(spec.workload, spec.workload.split, count or None)):
         return Refusal(Why.INVALID, f"the workload cannot be split so: {problem}")
-    own_teams = (name for name, team in state.settings.teams.items() if owner in team.members)
-    return Submission(owner, "", state.now, spec, shape, spec.team or next(own_teams, ""))
+    return found
 
 
 def resubmitted(job: Job, event: JobSubmitted) -> Job | Refusal:
@@ -124,6 +131,8 @@ def describe(shape: Shape) -> str:
         needs.append(words.gibibytes(shape.memory_per_node_bytes))
     each = " each" if shape.nodes > 1 else ""
     where = f" in one {shape.within}" if shape.within else ""
+    where += f" of pool {shape.pool}" if shape.pool else ""
+    where += f" in segments of {shape.segment:,}" if shape.segment > 1 else ""
     among = (
         " among those it names" if shape.nodelist else " besides those it excludes" if shape.exclude else ""
     )
@@ -142,23 +151,23 @@ def _unknown_name(state: State, spec: JobSpec) -> str | None:
         return words.unknown("accelerator", spec.accelerator, accelerators)
     if spec.within and spec.within.lower() not in fleet.known.levels():
         return words.unknown("topology level", spec.within, fleet.known.levels())
+    if spec.pool and spec.pool not in (pools := [pool.name for pool in state.site.pools if pool.names]):
+        return words.unknown("pool", spec.pool, pools)
+    for name in spec.data:
+        if name not in state.site.datasets:
+            return words.unknown("data set", name, state.site.datasets)
     return None
 
 
-def _choose_shape(known: Capacity, spec: JobSpec) -> Shape | str:
-    problems = []
-    for shape in _shapes(known, spec):
-        if shape.within or shape.nodes > 1:
-            found = place(known, shape)
-            most = found.most_nodes if isinstance(found, NoRoom) else shape.nodes
-        else:  # The common case needs no search.
-            most = Candidates(known, shape).count(known.root)
-        if most >= shape.nodes:
-            return shape
-        problems.append(_too_large(known, shape, most))
+def why_nowhere(state: State, job: Submission) -> str:
+    spec = job.spec
+    if ruled_out := state.ways.survey(job).ruled_out:
+        reasons = [f"not on {name}, as {why}" for name, why in ruled_out.items()]
+        return f"the job can run nowhere: {'; '.join(reasons[:REASONS_SHOWN])}"
+    problem = _too_large(state.fleet.known, job.shape)
     if spec.gpus and not spec.nodes:
-        return f"{spec.gpus:,} GPUs must be spread evenly over their nodes, so {problems[0]}"
-    return problems[0]
+        return f"{spec.gpus:,} GPUs must be spread evenly over their nodes, so {problem}"
+    return problem
 
 
 def _shapes(known: Capacity, spec: JobSpec) -> Iterator[Shape]:
@@ -172,22 +181,35 @@ def _shapes(known: Capacity, spec: JobSpec) -> Iterator[Shape]:
         within=spec.within.lower(),
         nodelist=frozenset(spec.nodelist),
         exclude=frozenset(spec.exclude),
+        pool=spec.pool or None,
+        segment=spec.segment or 1,
+        slice=spec.slice_sides,
     )
-    if not spec.gpus:
+    if not (total := spec.total_gpus):
         yield shape
     elif spec.nodes:
-        yield replace(shape, gpus_per_node=spec.gpus // spec.nodes)
+        yield replace(shape, gpus_per_node=total // spec.nodes)
     else:
         largest = max(room.total.gpus for room in known.root.rooms)
-        for per_node in range(max(1, min(largest, spec.gpus)), 0, -1):
-            if spec.gpus % per_node == 0:
-                yield replace(shape, nodes=spec.gpus // per_node, gpus_per_node=per_node)
+        for per_node in range(max(1, min(largest, total)), 0, -1):
+            if total % per_node == 0:
+                yield replace(shape, nodes=total // per_node, gpus_per_node=per_node)
 
 
-def _too_large(known: Capacity, shape: Shape, most: int) -> str:
+def _too_large(known: Capacity, shape: Shape) -> str:
+    kinds = {
+        (room.pool, room.accelerator if shape.gpus_per_node else shape.accelerator) for room in known.by_room
+    }
+    typed = (
+        replace(shape, pool=pool, accelerator=accelerator)
+        for pool, accelerator in kinds
+        if shape.pool in (None, pool) and shape.accelerator in ("", accelerator)
+    )
+    most = max((Search(Candidates(known, each)).most_nodes() for each in typed), default=0)
     needs = f"the job needs {describe(shape)}, but"
     if most:
-        holder = f"the largest {shape.within}" if shape.within else "the cluster"
+        level = shape.within or ("pool" if len({pool for pool, _ in kinds}) > 1 and not shape.pool else "")
+        holder = f"the largest {level}" if level else "that pool" if shape.pool else "the cluster"
         return f"{needs} {holder} has only {most:,} such; ask for less"
     largest = max(room.total for room in known.root.rooms)
     return (

@@ -6,21 +6,32 @@ blame only if every node answers it. A node that does not is left behind, the jo
 and `liveness` settles the blame when the node turns up or is lost.
 """
 
+from dataclasses import replace
+
 from phalanx_proto.protocol import Cause, Intent, TaskId
 from phalanx_scheduler.core import forecasts, ledger, recovery
 from phalanx_scheduler.core.fleet import Member
 from phalanx_scheduler.core.health import lemons, strikes
 from phalanx_scheduler.core.outcome import Refusal, Why
 from phalanx_scheduler.core.progress import advised_interval_s
+from phalanx_scheduler.core.queue.offer import Offer
+from phalanx_scheduler.core.site import power
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.core.vitals import Vitals
 from phalanx_scheduler.model import words
 from phalanx_scheduler.model.attempts import BLAME_FOR, Attempt, Blame, Task, TaskState
 from phalanx_scheduler.model.jobs import Job, JobState
 from phalanx_scheduler.model.topology import common_path
+from phalanx_scheduler.placement import devices
 
 
-def start(state: State, job: Job, nodes: list[str], *, backfilled: bool, guest_of: tuple[int, ...]) -> None:
+def start(state: State, job: Job, offer: Offer) -> None:
+    way, proposal = offer.way, offer.proposal
+    if way.shape.gpus_per_node != job.shape.gpus_per_node:  # Its total is spread otherwise on these nodes.
+        shape = replace(job.shape, nodes=way.shape.nodes, gpus_per_node=way.shape.gpus_per_node)
+        job.submission = replace(job.submission, shape=shape)
+        state.outcome.revised.append(job)
+    nodes = proposal.nodes
     members = [state.fleet.members[name] for name in nodes]
     standing = job.standing
     standing.last_attempt += 1 + standing.skip_attempts
@@ -39,14 +50,23 @@ def start(state: State, job: Job, nodes: list[str], *, backfilled: bool, guest_o
         save_interval_s=advised_interval_s(state, job, nodes),
         placed_at=state.now,
         accelerator=members[0].node.inventory.accelerator,
-        backfilled=backfilled,
-        guest_of=guest_of,
+        backfilled=offer.backfilled,
+        guest_of=offer.guest_of,
+        quote=offer.quote,
+        runner_up=offer.runner_up,
+        flows=proposal.flows,
+        booked_watts=power.device_watts(job, way),
+        circuits=proposal.circuits,
+        awaits_circuits=bool(proposal.circuits),
+        warning=way.flaw or offer.warning,
+        team=job.submission.team,
         waited_from=standing.booked_until or job.submission.at,
         after=standing.waits_after,
         expects_steps=standing.step is not None,
     )
     standing.claim_until, standing.freed = 0.0, ()
-    forecasts.foresee(state, job, attempt)
+    standing.awaited = standing.passed_over = None
+    forecasts.foresee(state, job, attempt, way, proposal.links)
     state.move(job, JobState.STARTING, f"on {words.some_of(nodes)}", node=nodes[0])
     state.save_attempt(attempt)
     resume(state, attempt)
@@ -56,8 +76,8 @@ def start(state: State, job: Job, nodes: list[str], *, backfilled: bool, guest_o
 
 def _task(job: Job, member: Member, node_rank: int) -> Task:
     demand = member.room().demand(job.shape)
-    devices = tuple(member.free_devices()[: demand.gpus])
-    return Task(member.name, node_rank, devices, demand.cpus, demand.memory_bytes)
+    chosen = devices.choose(member.node.inventory, member.free_devices(), demand.gpus)
+    return Task(member.name, node_rank, chosen, demand.cpus, demand.memory_bytes)
 
 
 def resume(state: State, attempt: Attempt) -> None:
@@ -65,6 +85,8 @@ def resume(state: State, attempt: Attempt) -> None:
     job = state.jobs[attempt.job_id]
     state.attempts[job.id] = attempt
     state.index(job, attempt)
+    state.network.carry(job.id, attempt.flows, attempt.circuits)
+    state.outcome.circuits_changed |= bool(attempt.circuits)
     state.shares.hold(job, attempt, state.now)
     if job.spec.spares:
         state.spared.add(job.id)
@@ -279,6 +301,8 @@ def _end(state: State, attempt: Attempt) -> None:
     forecasts.review(state, attempt)
     ledger.book(state, job, attempt)
     state.unindex(job, attempt)
+    state.network.drop(attempt.flows, attempt.circuits)
+    state.outcome.circuits_changed |= bool(attempt.circuits)
     state.shares.release(job, attempt, state.now)
     state.outcome.uses[job.account] = state.shares.user(job.account)
     state.last_attempts[job.id] = attempt
@@ -289,6 +313,7 @@ def _end(state: State, attempt: Attempt) -> None:
     for name in attempt.tasks:
         member = state.fleet.members[name]
         del member.attempts[job.id]
+        member.used_at = state.now
         if member.session:
             member.session.probes.pop(job.id, None)
         state.fleet.refresh(member)

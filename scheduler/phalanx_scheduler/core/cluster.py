@@ -9,9 +9,9 @@ would forget:
     commit(outcome)  # If this fails, throw the core away and load a new one.
     send(outcome.orders, replies)
 
-A job passes through `admission`, `gates`, `queue`, `attempts` and `recovery`.
-Agents are heard in `reports`,
-spoken to in `orders`, and missed in `liveness`. What ails the living is found in `health`.
+A job passes through `admission`, `gates`, `queue`, `attempts` and `recovery`. Agents are heard in `reports`,
+spoken to in `orders`, and missed in `liveness`. What ails the living is found in `health`. Power, data, pools
+and circuits are in `site`.
 """
 
 from typing import assert_never
@@ -33,11 +33,16 @@ from phalanx_scheduler.core.events import (
     AgentDetached,
     AgentReported,
     CancelRequested,
+    CircuitsReported,
+    CopyForgotten,
     DrainRequested,
+    ErrandEnded,
     Event,
     FacilityReported,
     JobSubmitted,
     PauseRequested,
+    PowerLimitSet,
+    ReclaimNoticed,
     ResumeRequested,
     RetestRequested,
     SaveRequested,
@@ -54,6 +59,7 @@ from phalanx_scheduler.core.outcome import Outcome, Refusal, Snapshot
 from phalanx_scheduler.core.queue import scheduling
 from phalanx_scheduler.core.queue.lines import Queue
 from phalanx_scheduler.core.queue.shares import Shares
+from phalanx_scheduler.core.site import circuits, layout, pools, power, shedding, staging
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.cost.site import Site
 from phalanx_scheduler.model.jobs import Job, JobState
@@ -75,12 +81,13 @@ class Cluster:
         state = self.state = State(
             settings, site, snapshot.cluster_id, snapshot.epoch, snapshot.next_job_id, queue, shares, now
         )
-        self._reconfigure(settings, site)
+        state.power.commanded, state.data.copies = snapshot.power_limits, set(snapshot.copies)
         state.windows = {window.id: window for window in snapshot.windows}
         state.corrections = {each.kind: each for each in snapshot.corrections}
         for node in snapshot.nodes:
-            state.fleet.members[node.name] = Member(node, settings.beat_s, heard_at=now)
+            state.fleet.members[node.name] = Member(node, settings.beat_s, heard_at=now, used_at=now)
             state.fleet.reputation.include(node.reputation, now)
+        self._reconfigure(settings, site)
         for job in snapshot.jobs:
             state.add_job(job)
             for node_name, number in job.standing.unconfirmed:
@@ -150,6 +157,19 @@ class Cluster:
                 return holds.retest(state, event.nodes)
             case FacilityReported():
                 facility.hear(state, event)
+            case PowerLimitSet():
+                return power.set_limit(state, event)
+            case ReclaimNoticed():
+                return pools.reclaim(state, event.nodes)
+            case CopyForgotten():
+                return staging.forget(state, event)
+            case ErrandEnded():  # One that an earlier core asked for may be known no longer.
+                if event.key in state.data.transfers:
+                    staging.ended(state, event.key, event.failure)
+                elif event.key in state.pools.orders:
+                    pools.ended(state, event.key, event.failure)
+            case CircuitsReported():
+                circuits.hear(state, event)
             case Tick():
                 self._judge_deadlines()
             case _:
@@ -176,6 +196,8 @@ class Cluster:
         if settings.beat_s != state.settings.beat_s:
             state.owed_orders.update(state.fleet.members)
         state.settings, state.site, state.promised = settings, site, {}
+        layout.apply(state)
+        state.outcome.circuits_changed = True
         state.shares.half_life_s = settings.queue.usage_half_life_s
         for team in settings.teams.values():
             for name, count in team.quota.items():
@@ -190,6 +212,9 @@ class Cluster:
         state = self.state
         if state.now >= state.windows_due_at:
             maintenance.mind(state)
+        if state.now >= state.pools.due_at:
+            pools.mind(state)
+        shedding.mind(state)
         liveness.judge(state)
         # One deadline can end a job whose own is due too, hence the look-ups.
         for job_id in state.probe_timers.pop_due(state.listened_s):

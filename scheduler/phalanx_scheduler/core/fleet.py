@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 
 from phalanx_proto.protocol import Health, TaskId
+from phalanx_scheduler.core.site.meter import Meter
+from phalanx_scheduler.cost.money import HOST_SHARE
 from phalanx_scheduler.model.attempts import Attempt, Task
-from phalanx_scheduler.model.nodes import Hold, Node, NodeState, Owner
+from phalanx_scheduler.model.nodes import Hold, Node, NodeState, Owner, Supply
 from phalanx_scheduler.model.reputation import Reputation
 from phalanx_scheduler.placement.capacity import Capacity, Resources, Room
 
@@ -65,6 +67,9 @@ class Member:
     lemon: bool = False
     failed_at: float = 0.0
     reputation_saved_at: float = 0.0
+    pool: str = ""
+    device_watts: float = 0.0  # By the catalogue.
+    used_at: float = 0.0  # When it came on, or a job last left it.
 
     @property
     def name(self) -> str:
@@ -72,6 +77,8 @@ class Member:
 
     @property
     def state(self) -> NodeState:
+        if self.node.supply is not Supply.ON:
+            return NodeState.BOOTING if self.node.supply is Supply.BOOTING else NodeState.OFF
         if self.node.lost:
             return NodeState.LOST
         if not self.heard:
@@ -79,6 +86,12 @@ class Member:
         if self.silent or self.leaving or self.awaited_by or not self.session:
             return NodeState.SUSPECT
         return NodeState.HELD if self.node.holds or self.leftovers or self.testing else NodeState.READY
+
+    @property
+    def is_away(self) -> bool:
+        """It does not answer just now, but nothing else is against it. So it is after a restart of ours."""
+        is_quiet = self.state in (NodeState.UNKNOWN, NodeState.SUSPECT)
+        return is_quiet and not (self.node.holds or self.leftovers or self.awaited_by)
 
     @property
     def testing(self) -> bool:
@@ -112,7 +125,7 @@ class Member:
         return [device for device in self.node.inventory.devices if device not in taken]
 
     def room(self) -> Room:
-        whole, tasks = Room.whole(self.node.inventory), self.tasks()
+        whole, tasks = Room.whole(self.node.inventory, self.pool), self.tasks()
         free = Resources(
             len(self.free_devices()),
             whole.total.cpus - sum(task.cpus for task in tasks),
@@ -141,8 +154,11 @@ class Fleet:
     def __init__(self) -> None:
         self.members: dict[str, Member] = {}
         self.known = Capacity()  # Every node, as if empty: what could ever fit.
-        self.usable = Capacity()  # The nodes that serve, as if empty: what is worth waiting for.
+        self.usable = Capacity()  # The nodes that serve or are away, as if empty: what is worth waiting for.
         self.free = Capacity()  # The nodes that serve, as they are.
+        self.meter = Meter()
+        self.away: set[str] = set()
+        self.off: set[str] = set()  # Or on their way to being on or off.
         self.silent: set[str] = set()  # Silent, but not yet lost.
         self.lost: set[str] = set()
         self.capped: set[str] = set()  # Held by automation.
@@ -156,15 +172,23 @@ class Fleet:
     def refresh(self, member: Member) -> None:
         """Bring the counts into line with a member, after any change to it."""
         name, inventory = member.name, member.node.inventory
-        whole, serves = Room.whole(inventory), member.state is NodeState.READY
+        whole, serves = Room.whole(inventory, member.pool), member.state is NodeState.READY
+        node, is_away = member.node, not serves and member.is_away
         self.touched.add(name)
         self.known.put(name, inventory.path, whole)
-        self.usable.put(name, inventory.path, whole if serves else None)
+        self.changed |= self.usable.put(name, inventory.path, whole if serves or is_away else None)
         self.changed |= self.free.put(name, inventory.path, member.room() if serves else None)
-        node = member.node
+        self.meter.put(
+            name,
+            self.known.chains[name],
+            HOST_SHARE * member.device_watts * whole.total.gpus * (node.supply is not Supply.OFF),
+            sum(each.booked_watts * len(each.tasks[name].devices) for each in member.attempts.values()),
+        )
         for names, belongs in (
             (self.lost, node.lost),
-            (self.silent, member.silent and not node.lost),
+            (self.away, is_away),
+            (self.off, node.supply is not Supply.ON),
+            (self.silent, member.silent and not node.lost and node.supply is Supply.ON),
             (self.capped, not CAPPED.isdisjoint(node.holds)),
             (self.shunned, member.withheld or len(member.strikes) >= WARY_AFTER_STRIKES),
             (self.doubted, member.lemon or node.probation_until is not None),

@@ -1,62 +1,46 @@
 """Predicting a placed job's steps, and learning from those that it then takes."""
 
+import math
 import statistics
-from dataclasses import replace
 
 from phalanx_scheduler.core.state import State
-from phalanx_scheduler.cost import planner, splits
 from phalanx_scheduler.cost.hardware import GIB
 from phalanx_scheduler.cost.learning import Correction, Kind, fingerprint
-from phalanx_scheduler.cost.predict import corrected
+from phalanx_scheduler.cost.predict import corrected, predict
 from phalanx_scheduler.cost.prediction import Bottleneck
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Forecast, Job
+from phalanx_scheduler.placement.proposals import Links
+from phalanx_scheduler.placement.ways import Way
 
 TEACHES_AFTER_STEPS = 20  # The first steps are slow, with compiling and cold caches.
+ALIKE = 0.02  # On a placement whose predicted step is this close, what was measured still holds.
 
 
-def foresee(state: State, job: Job, attempt: Attempt) -> None:
-    work, before = job.spec.workload, job.standing.forecast
-    inventory = state.fleet.members[next(iter(attempt.tasks))].node.inventory
-    chip = state.site.find(inventory.accelerator) if work and job.shape.gpus_per_node else None
-    if (
-        before
-        and chip
-        and (before.accelerator, before.simulated) == (chip.name, attempt.simulated)
-        and not job.spec.min_nodes
-    ):
+def foresee(state: State, job: Job, attempt: Attempt, way: Way, links: Links) -> None:
+    before, run = job.standing.forecast, way.run
+    if run is None:
+        job.standing.forecast = None
         return
-    job.standing.forecast = None
-    if work is None or chip is None:
+    system = run.system(links)
+    name, own = system.accelerator.name, predict(run.work, run.split, system)
+    known = state.corrections.get(Kind(way.workload, name, attempt.simulated))
+    expected = corrected(run.work, run.split, system, known.factor if known else 1)
+    # A wait for input that the correction has removed must not count in the next one.
+    model_step_s = own.step_s - (0 if expected.terms.input_s else own.terms.input_s)
+    is_alike = before is not None and (before.accelerator, before.simulated) == (name, attempt.simulated)
+    if before and is_alike and math.isclose(before.model_step_s, model_step_s, rel_tol=ALIKE):
         return
-    work, per_node = state.site.with_own_names(work), job.shape.gpus_per_node
-    system = state.site.system_of(chip)
-    system = replace(
-        system, per_node=per_node, domain=per_node if system.domain <= system.per_node else system.domain
-    )
-    if planner.unsuitable(work, chip):
-        return
-    count = len(attempt.tasks) * per_node
-    if (way := splits.best(work, count, system)) is None:
-        attempt.warning = f"has no prediction on {count:,} x {chip.name}: {splits.why_none(work, count)}"
-        return
-    known = state.corrections.get(Kind(fingerprint(work), chip.name, attempt.simulated))
-    own, expected = way.prediction, corrected(work, way.split, system, known.factor if known else 1)
-    memory_gb = own.memory_bytes / GIB
     job.standing.forecast = Forecast(
-        accelerator=chip.name,
+        accelerator=name,
         simulated=attempt.simulated,
-        # A wait for input that the correction has removed must not count in the next one.
-        model_step_s=own.step_s - (0 if expected.terms.input_s else own.terms.input_s),
+        model_step_s=model_step_s,
         step_s=expected.step_s,
         learned_from=known.jobs if known else 0,
         bottleneck=expected.bottleneck,
-        memory_gb=memory_gb,
+        memory_gb=own.memory_bytes / GIB,
+        taught=before is not None and is_alike and before.taught,
     )
-    if memory_gb > chip.memory_gb:
-        attempt.warning = (
-            f"is predicted to need {memory_gb:,.0f} GiB of each {chip.name}, which has {chip.memory_gb:g}"
-        )
 
 
 def review(state: State, attempt: Attempt) -> None:

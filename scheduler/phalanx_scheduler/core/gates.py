@@ -103,7 +103,7 @@ def opens_at(state: State, job: Job) -> float | None:
     array = state.arrays[element.array_id]
     if not (soonest := sorted(ends[each] for each in array.admitted if each in ends)):
         return None
-    rounds, slot = divmod(sum(each < job.id for each in array.parked), len(soonest))
+    rounds, slot = divmod(sum(each < job.id for each in set(array.parked)), len(soonest))
     return max(state.now, soonest[slot]) + rounds * (job.time_left_s or state.shares.usual_run_s(job.account))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from phalanx_proto.protocol import Progress, Usage
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.cost import money
+from phalanx_scheduler.cost.site import Pool
 from phalanx_scheduler.model import ledger
 from phalanx_scheduler.model.attempts import Attempt, Phase, Span
 from phalanx_scheduler.model.jobs import Job
@@ -57,15 +58,22 @@ def unbooked(state: State, job: Job) -> tuple[Span, list[Span]]:
     )
 
 
+def spent(state: State, job: Job) -> float:
+    if (attempt := state.attempts.get(job.id)) is None:
+        return job.standing.cost
+    running_cost = _amount(attempt.gpus * (state.now - attempt.placed_at), *_rates(state, attempt)).cost
+    return job.standing.cost + (running_cost or 0.0)
+
+
 def running(
     state: State, since: float = 0.0, until: float = float("inf")
 ) -> Iterator[tuple[Heading, Amount]]:
     for attempt in state.attempts.values():
         if attempt.gpus:
-            job, rates = state.jobs[attempt.job_id], _rates(state, attempt)
+            job, each = state.jobs[attempt.job_id], _rates(state, attempt)
             for span in unbooked(state, job)[1]:
                 if (seconds := min(until, span.start + span.seconds) - max(since, span.start)) > 0:
-                    yield _heading(job, attempt, span), _amount(seconds * attempt.gpus, *rates)
+                    yield _heading(job, attempt, span), _amount(seconds * attempt.gpus, *each)
 
 
 def summed(entries: Iterable[tuple[Heading, Amount]]) -> dict[Heading, Amount]:
@@ -86,13 +94,18 @@ def _post(state: State, job: Job, attempt: Attempt, sign: int) -> None:
         for hour in range(int(span.start // HOUR_S), int(end // HOUR_S) + 1) if gpus else ():
             seconds = min(end, (hour + 1) * HOUR_S) - max(span.start, hour * HOUR_S)
             amount = _amount(sign * seconds * gpus, attempt.kilowatts, attempt.price_per_hour)
+            standing.cost += amount.cost or 0.0
             state.outcome.charges.append((hour, _heading(job, attempt, span), amount))
 
 
 def _heading(job: Job, attempt: Attempt, span: Span) -> Heading:
-    account = job.account
     return Heading(
-        account.user, account.team, attempt.accelerator, attempt.simulated, span.phase, span.cause or ""
+        job.submission.owner,
+        attempt.team,
+        attempt.accelerator,
+        attempt.simulated,
+        span.phase,
+        span.cause or "",
     )
 
 
@@ -102,14 +115,17 @@ def _amount(gpu_s: float, kilowatts: float, price_per_hour: float | None) -> Amo
     )
 
 
-def _rates(state: State, attempt: Attempt) -> tuple[float, float | None]:
+def rates(state: State, pool: Pool | None, seen_watts: float | None) -> tuple[float, float | None]:
     """For one device: the kilowatts at the meter, and the price of an hour."""
-    site = state.site
-    chip = site.find(attempt.accelerator) if attempt.gpus else None
-    limit_watts = chip.watts if chip else attempt.watts or 0
-    own_watts = ASSUMED_DRAW * limit_watts if attempt.watts is None else attempt.watts
-    watts = (own_watts + money.HOST_SHARE * limit_watts) * site.electricity.pue
-    price = next(
-        (pool.price for pool in site.pools if chip and pool.system.accelerator.name == chip.name), None
+    electricity, limit_watts = (
+        state.site.electricity,
+        pool.system.accelerator.watts if pool else seen_watts or 0,
     )
-    return watts / 1000, money.per_hour(price, watts, site.electricity) if price else None
+    own_watts = ASSUMED_DRAW * limit_watts if seen_watts is None else seen_watts
+    watts = (own_watts + money.HOST_SHARE * limit_watts) * electricity.pue
+    return watts / 1000, money.per_hour(pool.price, watts, electricity) if pool else None
+
+
+def _rates(state: State, attempt: Attempt) -> tuple[float, float | None]:
+    name = attempt.quote.pool if attempt.quote else ""
+    return rates(state, state.site.pool(name, attempt.accelerator) if attempt.gpus else None, attempt.watts)

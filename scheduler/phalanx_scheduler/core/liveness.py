@@ -11,8 +11,10 @@ ends an attempt: a new boot id, or a crashed rank whose peer does not answer.
 from phalanx_proto.protocol import Cause, Report, Severity, TaskId
 from phalanx_scheduler.core import attempts, recovery
 from phalanx_scheduler.core.fleet import Member
+from phalanx_scheduler.core.site import pools
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import BLAME_FOR, Attempt, Blame
+from phalanx_scheduler.model.nodes import Supply
 
 BEAT_MAX_S = 600.0
 
@@ -26,6 +28,9 @@ def hear(state: State, member: Member, report: Report) -> None:
     member.silent, member.leaving = False, report.leaving
     if was_silent or report.beat_s != member.beat_s:
         member.beat_s = report.beat_s if 0 < report.beat_s <= BEAT_MAX_S else state.settings.beat_s
+        watch(state, member)
+    if member.node.supply is Supply.BOOTING:
+        pools.came_on(state, member)
         watch(state, member)
     if member.node.lost:
         member.node.lost = False
@@ -41,7 +46,10 @@ def watch(state: State, member: Member) -> None:
 
 
 def judge(state: State) -> None:
-    due = [state.fleet.members[name] for name in state.node_timers.pop_due(state.listened_s)]
+    fleet = state.fleet
+    due = [
+        fleet.members[name] for name in state.node_timers.pop_due(state.listened_s) if name not in fleet.off
+    ]
     for member in due:
         if state.listened_s < _suspect_at_s(state, member):
             watch(state, member)
@@ -141,7 +149,8 @@ def _give_up_at_s(state: State, member: Member, restart_s: float) -> float:
 
 def _work_brake(state: State) -> None:
     brake, settings = state.brake, state.settings
-    silent, expected = len(state.fleet.silent), len(state.fleet.members) - len(state.fleet.lost)
+    fleet = state.fleet
+    silent, expected = len(fleet.silent), len(fleet.members) - len(fleet.lost) - len(fleet.off)
     was_on = brake.on
     if silent >= settings.brake_nodes and silent > settings.brake_share * expected:
         if brake.since_s is None or silent == expected:  # While nobody is heard, its time does not run.

@@ -1,6 +1,6 @@
 """Telling agents which tasks should run: the whole set on a new stream or after a loss, else the changes."""
 
-from phalanx_proto.protocol import Assignment, Cause, Launch, Orders, TaskId
+from phalanx_proto.protocol import Assignment, Cause, Intent, Launch, Orders, TaskId
 from phalanx_scheduler.core.fleet import Member, Session
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import Attempt, Task, TaskState
@@ -22,6 +22,7 @@ def _orders(state: State, member: Member, session: Session) -> Orders:
         changed = sorted(session.changed)
         wanted = [attempt for task_id in changed if (attempt := member.wanted(task_id))]
         dropped = [task_id for task_id in changed if not member.wanted(task_id)]
+    wanted = [each for each in wanted if not (each.awaits_circuits and each.intent is Intent.RUN)]
     session.orders_version += 1
     orders = Orders(
         cluster_id=state.cluster_id,

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from phalanx_proto.protocol import Orders
+from phalanx_proto.protocol import Orders, Switch
+from phalanx_scheduler.core.site.records import Copy
 from phalanx_scheduler.cost.learning import Correction, Kind
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.errands import Errand
@@ -48,6 +49,8 @@ class Outcome:
     corrections: dict[Kind, Correction] = field(default_factory=dict)
     uses: dict[Account, Use] = field(default_factory=dict)
     windows: dict[int, Window | None] = field(default_factory=dict)  # None for one that is gone.
+    power_limits: dict[Switch, float | None] = field(default_factory=dict)
+    copies: dict[Copy, bool] = field(default_factory=dict)  # Whether each exists.
     charges: list[tuple[int, Heading, Amount]] = field(default_factory=list)  # To add to the ledger, by hour.
     notes: list[Note] = field(default_factory=list)
 
@@ -76,3 +79,5 @@ class Snapshot:
     corrections: list[Correction] = field(default_factory=list)
     uses: list[Use] = field(default_factory=list)
     windows: list[Window] = field(default_factory=list)
+    power_limits: dict[Switch, float] = field(default_factory=dict)
+    copies: list[Copy] = field(default_factory=list)

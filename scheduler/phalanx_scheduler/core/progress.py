@@ -25,6 +25,7 @@ def record(state: State, attempt: Attempt, task: Task, progress: Progress) -> No
         job.standing.startup_s = progress.startup_s
     if (progress.listening and not attempt.listening) or (progress.finished and not attempt.finished):
         attempt.listening |= progress.listening
+        attempt.expects_steps |= progress.listening and not job.spec.save_signal
         attempt.finished |= progress.finished
         state.save_attempt(attempt)
     if progress.resumed_step is not None and attempt.resumed_step is None:

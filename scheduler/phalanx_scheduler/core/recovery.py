@@ -22,7 +22,8 @@ from phalanx_scheduler.model.jobs import (
 AVOIDED_NODES_MAX = 8
 DOUBTFUL_LAUNCHES_MAX = 3
 _REFUSED = "refused"  # Launches that a node refused. They have a back-off, but no budget.
-_BY_CHOICE = (Cause.PREEMPTED, Cause.PAUSED, Cause.RESIZED, Cause.MAINTENANCE)  # These have neither.
+_YIELDED = (Cause.PREEMPTED, Cause.PAUSED, Cause.MAINTENANCE, Cause.POWER_LIMIT)  # It goes back to its turn.
+_BY_CHOICE = (*_YIELDED, Cause.RESIZED, Cause.RECLAIMED)  # These have neither back-off nor budget.
 
 
 def decide(state: State, job: Job, attempt: Attempt) -> None:
@@ -93,7 +94,7 @@ def _requeue(state: State, job: Job, attempt: Attempt) -> None:
         state.move(job, JobState.PAUSED, attempt.detail)
         gates.step_aside(state, job)
         return
-    if attempt.cause not in (Cause.PREEMPTED, Cause.PAUSED, Cause.MAINTENANCE):
+    if attempt.cause not in _YIELDED:
         standing.claim_until = max(state.now, standing.not_before) + settings.queue.recovery_claim_s
     state.move(job, JobState.QUEUED, attempt.detail, node=attempt.culprit)
     if standing.unconfirmed:

@@ -6,21 +6,26 @@ from phalanx_scheduler.core.events import AgentAttached, AgentDetached, AgentRep
 from phalanx_scheduler.core.fleet import Member, Session
 from phalanx_scheduler.core.health import facility, faults, hangs, review
 from phalanx_scheduler.core.outcome import Refusal, Why
+from phalanx_scheduler.core.site import layout, pools, power
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import Attempt, RankFailure, Task, TaskState
 from phalanx_scheduler.model.checks import node_problem
 from phalanx_scheduler.model.jobs import JobState
-from phalanx_scheduler.model.nodes import Node
+from phalanx_scheduler.model.nodes import Node, Owner, Supply
 
 
 def attach(state: State, event: AgentAttached) -> Refusal | None:
     hello = event.hello
     if refusal := _refuse(state, hello):
         return refusal
-    member = state.fleet.members.get(hello.node)
+    member, inventory = (
+        state.fleet.members.get(hello.node),
+        layout.located(state.site, hello.node, hello.inventory),
+    )
     if member is None:
-        node = Node(hello.node, hello.agent_id, hello.boot_id, hello.inventory, joined_at=state.now)
+        node = Node(hello.node, hello.agent_id, hello.boot_id, inventory, joined_at=state.now)
         member = state.fleet.members[node.name] = Member(node, state.settings.beat_s)
+        layout.enrol(state, member)
         state.note("node-joined", "", node=node.name)
         state.save_node(member)
 
@@ -29,6 +34,7 @@ def attach(state: State, event: AgentAttached) -> Refusal | None:
     rebooted = not replaced and node.boot_id != hello.boot_id
     if replaced or rebooted:
         liveness.blame_for_good(state, member)
+        node.holds.pop(Owner.RECLAIM, None)
         node.last_fault = 0 if replaced else node.last_fault
     if replaced:  # The newcomer's report says nothing of what its predecessor started.
         for job_id in {*member.attempts, *(task.job_id for task in member.leftovers)} & state.jobs.keys():
@@ -36,13 +42,16 @@ def attach(state: State, event: AgentAttached) -> Refusal | None:
             state.save_job(state.jobs[job_id])
     if member.session:
         state.outcome.superseded.append(member.session.id)
+    if node.supply is Supply.OFF:  # Someone else has started it. It serves until it is idle, like the rest.
+        pools.came_on(state, member)
     member.session = Session(event.session)
     member.clock_error_s = hello.clock_s - state.now
     state.owed_orders.add(node.name)
     _absorb(state, member, hello.report)  # First, so that a result from before a reboot is kept.
 
-    if replaced or rebooted or node.inventory != hello.inventory:
-        node.agent_id, node.boot_id, node.inventory = hello.agent_id, hello.boot_id, hello.inventory
+    if replaced or rebooted or node.inventory != inventory:
+        node.agent_id, node.boot_id, node.inventory = hello.agent_id, hello.boot_id, inventory
+        layout.enrol(state, member)
         if rebooted:
             liveness.lose_tasks(state, member, "rebooted", dead=True)
         elif replaced:
@@ -50,6 +59,7 @@ def attach(state: State, event: AgentAttached) -> Refusal | None:
         elif _overdrawn(member):
             liveness.lose_tasks(state, member, "came back with less than its jobs were using", dead=False)
         state.save_node(member)
+    liveness.watch(state, member)
     facility.apply(state, member)
     state.fleet.refresh(member)
     return None
@@ -86,7 +96,8 @@ def _refuse(state: State, hello: Hello) -> Refusal | None:
             "is an old copy; stop the scheduler and put the copy in place with `phalanx restore`",
         )
     member = state.fleet.members.get(hello.node)
-    if member and member.session and not member.silent and member.node.agent_id != hello.agent_id:
+    is_served = member and member.session and not member.silent and member.node.supply is Supply.ON
+    if member and is_served and member.node.agent_id != hello.agent_id:
         return Refusal(Why.TAKEN, f"another agent is serving as {hello.node}; give this one its own --name")
     return None
 
@@ -148,6 +159,7 @@ def _absorb_task(state: State, attempt: Attempt, task: Task, status: TaskStatus)
         attempts.task_started(state, attempt, task)
     progress.record(state, attempt, task, status.progress)
     ledger.observe(state, attempt, status.progress, status.usage)
+    power.observe(state, attempt, task.node, status.usage)
     review.record(state, attempt, task.node, status)
     if (status.result or status.ended) and task.cause is None:
         result = status.result or TaskResult(None)

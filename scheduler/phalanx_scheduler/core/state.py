@@ -9,14 +9,18 @@ from phalanx_scheduler.core.queue.board import Board
 from phalanx_scheduler.core.queue.endings import Endings
 from phalanx_scheduler.core.queue.lines import Queue
 from phalanx_scheduler.core.queue.shares import Shares
+from phalanx_scheduler.core.site.records import Data, Pools, Power
 from phalanx_scheduler.core.timers import Timers
 from phalanx_scheduler.core.vitals import Vitals
 from phalanx_scheduler.cost.learning import Correction, Kind
 from phalanx_scheduler.cost.site import Site
 from phalanx_scheduler.model.attempts import Attempt
+from phalanx_scheduler.model.errands import Circuit
 from phalanx_scheduler.model.jobs import NEXT_STATES, Job, JobState
 from phalanx_scheduler.model.nodes import Facility, Window
 from phalanx_scheduler.model.settings import Settings
+from phalanx_scheduler.placement.proposals import Network
+from phalanx_scheduler.placement.ways import Way, Ways
 
 
 class BrokenInvariantError(AssertionError):
@@ -68,9 +72,7 @@ class State:
     arrays: dict[int, Array] = field(default_factory=dict)
     dependents: dict[int, set[int]] = field(default_factory=dict)
     just_ended: list[Job] = field(default_factory=list)
-    last_attempts: dict[int, Attempt] = field(
-        default_factory=dict
-    )  # Until it is known where the next resumed.
+    last_attempts: dict[int, Attempt] = field(default_factory=dict)  # Until the next has resumed.
 
     board: Board = field(default_factory=Board)
     promised: dict[str, int] = field(default_factory=dict)  # The sum of the quotas, by accelerator.
@@ -85,15 +87,22 @@ class State:
     growing: set[int] = field(default_factory=set)  # Elastic, and just saved.
 
     fleet: Fleet = field(default_factory=Fleet)
+    ways: Ways = field(init=False)
+    network: Network = field(init=False)
+    made_circuits: frozenset[Circuit] = frozenset()
+    power: Power = field(default_factory=Power)
+    data: Data = field(default_factory=Data)
+    pools: Pools = field(default_factory=Pools)
     brake: Brake = field(default_factory=Brake)
     corrections: dict[Kind, Correction] = field(default_factory=dict)
     facilities: dict[Switch, Facility] = field(default_factory=dict)
-    worked: dict[tuple[str, ...], tuple[str, float]] = field(
-        default_factory=dict
-    )  # Where and when, by program.
+    worked: dict[tuple[str, ...], tuple[str, float]] = field(default_factory=dict)  # Where and when.
 
     outcome: Outcome = field(default_factory=Outcome)
     owed_orders: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.ways, self.network = Ways(self.site, self.fleet.known), Network(self.fleet.known)
 
     @property
     def beat_s(self) -> float:
@@ -106,6 +115,14 @@ class State:
             self.spared.add(job.id)
         if job.submission.request_id:
             self.requests[job.submission.owner, job.submission.request_id] = job.id
+
+    def way_of(self, attempt: Attempt) -> Way | None:
+        """At its present size. None if the cluster file has since ruled it out."""
+        job, member = self.jobs[attempt.job_id].submission, self.fleet.members[next(iter(attempt.tasks))]
+        for way in self.ways.of(job):
+            if way.shape.pool == member.pool and way.shape.accelerator in ("", attempt.accelerator):
+                return self.ways.resized(job, way, len(attempt.tasks))
+        return None
 
     def stop_s(self, job: Job) -> float:
         """The longest that an orderly stop may take."""

@@ -1,10 +1,11 @@
 """What an owner can do to a job that has been submitted: cancel, pause, resume or change it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from phalanx_proto.protocol import Cause, Intent
-from phalanx_scheduler.core import admission, attempts, gates
+from phalanx_scheduler.core import admission, attempts, budget, gates
 from phalanx_scheduler.core.events import (
     CancelRequested,
     Changes,
@@ -16,7 +17,7 @@ from phalanx_scheduler.core.outcome import Refusal, Why
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.jobs import EXIT_CANCELLED, Job, JobSpec, JobState, Submission
 
-WHILE_RUNNING = frozenset({"name", "priority", "time_limit_s"})
+WHILE_RUNNING = frozenset({"name", "priority", "time_limit_s", "deadline_s", "budget"})
 CHANGEABLE = WHILE_RUNNING | {
     *(
         "nodes",
@@ -28,7 +29,7 @@ CHANGEABLE = WHILE_RUNNING | {
         "memory_per_node_bytes",
     ),
     *("accelerator", "within", "nodelist", "exclude", "team", "preemptible", "spares", "retries", "grace_s"),
-    "array_running",
+    *("array_running", "objective", "data", "pool", "segment", "slice"),
 }
 
 
@@ -67,6 +68,11 @@ def pause(state: State, event: PauseRequested) -> Refusal | None:
 
 def resume(state: State, event: ResumeRequested) -> Refusal | None:
     jobs = _meant(state, event.job_id, whole_array=event.whole_array)
+    if poor := next((job for job in jobs if budget.is_spent(state, job)), None):
+        return Refusal(
+            Why.UNSUITABLE,
+            f"job {poor.id} has spent its budget; raise it with `phalanx update {poor.id} --budget`",
+        )
     for job in jobs:
         job.standing.pause_requested = False
         state.save_job(job)
@@ -84,13 +90,19 @@ def update(state: State, event: UpdateRequested) -> Refusal | None:
     if not fields <= WHILE_RUNNING and not (jobs := [job for job in jobs if job.id not in state.attempts]):
         return Refusal(
             Why.UNSUITABLE,
-            f"job {event.job_id} is running, so only its name, priority and time can change; pause it first",
+            f"job {event.job_id} is running, so only its name, priority, time, deadline and budget can "
+            "change; pause it first",
         )
     revised = list(_revised(state, jobs, event.changes))
     if refusal := next((each for each in revised if isinstance(each, Refusal)), None):
         return refusal
-    for job, submission in zip(jobs, revised, strict=True):
-        assert isinstance(submission, Submission)
+    submissions = [each for each in revised if isinstance(each, Submission)]
+    for job, submission in zip(jobs, submissions, strict=True):
+        if refusal := _broken_promise(state, job, submission.spec):
+            return refusal
+    if "array_running" in fields and (element := jobs[0].submission.element):
+        state.arrays[element.array_id].admitted.difference_update(job.id for job in jobs)
+    for job, submission in zip(jobs, submissions, strict=True):
         _apply(state, job, submission)
     state.note("job-updated", f"{', '.join(sorted(fields))}, by {event.by}", event.job_id)
     if element := jobs[0].submission.element:
@@ -125,8 +137,32 @@ def _revised(state: State, jobs: list[Job], changes: Changes) -> Iterator[Submis
         yield (
             found
             if isinstance(found, Refusal)
-            else replace(job.submission, spec=found.spec, shape=found.shape, team=found.team, updated=True)
+            else replace(
+                job.submission,
+                spec=found.spec,
+                shape=found.shape,
+                needs=found.needs,
+                team=found.team,
+                updated=True,
+            )
         )
+
+
+def _broken_promise(state: State, job: Job, spec: JobSpec) -> Refusal | None:
+    attempt = state.attempts.get(job.id)
+    if not (attempt and attempt.backfilled) or (spec.time_limit_s or math.inf) <= (
+        job.spec.time_limit_s or 0
+    ):
+        return None
+    ends_at = attempt.placed_at + (spec.time_limit_s or math.inf) - job.standing.run_s
+    for kept in filter(None, map(state.board.by_node.get, attempt.tasks)):
+        if ends_at > kept.at and spec.time_limit_s != job.spec.time_limit_s:
+            return Refusal(
+                Why.UNSUITABLE,
+                f"job {job.id} went ahead of job {kept.job_id} by promising to end in time, so it cannot "
+                "have that long; pause it first",
+            )
+    return None
 
 
 def _apply(state: State, job: Job, submission: Submission) -> None:
@@ -134,7 +170,7 @@ def _apply(state: State, job: Job, submission: Submission) -> None:
     state.save_job(job)
     if attempt := state.attempts.get(job.id):
         state.unindex(job, attempt)
-        job.submission = replace(job.submission, spec=submission.spec, updated=True)
+        job.submission = replace(job.submission, spec=submission.spec, needs=submission.needs, updated=True)
         state.index(job, attempt)
         attempt.warned_of_time_limit = False
         state.job_timers.set(job.id, state.now)

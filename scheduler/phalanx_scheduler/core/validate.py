@@ -7,7 +7,7 @@ from phalanx_scheduler.core.fleet import CAPPED, Member
 from phalanx_scheduler.core.queue import explain
 from phalanx_scheduler.core.state import BrokenInvariantError, State
 from phalanx_scheduler.model.jobs import Job, JobState
-from phalanx_scheduler.model.nodes import NodeState
+from phalanx_scheduler.model.nodes import NodeState, Supply
 from phalanx_scheduler.placement.capacity import Capacity, Room
 
 
@@ -24,10 +24,12 @@ def validate(state: State) -> None:
         _validate_node(state, member)
     serving = [member for member in members if member.state is NodeState.READY]
     _validate_counts(state.fleet.free, {member.name: member.room() for member in serving})
+    awaited = [*serving, *(member for member in members if member.is_away)]
     _validate_counts(
-        state.fleet.usable, {member.name: Room.whole(member.node.inventory) for member in serving}
+        state.fleet.usable, {each.name: Room.whole(each.node.inventory, each.pool) for each in awaited}
     )
-    silent = {member.name for member in members if member.silent and not member.node.lost}
+    _validate_site(state)
+    silent = {member.name for member in members if member.silent and not member.node.lost} - state.fleet.off
     _require(state.fleet.silent == silent, "the count of silent nodes has drifted", silent)
     capped = {member.name for member in members if CAPPED.intersection(member.node.holds)}
     _require(state.fleet.capped == capped, "the count of held nodes has drifted", capped)
@@ -81,6 +83,17 @@ def _validate_queue(state: State) -> None:
     _require(len(set(reserved)) == len(owners), "a node is kept for two jobs", state.board.reservations)
 
 
+def _validate_site(state: State) -> None:
+    attempts, meter = state.attempts.values(), state.fleet.meter
+    ports = [(port, each.job_id) for each in attempts for circuit in each.circuits for port in circuit]
+    _require(len(ports) == len(dict(ports)), "a port is in two circuits", ports)
+    _require(dict(ports) == state.network.ports, "the ports in use have drifted", ports)
+    flows = sum(sum(each.flows.values()) for each in attempts)
+    _require(abs(flows - sum(state.network.flows.values())) < 1e-3, "the flows have drifted", flows)
+    watts = sum(each.booked_watts * each.gpus for each in attempts)
+    _require(abs(meter.booked[""] - meter.idle[""] - watts) < 1, "the booked watts have drifted", watts)
+
+
 def _validate_node(state: State, member: Member) -> None:
     for job_id, attempt in member.attempts.items():
         _require(state.attempts.get(job_id) is attempt, "an ended attempt holds a node", attempt)
@@ -90,6 +103,7 @@ def _validate_node(state: State, member: Member) -> None:
     inventory = member.node.inventory
     _require(sum(task.cpus for task in live) <= inventory.cpus, "CPUs are overdrawn", member)
     _require(sum(task.memory_bytes for task in live) <= inventory.memory_bytes, "memory is overdrawn", member)
+    _require(not member.attempts or member.node.supply is Supply.ON, "a node that is off has tasks", member)
     _require(not (live and member.node.lost), "a lost node still has tasks", member)
 
 

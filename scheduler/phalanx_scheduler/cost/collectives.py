@@ -29,7 +29,9 @@ class Group:
         "size",
     )
 
-    def __init__(self, system: System, size: int, stride: int = 1) -> None:
+    def __init__(
+        self, system: System, size: int, stride: int = 1, oversubscription: float | None = None
+    ) -> None:
         chip, fitted = system.accelerator, system.calibration
         self.size, self._fitted = size, fitted
         self.local = local = max(1, min(size, system.domain // stride))
@@ -42,10 +44,13 @@ class Group:
         elif chip.fabric is not Fabric.SWITCHED:
             links = 2 * _AXES[chip.fabric]
             share, self._hops = _on_torus(_AXES[chip.fabric], chip.scaleup_domain, local)
+            share *= (1 + system.wrapped) / 2  # A line carries half of what a ring does.
         self._up = link * share * fitted.scaleup_share
         self._one = link / links * fitted.scaleup_share
         self._switch = link * fitted.in_switch_share if chip.reduces_in_switch else 0.0
-        self._out = system.nic_gbps * 1e9 / 8 * fitted.scaleout_share / system.oversubscription
+        self._out = (
+            system.nic_gbps * 1e9 / 8 * fitted.scaleout_share / (oversubscription or system.oversubscription)
+        )
         self._latency_s = fitted.scaleup_latency_s + fitted.scaleout_latency_s * math.log2(domains)
 
     def all_reduce(self, size_bytes: float) -> float:

@@ -66,6 +66,8 @@ class System:
     nic_gbps: float  # For each device.
     oversubscription: float = 1.0  # Of the highest switch that the job crosses.
     calibration: Calibration = field(default_factory=Calibration)
+    pipeline_oversubscription: float | None = None  # Where the stages' links differ from the rest.
+    wrapped: float = 1.0  # The share of a slice's axes that close into rings.
 
     @classmethod
     def usual(cls, accelerator: Accelerator) -> "System":

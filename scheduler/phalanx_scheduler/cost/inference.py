@@ -73,9 +73,9 @@ def _pass(
     activations = 2 * tokens * model.hidden
     link_s = 2 * Group(system, split.tp).all_reduce(activations)
     link_s += experts.exchange_s(work, model, split, system, tokens)
+    stages = Group(system, split.pp, split.tp * split.dp, system.pipeline_oversubscription)
     return (
         model.layers * (once.matmuls_s + once.attention_s) + head_compute_s,
         model.layers * (once.operands_s + once.scores_s + once.elementwise_s) + head_memory_s,
-        model.layers * link_s
-        + (split.pp - 1) * Group(system, split.pp, split.tp * split.dp).send(activations),
+        model.layers * link_s + (split.pp - 1) * stages.send(activations),
     )

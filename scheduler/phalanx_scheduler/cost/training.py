@@ -47,7 +47,7 @@ def step(work: Workload, model: Transformer, split: Split, system: System) -> Te
     stage_s = max(most * layer_s, (most - (most > mean)) * layer_s + head_s)
     sends_s = 0.0
     if pp > 1:
-        pipeline = Group(system, pp, split.tp * split.cp * split.dp)
+        pipeline = Group(system, pp, split.tp * split.cp * split.dp, system.pipeline_oversubscription)
         sends_s = 2 * split.virtual_stages * pipeline.send(2 * tokens * model.hidden / split.tp)
         if work.kernels is Kernels.FUSED:
             sends_s = overlapped(stage_s, sends_s, fitted.overlap_exposed) - stage_s

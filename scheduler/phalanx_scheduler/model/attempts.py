@@ -110,6 +110,9 @@ class Attempt:
     guest_of: tuple[int, ...] = ()  # Or it is on these jobs' nodes, and must yield to them.
     quote: Quote | None = None
     runner_up: Quote | None = None
+    flows: dict[str, float] = field(default_factory=dict)  # Up from each switch, by its key.
+    booked_watts: float = 0.0  # For each device.
+    peak_watts: float = 0.0
     circuits: tuple[Circuit, ...] = ()
     awaits_circuits: bool = False  # No node is told of it until they are made.
     partly_started: bool = False
@@ -131,9 +134,10 @@ class Attempt:
     warning: str = ""
 
     # For the ledger.
+    team: str = ""
     waited_from: float = 0.0
     after: Cause | None = None  # How the attempt before ended.
-    expects_steps: bool = False  # An earlier attempt reported some.
+    expects_steps: bool = False  # An earlier attempt reported some, or this one uses `phalanx.job`.
     first_step_at: float | None = None  # When it began.
     last_step_at: float | None = None
     saving_s: float = 0.0

@@ -18,14 +18,23 @@ DURATION_MAX_S = 3650 * DAY_S
 ARRAY_MAX = 10_000
 ARRAY_BYTES_MAX = 128 << 20  # Each of its jobs is stored with the command and the environment.
 AFTER_MAX = 1000
+DATA_MAX = 64
 SAVE_SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP")
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,252}")
+_SLICE = re.compile(r"[1-9][0-9]{0,2}([xX][1-9][0-9]{0,2}){1,2}")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 def spec_problem(spec: JobSpec) -> str | None:
-    for check in (_number_problems, _size_problems, _text_problems, _queue_problems, _spec_workload_problems):
+    for check in (
+        _number_problems,
+        _size_problems,
+        _text_problems,
+        _queue_problems,
+        _placement_problems,
+        _spec_workload_problems,
+    ):
         for problem in check(spec):
             return problem
     return None
@@ -66,12 +75,14 @@ def _number_problems(spec: JobSpec) -> Iterator[str]:
         ("node_multiple", spec.node_multiple, 1, NODES_MAX),
         ("spares", spec.spares, 0, NODES_MAX),
         ("the cap on an array", spec.array_running, 0, NODES_MAX),
+        ("segment", spec.segment, 0, NODES_MAX),
         ("umask", spec.umask, 0, 0o777),
     ):
         if value is not None and not low <= value <= high:
             yield f"{key} must be from {low:,} to {high:,}, not {value:,}"
     for key, seconds, least in (
         ("time", spec.time_limit_s, 0.001),
+        ("deadline", spec.deadline_s, 0.001),
         ("grace", spec.grace_s, 0),
         ("hang_timeout", spec.hang_timeout_s, 0),
         ("checkpoint_interval", spec.checkpoint_interval_s, 0.001),
@@ -85,7 +96,7 @@ def _size_problems(spec: JobSpec) -> Iterator[str]:
         yield "give gpus (a total) or gpus_per_node, not both"
     if spec.gpus and spec.nodes and spec.gpus % spec.nodes:
         yield f"{spec.gpus} GPUs do not divide evenly among {spec.nodes} nodes; change one of the two"
-    if spec.proc_per_gpu and (spec.procs_per_node or not (spec.gpus or spec.gpus_per_node)):
+    if spec.proc_per_gpu and (spec.procs_per_node or not (spec.gpus or spec.gpus_per_node or spec.slice)):
         yield "one rank per GPU needs gpus or gpus_per_node, and no number of procs_per_node"
     if spec.no_restart and spec.retries:
         yield "no_restart forbids the restarts that retries allows; give one of the two"
@@ -149,6 +160,19 @@ def _queue_problems(spec: JobSpec) -> Iterator[str]:
         yield "an array's jobs may hold 128 MiB of command and environment in all; use clean_env, or split it"
     if problem := label_problem("team", spec.team):
         yield problem
+
+
+def _placement_problems(spec: JobSpec) -> Iterator[str]:
+    if spec.objective not in ("", "time", "cost"):
+        yield f"objective must be time or cost, not {spec.objective[:80]!r}"
+    if spec.budget is not None and not 0 < spec.budget <= 1e15:
+        yield f"budget must be more than 0 and at most 1e15, not {spec.budget:g}"
+    if len(spec.data) > DATA_MAX:
+        yield f"a job may name at most {DATA_MAX} data sets"
+    if spec.slice and not _SLICE.fullmatch(spec.slice):
+        yield f"slice must give two or three sides of up to 999 chips, as in 4x4x8, not {spec.slice[:80]!r}"
+    elif spec.slice and (spec.nodes or spec.gpus or spec.gpus_per_node):
+        yield "a slice is a size in itself; leave out nodes, gpus and gpus_per_node"
 
 
 def _spec_workload_problems(spec: JobSpec) -> Iterator[str]:

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+RETRY_S = 30.0
+RETRY_MAX_S = 1800.0
+
 
 @dataclass(frozen=True, slots=True)
 class Errand:
@@ -23,3 +26,16 @@ class Circuit(NamedTuple):
     @classmethod
     def between(cls, one: str, other: str) -> "Circuit":
         return cls(*sorted((one, other)))
+
+
+@dataclass(slots=True)
+class Trouble:
+    """Why a command last failed. Each failure in a row doubles the wait before it is tried again."""
+
+    text: str = ""
+    failures: int = 0
+    until: float = 0.0
+
+    def add(self, text: str, now: float) -> None:
+        self.text, self.until = text, now + min(RETRY_MAX_S, RETRY_S * 2 ** min(self.failures, 30))
+        self.failures += 1

@@ -1,5 +1,6 @@
 """A job: what was asked for, and how far it has come."""
 
+import math
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from phalanx_proto.protocol import Cause
 from phalanx_proto.workload import Workload
 from phalanx_scheduler.model.attempts import Phase
+from phalanx_scheduler.model.quotes import Quote
 
 EXIT_TIME_LIMIT = 124  # As timeout(1) has it.
 EXIT_NOT_THE_JOBS_FAULT = 125
@@ -97,6 +99,14 @@ class JobSpec:
     segment: int = 0
     slice: str = ""
 
+    @property
+    def slice_sides(self) -> tuple[int, ...]:
+        return tuple(map(int, self.slice.lower().split("x"))) if self.slice else ()
+
+    @property
+    def total_gpus(self) -> int | None:
+        return math.prod(self.slice_sides) if self.slice else self.gpus
+
 
 @dataclass(frozen=True, slots=True)
 class Shape:
@@ -146,6 +156,7 @@ class Submission:
     team: str = ""
     element: Element | None = None
     updated: bool = False
+    needs: str = ""  # A digest of what bears on its placement besides the shape.
 
 
 @dataclass(slots=True)
@@ -177,6 +188,9 @@ class Standing:
     claim_until: float = 0.0  # Until then it goes first: it is recovering, or others have made room for it.
     freed: tuple[str, ...] = ()  # The nodes on which they have, while that claim lasts.
     spares: tuple[str, ...] = ()
+    awaited: Quote | None = None  # What it chose to wait for,
+    passed_over: Quote | None = None  # and what it could have had then.
+    watts: dict[str, float] = field(default_factory=dict)  # What a device of its has needed, by accelerator.
     last_attempt: int = 0
     attempts_made: int = 0
     has_run: bool = False
@@ -203,6 +217,7 @@ class Standing:
     seconds: dict[Phase, float] = field(default_factory=dict)
     gpu_seconds: dict[Phase, float] = field(default_factory=dict)
     held_s: float = 0.0  # Of that, the time on nodes.
+    cost: float = 0.0  # With the fees for its data.
     booked_until: float | None = None
     waits_after: Cause | None = None  # How its last attempt ended.
 

@@ -58,12 +58,12 @@ def spans(attempt: Attempt, now: float, *, is_hung: bool = False) -> list[Span]:
     if began_at is None and attempt.checkpoint_at is not None:  # It tells of its saves alone.
         began_at = attempt.started_at or line.at
     if began_at is None:
-        if attempt.expects_steps or attempt.listening or attempt.started_at is None:
+        if attempt.expects_steps or attempt.started_at is None:
             hung = lost_to is Cause.HUNG
             line.run_to(line.end, Phase.HUNG if hung else starting, lost_to or attempt.after)
         else:
             line.run_to(attempt.started_at, starting, attempt.after)
-            line.run_to(line.end, Phase.UNREPORTED, lost_to)
+            line.run_to(line.end, Phase.UNREPORTED)
         return line.spans
 
     line.run_to(began_at, starting, attempt.after)

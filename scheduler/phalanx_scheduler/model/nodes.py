@@ -17,6 +17,15 @@ class NodeState(StrEnum):
     BOOTING = "booting"
 
 
+class Supply(StrEnum):
+    """Only the nodes of a pool that grows are ever anything but on."""
+
+    ON = "on"
+    RELEASING = "releasing"
+    OFF = "off"
+    BOOTING = "booting"
+
+
 class Owner(StrEnum):
     """Of a hold."""
 
@@ -27,6 +36,7 @@ class Owner(StrEnum):
     COOLANT = "coolant"
     LEAK = "leak"
     MAINTENANCE = "maintenance"
+    RECLAIM = "reclaim"
     # These two are never stored: they follow from the node's reports.
     CLEANUP = "cleanup"
     TESTING = "testing"
@@ -78,6 +88,8 @@ class Node:
     joined_at: float
     holds: dict[Owner, Hold] = field(default_factory=dict)
     lost: bool = False
+    supply: Supply = Supply.ON
+    supply_at: float = 0.0  # Since when.
     failures: int = 0  # Attempts that it has cost, for the checkpoint interval.
     last_fault: int = 0  # The highest id that has been put on the timeline.
     retests: int = 0

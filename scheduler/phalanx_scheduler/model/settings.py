@@ -64,6 +64,7 @@ class QueueSettings:
     min_run_s: float = 30.0
     recovery_claim_s: float = 120.0
     maintenance_lead_s: float = 3600.0
+    power_settle_s: float = 300.0  # After this long, a job's measured draw is believed.
 
     def __post_init__(self) -> None:
         _require_positive(self, or_zero=("min_run_s", "recovery_claim_s", "maintenance_lead_s"))

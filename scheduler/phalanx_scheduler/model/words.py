@@ -28,4 +28,14 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
 def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.3g} s"
+    if seconds >= 360_000:
+        return f"{seconds / 86_400:,.0f} days"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.3g} h"
+
+
+def kilowatts(watts: float) -> str:
+    return f"{watts / 1000:,.1f} kW"
+
+
+def jobs(ids: tuple[int, ...]) -> str:
+    return f"job{'s' * (len(ids) > 1)} {some_of(map(str, ids))}"

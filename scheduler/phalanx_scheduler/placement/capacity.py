@@ -2,18 +2,21 @@
 
 The simple way to learn how many nodes of a rack could take a job is to ask each node. But nodes are
 much alike: with default shares, 8-GPU nodes of one type have only nine different amounts of room. So
-each switch counts the nodes below it by their `Room`, a change to a node costs one step per level, and
-a question costs one step per kind of room, however many nodes there are.
+each switch counts the nodes below it by their `Room`, and a change to a node costs one step per level.
+Tasks are much alike too. For each size that is asked about, a `Tally` keeps the answer for every switch,
+and catches up with the changes when it is next used.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from phalanx_proto.protocol import Inventory
 from phalanx_scheduler.model.jobs import Shape
 from phalanx_scheduler.model.topology import Path
+
+TALLIES_MAX = 64
+CHANGES_KEPT = 2048  # A tally that is further behind is cheaper to make anew.
 
 
 class Resources(NamedTuple):
@@ -28,11 +31,12 @@ class Room(NamedTuple):
     free: Resources
     total: Resources
     accelerator: str
+    pool: str = ""
 
     @classmethod
-    def whole(cls, inventory: Inventory) -> "Room":
+    def whole(cls, inventory: Inventory, pool: str = "") -> "Room":
         total = Resources(len(inventory.devices), inventory.cpus, inventory.memory_bytes)
-        return cls(total, total, inventory.accelerator)
+        return cls(total, total, inventory.accelerator, pool)
 
     def demand(self, shape: Shape) -> Resources:
         """What a job takes here. Defaults are a share of the node, so they differ between nodes."""
@@ -46,124 +50,159 @@ class Room(NamedTuple):
     def freed(self, gpus: int, cpus: int, memory_bytes: int) -> "Room":
         free = self.free
         more = Resources(free.gpus + gpus, free.cpus + cpus, free.memory_bytes + memory_bytes)
-        return Room(more, self.total, self.accelerator)
+        return Room(more, self.total, self.accelerator, self.pool)
 
     def holds(self, shape: Shape) -> bool:
-        if shape.accelerator and shape.accelerator != self.accelerator:
+        if shape.accelerator not in ("", self.accelerator) or shape.pool not in (None, self.pool):
             return False
-        return all(wanted <= free for wanted, free in zip(self.demand(shape), self.free, strict=True))
+        gpus, cpus, memory_bytes = self.free
+        if shape.gpus_per_node > gpus:
+            return False
+        wanted = self.demand(shape)
+        return wanted.cpus <= cpus and wanted.memory_bytes <= memory_bytes
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Domain:
-    """A switch, and the nodes below it that have room."""
+    """A switch, and the nodes below it."""
 
     path: Path
+    key: str = ""  # Its path as text: the same in every tree, and quick to look up.
+    parent: "Domain | None" = field(default=None, repr=False)
     rooms: dict[Room, int] = field(default_factory=dict)
+    size: int = 0
     free_gpus: int = 0
-    children: dict[Path, "Domain"] = field(default_factory=dict)
+    children: list["Domain"] = field(default_factory=list)
     nodes: dict[str, Room] = field(default_factory=dict)  # Those attached to this very switch.
+
+    @property
+    def level(self) -> str:
+        return self.path[-1].level if self.path else ""
 
     def walk(self) -> Iterator["Domain"]:
         yield self
-        for child in self.children.values():
+        for child in self.children:
             yield from child.walk()
+
+
+class Tally:
+    """Some nodes, counted by switch."""
+
+    def __init__(self, nodes: set[str], counts: dict[Domain, int]) -> None:
+        self.nodes, self.counts = nodes, counts
+        self.leaves: dict[int, dict[Domain, None]] = {}  # The lowest switches, by their counts.
+        for domain, count in counts.items():
+            if not domain.children:
+                self.leaves.setdefault(count, {})[domain] = None
+        self.seen = 0  # Of the capacity's changes.
+        self.holds: dict[Room | None, bool] = {None: False}
+
+    def change(self, node: str, chain: list[Domain], by: int) -> None:
+        self.nodes.add(node) if by > 0 else self.nodes.remove(node)
+        for domain in chain:
+            count = self.counts[domain] = self.counts.get(domain, 0) + by
+        if not domain.children:
+            self.leaves.get(count - by, {}).pop(domain, None)
+            self.leaves.setdefault(count, {})[domain] = None
 
 
 class Capacity:
     def __init__(self) -> None:
         self.root = Domain(())
         self.domains: dict[Path, Domain] = {(): self.root}
-        self._chains: dict[str, list[Domain]] = {}  # By node: its switches, from the root down.
+        self.by_key: dict[str, Domain] = {"": self.root}
+        self.chains: dict[str, list[Domain]] = {}  # By node: its switches, from the root down.
+        self.by_room: dict[Room, set[str]] = {}
+        self.version = 0  # The number of changes so far.
+        self._changes: list[tuple[str, list[Domain], Room | None, Room | None]] = []
+        self._tallies: dict[tuple[object, ...], Tally] = {}
 
     def room(self, node: str) -> Room | None:
-        chain = self._chains.get(node)
+        chain = self.chains.get(node)
         return chain[-1].nodes[node] if chain else None
 
     def levels(self) -> set[str]:
-        return {path[-1].level for path, domain in self.domains.items() if path and domain.rooms}
-
-    def chain(self, node: str) -> list[Domain]:
-        return self._chains[node]
+        return {domain.level for domain in self.domains.values() if domain.path and domain.rooms}
 
     def put(self, node: str, path: Path, room: Room | None) -> bool:
         """Give a node this room, or take it out of the tree. Says whether anything changed."""
-        old = self._chains.get(node)
-        if self.room(node) == room and (old is None or old[-1].path == path):
-            return False
+        chain = self.chains.get(node)
+        has_moved = chain is not None and chain[-1].path != path
+        if chain and has_moved:
+            self.put(node, chain[-1].path, None)
+            chain = None
+        if (old := self.room(node)) == room:
+            return has_moved
+        chain = chain or self._grow(path)
         if old:
-            self._count(old, old[-1].nodes.pop(node), -1)
-            del self._chains[node]
+            del chain[-1].nodes[node], self.chains[node]
+            self.by_room[old].remove(node)
+            if not self.by_room[old]:
+                del self.by_room[old]
+            self._count(chain, old, -1)
         if room:
-            chain = old if old and old[-1].path == path else self._grow(path)
-            self._chains[node] = chain
-            chain[-1].nodes[node] = room
+            chain[-1].nodes[node], self.chains[node] = room, chain
+            self.by_room.setdefault(room, set()).add(node)
             self._count(chain, room, +1)
+        self.version += 1
+        self._changes.append((node, chain, old, room))
+        if len(self._changes) > 2 * CHANGES_KEPT:
+            del self._changes[:CHANGES_KEPT]
         return True
+
+    def tally(self, shape: Shape) -> Tally:
+        """The nodes that have room for one of its tasks."""
+        key = (
+            shape.gpus_per_node,
+            shape.cpus_per_node,
+            shape.memory_per_node_bytes,
+            shape.accelerator,
+            shape.pool,
+        )
+        tally = self._tallies.get(key)
+        if tally is None or self.version - tally.seen > CHANGES_KEPT:
+            if len(self._tallies) >= TALLIES_MAX:
+                del self._tallies[min(self._tallies, key=lambda each: self._tallies[each].seen)]
+            tally = self._tallies[key] = self._new_tally(shape)
+        elif tally.seen < self.version:
+            holds = tally.holds
+            for node, chain, old, new in self._changes[tally.seen - self.version :]:
+                if new not in holds:
+                    holds[new] = new is not None and new.holds(shape)
+                if by := holds[new] - holds[old]:
+                    tally.change(node, chain, by)
+        tally.seen = self.version
+        return tally
+
+    def _new_tally(self, shape: Shape) -> Tally:
+        holds = {room: room.holds(shape) for room in self.by_room}
+        nodes = set[str]().union(*(self.by_room[room] for room in holds if holds[room]))
+        counts = dict.fromkeys(self.by_key.values(), 0)
+        for domain in reversed(counts):  # Children were made after their parents.
+            counts[domain] += len(nodes.intersection(domain.nodes))
+            if domain.parent:
+                counts[domain.parent] += counts[domain]
+        tally = Tally(nodes, counts)
+        tally.holds.update(holds.items())
+        return tally
 
     def _grow(self, path: Path) -> list[Domain]:
         chain = [self.root]
-        for depth in range(1, len(path) + 1):
-            prefix = path[:depth]
-            if prefix not in self.domains:
-                self.domains[prefix] = chain[-1].children[prefix] = Domain(prefix)
-            chain.append(self.domains[prefix])
+        for depth, switch in enumerate(path, 1):
+            above = chain[-1]
+            if (key := f"{above.key}/{switch}") not in self.by_key:
+                domain = self.by_key[key] = self.domains[path[:depth]] = Domain(path[:depth], key, above)
+                above.children.append(domain)
+                self._tallies.clear()  # What they took for a lowest switch may be one no longer.
+            chain.append(self.by_key[key])
         return chain
 
     @staticmethod
     def _count(chain: list[Domain], room: Room, change: int) -> None:
         for domain in chain:
+            domain.size += change
             domain.free_gpus += change * room.free.gpus
             if remaining := domain.rooms.get(room, 0) + change:
                 domain.rooms[room] = remaining
             else:
                 del domain.rooms[room]
-
-
-class Candidates:
-    """The nodes that could each take one task of a shape, counted by switch."""
-
-    def __init__(
-        self,
-        capacity: Capacity,
-        shape: Shape,
-        among: Iterable[str] | None = None,
-        without: Iterable[str] = (),
-    ) -> None:
-        self.capacity = capacity
-        self.rooms = {room for room in capacity.root.rooms if room.holds(shape)}
-        self._without = shape.exclude.union(without)
-        self._among: frozenset[str] | None = shape.nodelist or None
-        if among is not None:
-            self._among = self._among.intersection(among) if self._among else frozenset(among)
-        # Named nodes are counted one by one: as all there is, or as what to take off the tree's counts.
-        named = self._without if self._among is None else self._among - self._without
-        self._named = Counter(
-            id(domain)
-            for node in named
-            if capacity.room(node) in self.rooms
-            for domain in capacity.chain(node)
-        )
-
-    def __contains__(self, node: str) -> bool:
-        return (
-            self.capacity.room(node) in self.rooms
-            and node not in self._without
-            and (self._among is None or node in self._among)
-        )
-
-    def nodes(self, domain: Domain) -> Iterator[str]:
-        if self.count(domain):
-            yield from (node for node in domain.nodes if node in self)
-            for child in domain.children.values():
-                yield from self.nodes(child)
-
-    def under(self, path: Path) -> int:
-        domain = self.capacity.domains.get(path)
-        return self.count(domain) if domain else 0
-
-    def count(self, domain: Domain) -> int:
-        named = self._named.get(id(domain), 0)
-        if self._among is not None:
-            return named
-        return sum(nodes for room, nodes in domain.rooms.items() if room in self.rooms) - named

@@ -1,4 +1,4 @@
-"""The most compact placement of a gang, in rank order.
+"""The most compact placements of a gang in a tree of switches.
 
 Take the lowest switch that has enough nodes with room. Among equals, take the one that needs the fewest
 of its children, then the one that keeps the most preferred nodes, then the fullest, so that whole nodes
@@ -7,115 +7,173 @@ remainder into the smallest child that holds it. Ranks follow the tree, so that 
 switch once.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+import heapq
+from collections import Counter
+from collections.abc import Callable, Iterator
 
-from phalanx_scheduler.model.jobs import Shape
-from phalanx_scheduler.placement.capacity import Candidates, Capacity, Domain
+from phalanx_scheduler.placement.candidates import Candidates
+from phalanx_scheduler.placement.capacity import Domain, Room
 
-
-@dataclass(frozen=True, slots=True)
-class NoRoom:
-    most_nodes: int  # In one place that the shape allows.
+SHORTLIST = 3
 
 
-@dataclass(frozen=True, slots=True)
-class Preference:
-    """Nodes to take, where that costs no compactness: those with room in `capacity`, and in `nodes`."""
+class Search:
+    def __init__(self, candidates: Candidates, prefer: tuple[str, ...] = (), grain: int = 1) -> None:
+        """It takes a multiple of `grain` nodes from each lowest switch."""
+        self._candidates, self._shape, self._grain = candidates, candidates.shape, grain
+        self._root, self._chains = candidates.capacity.root, candidates.capacity.chains
+        self._preferred = [node for node in prefer if node in candidates]
+        self._likes = set(self._preferred)
+        self._liked = Counter(domain for node in self._preferred for domain in self._chains[node])
+        self._sizes: dict[Domain, int] = {}
 
-    capacity: Capacity
-    nodes: tuple[str, ...] | None = None
-
-
-class _Option(NamedTuple):
-    """Ordered from the best to the worst."""
-
-    spread: tuple[int, ...]
-    not_preferred: int
-    free_gpus_on_nodes: int
-    free_gpus_around: tuple[int, ...]
-    nodes: list[str]
-
-
-def place(
-    capacity: Capacity, shape: Shape, *, without: Iterable[str] = (), prefer: Preference | None = None
-) -> list[str] | NoRoom:
-    """The nodes for a gang, in rank order."""
-    searches = [_Search(capacity, variant, without, prefer) for variant in _by_accelerator(capacity, shape)]
-    options = [option for search in searches for option in search.options()]
-    if options:
-        return min(options).nodes
-    return NoRoom(max((search.most_nodes() for search in searches), default=0))
-
-
-def _by_accelerator(capacity: Capacity, shape: Shape) -> list[Shape]:
-    if shape.accelerator or not shape.gpus_per_node:
-        return [shape]
-    names = sorted({room.accelerator for room in capacity.root.rooms if room.total.gpus})
-    return [replace(shape, accelerator=name) for name in names]  # A gang never mixes accelerators.
-
-
-class _Search:
-    def __init__(self, capacity: Capacity, shape: Shape, without: Iterable[str], prefer: Preference | None):
-        self.capacity = capacity
-        self.shape = shape
-        self.candidates = Candidates(capacity, shape, without=without)
-        self.preferred = Candidates(prefer.capacity, shape, prefer.nodes, without) if prefer else None
-
-    def options(self) -> Iterator[_Option]:
-        for domain in self._lowest(self.capacity.root, allowed=not self.shape.within):
-            nodes = self._fill(domain, self.shape.nodes)
-            chains = [self.capacity.chain(node) for node in nodes]
-            yield _Option(
-                spread=_spread(chains),
-                not_preferred=sum(not self._is_preferred(node) for node in nodes),
-                free_gpus_on_nodes=sum(c[-1].nodes[n].free.gpus for n, c in zip(nodes, chains, strict=True)),
-                free_gpus_around=tuple(
-                    above.free_gpus for above in reversed(chains[0][: len(domain.path) + 1])
-                ),
-                nodes=nodes,
-            )
+    def best(self) -> list[tuple[Domain, list[str]]]:
+        """A few, the best first, each with the switch that it is under."""
+        if self.size(self._root) < self._shape.nodes:
+            return []
+        if self._shape.nodes == 1 and not self._shape.within:
+            return [(self._chains[node][-1], [node]) for node in self._one_node()]
+        found = [(domain, self.fill(domain, self._shape.nodes)) for domain in self._leaves() or self._above()]
+        return sorted(found, key=self._badness) if len(found) > 1 else found
 
     def most_nodes(self) -> int:
-        root, level = self.capacity.root, self.shape.within
-        domains = [d for d in root.walk() if d.path and d.path[-1].level == level] if level else [root]
-        return max(map(self.candidates.count, domains), default=0)
+        """In one place that the shape allows."""
+        return max(map(self.size, self._candidates.allowed()), default=0)
 
-    def _lowest(self, domain: Domain, allowed: bool) -> list[Domain]:
-        """The switches here that hold the gang while none of their children does."""
-        if self.candidates.count(domain) < self.shape.nodes:
-            return []
-        allowed = allowed or (bool(domain.path) and domain.path[-1].level == self.shape.within)
-        below = [found for child in domain.children.values() for found in self._lowest(child, allowed)]
-        holds_alone = sum(node in self.candidates for node in domain.nodes) >= self.shape.nodes
-        return [*below, domain] if allowed and (holds_alone or not below) else below
+    def size(self, domain: Domain) -> int:
+        count, grain = self._candidates.count(domain), self._grain
+        if grain == 1 or not domain.children or count < grain:
+            return count - count % grain
+        if domain not in self._sizes:
+            below = len(self._candidates.attached(domain)) + sum(map(self.size, domain.children))
+            self._sizes[domain] = min(count, below) // grain * grain
+        return self._sizes[domain]
 
-    def _fill(self, domain: Domain, wanted: int) -> list[str]:
-        attached = [node for node in domain.nodes if node in self.candidates]
-        attached.sort(key=lambda node: (not self._is_preferred(node), domain.nodes[node], node))
-        nodes = sorted(attached[:wanted])
-        wanted -= len(nodes)
-        sizes = {
-            path: size for path, child in domain.children.items() if (size := self.candidates.count(child))
-        }
-        liked = {path: self.preferred.under(path) if self.preferred else 0 for path in sizes}
-        shares = {}
-        while wanted:
-            path = min(sizes, key=lambda p: (-min(sizes[p], wanted), -min(liked[p], wanted), sizes[p], p))
-            shares[path] = min(sizes.pop(path), wanted)
-            wanted -= shares[path]
-        for path in sorted(shares):
-            nodes += self._fill(domain.children[path], shares[path])
+    def holders(self) -> list[Domain]:
+        """The switches above the lowest that hold the gang, and under which it may go."""
+        found, left = [], [self._root]
+        for domain in left:
+            if domain.children and self.size(domain) >= self._shape.nodes:
+                found += [domain] * self._is_allowed(domain)
+                left += [child for child in domain.children if child.children]
+        return found
+
+    def fill(self, domain: Domain, wanted: int, shun: Callable[[Domain], float] | None = None) -> list[str]:
+        """`shun` goes before compactness."""
+        nodes = self._candidates.attached(domain)
+        most = min(wanted, len(nodes) - len(nodes) % self._grain)
+        if most < len(nodes):
+            nodes.sort(key=lambda node: (node not in self._likes, domain.nodes[node], node))
+        nodes = sorted(nodes[:most])
+        if wanted > most:
+            shares = self._share_out(domain.children, wanted - most, shun)
+            for child in sorted(shares, key=lambda each: each.key):
+                nodes += self.fill(child, shares[child], shun)
         return nodes
 
-    def _is_preferred(self, node: str) -> bool:
-        return self.preferred is not None and node in self.preferred
+    def _share_out(
+        self, children: list[Domain], wanted: int, shun: Callable[[Domain], float] | None
+    ) -> dict[Domain, int]:
+        liked, shares = self._liked, {}
+        sizes = {child: size for child in children if (size := self.size(child))}
+        shunned = {child: shun(child) if shun else 0 for child in sizes}
+        left = sorted(sizes, key=lambda each: (-shunned[each], sizes[each], liked.get(each, 0)))
+        while sizes[left[-1]] < wanted:
+            child = left.pop()
+            shares[child], wanted = sizes[child], wanted - sizes[child]
+        last = min(
+            (child for child in left if sizes[child] >= wanted),
+            key=lambda each: (shunned[each], -min(liked.get(each, 0), wanted), sizes[each], each.key),
+        )
+        return shares | {last: wanted}
+
+    def _one_node(self) -> list[str]:
+        kept = [node for node in self._preferred if self._is_open(self._chains[node][-1])]
+        if kept:
+            return [min(kept, key=lambda node: (self._chains[node][-1].nodes[node], node))]
+        rooms = (room for room in sorted(self._root.rooms) if room.holds(self._shape))
+        return next(([node] for room in rooms for node in self._with_room(self._root, room)), [])
+
+    def _with_room(self, domain: Domain, room: Room) -> Iterator[str]:
+        """Under the fullest switches first."""
+        count = self._candidates.count
+        yield from sorted(node for node in self._candidates.attached(domain) if domain.nodes[node] == room)
+        below = [
+            (each.free_gpus, each.key, each) for each in domain.children if count(each) and room in each.rooms
+        ]
+        heapq.heapify(below)
+        while below:
+            yield from self._with_room(heapq.heappop(below)[-1], room)
+
+    def _leaves(self) -> list[Domain]:
+        """The tightest lowest switches that hold the gang, and the one with most of the preferred nodes."""
+        wanted, found = self._shape.nodes, list[Domain]()
+        for equals in self._candidates.leaves(wanted):
+            equals.sort(key=lambda each: (each.free_gpus, (each.parent or each).free_gpus, each.key))
+            for domain in equals:
+                if len(found) < SHORTLIST and self._is_open(domain):
+                    found.append(domain)
+            if len(found) == SHORTLIST:
+                break
+        liked = (each for each, _ in self._liked.most_common() if not each.children and self._is_open(each))
+        return list(dict.fromkeys([*found, *(each for each in [next(liked, None)] if each)]))
+
+    def _above(self) -> list[Domain]:
+        holders = self.holders()
+        parents = {each.parent for each in holders}
+        lowest = [
+            each
+            for each in holders
+            if each not in parents or len(self._candidates.attached(each)) >= self._shape.nodes
+        ]
+        if len(lowest) <= SHORTLIST:
+            return lowest
+        return heapq.nsmallest(
+            SHORTLIST,
+            lowest,
+            key=lambda each: (
+                -len(each.path),
+                self._children_needed(each),
+                -self._liked[each],
+                each.free_gpus,
+                each.key,
+            ),
+        )
+
+    def _children_needed(self, domain: Domain) -> int:
+        left, needed = self._shape.nodes, 0
+        for size in sorted(map(self.size, domain.children), reverse=True):
+            if left <= 0:
+                break
+            left, needed = left - size, needed + 1
+        return needed
+
+    def _is_allowed(self, domain: Domain) -> bool:
+        return not self._shape.within or any(switch.level == self._shape.within for switch in domain.path)
+
+    def _is_open(self, domain: Domain) -> bool:
+        """A switch above it may have a cap."""
+        above: Domain | None = domain
+        while above and self._candidates.count(above) >= self._shape.nodes:
+            above = above.parent
+        return above is None and self._is_allowed(domain)
+
+    def _badness(self, option: tuple[Domain, list[str]]) -> tuple[object, ...]:
+        domain, nodes = option
+        chains = [self._chains[node] for node in nodes]
+        return (
+            _spread(chains),
+            -len(self._likes.intersection(nodes)),
+            sum(chain[-1].nodes[node].free.gpus for node, chain in zip(nodes, chains, strict=True)),
+            [above.free_gpus for above in reversed(chains[0][: len(domain.path) + 1])],
+            nodes,
+        )
 
 
 def _spread(chains: list[list[Domain]]) -> tuple[int, ...]:
     """How many levels the gang spans, then how many switches it uses on each, from the top down."""
+    chains = list({chain[-1]: chain for chain in chains}.values())
     depth = max(map(len, chains))
-    used = [len({id(chain[min(level, len(chain) - 1)]) for chain in chains}) for level in range(depth)]
+    used = [len({chain[min(level, len(chain) - 1)] for chain in chains}) for level in range(depth)]
     crossed = [switches for switches in used if switches > 1]
     return (len(crossed), *crossed)

@@ -1,4 +1,4 @@
-"""The half of the `Scheduler` service that is about nodes, the timeline, accounts and settings."""
+"""The part of the `Scheduler` service that is about nodes, the timeline, accounts and settings."""
 
 import asyncio
 import math

@@ -18,13 +18,15 @@ from prometheus_client.registry import CollectorRegistry
 from phalanx.errors import InputError
 from phalanx_proto.transport import SERVER_OPTIONS
 from phalanx_proto.v1 import agents_pb2_grpc, scheduler_pb2_grpc
+from phalanx_scheduler.core.site import circuits
 from phalanx_scheduler.model.settings import Settings
-from phalanx_scheduler.server import reloading
+from phalanx_scheduler.server import errands, reloading
 from phalanx_scheduler.server.agents import AgentsService
 from phalanx_scheduler.server.auth import Guard
 from phalanx_scheduler.server.driver import Driver
 from phalanx_scheduler.server.logs import LogRelay
 from phalanx_scheduler.server.metrics import AtScrapeTime, Metrics, broker_gauges, gauges
+from phalanx_scheduler.server.optics import reconciler
 from phalanx_scheduler.server.telemetry import Telemetry
 from phalanx_scheduler.server.users import SchedulerService
 from phalanx_scheduler.store.sqlite import Store, StoreError
@@ -97,6 +99,8 @@ async def serve(
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(driver.run())
                 tasks.create_task(report_health())
+                tasks.create_task(errands.run(driver))
+                tasks.create_task(reconciler.run(driver, directory, circuits.wanted))
                 tasks.create_task(_prune_history(driver))
                 tasks.create_task(_reload_on_hangup(driver, read_settings))
                 if listener:

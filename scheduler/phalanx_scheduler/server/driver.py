@@ -21,6 +21,7 @@ from phalanx_scheduler.core.events import Event
 from phalanx_scheduler.core.outcome import Outcome
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.cost.site import Site
+from phalanx_scheduler.model.errands import Errand
 from phalanx_scheduler.model.settings import Settings
 from phalanx_scheduler.server.metrics import Metrics
 from phalanx_scheduler.store.durable import decide, open_cluster
@@ -54,6 +55,8 @@ class Driver:
         self.site = site
         self.clock = Clock()
         self.outboxes: dict[int, Outbox] = {}  # By session.
+        self.errands: asyncio.Queue[Errand] = asyncio.Queue()  # Emptied at once, by `server.errands`.
+        self.circuits_changed = asyncio.Event()
         self.failure: StoreError | None = None
         self._metrics = metrics
         self._cluster = open_cluster(store, settings, site, self.clock.now())
@@ -144,6 +147,10 @@ class Driver:
         for (_, asker), reply in zip(batch, replies, strict=True):
             if asker and not asker[0].done():
                 asker[0].set_result(asker[1](reply))
+        for errand in outcome.errands:
+            self.errands.put_nowait(errand)
+        if outcome.circuits_changed:
+            self.circuits_changed.set()
         for job_id in outcome.stepped.union(outcome.jobs, (job_id for job_id, _ in outcome.attempts)):
             for changed in self._watchers.get(job_id, ()):
                 changed.set()

@@ -1,4 +1,4 @@
-"""The `Scheduler` service, with the half of it that is about jobs."""
+"""The `Scheduler` service, with the part of it that is about jobs."""
 
 import itertools
 from collections.abc import AsyncIterator, Callable
@@ -19,6 +19,7 @@ from phalanx_scheduler.server.auth import Guard
 from phalanx_scheduler.server.cluster import ClusterCalls
 from phalanx_scheduler.server.driver import Driver
 from phalanx_scheduler.server.logs import NODES_MAX, LogRelay
+from phalanx_scheduler.server.site import SiteCalls
 from phalanx_scheduler.server.status import Context, commit, nothing, page_size, refuse
 from phalanx_scheduler.server.telemetry import Telemetry
 from phalanx_scheduler.store.durable import with_history
@@ -27,7 +28,7 @@ ATTEMPTS_SHOWN = 100
 REQUEST_ID_MAX = 128
 
 
-class SchedulerService(ClusterCalls, scheduler_pb2_grpc.SchedulerServicer):
+class SchedulerService(ClusterCalls, SiteCalls, scheduler_pb2_grpc.SchedulerServicer):
     def __init__(
         self,
         driver: Driver,

@@ -92,6 +92,9 @@ def _attempt(attempt: Attempt, now: float) -> pb.Attempt:
         checkpoint_step=attempt.checkpoint_step,
         unsaved_s=attempt.unsaved_s(now),
         warning=attempt.warning,
+        quote=to_message(pb.Quote, attempt.quote) if attempt.quote else None,
+        runner_up=to_message(pb.Quote, attempt.runner_up) if attempt.runner_up else None,
+        circuits=len(attempt.circuits),
     )
 
 

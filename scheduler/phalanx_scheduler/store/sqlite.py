@@ -17,7 +17,9 @@ from typing import Any, Self, TypeVar
 
 from msgspec import DecodeError, json
 
+from phalanx_proto.protocol import Switch
 from phalanx_scheduler.core.outcome import Note, Outcome, Snapshot
+from phalanx_scheduler.core.site.records import Copy
 from phalanx_scheduler.cost.learning import Correction
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Job, Standing, Submission
@@ -45,6 +47,8 @@ CREATE TABLE attempts (job_id INTEGER, number INTEGER, record BLOB NOT NULL, PRI
 CREATE TABLE corrections (kind TEXT PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE uses (team TEXT, user TEXT, record BLOB NOT NULL, PRIMARY KEY (team, user));
 CREATE TABLE windows (id INTEGER PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE power_limits (level TEXT, name TEXT, watts REAL NOT NULL, PRIMARY KEY (level, name));
+CREATE TABLE copies (dataset TEXT, site TEXT, PRIMARY KEY (dataset, site));
 CREATE TABLE ledger (
     hour INTEGER, user TEXT, team TEXT, accelerator TEXT, simulated INTEGER, phase TEXT, cause TEXT,
     gpu_s REAL NOT NULL, energy_kwh REAL NOT NULL, cost REAL,
@@ -164,6 +168,10 @@ class Store:
                 corrections=self._records(Correction, "corrections"),
                 uses=self._records(Use, "uses"),
                 windows=self._records(Window, "windows"),
+                power_limits={
+                    Switch(*where): watts for *where, watts in self._rows("SELECT * FROM power_limits")
+                },
+                copies=[Copy(*row) for row in self._rows("SELECT * FROM copies")],
             )
 
     def commit(self, outcome: Outcome) -> None:
@@ -192,6 +200,15 @@ class Store:
             self._put(
                 "INSERT INTO windows VALUES (?, ?)",
                 [(each.id, json.encode(each)) for each in outcome.windows.values() if each],
+            )
+            limits = [(where.level, where.name, watts) for where, watts in outcome.power_limits.items()]
+            self._put("DELETE FROM power_limits WHERE level = ? AND name = ?", [row[:2] for row in limits])
+            self._put(
+                "INSERT INTO power_limits VALUES (?, ?, ?)", [row for row in limits if row[2] is not None]
+            )
+            self._put("DELETE FROM copies WHERE dataset = ? AND site = ?", list(outcome.copies))
+            self._put(
+                "INSERT INTO copies VALUES (?, ?)", [each for each, kept in outcome.copies.items() if kept]
             )
             self._put(_CHARGE, [(hour, *heading, *amount) for hour, heading, amount in outcome.charges])
             self._put("UPDATE cluster SET next_job_id = ?", [(job.id + 1,) for job in outcome.submitted[-1:]])

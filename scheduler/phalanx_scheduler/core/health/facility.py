@@ -26,6 +26,7 @@ def hear(state: State, event: FacilityReported) -> None:
         state.note("facility-leak", f"{where} {'leaks' if after.leak else 'is dry again'}")
     if after.power_limit_watts != before.power_limit_watts:
         state.note("facility-power", f"{where} may draw {after.power_limit_watts:,.0f} W")
+        state.power.switches = None
     if (after.leak, _too_warm(state, after)) != (before.leak, _too_warm(state, before)):
         for name in _nodes_below(state, where):
             apply(state, state.fleet.members[name])

@@ -21,6 +21,8 @@ BUSY = 0.1
 
 
 def review(state: State, attempt: Attempt) -> None:
+    if attempt.awaits_circuits:
+        return
     vitals, standing = state.vitals[attempt.job_id], state.jobs[attempt.job_id].standing
     # The least of the nodes' figures, since one node's step may include its wait for another's save.
     longest_s = min((each.pace.longest_step_s for each in vitals.progress.values() if each.pace), default=0)

@@ -5,11 +5,12 @@ from phalanx_scheduler.core import attempts, maintenance
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.nodes import Hold, Leave, Owner
-from phalanx_scheduler.placement.compact import NoRoom, place
+from phalanx_scheduler.placement.candidates import Candidates
 
 _CAUSES = {
     Owner.ADMIN: Cause.DRAINED,
     Owner.MAINTENANCE: Cause.MAINTENANCE,
+    Owner.RECLAIM: Cause.RECLAIMED,
     Owner.LEAK: Cause.EVACUATED,
     Owner.COOLANT: Cause.EVACUATED,
 }
@@ -48,7 +49,7 @@ def _holds(state: State, attempt: Attempt) -> list[tuple[str, Owner, Hold]]:
         for name, task in attempt.tasks.items()
         for owner, hold in state.fleet.members[name].node.holds.items()
         if task.state.live and not (hold.gangs_only and len(attempt.tasks) == 1)
-        if owner in (Owner.ADMIN, Owner.MAINTENANCE) or not state.settings.health.observe_only
+        if owner in (Owner.ADMIN, Owner.MAINTENANCE, Owner.RECLAIM) or not state.settings.health.observe_only
     ]
 
 
@@ -69,6 +70,10 @@ def _obstacle(state: State, attempt: Attempt, hold: Hold) -> str | None:
     if hold.leave is Leave.SAFELY:
         if not is_cheap(state, attempt):
             return "it cannot be asked to save, and a move would lose its work"
-        if isinstance(place(state.fleet.usable, job.shape), NoRoom):
+        fleet, network = state.fleet, state.network.without()
+        ways = state.ways.of(job.submission)
+        if not any(
+            way.first(Candidates(fleet.usable, way.shape, without=fleet.away), network) for way in ways
+        ):
             return "too few other nodes are in service"
     return ""

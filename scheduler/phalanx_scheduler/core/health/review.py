@@ -1,8 +1,9 @@
 """Looking over each running attempt, about once a beat."""
 
 from phalanx_proto.protocol import Intent, TaskStatus
-from phalanx_scheduler.core import forecasts
+from phalanx_scheduler.core import budget, forecasts
 from phalanx_scheduler.core.health import hangs, moves, starvation, stragglers
+from phalanx_scheduler.core.site import circuits
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import Attempt
 
@@ -22,9 +23,9 @@ def record(state: State, attempt: Attempt, node: str, status: TaskStatus) -> Non
 
 
 def review(state: State, attempt: Attempt) -> None:
-    for look in (moves.review, hangs.review, stragglers.review, starvation.review, forecasts.review):
+    for each in (circuits, budget, moves, hangs, stragglers, starvation, forecasts):
         if attempt.intent is Intent.RUN:
-            look(state, attempt)
+            each.review(state, attempt)
     if attempt.intent is Intent.SAVE_THEN_STOP:
         moves.hurry(state, attempt)
         hangs.review(state, attempt)

@@ -7,7 +7,7 @@ the job's own, and the node is cleared.
 """
 
 import statistics
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from phalanx_proto.protocol import Cause
 from phalanx_scheduler.core import attempts, holds
@@ -16,8 +16,7 @@ from phalanx_scheduler.core.state import State
 from phalanx_scheduler.core.vitals import Lag, Vitals
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.nodes import Hold, Owner
-from phalanx_scheduler.model.topology import enclosing
-from phalanx_scheduler.placement.capacity import Candidates
+from phalanx_scheduler.placement.candidates import Candidates
 
 NOISE_S = 0.005
 LOSS_MIN = 0.1  # Of a step.
@@ -111,14 +110,12 @@ def _move_pays(state: State, attempt: Attempt, lag: Lag) -> bool:
 
 
 def _has_spare(state: State, attempt: Attempt, node: str) -> bool:
-    shape, inventory = state.jobs[attempt.job_id].shape, state.fleet.members[node].node.inventory
-    alike = replace(shape, accelerator=inventory.accelerator if shape.gpus_per_node else "")
-    return (
-        Candidates(state.fleet.free, alike, without=attempt.tasks).under(
-            enclosing(inventory.path, shape.within) or ()
-        )
-        > 0
-    )
+    if (way := state.way_of(attempt)) is None:
+        return False
+    idle = Candidates(state.fleet.free, way.shape, without=attempt.tasks)
+    among = idle.names(state.fleet.free.root) | attempt.tasks.keys() - {node}
+    others = Candidates(state.fleet.usable, way.shape, among=among)
+    return way.first(others, state.network.without([attempt.job_id])) is not None
 
 
 def _clear_nodes(state: State, subject: str) -> None:

@@ -16,6 +16,8 @@ class Purpose(Enum):
     PREEMPTING = auto()  # Their jobs are stopping to make room.
     RECOVERING = auto()  # A gang's healthy nodes, while it has no replacement for the rest.
     SPARES = auto()
+    BOOTING = auto()  # Some are off, or on their way.
+    QUOTA = auto()  # No nodes, but the part of a team's cap that its job waits for.
 
 
 @dataclass(slots=True)
@@ -26,21 +28,26 @@ class Reservation:
     at: float = 0.0
     rank: Rank = ()
     shape: Shape | None = None
+    team: str = ""
     under: Path = ()
     rough: set[str] = field(default_factory=set)  # The nodes whose time is a guess.
     victims: tuple[int, ...] = ()
+    watts: float = 0.0  # What the job will draw on each.
 
 
 @dataclass(slots=True)
 class Board:
     reservations: list[Reservation] = field(default_factory=list)
     by_node: dict[str, Reservation] = field(default_factory=dict)
+    quotas: dict[str, list[Reservation]] = field(default_factory=dict)  # By team.
     no_room: set[tuple[object, ...]] = field(default_factory=set)  # Room only shrinks within a pass.
     reasons: dict[int, str] = field(default_factory=dict)  # By job, as they are asked for.
     wake_at: float = math.inf  # When time alone may change something.
 
     def add(self, reservation: Reservation) -> None:
         self.reservations.append(reservation)
+        if reservation.purpose is Purpose.QUOTA:
+            self.quotas.setdefault(reservation.team, []).append(reservation)
         self.by_node.update(dict.fromkeys(reservation.nodes, reservation))
 
     def remove(self, job_id: int) -> None:

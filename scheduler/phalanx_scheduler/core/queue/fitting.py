@@ -1,100 +1,168 @@
-"""Whether a job can start now, and where. Every start goes through this, so every start honours reservations.
+"""Where a job could start now. Every start goes through this, and so honours reservations and budgets."""
 
-A job may use another's reserved nodes if its time limit ends before they are needed, or, as a guest, if it is
-preemptible and can have its minimum run and still be gone by then.
-"""
-
+import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from phalanx_proto.protocol import Cause
 from phalanx_scheduler.core import maintenance
-from phalanx_scheduler.core.queue import quotas
-from phalanx_scheduler.core.queue.board import Board, Purpose, Reservation
+from phalanx_scheduler.core.queue import backfill, quotas, quoting
+from phalanx_scheduler.core.queue.board import Board, Purpose
+from phalanx_scheduler.core.queue.offer import Offer
+from phalanx_scheduler.core.queue.quotas import Right
+from phalanx_scheduler.core.site import power, staging
 from phalanx_scheduler.core.state import State
-from phalanx_scheduler.model.jobs import Job, Shape
-from phalanx_scheduler.placement.capacity import Candidates
-from phalanx_scheduler.placement.compact import NoRoom, Preference, place
+from phalanx_scheduler.model.jobs import Job
+from phalanx_scheduler.placement.candidates import Candidates
+from phalanx_scheduler.placement.compact import Search
+from phalanx_scheduler.placement.proposals import Proposal
+from phalanx_scheduler.placement.ways import Way
 
-ROUGH_HORIZON_S = 3600.0  # A guess is trusted no further, so a wrong one delays a job by no more.
+PROPOSALS_MAX = 32
+NODES_WEIGHED_MAX = 24_000  # Over all the proposals for one gang.
 
 
 class Fit(NamedTuple):
-    nodes: list[str]
-    backfilled: bool
-    guest_of: tuple[int, ...]
+    offer: Offer
+    right: Right
+    scruples: int  # How many of its wishes to avoid some nodes it had to give up.
 
 
-def fit(state: State, job: Job, board: Board) -> Fit | None:
+def offers(state: State, job: Job, board: Board) -> list[Fit]:
+    """The best of each way that has room. Of those that are priced alike, the first is to be taken."""
     free = state.fleet.free
-    most = Candidates(free, job.shape).count(free.root)
-    if most < job.shape.nodes:
-        return None
-    others = [each for each in board.reservations if each.job_id != job.id]
-    closed = [
-        each for each in others if not (ends_in_time(state, job, each) or _yields_in_time(state, job, each))
+    ways = [
+        way
+        for way in state.ways.of(job.submission)
+        if free.tally(way.shape).counts[free.root] >= way.shape.nodes and not staging.missing(state, job, way)
     ]
-    windows, later_windows = maintenance.in_the_way(state, job)
-    trial = (job.shape, job.submission.team, job.spec.no_restart, *map(id, closed), *map(id, windows))
-    if trial in board.no_room:
-        return None
-    barred = frozenset[str]().union(*(each.nodes for each in closed), *(each.nodes for each in windows))
-    step = job.spec.node_multiple or 1
-    size = min(job.most_nodes, most - most % step)
-    while size >= job.shape.nodes:
-        most = size
-        for shape, _ in quotas.allowances(state, job, replace(job.shape, nodes=size)):
-            found = _place(state, job, shape, barred)
-            if isinstance(found, NoRoom):
-                most = size if state.promised else found.most_nodes
+    if not ways:
+        return []
+    fitter = _Fitter(state, job, board)
+    found = list(filter(None, map(fitter.largest, ways)))
+    return sorted(found, key=fitter.dislike) if len(found) > 1 else found
+
+
+class _Fitter:
+    def __init__(self, state: State, job: Job, board: Board) -> None:
+        self._state, self._job, self._board = state, job, board
+        gone_at = backfill.gone_at(state, job)
+        others = (each for each in board.reservations if each.job_id != job.id)
+        self._closed = [each for each in others if gone_at > backfill.needed_at(state, each)]
+        self._windows, self._later_windows = maintenance.in_the_way(state, job)
+        self._kept = (*job.standing.keep, *job.standing.spares)
+
+    def largest(self, least: Way) -> Fit | None:
+        state, job, board = self._state, self._job, self._board
+        if quotas.right(state, job, least.shape, board) is None:
+            return None
+        trial = (least, power.device_watts(job, least), *map(id, self._closed), *map(id, self._windows))
+        if trial in board.no_room:
+            return None
+        barred = frozenset[str]().union(
+            *(each.nodes for each in self._closed), *(each.nodes for each in self._windows)
+        )
+        caps = power.caps(state, job, least, power.below(state, self._reserved_watts()))
+        for nodes in self._sizes(least, barred, caps):
+            right = quotas.right(state, job, replace(least.shape, nodes=nodes), board)
+            # Who has stopped others to get its own must not then borrow, or they would stop it in turn.
+            if right is None or (
+                right is Right.BORROWED and job.standing.freed and nodes > least.shape.nodes
+            ):
                 continue
-            unwanted = {*board.taken_from(job.id), *(node for each in later_windows for node in each.nodes)}
-            nodes = _choosier(state, job, shape, barred, unwanted, found)
-            hosts = {
-                each.job_id: each
-                for node in nodes
-                if (each := board.by_node.get(node)) and each.job_id != job.id
-            }
-            guest_of = tuple(host for host, each in hosts.items() if not ends_in_time(state, job, each))
-            return Fit(nodes, len(guest_of) < len(hosts), guest_of)
-        size = min(size - step, most - most % step)
-    board.no_room.add(trial)
-    return None
+            way = state.ways.resized(job.submission, least, nodes)
+            if way and (found := self._choosily(way, barred, caps)):
+                return Fit(found[0], right, found[1])
+        if not job.spec.min_nodes:
+            board.no_room.add(trial)
+        return None
 
+    def dislike(self, fit: Fit) -> tuple[int, ...]:
+        free, nodes = self._state.fleet.free, fit.offer.proposal.nodes
+        return (
+            fit.scruples,
+            set(self._kept).isdisjoint(nodes),
+            fit.right is not Right.OWN,
+            -len(nodes) * bool(self._job.spec.min_nodes),
+            len({free.chains[node][-1] for node in nodes}),
+            sum(free.chains[node][-1].nodes[node].free.gpus for node in nodes),
+        )
 
-def needed_at(state: State, reservation: Reservation) -> float:
-    if reservation.purpose is not Purpose.WAITING or not state.settings.queue.backfill:
-        return state.now
-    return min(reservation.at, state.now + ROUGH_HORIZON_S) if reservation.rough else reservation.at
+    def _reserved_watts(self) -> Iterator[tuple[str, float]]:
+        """Or small jobs elsewhere in a rack would use up the power for the nodes that a large one has."""
+        for each in self._closed:
+            due_at = each.at if each.purpose is Purpose.PREEMPTING else self._state.now
+            yield from ((node, each.watts) for node, at in each.nodes.items() if each.watts and at <= due_at)
 
+    def _sizes(self, least: Way, barred: frozenset[str], caps: dict[str, int]) -> range:
+        state, job, shape = self._state, self._job, least.shape
+        most, step = job.most_nodes if job.spec.min_nodes else shape.nodes, job.spec.node_multiple or 1
+        if most > shape.nodes:
+            most = min(
+                most, Search(Candidates(state.fleet.free, shape, without=barred, caps=caps)).most_nodes()
+            )
+            if (
+                job.standing.claim_until
+                and not job.standing.freed
+                and (last := state.last_attempts.get(job.id))
+            ):
+                # Its claim is to what it had.
+                most = min(most, len(last.tasks) + len(job.standing.spares) * (last.cause is Cause.RESIZED))
+        return range(max(shape.nodes, most - most % step), shape.nodes - 1, -step)
 
-def ends_in_time(state: State, job: Job, reservation: Reservation) -> bool:
-    left_s = job.time_left_s
-    return left_s is not None and state.now + left_s + state.settings.kill_wait_s <= needed_at(
-        state, reservation
-    )
+    def _choosily(self, way: Way, barred: frozenset[str], caps: dict[str, int]) -> tuple[Offer, int] | None:
+        """Off the nodes that are reserved or in doubt, if it can be. A doubt never keeps a job waiting."""
+        state, job, fleet = self._state, self._job, self._state.fleet
+        if barred and Candidates(fleet.free, way.shape, without=barred).total < way.shape.nodes:
+            return None
+        doubted: set[str] = set()
+        if not state.settings.health.observe_only:
+            doubted = fleet.shunned | fleet.doubted if way.shape.nodes > 1 else fleet.shunned
+        unwanted = self._board.taken_from(job.id).union(*(each.nodes for each in self._later_windows))
+        avoided, tried = [job.standing.avoid, doubted, unwanted], None
+        for scruples in range(len(avoided) + 1):
+            without = barred.union(*avoided[: len(avoided) - scruples])
+            if len(without) != tried:
+                tried, candidates = (
+                    len(without),
+                    Candidates(fleet.free, way.shape, without=without, caps=caps),
+                )
+                if offer := self._best(way, way.propose(candidates, state.network, self._kept)):
+                    return offer, scruples
+        return None
 
+    def _best(self, way: Way, proposals: Iterator[Proposal]) -> Offer | None:
+        """With no workload to go by, the first, which leaves the most room for others."""
+        if (first := next(proposals, None)) is None:
+            return None
+        quoter, goal = (
+            quoting.Quoter(self._state, self._job, way, first.nodes),
+            quoting.goal(self._state, self._job),
+        )
+        best, runner_up = Offer(way, first, quoter.of(first)), None
+        more = min(PROPOSALS_MAX, max(4, NODES_WEIGHED_MAX // way.shape.nodes)) if way.run else 0
+        for proposal in itertools.islice(proposals, more):
+            quote = quoter.of(proposal)
+            if goal.prefers(quote, best.quote):
+                best, runner_up = Offer(way, proposal, quote), best.quote
+            elif runner_up is None or goal.prefers(quote, runner_up):
+                runner_up = quote
+            if not best.quote.network_s:
+                break
+        return self._with_hosts(best._replace(runner_up=runner_up))
 
-def _yields_in_time(state: State, job: Job, reservation: Reservation) -> bool:
-    gone_at = state.now + state.settings.queue.min_run_s + state.stop_s(job)
-    return job.spec.preemptible and gone_at <= needed_at(state, reservation)
-
-
-def _choosier(
-    state: State, job: Job, shape: Shape, barred: frozenset[str], unwanted: set[str], found: list[str]
-) -> list[str]:
-    """Off the nodes that are reserved or in doubt, if that can be done. A doubt never keeps a job waiting."""
-    fleet, avoid = state.fleet, job.standing.avoid
-    doubted: set[str] = set()
-    if not state.settings.health.observe_only:
-        doubted = fleet.shunned | fleet.doubted if shape.nodes > 1 else fleet.shunned
-    for avoided in ((unwanted, doubted, avoid), (doubted, avoid), (avoid,)):
-        if all(node not in names for names in avoided for node in found):
-            return found
-        if not isinstance(better := _place(state, job, shape, barred.union(*avoided)), NoRoom):
-            return better
-    return found
-
-
-def _place(state: State, job: Job, shape: Shape, without: frozenset[str]) -> list[str] | NoRoom:
-    free, kept = state.fleet.free, (*job.standing.keep, *job.standing.spares)
-    return place(free, shape, without=without, prefer=Preference(free, kept) if kept else None)
+    def _with_hosts(self, offer: Offer) -> Offer:
+        state, job, nodes = self._state, self._job, offer.proposal.nodes
+        hosts = {
+            each.job_id: each
+            for each in filter(None, map(self._board.by_node.get, nodes))
+            if each.job_id != job.id
+        }
+        ends_at = backfill.ends_at(state, job)
+        guest_of = [host for host, each in hosts.items() if ends_at > backfill.needed_at(state, each)]
+        backfilled = len(guest_of) < len(hosts)
+        if job.standing.claim_until and (last := state.last_attempts.get(job.id)):  # A crash ends no promise.
+            guest_of += [host for host in last.guest_of if host in state.queue.jobs and host not in guest_of]
+            backfilled |= last.backfilled
+        return offer._replace(backfilled=backfilled, guest_of=tuple(guest_of))

@@ -18,6 +18,7 @@ class Place(NamedTuple):
 class _Kind(NamedTuple):
     account: Account
     shape: Shape
+    needs: str
     most_nodes: int
     length: int | None  # Its time limit, to a power of two: a short job can go where a long one cannot.
     preemptible: bool
@@ -37,7 +38,7 @@ class Queue:
         self.jobs: dict[int, tuple[Line, Place]] = {}
         self.claimants: set[int] = set()
         self.accounts: dict[Account, dict[_Kind, Line]] = {}
-        self.shapes: dict[Shape, set[Line]] = {}
+        self.shapes: dict[tuple[Shape, str], dict[Line, None]] = {}  # With their needs.
         self.changed = False  # Since the last scheduling pass.
         self._fronts: dict[Account, list[tuple[Place, Line]]] = {}
 
@@ -52,7 +53,7 @@ class Queue:
         lines = self.accounts.setdefault(kind.account, {})
         if (line := lines.get(kind)) is None:
             line = lines[kind] = Line(kind)
-            self.shapes.setdefault(kind.shape, set()).add(line)
+            self.shapes.setdefault((kind.shape, kind.needs), {})[line] = None
         self.jobs[job.id] = line, place
         line.size += 1
         heapq.heappush(line.places, place)
@@ -74,11 +75,11 @@ class Queue:
             heapq.heappop(line.places)
         if not line.size:
             del self.accounts[kind.account][kind]
-            self.shapes[kind.shape].remove(line)
+            del self.shapes[kind.shape, kind.needs][line]
             if not self.accounts[kind.account]:
                 del self.accounts[kind.account]
-            if not self.shapes[kind.shape]:
-                del self.shapes[kind.shape]
+            if not self.shapes[kind.shape, kind.needs]:
+                del self.shapes[kind.shape, kind.needs]
 
     def holds(self, line: Line, place: Place) -> bool:
         entry = self.jobs.get(place.job_id)
@@ -101,4 +102,12 @@ class Queue:
 def _kind(job: Job) -> _Kind:
     left_s, spec = job.time_left_s, job.spec
     length = None if left_s is None else math.frexp(left_s)[1]
-    return _Kind(job.account, job.shape, job.most_nodes, length, spec.preemptible, spec.no_restart)
+    return _Kind(
+        job.account,
+        job.shape,
+        job.submission.needs,
+        job.most_nodes,
+        length,
+        spec.preemptible,
+        spec.no_restart,
+    )

@@ -62,13 +62,13 @@ class Order:
             return Tier.CLAIM, -priority, job.id
         user, tier = shares.user(account), Tier.REST
         if is_first(state, job):
-            since = max(job.submission.at, user.served_at)
+            since = max(job.standing.booked_until or job.submission.at, user.served_at)
             if state.now - since >= settings.queue.firm_after_s and _is_under_its_share(state, account):
                 return Tier.FIRM, since, job.id
             priority = max(
                 priority, min(self._top, priority + int((state.now - since) / settings.queue.ageing_s))
             )
-        if state.promised and any(each.is_own for each in quotas.allowances(state, job, job.shape)):
+        if state.promised and quotas.is_within(state, job):
             tier = Tier.IN_QUOTA
         group_load = shares.load(shares.group(account), state.now) / weight(state, account.team)
         return tier, -priority, group_load, shares.load(user, state.now), job.submission.at, job.id

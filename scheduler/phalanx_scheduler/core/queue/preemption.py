@@ -4,7 +4,7 @@ A job may stop its guests, preemptible jobs of lower priority, and, while it is 
 teams that are over theirs. Each victim costs what it would lose. Finding the cheapest set is a covering
 problem, so: find the cheapest set for each node; take those sets in order of cost for each node gained, and
 at every step see whether a single set would finish the job; and then spare whoever turns out not to be
-needed.
+needed. Where a gang needs particular nodes, ports or power, the sets are taken in that order until it fits.
 """
 
 import math
@@ -13,19 +13,24 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from phalanx_proto.protocol import Cause, Intent
-from phalanx_scheduler.core import maintenance
-from phalanx_scheduler.core.queue import quotas
-from phalanx_scheduler.core.queue.board import Board
-from phalanx_scheduler.core.queue.reserving import domain_of, free_by_domain
+from phalanx_scheduler.core.queue import choosing, quotas, quoting
+from phalanx_scheduler.core.queue.board import Board, Purpose
+from phalanx_scheduler.core.queue.offer import Prospect
+from phalanx_scheduler.core.queue.reserving import domain_of, free_by_domain, out_of_reach
+from phalanx_scheduler.core.site import power, staging
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import Attempt
-from phalanx_scheduler.model.jobs import Job, Shape
+from phalanx_scheduler.model.jobs import Job
+from phalanx_scheduler.model.quotes import Quote
 from phalanx_scheduler.model.topology import Path
-from phalanx_scheduler.placement.capacity import Candidates
+from phalanx_scheduler.placement.candidates import Candidates
+from phalanx_scheduler.placement.earliest import earliest
+from phalanx_scheduler.placement.pricing import RESTART_S
+from phalanx_scheduler.placement.ways import Way
 
-RESTART_S = 10.0  # Besides the start-up that a job has been seen to need.
+VICTIMS_RETRIED = 32  # On a rigid fabric each costs a search.
 SAVE_MAY_FAIL = 0.1  # So a job that saves when asked is still charged this share of its unsaved work.
-_GONE_FOR_NOW = (Cause.PREEMPTED, Cause.CANCELLED, Cause.TIME_LIMIT, Cause.PAUSED)
+_GONE_FOR_NOW = (Cause.PREEMPTED, Cause.CANCELLED, Cause.TIME_LIMIT, Cause.PAUSED, Cause.POWER_LIMIT)
 
 Victims = frozenset[int]
 
@@ -36,21 +41,41 @@ class Eviction:
     victims: tuple[int, ...]  # With none, it is enough to wait for those that are leaving.
     leaving: tuple[int, ...]
     nodes: list[str]
+    way: Way
 
 
 def find(state: State, job: Job, board: Board, *, in_time: bool = False) -> Eviction | None:
     """`in_time` asks what could be done once every minimum run has passed."""
     found: list[Eviction] = []
-    for allowed, is_own in quotas.allowances(state, job, job.shape):
-        for shape in quotas.by_accelerator(state, allowed):
-            may_stop = dict(_may_stop(state, job, shape.accelerator, reclaims=is_own))
-            for job_id in [] if in_time else list(may_stop):
-                if state.now < (ripe_at := ripens_at(state, job_id)):
-                    board.wake(ripe_at)
-                    del may_stop[job_id]
-            if may_stop or state.now < job.standing.claim_until:
-                found += _Trial(state, job, shape, board, may_stop).evictions()
-    return min(found, key=lambda each: each.loss, default=None)
+    for way, right in quotas.allowed(state, job, board).items():
+        if staging.missing(state, job, way):
+            continue
+        may_stop = dict(_may_stop(state, job, way.shape.accelerator, reclaims=right is quotas.Right.OWN))
+        for job_id in [] if in_time else list(may_stop):
+            if state.now < (ripe_at := ripens_at(state, job_id)):
+                board.wake(ripe_at)
+                del may_stop[job_id]
+        if (may_stop or state.now < job.standing.claim_until) and (
+            eviction := _Trial(state, job, way, board, may_stop).cheapest()
+        ):
+            found.append(eviction)
+    if len(found) < 2:
+        return next(iter(found), None)
+    found.sort(key=lambda each: each.loss)
+    return choosing.best(quoting.goal(state, job), found, lambda each: _quote(state, job, each))
+
+
+def is_worth_it(state: State, job: Job, eviction: Eviction, prospect: Prospect | None) -> bool:
+    """Not if the job would rather wait for another pool, or if its pool can grow instead."""
+    if prospect is None:
+        return True
+    if prospect.way.kind == eviction.way.kind:
+        return not (prospect.reservation and prospect.reservation.purpose is Purpose.BOOTING)
+    return quoting.goal(state, job).prefers(_quote(state, job, eviction), prospect.quote)
+
+
+def _quote(state: State, job: Job, eviction: Eviction) -> Quote:
+    return quoting.Quoter(state, job, eviction.way, eviction.nodes).after(0)
 
 
 def ripens_at(state: State, job_id: int) -> float:
@@ -98,43 +123,84 @@ def _may_stop(state: State, job: Job, accelerator: str, *, reclaims: bool) -> It
 
 
 class _Trial:
-    def __init__(self, state: State, job: Job, shape: Shape, board: Board, may_stop: dict[int, bool]) -> None:
-        self._state, self._shape, self._may_stop = state, shape, may_stop
-        self._taken = board.taken_from(job.id).union(
-            *(each.nodes for each in maintenance.in_the_way(state, job)[0])
-        )
+    def __init__(self, state: State, job: Job, way: Way, board: Board, may_stop: dict[int, bool]) -> None:
+        self._state, self._job, self._way, self._shape, self._may_stop = state, job, way, way.shape, may_stop
+        self._taken = out_of_reach(state, job, board) | state.fleet.away
         self._losses = {job_id: loss(state, state.attempts[job_id]) for job_id in may_stop}
         self._leaving = set(_leaving(state, job))
 
-    def evictions(self) -> Iterator[Eviction]:
-        """The cheapest under each switch."""
+    def cheapest(self) -> Eviction | None:
         state, shape = self._state, self._shape
-        usable, free = (
-            Candidates(state.fleet.usable, shape, without=self._taken),
-            Candidates(state.fleet.free, shape),
-        )
-        domains: dict[Path | None, dict[str, Victims]] = {}
-        for node in dict.fromkeys(
+        usable = Candidates(state.fleet.usable, shape, without=self._taken)
+        free = Candidates(state.fleet.free, shape)
+        held = (
             node for each in (*self._may_stop, *sorted(self._leaving)) for node in state.attempts[each].tasks
-        ):
-            if node in usable and node not in free and (victims := self._cheapest_on(node)) is not None:
-                domains.setdefault(domain_of(state, shape, node), {})[node] = victims
-        idle = free_by_domain(state, shape, self._taken) if domains else {}
+        )
+        options = {
+            node: victims
+            for node in dict.fromkeys(held)
+            if node in usable and node not in free and (victims := self._cheapest_on(node)) is not None
+        }
+        if not options:
+            return None
+        if self._way.is_loose:
+            found = min(self._under_each_switch(options), key=lambda each: each.loss, default=None)
+            if not power.limits(state) or (found and self._place(found.nodes, frozenset(found.victims))):
+                return found
+        return self._on_particular_nodes(options)
+
+    def _under_each_switch(self, everywhere: dict[str, Victims]) -> Iterator[Eviction]:
+        state, shape = self._state, self._shape
+        domains: dict[Path, dict[str, Victims]] = {}
+        for node in everywhere:
+            if (under := domain_of(state, shape, node)) is not None:
+                domains.setdefault(under, {})[node] = everywhere[node]
+        idle = free_by_domain(state, shape, self._taken)
         for under, options in domains.items():
-            if under is None:
-                continue
             wanted = shape.nodes - len(idle.get(under, ()))
             if 0 < wanted <= len(options) and (victims := self._cover(options, wanted)) is not None:
                 nodes = [node for node in options if self._has_room(node, victims)][:wanted]
-                leaving = {
-                    each for node in nodes for each in state.fleet.members[node].attempts
-                } & self._leaving
-                yield Eviction(
-                    self._loss(victims),
-                    tuple(sorted(victims)),
-                    tuple(sorted(leaving)),
-                    nodes + idle.get(under, []),
-                )
+                yield self._eviction(victims, nodes + idle.get(under, []))
+
+    def _on_particular_nodes(self, options: dict[str, Victims]) -> Eviction | None:
+        free, gains = self._state.fleet.free, Counter(options.values())
+        idle = list(Candidates(free, self._shape, without=self._taken).nodes(free.root))
+        in_order = sorted(
+            options,
+            key=lambda node: (self._loss(options[node]) / gains[options[node]], sorted(options[node])),
+        )
+
+        def victims_on(nodes: list[str]) -> Victims:
+            return frozenset[int]().union(*(options[node] for node in nodes if node in options))
+
+        def attempt(nodes: list[str]) -> tuple[Victims, list[str]] | None:
+            victims = victims_on(nodes)
+            return (victims, placed) if (placed := self._place(nodes, victims)) else None
+
+        if (found := earliest(idle + in_order, self._shape.nodes, attempt)) is None:
+            return None
+        victims, nodes = attempt(found[1]) or found  # Others than those on its nodes may hold ports or power.
+        for job_id in sorted(victims, key=lambda each: (-self._losses[each], each))[:VICTIMS_RETRIED]:
+            fewer = victims - {job_id}
+            if placed := self._place(idle + [node for node in options if options[node] <= fewer], fewer):
+                victims, nodes = fewer, placed
+        eviction = self._eviction(victims, nodes)
+        return eviction if (victims or eviction.leaving) and self._is_fair(victims) else None
+
+    def _place(self, nodes: list[str], victims: Victims) -> list[str]:
+        """Empty if it would not fit on these."""
+        state, gone = self._state, victims | self._leaving
+        caps = power.caps(state, self._job, self._way, power.freed_by(state, gone))
+        candidates = Candidates(state.fleet.usable, self._shape, among=nodes, caps=caps)
+        return (
+            proposal.nodes if (proposal := self._way.first(candidates, state.network.without(gone))) else []
+        )
+
+    def _eviction(self, victims: Victims, nodes: list[str]) -> Eviction:
+        leaving = {
+            each for node in nodes for each in self._state.fleet.members[node].attempts
+        } & self._leaving
+        return Eviction(self._loss(victims), tuple(sorted(victims)), tuple(sorted(leaving)), nodes, self._way)
 
     def _cheapest_on(self, node: str) -> Victims | None:
         attempts = self._state.fleet.members[node].attempts

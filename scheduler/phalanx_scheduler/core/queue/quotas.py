@@ -1,36 +1,69 @@
 """A quota is a guarantee: what a team leaves idle is lent, and taken back when it is wanted."""
 
-from dataclasses import replace
-from typing import NamedTuple
+from enum import Enum, auto
 
+from phalanx_scheduler.core.queue import backfill
+from phalanx_scheduler.core.queue.board import Board, Purpose, Reservation
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.jobs import Job, Shape
+from phalanx_scheduler.placement.ways import Way
 
 
-class Allowance(NamedTuple):
-    shape: Shape
-    is_own: bool  # It is within the team's quota, so it may take back what others have borrowed.
+class Right(Enum):
+    OWN = auto()  # Within the team's quota, so it may take back what others have borrowed.
+    COMMON = auto()  # Nobody has a quota of these.
+    BORROWED = auto()
 
 
-def allowances(state: State, job: Job, shape: Shape) -> list[Allowance]:
-    """The shape as it may be placed, on the team's own quota first."""
-    if not (state.promised and shape.gpus_per_node):
-        return [Allowance(shape, is_own=False)]
-    gpus, team = shape.nodes * shape.gpus_per_node, job.submission.team
-    allowed = []
-    for typed in by_accelerator(state, shape):
-        name = typed.accelerator
-        is_own = name in state.promised and over_quota(state, team, name) + gpus <= 0
-        if is_own or name not in state.promised or _may_borrow(state, job, name, gpus):
-            allowed.append(Allowance(typed, is_own))
-    return sorted(allowed, key=lambda each: not each.is_own)
+def allowed(state: State, job: Job, board: Board) -> dict[Way, Right]:
+    ways = state.ways.of(job.submission)
+    return {way: found for way in ways if (found := right(state, job, way.shape, board))}
 
 
-def by_accelerator(state: State, shape: Shape) -> list[Shape]:
-    if shape.accelerator or not shape.gpus_per_node:
-        return [shape]
-    names = {room.accelerator for room in state.fleet.known.root.rooms if room.total.gpus}
-    return [replace(shape, accelerator=name) for name in sorted(names)]
+def right(state: State, job: Job, shape: Shape, board: Board) -> Right | None:
+    gpus, name = shape.nodes * shape.gpus_per_node, shape.accelerator
+    if not gpus or name not in state.promised:
+        return Right.COMMON
+    kept = sum(gpus for _, gpus in keepers(state, job, name, board)) if board.quotas else 0
+    if over_quota(state, job.submission.team, name) + kept + gpus <= 0:
+        return Right.OWN
+    return Right.BORROWED if _may_borrow(state, job, name, gpus) else None
+
+
+def is_within(state: State, job: Job) -> bool:
+    team, shapes = job.submission.team, (way.shape for way in state.ways.of(job.submission))
+    return any(
+        0 < each.nodes * each.gpus_per_node <= -over_quota(state, team, each.accelerator) for each in shapes
+    )
+
+
+def keepers(state: State, job: Job, accelerator: str, board: Board) -> list[tuple[int, int]]:
+    """The jobs of its team that wait for the cap ahead of it, each with how much it needs."""
+    return [
+        (each.job_id, each.shape.nodes * each.shape.gpus_per_node)
+        for each in board.quotas.get(job.submission.team, ())
+        if each.job_id != job.id and each.shape and each.shape.accelerator == accelerator
+        if backfill.ends_at(state, job) > backfill.needed_at(state, each)
+    ]
+
+
+def reserve(state: State, job: Job, board: Board) -> Reservation | None:
+    """Under a cap, a team's small jobs would starve its large one."""
+    team = job.submission.team
+    if team in board.quotas or team not in state.settings.teams or state.settings.teams[team].borrow:
+        return None
+    for shape in (way.shape for way in state.ways.of(job.submission)):
+        lacking, rough = (
+            over_quota(state, team, shape.accelerator) + shape.nodes * shape.gpus_per_node,
+            set[str](),
+        )
+        for at, job_id in state.endings.in_order if lacking > 0 else ():
+            attempt = state.attempts[job_id]
+            if (attempt.team, attempt.accelerator.upper()) == (team, shape.accelerator):
+                rough.update(() if state.jobs[job_id].spec.time_limit_s else attempt.tasks)
+                if (lacking := lacking - attempt.gpus) <= 0:
+                    return Reservation(job.id, Purpose.QUOTA, {}, at, shape=shape, team=team, rough=rough)
+    return None
 
 
 def over_quota(state: State, team: str, accelerator: str) -> int:

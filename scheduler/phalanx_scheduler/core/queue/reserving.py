@@ -1,6 +1,6 @@
 """Choosing the nodes that a blocked job waits for: those that will have room soonest.
 
-Let the running attempts end, on paper and in their expected order, until enough nodes under one switch have
+Let the running attempts end, on paper and in their expected order, until the gang fits on the nodes that have
 room. Most ends are guesses, and chasing them would throw away the room that has built up. So a reservation
 stays where it is, and only swaps its latest nodes for any that fall free; when it is overdue, a far better
 one may replace it.
@@ -8,36 +8,41 @@ one may replace it.
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from phalanx_proto.protocol import Intent
 from phalanx_scheduler.core import maintenance
-from phalanx_scheduler.core.queue import quotas
 from phalanx_scheduler.core.queue.board import Board, Purpose, Reservation
+from phalanx_scheduler.core.site import power
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Job, Shape
 from phalanx_scheduler.model.topology import Path, enclosing
-from phalanx_scheduler.placement.capacity import Candidates, Room
+from phalanx_scheduler.placement.candidates import Candidates
+from phalanx_scheduler.placement.capacity import Room
+from phalanx_scheduler.placement.earliest import earliest
+from phalanx_scheduler.placement.ways import Way
 
 
-def reserve(state: State, job: Job, board: Board, old: Reservation | None) -> Reservation | None:
+def reserve(state: State, job: Job, way: Way, board: Board, old: Reservation | None) -> Reservation | None:
     """None if the job would not fit even with every node empty, short of those that the board has."""
-    taken = board.taken_from(job.id).union(*(each.nodes for each in maintenance.in_the_way(state, job)[0]))
-    shapes = [
-        typed
-        for each in quotas.allowances(state, job, job.shape)
-        for typed in quotas.by_accelerator(state, each.shape)
-    ]
-    kept = (
-        _carried_over(state, old, taken)
-        if old and old.purpose is Purpose.WAITING and old.shape in shapes
-        else None
-    )
+    taken, caps = out_of_reach(state, job, board), power.caps_when_idle(state, job, way)
+    kept = None
+    if old and old.purpose is Purpose.WAITING and old.shape == way.shape:
+        kept = _carried_over(state, old, taken, caps, may_swap=way.is_loose and not caps)
     if kept and old and state.now < old.at:
         return kept
-    plans = (plan for shape in shapes if (plan := _plan(state, job, shape, taken)))
-    fresh = min(plans, key=lambda plan: plan.at, default=None)
-    return kept if kept and not (fresh and fresh.at - state.now < (kept.at - state.now) / 2) else fresh
+    fresh = _plan(state, job, way, taken, caps)
+    is_stuck = kept and kept.at <= state.now  # Its nodes are free, and still it has not started.
+    return (
+        kept
+        if kept and not is_stuck and not (fresh and fresh.at - state.now < (kept.at - state.now) / 2)
+        else fresh
+    )
+
+
+def out_of_reach(state: State, job: Job, board: Board) -> set[str]:
+    return board.taken_from(job.id).union(*(each.nodes for each in maintenance.in_the_way(state, job)[0]))
 
 
 def keep_healthy_nodes(state: State, job: Job, board: Board) -> Reservation | None:
@@ -59,50 +64,65 @@ def domain_of(state: State, shape: Shape, node: str) -> Path | None:
     return enclosing(state.fleet.members[node].node.inventory.path, shape.within)
 
 
-def _plan(state: State, job: Job, shape: Shape, taken: set[str]) -> Reservation | None:
-    usable = Candidates(state.fleet.usable, shape, without=taken)
-    if usable.count(state.fleet.usable.root) < shape.nodes:
+def _plan(state: State, job: Job, way: Way, taken: set[str], caps: dict[str, int]) -> Reservation | None:
+    shape, fleet = way.shape, state.fleet
+    usable = Candidates(fleet.usable, shape, without=taken, caps=caps)
+    if usable.total < shape.nodes:
         return None
-    for under, nodes in _as_room_appears(state, job, shape, usable, taken):
-        if len(nodes) >= shape.nodes:
-            reservation = Reservation(job.id, Purpose.WAITING, {}, shape=shape, under=under)
-            return _timed(state, reservation, shape, nodes[: shape.nodes])
-    return None
+    watts = power.device_watts(job, way) * shape.gpus_per_node
+    reservation = Reservation(job.id, Purpose.WAITING, {}, shape=shape, watts=watts)
+    in_order = _as_room_appears(state, job, usable, taken)
+    if way.is_loose and not caps:
+        ready: dict[Path, list[str]] = {}
+        for node in in_order:
+            if (under := domain_of(state, shape, node)) is not None:
+                ready.setdefault(under, []).append(node)
+                if len(ready[under]) == shape.nodes:
+                    reservation.under = under
+                    return _timed(state, reservation, shape, ready[under])
+        return None
+    network = state.network.without()
+    proposal = earliest(
+        in_order,
+        shape.nodes,
+        lambda nodes: way.first(Candidates(fleet.usable, shape, among=nodes, caps=caps), network),
+    )
+    return _timed(state, reservation, shape, proposal.nodes) if proposal else None
 
 
-def _as_room_appears(
-    state: State, job: Job, shape: Shape, usable: Candidates, taken: set[str]
-) -> Iterator[tuple[Path, list[str]]]:
-    ready = free_by_domain(state, shape, taken)
-    yield from ready.items()
+def _as_room_appears(state: State, job: Job, usable: Candidates, taken: set[str]) -> Iterator[str]:
+    fleet, shape = state.fleet, usable.shape
+    yield from Candidates(fleet.free, shape, without=taken).nodes(fleet.free.root)
+    yield from (
+        node for node in sorted(fleet.away) if node in usable and fleet.members[node].room().holds(shape)
+    )
     rooms: dict[str, Room] = {}
     guests = sorted(state.guests.get(job.id, ()))
     for job_id in itertools.chain(guests, (each for _, each in state.endings.in_order if each not in guests)):
         for node, task in state.attempts[job_id].tasks.items():
-            if node not in usable:
-                continue
-            room = rooms.get(node) or state.fleet.members[node].room()
-            rooms[node] = room.freed(len(task.devices), task.cpus, task.memory_bytes)
-            under = domain_of(state, shape, node)
-            if under is not None and rooms[node].holds(shape) and not room.holds(shape):
-                ready.setdefault(under, []).append(node)
-                yield under, ready[under]
+            if node in usable:
+                room = rooms.get(node) or fleet.free.room(node) or fleet.members[node].room()
+                rooms[node] = room.freed(len(task.devices), task.cpus, task.memory_bytes)
+                if rooms[node].holds(shape) and not room.holds(shape):
+                    yield node
 
 
-def _carried_over(state: State, old: Reservation, taken: set[str]) -> Reservation | None:
+def _carried_over(
+    state: State, old: Reservation, taken: set[str], caps: dict[str, int], *, may_swap: bool
+) -> Reservation | None:
     shape, fleet = old.shape, state.fleet
     assert shape is not None
     stale = list(old.nodes) if state.now >= old.at else [node for node in fleet.touched if node in old.nodes]
-    usable = Candidates(fleet.usable, shape)
+    usable = Candidates(fleet.usable, shape, caps=caps)
     if not (taken.isdisjoint(old.nodes) and all(node in usable for node in stale)):
         return None
-    kept = Reservation(
-        old.job_id, old.purpose, dict(old.nodes), shape=shape, under=old.under, rough=set(old.rough)
-    )
+    if not usable.keep_to_caps(list(old.nodes) if caps else []):
+        return None
+    kept = replace(old, nodes=dict(old.nodes), rough=set(old.rough))
     if not _timed(state, kept, shape, stale):
         return None
     domain = fleet.free.domains.get(old.under)
-    if domain and Candidates(fleet.free, shape).count(domain):
+    if may_swap and domain and Candidates(fleet.free, shape).count(domain):
         idle = Candidates(fleet.free, shape, without=taken.union(kept.nodes))
         latest = sorted(
             (node for node, at in kept.nodes.items() if at > state.now), key=lambda node: -kept.nodes[node]

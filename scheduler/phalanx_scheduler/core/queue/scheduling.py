@@ -2,23 +2,31 @@
 
 Jobs that have a claim go first, and then the rest in turn. Each starts if it fits, or else makes room if it
 may, or else reserves the nodes that it will wait for. After a few have reserved, only the lines whose shape
-fits the free room are still looked at. So a pass costs the same however many jobs wait.
+fits the free room are still looked at. So a pass costs by the kinds of job that wait, and not by their
+number.
 """
+
+from collections import Counter
+from collections.abc import Iterable
 
 from phalanx_proto.protocol import Cause
 from phalanx_scheduler.core import attempts
-from phalanx_scheduler.core.queue import fitting, preemption, reserving, spares
+from phalanx_scheduler.core.queue import choosing, hopeful, preemption, quotas, reserving, spares
 from phalanx_scheduler.core.queue.board import Board, Purpose, Rank, Reservation
 from phalanx_scheduler.core.queue.lines import Line, Place
+from phalanx_scheduler.core.queue.offer import Offer, Prospect
 from phalanx_scheduler.core.queue.order import Order, Tier, is_first
+from phalanx_scheduler.core.site import pools, power, staging
 from phalanx_scheduler.core.state import State
-from phalanx_scheduler.model.jobs import Account, Job
+from phalanx_scheduler.model.jobs import Account, Job, Shape
 from phalanx_scheduler.model.nodes import NodeState
-from phalanx_scheduler.placement.capacity import Candidates
 
 IDLE_PASS_S = 60.0  # Waiting jobs age, and use fades.
 LOOKS_PER_RESERVATION = 4
 CLAIM_SLACK_S = 60.0
+
+# Jobs that wish for different accelerators or pools do not use up each other's reservations.
+_Wish = tuple[str, str | None, bool]
 
 
 def schedule(state: State) -> None:
@@ -47,7 +55,7 @@ class _Pass:
         self._state = state
         self._old, self._board = state.board, Board()
         self._seen: set[int] = set()
-        self._reserved = 0
+        self._reserved = Counter[_Wish]()
         state.board = self._board
 
     def run(self) -> None:
@@ -59,7 +67,7 @@ class _Pass:
         for reservation in self._old.reservations:
             if reservation.purpose is Purpose.PREEMPTING and self._still_stands(reservation):
                 board.add(reservation)
-        spares.keep(state, board)
+        spares.keep(state, board, state.spared)
         self._serve_claims()
         for job_id in sorted(state.spared):
             spares.top_up(state, state.jobs[job_id], board, also_taken=self._old)
@@ -90,81 +98,104 @@ class _Pass:
 
     def _serve_in_turn(self) -> None:
         state, queue, order = self._state, self._state.queue, Order(self._state)
-        most, looks = state.settings.queue.reservations, 0
+        most, looks = state.settings.queue.reservations, Counter[_Wish]()
+        fronts = {account: queue.fronts(account) for account in queue.accounts}
         blocked: set[Line] = set()
-        for job, line, rank in order.turns({account: queue.fronts(account) for account in queue.accounts}):
-            if not self._consider(job, rank):
-                blocked.add(line)
-                looks += 1
-                if self._reserved >= most or looks >= LOOKS_PER_RESERVATION * most:
-                    break
-        else:
-            return
-        free, fronts = state.fleet.free, dict[Account, list[tuple[Place, Line]]]()
-        for shape, lines in queue.shapes.items():
-            if Candidates(free, shape).count(free.root) >= shape.nodes:
-                for line in lines - blocked:
-                    fronts.setdefault(line.kind.account, []).append((line.places[0], line))
-        # Most cannot start, and finding that out is cheaper than putting them in order.
-        hopeful = {
-            account: sorted(kept, key=lambda front: front[0])
-            for account, each in fronts.items()
-            if (
-                kept := [
-                    front for front in each if fitting.fit(state, state.jobs[front[0].job_id], self._board)
-                ]
-            )
-        }
-        for job, _, _ in order.turns(hopeful):
-            self._start(job)
+        sated: set[_Wish] = set()
+        while fronts:
+            for job, line, rank in order.turns(fronts):
+                if not self._consider(job, rank):
+                    blocked.add(line)
+                    looks[wish := _wish(job.shape)] += 1
+                    if self._reserved[wish] >= most or looks[wish] >= LOOKS_PER_RESERVATION * most:
+                        sated.add(wish)
+                        break
+            else:
+                break
+            others = (lines for (shape, _), lines in queue.shapes.items() if _wish(shape) not in sated)
+            fronts = _fronts(line for lines in others for line in lines if line not in blocked)
+        if sated:  # Most cannot start, and finding that out is cheaper than putting them in order.
+            lines = (line for line in hopeful.lines(state, self._board) if line not in blocked)
+            for job, _, _ in order.turns(_fronts(lines)):
+                self._try(job)
 
     def _consider(self, job: Job, rank: Rank) -> bool:
         """Says whether it started."""
         state, board = self._state, self._board
         if job.id in self._seen:
             return False
-        if self._start(job):
-            return True
-        self._seen.add(job.id)
-        if standing := board.of(job.id):
-            if state.stopping.intersection(standing.victims) or NodeState.UNKNOWN in self._node_states(
-                standing
-            ):
-                return False
-            board.remove(job.id)
-        reservation = self._make_room(job) or reserving.reserve(state, job, board, self._old.of(job.id))
-        if reservation is None and rank[0] == Tier.CLAIM:
-            reservation = reserving.keep_healthy_nodes(state, job, board)
-        if reservation:
-            reservation.rank = rank
-            board.add(reservation)
-            self._reserved += 1
-            if (due := reservation.at - preemption.guests_need_s(state, job.id)) > state.now:
-                board.wake(due)
-            board.wake(max(reservation.at, state.now + 1))
-        return False
+        lent: list[int] = []
+        choice = self._try(job)
+        if choice is None and state.spared and (lent := spares.give_way(state, job, board)):
+            choice = self._try(job)
+        if not isinstance(choice, Offer):
+            self._seen.add(job.id)
+            if not self._wait(job, rank, choice) and state.spared:
+                # It needs nearly every node, so it cannot start before the owners of the spares have ended.
+                lent += (more := spares.give_way(state, job, board, all_of_them=True))
+                if more and (prospect := choosing.later(state, job, board, self._old.of(job.id))):
+                    self._reserve(job, rank, prospect.reservation)
+        spares.keep(state, board, lent)
+        return isinstance(choice, Offer)
 
-    def _start(self, job: Job) -> bool:
+    def _try(self, job: Job) -> Offer | Prospect | None:
+        """Starts it, if that is its choice."""
         state = self._state
-        if (found := fitting.fit(state, job, self._board)) is None:
-            return False
+        offer = choosing.now(state, job, self._board, self._old.of(job.id))
+        if not isinstance(offer, Offer):
+            return offer
         if is_first(state, job):
             state.shares.user(job.account).served_at = state.now
         state.queue.remove(job)
         self._board.remove(job.id)
         job.standing.spares = ()
-        attempts.start(state, job, found.nodes, backfilled=found.backfilled, guest_of=found.guest_of)
-        for host in found.guest_of:
+        attempts.start(state, job, offer)
+        for host in offer.guest_of:
             if reservation := self._board.of(host):
                 self._board.wake(reservation.at - state.stop_s(job))
         if job.spec.spares:
             spares.top_up(state, job, self._board, also_taken=self._old)
-        return True
+        return offer
 
-    def _make_room(self, job: Job) -> Reservation | None:
+    def _wait(self, job: Job, rank: Rank, prospect: Prospect | None) -> bool:
+        """Says whether it has anything to wait for."""
+        state, board = self._state, self._board
+        if standing := board.of(job.id):
+            if state.stopping.intersection(standing.victims) or NodeState.UNKNOWN in self._node_states(
+                standing
+            ):
+                return True
+            board.remove(job.id)
+        prospect = prospect or choosing.later(state, job, board, self._old.of(job.id))
+        reservation = self._make_room(job, prospect)
+        if prospect and not reservation:
+            reservation = prospect.reservation
+            _pursue(state, job, prospect)
+        elif not (reservation or quotas.allowed(state, job, board)):
+            reservation = quotas.reserve(state, job, board)
+        if reservation is None and rank[0] == Tier.CLAIM:
+            reservation = reserving.keep_healthy_nodes(state, job, board)
+        self._reserve(job, rank, reservation)
+        return bool(reservation or prospect)
+
+    def _reserve(self, job: Job, rank: Rank, reservation: Reservation | None) -> None:
+        if reservation is None:
+            return
+        state, board = self._state, self._board
+        reservation.rank = rank
+        board.add(reservation)
+        self._reserved[_wish(job.shape)] += 1
+        _adopt_guests(state, job, reservation)
+        if (due := reservation.at - preemption.guests_need_s(state, job.id)) > state.now:
+            board.wake(due)
+        board.wake(max(reservation.at, state.now + 1))
+
+    def _make_room(self, job: Job, prospect: Prospect | None) -> Reservation | None:
         state = self._state
         eviction = preemption.find(state, job, self._board)
         if eviction is None or not (eviction.victims or state.now < job.standing.claim_until):
+            return None
+        if not preemption.is_worth_it(state, job, eviction, prospect):
             return None
         for job_id in eviction.victims:
             attempts.stop_after_save(state, state.attempts[job_id], Cause.PREEMPTED, _why(state, job_id, job))
@@ -175,7 +206,52 @@ class _Pass:
             job.standing.freed = tuple(eviction.nodes)
             state.queue.claimants.add(job.id)
             state.save_job(job)
-        return Reservation(job.id, Purpose.PREEMPTING, dict.fromkeys(eviction.nodes, at), at, victims=going)
+        watts = power.device_watts(job, eviction.way) * eviction.way.shape.gpus_per_node
+        return Reservation(
+            job.id, Purpose.PREEMPTING, dict.fromkeys(eviction.nodes, at), at, victims=going, watts=watts
+        )
+
+
+def _pursue(state: State, job: Job, prospect: Prospect) -> None:
+    """Send for the data or the nodes that it waits for, and remember the bargain for its price."""
+    way, quote, standing = prospect.way, prospect.quote, job.standing
+    is_booting = prospect.reservation is not None and prospect.reservation.purpose is Purpose.BOOTING
+    is_new = standing.awaited is None or (standing.awaited.pool, standing.awaited.accelerator) != way.kind
+    if is_new and (is_booting or prospect.passed_over or quote.staging_s):
+        standing.awaited, standing.passed_over = quote, prospect.passed_over
+        state.save_job(job)
+    staging.begin(state, job, way)
+    if is_booting and prospect.reservation and way.pool:
+        pools.grow(state, way.pool, list(prospect.reservation.nodes))
+
+
+def _adopt_guests(state: State, job: Job, reservation: Reservation) -> None:
+    """A guest whose host has gone still went ahead of this job, and so yields to it."""
+    orphans = {
+        each for host, guests in state.guests.items() if host not in state.queue.jobs for each in guests
+    }
+    for attempt in (state.attempts[each] for each in sorted(orphans)):
+        if job.submission.at <= attempt.placed_at and not reservation.nodes.keys().isdisjoint(attempt.tasks):
+            guest = state.jobs[attempt.job_id]
+            state.unindex(guest, attempt)
+            attempt.guest_of = (
+                *(each for each in attempt.guest_of if each in state.queue.jobs and each != job.id),
+                job.id,
+            )
+            state.index(guest, attempt)
+            state.save_attempt(attempt)
+            state.board.wake(state.now)
+
+
+def _wish(shape: Shape) -> _Wish:
+    return shape.accelerator, shape.pool, shape.gpus_per_node > 0
+
+
+def _fronts(lines: Iterable[Line]) -> dict[Account, list[tuple[Place, Line]]]:
+    fronts: dict[Account, list[tuple[Place, Line]]] = {}
+    for line in sorted(lines, key=lambda each: each.places[0]):
+        fronts.setdefault(line.kind.account, []).append((line.places[0], line))
+    return fronts
 
 
 def _claim_rank(job: Job) -> Rank:

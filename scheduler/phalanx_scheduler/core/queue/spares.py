@@ -1,22 +1,25 @@
 """Idle nodes that a job has besides its own: replacements, or those that it is about to grow onto."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import replace
 
 from phalanx_proto.protocol import Cause, Intent
 from phalanx_scheduler.core import attempts, maintenance
 from phalanx_scheduler.core.queue import quotas
 from phalanx_scheduler.core.queue.board import Board, Purpose, Reservation
+from phalanx_scheduler.core.site import power
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Job
 from phalanx_scheduler.model.topology import common_path, enclosing
-from phalanx_scheduler.placement.capacity import Candidates
+from phalanx_scheduler.placement.candidates import Candidates
+from phalanx_scheduler.placement.ways import Way
 
 
-def keep(state: State, board: Board) -> None:
-    """Put on the board those that jobs already have."""
-    for job_id in sorted(state.spared):
+def keep(state: State, board: Board, job_ids: Iterable[int]) -> None:
+    """Put on the board those that these jobs already have, and that are still idle."""
+    for job_id in sorted(job_ids):
         job, attempt = state.jobs.get(job_id), state.attempts.get(job_id)
         if job is None:
             state.spared.remove(job_id)
@@ -25,20 +28,47 @@ def keep(state: State, board: Board) -> None:
             _set(state, job, [], board)
         else:
             idle = Candidates(state.fleet.free, job.shape, without=attempt.tasks if attempt else ())
-            nodes = [node for node in job.standing.spares if node in idle and node not in board.by_node]
-            _set(
-                state,
-                job,
-                nodes[: job.spec.spares] if attempt and attempt.intent is Intent.RUN else nodes,
-                board,
-            )
+            nodes = [node for node in job.standing.spares if node in idle or node in state.fleet.away]
+            nodes = [node for node in nodes if node not in board.by_node]
+            is_running = attempt is not None and attempt.intent is Intent.RUN
+            _set(state, job, nodes[: job.spec.spares] if is_running else nodes, board)
 
 
 def top_up(state: State, job: Job, board: Board, also_taken: Board) -> None:
     attempt, have = state.attempts.get(job.id), job.standing.spares
-    if attempt and attempt.intent is Intent.RUN and len(have) < job.spec.spares:
+    if (
+        attempt
+        and attempt.intent is Intent.RUN
+        and len(have) < job.spec.spares
+        and (way := state.way_of(attempt))
+    ):
         taken = {*board.by_node, *also_taken.taken_from(job.id)}
-        _set(state, job, [*have, *_nearest(state, job, attempt, taken, job.spec.spares - len(have))], board)
+        nodes = [*have, *_nearest(state, job, attempt, way, taken, job.spec.spares - len(have))]
+        while len(nodes) > len(have) and not quotas.right(
+            state, job, replace(way.shape, nodes=len(nodes)), board
+        ):
+            nodes.pop()
+        _set(state, job, nodes, board)
+
+
+def give_way(state: State, job: Job, board: Board, *, all_of_them: bool = False) -> list[int]:
+    """Take off the board the spares of the jobs that this one could stop. `keep` puts back what is left."""
+    owners = {each.job_id for each in board.reservations if each.purpose is Purpose.SPARES}
+    running = sorted(owners & state.attempts.keys() - state.stopping)
+    found = [each for each in running if all_of_them or _outranks(state, job, state.jobs[each])]
+    for job_id in found:
+        board.remove(job_id)
+    return found
+
+
+def _outranks(state: State, job: Job, owner: Job) -> bool:
+    if owner.spec.preemptible and owner.spec.priority < job.spec.priority:
+        return True
+    name, team = state.attempts[owner.id].accelerator.upper(), owner.submission.team
+    excess = quotas.over_quota(state, team, name) + len(owner.standing.spares) * owner.shape.gpus_per_node
+    return (
+        excess > 0 and team != job.submission.team and name in state.promised and quotas.is_within(state, job)
+    )
 
 
 def grow(state: State, job: Job, board: Board) -> None:
@@ -50,23 +80,31 @@ def grow(state: State, job: Job, board: Board) -> None:
         or state.now < attempt.placed_at + state.settings.queue.min_run_s
     ):
         return
-    size = len(attempt.tasks)
-    extra = _nearest(state, job, attempt, set(board.by_node), job.most_nodes - size)
-    for more in range(len(extra) - len(extra) % step, 0, -step):
-        if quotas.allowances(state, job, replace(job.shape, nodes=more, accelerator=attempt.accelerator)):
-            state.spared.add(job.id)
-            _set(state, job, [*job.standing.spares, *extra[:more]], board)
-            attempts.stop_after_save(
-                state, attempt, Cause.RESIZED, f"grows from {size} to {size + more} nodes"
-            )
-            return
-
-
-def _nearest(state: State, job: Job, attempt: Attempt, taken: set[str], wanted: int) -> list[str]:
-    fleet, shape = (
-        state.fleet,
-        replace(job.shape, accelerator=attempt.accelerator if attempt.gpus else job.shape.accelerator),
+    if (way := state.way_of(attempt)) is None:
+        return
+    size, fleet = len(attempt.tasks), state.fleet
+    idle = _nearest(state, job, attempt, way, set(board.by_node), len(fleet.members))
+    closing = {node for each in maintenance.in_the_way(state, job)[0] for node in each.nodes}
+    among = [node for node in (*attempt.tasks, *idle) if node not in closing]
+    caps, network = (
+        power.caps(state, job, way, power.freed_by(state, [job.id])),
+        state.network.without([job.id]),
     )
+    most = min(job.most_nodes, Candidates(fleet.usable, way.shape, among=among, caps=caps).total)
+    for nodes in range(most - most % step, size, -step):
+        may = quotas.right(state, job, replace(way.shape, nodes=nodes - size), board)
+        if may and (larger := state.ways.resized(job.submission, way, nodes)):
+            candidates = Candidates(fleet.usable, larger.shape, among=among, caps=caps)
+            if proposal := larger.first(candidates, network, tuple(attempt.tasks)):
+                state.spared.add(job.id)
+                extra = [node for node in proposal.nodes if node not in attempt.tasks]
+                _set(state, job, [*job.standing.spares, *extra], board)
+                attempts.stop_after_save(state, attempt, Cause.RESIZED, f"grows from {size} to {nodes} nodes")
+                return
+
+
+def _nearest(state: State, job: Job, attempt: Attempt, way: Way, taken: set[str], wanted: int) -> list[str]:
+    fleet, shape = state.fleet, way.shape
     if not Candidates(fleet.free, shape).count(fleet.free.root):
         return []
     windows = (each.nodes for each in maintenance.in_the_way(state, job)[0])

@@ -1,0 +1,33 @@
+"""When a job may use what is reserved for another.
+
+It may if its time limit ends before that is needed. Or it may as a guest, if it is preemptible and can have
+its minimum run and still be gone by then.
+"""
+
+import math
+
+from phalanx_scheduler.core.queue.board import Purpose, Reservation
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model.jobs import Job
+
+ROUGH_HORIZON_S = 3600.0  # A guess is trusted no further, so a wrong one delays a job by no more.
+
+
+def needed_at(state: State, reservation: Reservation) -> float:
+    if reservation.purpose not in (Purpose.WAITING, Purpose.QUOTA) or not state.settings.queue.backfill:
+        return state.now
+    return min(reservation.at, state.now + ROUGH_HORIZON_S) if reservation.rough else reservation.at
+
+
+def ends_at(state: State, job: Job) -> float:
+    """At the latest, if it starts now."""
+    left_s = job.time_left_s
+    return math.inf if left_s is None else state.now + left_s + state.settings.kill_wait_s
+
+
+def gone_at(state: State, job: Job) -> float:
+    """By ending or by yielding."""
+    yields_at = (
+        state.now + state.settings.queue.min_run_s + state.stop_s(job) if job.spec.preemptible else math.inf
+    )
+    return min(ends_at(state, job), yields_at)

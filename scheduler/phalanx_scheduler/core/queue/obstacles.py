@@ -1,0 +1,164 @@
+"""The one main reason why a job that is first in its line does not start."""
+
+from phalanx_scheduler.core import admission, maintenance
+from phalanx_scheduler.core.queue import choosing, quotas
+from phalanx_scheduler.core.queue.board import Board, Purpose
+from phalanx_scheduler.core.queue.offer import Prospect
+from phalanx_scheduler.core.site import power, staging
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model import words
+from phalanx_scheduler.model.jobs import Job
+from phalanx_scheduler.model.quotes import Quote
+from phalanx_scheduler.placement.candidates import Candidates
+from phalanx_scheduler.placement.capacity import Capacity
+from phalanx_scheduler.placement.compact import Search
+from phalanx_scheduler.placement.ways import Way
+
+_KEPT = {
+    Purpose.WAITING: "kept for job {}, which is ahead of it",
+    Purpose.BOOTING: "kept for job {}, which is ahead of it",
+    Purpose.PREEMPTING: "kept for job {}, for which it is being freed",
+    Purpose.RECOVERING: "kept for job {}, which is recovering",
+    Purpose.SPARES: "kept as spares for job {}",
+}
+
+
+def main(state: State, job: Job, board: Board) -> str:
+    own, every_way = state.board.of(job.id), state.ways.of(job.submission)
+    if own and own.purpose is Purpose.PREEMPTING:
+        return f"waits for {words.jobs(own.victims)} to stop and make room for it"
+    if not every_way:
+        return admission.why_nowhere(state, job.submission)
+    needs, ways = f"needs {admission.describe(job.shape)}", list(quotas.allowed(state, job, board))
+    if not ways:
+        return f"{needs}; {_quota(state, job, every_way[0], board)}"
+    if len(ways) > 1 or job.spec.data or (ways[0].pool and ways[0].pool.growth):
+        choice = choosing.now(state, job, board, own) or choosing.later(state, job, board, own)
+        if isinstance(choice, Prospect) and (text := _by_choice(state, job, choice)):
+            return text
+    return f"{needs}; {_out_of_service(state, job, ways) or _no_room(state, job, ways, board)}"
+
+
+def _by_choice(state: State, job: Job, prospect: Prospect) -> str | None:
+    way, reservation = prospect.way, prospect.reservation
+    if copies := staging.missing(state, job, way):
+        text = f"waits for {words.some_of(each.dataset for each in copies)} to be staged to {copies[0].site}"
+        if trouble := staging.trouble(state, job, way):
+            return f"{text}; the command {trouble}, and will be tried again"
+    elif reservation and reservation.purpose is Purpose.BOOTING:
+        coming = [node for node, at in reservation.nodes.items() if at > state.now]
+        text = f"waits for pool {way.name} to start {words.some_of(coming)}"
+    elif prospect.passed_over:
+        text = f"waits for {way.name}"
+    else:
+        return None
+    if (other := prospect.passed_over) is None:
+        return text
+    elsewhere = f"on {other.pool or other.accelerator} {_outlook(other)}"
+    return f"{text}: there it should end {_outlook(prospect.quote)}, and {elsewhere}"
+
+
+def _outlook(quote: Quote) -> str:
+    return f"in {words.duration(round(quote.total_s))}" + (f" for {quote.cost:,.2f}" if quote.cost else "")
+
+
+def _quota(state: State, job: Job, way: Way, board: Board) -> str:
+    team, name = job.submission.team, way.shape.accelerator
+    quota = quotas.quota(state, team, name)
+    used = quotas.over_quota(state, team, name) + quota
+    whose = (
+        f"team {team} uses {used:,} of its quota of {quota:,} {name}"
+        if team
+        else f"it has no quota of {name}"
+    )
+    if (settings := state.settings.teams.get(team)) is None or settings.borrow:
+        return f"{whose}, and a job with --no-restart cannot borrow"
+    ahead = (
+        quotas.keepers(state, job, name, board)
+        if used + way.shape.nodes * way.shape.gpus_per_node <= quota
+        else []
+    )
+    return f"{whose}, and the rest is kept for job {ahead[0][0]}" if ahead else f"{whose}, and may not borrow"
+
+
+def _out_of_service(state: State, job: Job, ways: list[Way]) -> str | None:
+    usable, away = state.fleet.usable, state.fleet.away
+    if _is_enough(usable, ways, away):
+        closed = set(away)
+        for window in maintenance.in_the_way(state, job)[0]:
+            closed |= window.nodes
+            if not _is_enough(usable, ways, closed):
+                return maintenance.describe(state, window)
+        return None
+    for window in maintenance.in_the_way(state, job)[0]:
+        if window.start <= state.now and any(
+            Candidates(state.fleet.known, way.shape, among=window.nodes).total for way in ways
+        ):
+            return maintenance.describe(state, window)
+    for way in ways:
+        if trouble := state.pools.troubles.get(way.name):
+            return f"pool {way.name} cannot grow for now: {trouble.text}"
+    rest = "off, silent or held" if any(way.pool and way.pool.growth for way in ways) else "silent or held"
+    return f"only {max(_most(usable, way, away) for way in ways)} such in service, the rest being {rest}"
+
+
+def _no_room(state: State, job: Job, ways: list[Way], board: Board) -> str:
+    fleet, shape = state.fleet, job.shape
+    for way in ways:
+        if _most(fleet.free, way) >= way.shape.nodes:
+            return _though_free(state, job, way, board)
+    way = max(ways, key=lambda each: _most(fleet.free, each))
+    most, kinds = _most(fleet.free, way), {each.kind for each in ways}
+    rooms = {room: n for room, n in fleet.free.root.rooms.items() if (room.pool, room.accelerator) in kinds}
+    free_gpus = sum(room.free.gpus * nodes for room, nodes in rooms.items())
+    if not shape.gpus_per_node or free_gpus < shape.nodes * shape.gpus_per_node:
+        return f"{most} such free"
+    if shape.within:
+        where = f"in one {shape.within}"
+    elif way.shape.segment > 1:
+        where = f"in whole segments of {words.count(way.shape.segment, 'node')}"
+    elif (
+        any(room.free.gpus >= way.shape.gpus_per_node and not room.holds(way.shape) for room in rooms)
+        and len(ways) == 1
+    ):
+        where = "on nodes that also have the CPUs and the memory"
+    else:
+        where = "on nodes that it can use"
+    return f"{free_gpus:,} GPUs are free, but only {most * way.shape.gpus_per_node:,} {where}"
+
+
+def _though_free(state: State, job: Job, way: Way, board: Board) -> str:
+    network, free = state.network, Candidates(state.fleet.free, way.shape)
+    if (proposal := way.first(free, network)) is None:
+        if network.switch_trouble:
+            return f"the optical switch does not answer: {network.switch_trouble}"
+        if way.first(free, network.without()):
+            return "enough are free, but not the optical ports to join them"
+        return f"{free.total:,} are free, but they cannot be joined into the shape that it needs"
+    caps = power.caps(state, job, way)
+    if not way.first(Candidates(state.fleet.free, way.shape, caps=caps), network):
+        crossed = {domain.key for node in proposal.nodes for domain in state.fleet.known.chains[node]}
+        key = min(caps.keys() & crossed or caps, key=lambda each: (caps[each], each))
+        limit, booked = power.limits(state)[key].watts, state.fleet.meter.booked[key]
+        where = state.fleet.known.by_key[key].path[-1]
+        figures = f"{words.kilowatts(limit)}, of which {words.kilowatts(booked)} is booked"
+        return f"enough are free, but {where} may draw {figures}"
+    others = [each for each in board.reservations if each.job_id != job.id and each.nodes]
+    blockers = (each for each in others if any(node in free for node in each.nodes))
+    if blocker := next(blockers, None):
+        return f"the room that is free is {_KEPT[blocker.purpose].format(blocker.job_id)}"
+    for window in maintenance.in_the_way(state, job)[0]:
+        if any(node in free for node in window.nodes):
+            return maintenance.describe(state, window)
+    return "it is next"
+
+
+def _is_enough(capacity: Capacity, ways: list[Way], without: set[str]) -> bool:
+    return any(_most(capacity, way, without) >= way.shape.nodes for way in ways)
+
+
+def _most(capacity: Capacity, way: Way, without: set[str] | None = None) -> int:
+    """Of the nodes that it needs, how many there are in one place."""
+    return Search(
+        Candidates(capacity, way.shape, without=without or ()), grain=way.shape.segment
+    ).most_nodes()

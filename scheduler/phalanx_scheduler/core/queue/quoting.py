@@ -1,0 +1,124 @@
+"""The price of a job on one of its ways: in time until it ends, and in money."""
+
+import math
+from dataclasses import replace
+
+from phalanx_scheduler.core import ledger
+from phalanx_scheduler.core.site import staging
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.cost.checkpointing import failures_per_s
+from phalanx_scheduler.cost.learning import Kind
+from phalanx_scheduler.model import words
+from phalanx_scheduler.model.jobs import Job
+from phalanx_scheduler.model.quotes import Quote
+from phalanx_scheduler.placement.pricing import RESTART_S, Goal, Stakes, priced
+from phalanx_scheduler.placement.proposals import Proposal
+from phalanx_scheduler.placement.ways import Way
+
+USUAL_RUN_S = 3600.0
+NODES_SAMPLED = 32
+
+
+def goal(state: State, job: Job) -> Goal:
+    spec = job.spec
+    return Goal(
+        spec.objective == "cost",
+        math.inf if spec.deadline_s is None else job.submission.at + spec.deadline_s - state.now,
+        math.inf if spec.budget is None else spec.budget - job.standing.cost,
+    )
+
+
+def warning(state: State, job: Job, quote: Quote) -> str:
+    wanted = goal(state, job)
+    if quote.length_known and quote.cost > wanted.budget:
+        return (
+            f"is predicted to cost {quote.cost:,.2f}, with {max(0.0, wanted.budget):,.2f} of its budget left"
+        )
+    if quote.length_known and quote.total_s > wanted.deadline_s:
+        late_s = round(quote.total_s - wanted.deadline_s)
+        return f"is predicted to end {words.duration(late_s)} after its deadline"
+    return ""
+
+
+class Quoter:
+    def __init__(self, state: State, job: Job, way: Way, nodes: list[str]) -> None:
+        """The nodes, if any are known, tell how often such nodes fail."""
+        self._way, spec, standing, shape = way, job.spec, job.standing, way.shape
+        members = [state.fleet.members[name] for name in nodes[:NODES_SAMPLED]]
+        simulated = _is_simulated(state, way, nodes)
+        self._factor = _factor(state, way, simulated=simulated)
+        ideal_step_s = way.run.ideal_step_s * self._factor if way.run else None
+        steps = spec.workload.steps if spec.workload and way.run else 0
+        run_s = _run_s(state, job, ideal_step_s, simulated=simulated)
+        staging_s, fees = staging.price(state, job, way)
+        self._base = Quote(
+            shape.pool or "",
+            shape.accelerator,
+            "",
+            ideal_step_s,
+            steps > 0,
+            0.0,
+            staging_s,
+            0.0,
+            run_s,
+            egress_cost=fees,
+        )
+
+        mtbf_s, every_s = state.settings.node_mtbf_s, way.pool.interrupted_every_s if way.pool else None
+        rates = [
+            failures_per_s(each.node.failures, state.now - each.node.joined_at, mtbf_s) for each in members
+        ]
+        self._rate = shape.nodes * (
+            (sum(rates) / len(rates) if rates else 1 / mtbf_s) + (1 / every_s if every_s else 0)
+        )
+        price = ledger.rates(state, way.pool, None)[1] if shape.gpus_per_node else None
+        self._stakes = Stakes(
+            state.settings.assumed_save_s if standing.save_s is None else max(standing.save_s, 1e-3),
+            RESTART_S + (standing.startup_s or 0),
+            math.inf if spec.no_restart else spec.checkpoint_interval_s,
+            None if price is None else price * shape.nodes * shape.gpus_per_node,
+        )
+
+    def of(self, proposal: Proposal) -> Quote:
+        quote, run = (
+            replace(self._base, where=proposal.where, switching_s=proposal.switching_s),
+            self._way.run,
+        )
+        if run:
+            step_s = run.step_s(proposal.links)
+            network_s = quote.run_s * max(0.0, step_s / run.ideal_step_s - 1)
+            quote = replace(quote, step_s=step_s * self._factor, network_s=network_s)
+        return priced(quote, self._stakes, self._rate)
+
+    def after(self, wait_s: float) -> Quote:
+        """On the best network. Nodes are waited for while the data comes."""
+        return priced(
+            replace(self._base, wait_s=max(0.0, wait_s - self._base.staging_s)), self._stakes, self._rate
+        )
+
+
+def _run_s(state: State, job: Job, step_s: float | None, *, simulated: bool) -> float:
+    """A job of unknown length takes its time limit, or an hour, where it is fastest."""
+    work, usual_s = job.spec.workload, job.time_left_s or USUAL_RUN_S
+    if work is None:
+        return usual_s
+    ways = state.ways.of(job.submission)
+    steps_s = [way.run.ideal_step_s * _factor(state, way, simulated=simulated) for way in ways if way.run]
+    if not (steps_s or step_s):
+        return usual_s
+    step_s = step_s or max(steps_s)  # An accelerator that is not in the catalogue is taken for the slowest.
+    if work.steps:
+        return max(1, work.steps - (job.standing.checkpoint_step or 0)) * step_s
+    return usual_s * step_s / min(steps_s, default=step_s)
+
+
+def _factor(state: State, way: Way, *, simulated: bool) -> float:
+    chip = way.pool.system.accelerator.name if way.pool else ""
+    known = state.corrections.get(Kind(way.workload, chip, simulated))
+    return known.factor if known else 1.0
+
+
+def _is_simulated(state: State, way: Way, nodes: list[str]) -> bool:
+    rooms = state.fleet.known.by_room
+    alike = (next(iter(names)) for room, names in rooms.items() if room.holds(way.shape))
+    return any(state.fleet.members[name].node.inventory.simulated for name in nodes[:1] or alike)

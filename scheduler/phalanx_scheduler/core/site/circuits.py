@@ -1,0 +1,56 @@
+"""Optical circuits. They are stored with their attempt, whose nodes hear of it only once they are made."""
+
+from phalanx_proto.protocol import Cause, Intent
+from phalanx_scheduler.core import attempts
+from phalanx_scheduler.core.events import CircuitsReported
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model import words
+from phalanx_scheduler.model.attempts import Attempt
+from phalanx_scheduler.model.errands import Circuit
+
+PATIENCE_S = 60.0  # Beyond the switching time.
+
+
+def wanted(state: State) -> frozenset[Circuit]:
+    return frozenset(circuit for attempt in _wired(state) for circuit in attempt.circuits)
+
+
+def hear(state: State, event: CircuitsReported) -> None:
+    """A switch that cannot be reached still passes light, so that alone harms no running job."""
+    network = state.network
+    if bool(event.failure) != bool(network.switch_trouble):
+        state.note("switch-failed" if event.failure else "switch-recovered", event.failure)
+        state.fleet.changed = True
+    network.switch_trouble = event.failure
+    if event.failure:
+        return
+    if event.broken_ports != network.broken_ports:
+        state.note("ports-broken", words.some_of(event.broken_ports))
+        network.broken_ports, state.fleet.changed = event.broken_ports, True
+    state.made_circuits = event.made
+    for attempt in _wired(state):
+        if broken := event.broken_ports.intersection(port for each in attempt.circuits for port in each):
+            _give_up(state, attempt, f"optical port {min(broken)} is broken")
+        elif attempt.awaits_circuits and event.made.issuperset(attempt.circuits):
+            attempt.awaits_circuits = False
+            state.note(
+                "circuits-made", words.count(len(attempt.circuits), "circuit"), attempt.job_id, attempt.number
+            )
+            state.save_attempt(attempt)
+            state.tell(attempt)
+
+
+def review(state: State, attempt: Attempt) -> None:
+    patience_s = PATIENCE_S + (attempt.quote.switching_s if attempt.quote else 0.0)
+    if attempt.awaits_circuits and state.listened_s - state.vitals[attempt.job_id].alive_s >= patience_s:
+        why = state.network.switch_trouble or f"it took over {words.duration(patience_s)}"
+        _give_up(state, attempt, f"its circuits were not made: {why}")
+
+
+def _give_up(state: State, attempt: Attempt, why: str) -> None:
+    """With no request to save, since ranks that cannot reach each other cannot agree on a step."""
+    attempts.stop(state, attempt, Intent.TERMINATE, Cause.CIRCUIT_FAILED, why)
+
+
+def _wired(state: State) -> list[Attempt]:
+    return [state.attempts[job_id] for job_id in sorted(set(state.network.ports.values()))]

@@ -1,0 +1,134 @@
+"""Budgets of power, as placement sees them. `shedding` acts when one is exceeded.
+
+A node is booked for its host at all times, and a job for each device: at the catalogue's limit at first, and
+then at the most that it has been seen to draw, with a margin.
+"""
+
+import math
+from collections.abc import Iterable
+
+from phalanx_proto.protocol import Switch, Usage
+from phalanx_scheduler.core.events import PowerLimitSet
+from phalanx_scheduler.core.outcome import Refusal, Why
+from phalanx_scheduler.core.site.records import Limit
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model import words
+from phalanx_scheduler.model.attempts import Attempt
+from phalanx_scheduler.model.jobs import Job
+from phalanx_scheduler.placement.ways import Way
+
+MARGIN = 1.1
+WATTS_MAX = 1e12
+ROUNDING_WATTS = 0.01
+
+
+def set_limit(state: State, event: PowerLimitSet) -> Refusal | None:
+    where, watts, power = event.where, event.watts, state.power
+    switches = {str(path[-1]) for path in state.fleet.known.domains if path}
+    if str(where) not in switches and where not in power.commanded:
+        return Refusal(Why.UNKNOWN, words.unknown("switch", str(where), sorted(switches)))
+    if watts is None:
+        power.commanded.pop(where, None)
+    elif 0 <= watts <= WATTS_MAX:
+        power.commanded[where] = watts
+    else:
+        return Refusal(Why.INVALID, f"a limit must be from 0 to {WATTS_MAX:g} W, not {watts:g}")
+    state.outcome.power_limits[where] = watts
+    said = "has its limit taken back" if watts is None else f"may draw {words.kilowatts(watts)}"
+    state.note("power-limit", f"{where} {said}")
+    power.switches = None
+    return None
+
+
+def limits(state: State) -> dict[str, Limit]:
+    power, domains = state.power, state.fleet.known.domains
+    if power.switches != len(domains):
+        found = {
+            each.key: limit for path, each in domains.items() if path and (limit := _limit(state, path[-1]))
+        }
+        state.fleet.changed |= found != power.limits
+        power.limits, power.switches, power.may_be_over = found, len(domains), True
+    return power.limits
+
+
+def device_watts(job: Job, way: Way) -> float:
+    return job.standing.watts.get(way.shape.accelerator) or (
+        way.pool.system.accelerator.watts if way.pool else 0.0
+    )
+
+
+def caps(state: State, job: Job, way: Way, more: dict[str, float] | None = None) -> dict[str, int]:
+    """How many of its nodes may go below the switches that are short, with `more` watts booked there."""
+    booked = state.fleet.meter.booked
+    if not more:
+        return _caps(state, job, way, booked)
+    return _caps(state, job, way, {key: booked[key] + more.get(key, 0.0) for key in limits(state)})
+
+
+def caps_when_idle(state: State, job: Job, way: Way) -> dict[str, int]:
+    return _caps(state, job, way, state.fleet.meter.idle)
+
+
+def below(state: State, draws: Iterable[tuple[str, float]]) -> dict[str, float]:
+    """The watts of some nodes, summed by switch. They are not looked at unless there is a budget."""
+    sums = dict[str, float]()
+    for node, watts in draws if limits(state) else ():
+        for domain in state.fleet.known.chains[node]:
+            sums[domain.key] = sums.get(domain.key, 0.0) + watts
+    return sums
+
+
+def freed_by(state: State, job_ids: Iterable[int]) -> dict[str, float]:
+    """Negative."""
+    attempts = (state.attempts[each] for each in job_ids)
+    return below(
+        state,
+        (
+            (task.node, -each.booked_watts * len(task.devices))
+            for each in attempts
+            for task in each.tasks.values()
+        ),
+    )
+
+
+def observe(state: State, attempt: Attempt, node: str, usage: Usage | None) -> None:
+    if not (usage and usage.power_watts and 0 < usage.power_watts < WATTS_MAX and attempt.started_at):
+        return
+    peak = attempt.peak_watts = max(attempt.peak_watts, usage.power_watts)
+    wanted = max(peak, min(MARGIN * peak, state.fleet.members[node].device_watts))
+    began_at = attempt.first_step_at or (math.inf if attempt.expects_steps else attempt.started_at)
+    has_settled = state.now >= began_at + state.settings.queue.power_settle_s
+    if peak > attempt.booked_watts or (has_settled and MARGIN * wanted < attempt.booked_watts):
+        attempt.booked_watts = math.ceil(wanted / 5) * 5  # Or each watt of a ramp would be a write.
+        job = state.jobs[attempt.job_id]
+        if has_settled or wanted > state.fleet.members[node].device_watts:
+            job.standing.watts[attempt.accelerator] = attempt.booked_watts
+            state.save_job(job)
+        state.save_attempt(attempt)
+        for name in attempt.tasks:
+            state.fleet.refresh(state.fleet.members[name])
+        state.power.may_be_over = True
+        state.fleet.changed |= bool(limits(state))
+
+
+def _caps(state: State, job: Job, way: Way, booked: dict[str, float]) -> dict[str, int]:
+    budgets, domains = limits(state), state.fleet.known.by_key
+    if not (budgets and (each := device_watts(job, way) * way.shape.gpus_per_node)):
+        return {}
+    most = {
+        key: max(0, int((limit.watts - booked[key] + ROUNDING_WATTS) / each))
+        for key, limit in budgets.items()
+    }
+    wanted = max(way.shape.nodes, job.most_nodes)
+    return {key: nodes for key, nodes in most.items() if nodes < wanted and nodes < domains[key].size}
+
+
+def _limit(state: State, where: Switch) -> Limit | None:
+    filed, facility = state.site.power_watts, state.facilities.get(where)
+    heeds_facility = facility and not state.settings.health.observe_only
+    said = {
+        "file": filed.get(str(where), filed.get(where.level)),
+        "facility": facility.power_limit_watts if facility and heeds_facility else None,
+        "command": state.power.commanded.get(where),
+    }
+    return min((Limit(watts, source) for source, watts in said.items() if watts is not None), default=None)

@@ -1,0 +1,54 @@
+"""What the core keeps about power, data and pools."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from phalanx_proto.protocol import Switch
+from phalanx_scheduler.model.errands import Trouble
+
+
+class Limit(NamedTuple):
+    watts: float
+    source: str
+
+
+@dataclass(slots=True)
+class Power:
+    commanded: dict[Switch, float] = field(default_factory=dict)
+    limits: dict[str, Limit] = field(default_factory=dict)  # The lowest for each switch, by its key.
+    switches: int | None = None  # How many there were when those were worked out. None if they must be again.
+    may_be_over: bool = True
+
+
+class Copy(NamedTuple):
+    dataset: str
+    site: str
+
+
+class Transfer(NamedTuple):
+    copy: Copy
+    job_id: int  # Who pays.
+    fee: float
+    due_at: float
+
+
+@dataclass(slots=True)
+class Data:
+    copies: set[Copy] = field(default_factory=set)
+    transfers: dict[str, Transfer] = field(default_factory=dict)  # By the errand's key.
+    troubles: dict[Copy, Trouble] = field(default_factory=dict)
+
+
+class Order(NamedTuple):
+    pool: str
+    nodes: tuple[str, ...]
+    grows: bool
+
+
+@dataclass(slots=True)
+class Pools:
+    orders: dict[str, Order] = field(default_factory=dict)  # By the errand's key.
+    orders_made: int = 0
+    ordered: set[str] = field(default_factory=set)  # The nodes that are on their way, by this core's order.
+    troubles: dict[str, Trouble] = field(default_factory=dict)  # By pool.
+    due_at: float = 0.0

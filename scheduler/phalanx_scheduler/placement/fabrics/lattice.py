@@ -1,0 +1,69 @@
+"""Sets of a grid's hosts as the bits of one integer, so that every origin of a box is tried at once."""
+
+import itertools
+import math
+from functools import lru_cache
+
+from phalanx_scheduler.cost.fabrics import Dims
+
+_DIGITS = bytes.maketrans(b"\0\1", b"01")
+
+
+def bits(nodes: tuple[str, ...], chosen: set[str]) -> int:
+    return int(bytes(map(chosen.__contains__, reversed(nodes))).translate(_DIGITS), 2)
+
+
+class Lattice:
+    def __init__(self, sides: Dims, wraps: tuple[bool, bool, bool]) -> None:
+        self.sides, self._wraps = sides, wraps
+        self._strides = (1, sides[0], sides[0] * sides[1])
+        self._all = (1 << math.prod(sides)) - 1
+
+    def origins(self, hosts: int, box: Dims) -> int:
+        """Those from which a box lies wholly on these hosts."""
+        for axis, side in enumerate(box):
+            covered = 1
+            while covered < side and hosts:
+                step = min(covered, side - covered)
+                hosts &= self.shifted(hosts, axis, step)
+                covered += step
+        return hosts
+
+    def aligned(self, box: Dims) -> int:
+        """The origins of boxes that tile the grid from its corner."""
+        return _places(
+            self.sides,
+            tuple(range(0, whole - side + 1, side) for whole, side in zip(self.sides, box, strict=True)),
+        )
+
+    def covered(self, origins: int, box: Dims) -> int:
+        """By aligned boxes. They do not overlap, so the product has no carry."""
+        return origins * _places(self.sides, tuple(map(range, box)))
+
+    def box(self, origin: int, box: Dims) -> list[int]:
+        """Its hosts' numbers, with x varying fastest."""
+        xs, ys, zs = (
+            [(origin // stride + step) % whole * stride for step in range(side)]
+            for side, whole, stride in zip(box, self.sides, self._strides, strict=True)
+        )
+        return [x + y + z for z in zs for y in ys for x in xs]
+
+    def shifted(self, hosts: int, axis: int, by: int) -> int:
+        """The hosts that have one of these so far along the axis."""
+        side, stride = self.sides[axis], self._strides[axis]
+        near = _short_of(self.sides, axis, side - by)
+        moved = hosts >> by * stride & near
+        return moved | hosts << (side - by) * stride & (self._all ^ near) if self._wraps[axis] else moved
+
+
+@lru_cache(maxsize=4096)
+def _short_of(sides: Dims, axis: int, end: int) -> int:
+    return _places(sides, tuple(range(end if each == axis else side) for each, side in enumerate(sides)))
+
+
+@lru_cache(maxsize=4096)
+def _places(sides: Dims, along: tuple[range, ...]) -> int:
+    strides = itertools.accumulate((1, *sides[:2]), int.__mul__)
+    return math.prod(
+        sum(1 << at * stride for at in each) for each, stride in zip(along, strides, strict=True)
+    )

@@ -1,0 +1,88 @@
+"""The one interface between the scheduler and a fabric: a request in, and a few placements out."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
+
+from phalanx_scheduler.model.errands import Circuit
+from phalanx_scheduler.model.jobs import Shape
+from phalanx_scheduler.placement.candidates import Candidates
+from phalanx_scheduler.placement.capacity import Capacity
+
+
+class Pattern(NamedTuple):
+    """Who talks to whom, by node rank: a ring in each stage, and a pipeline through the stages."""
+
+    stages: int = 1
+    stride: int = 1  # The nodes of one tensor group. Each is in a ring of its own.
+    # The shares of a step for which they send. A job that describes no workload is taken for one ring.
+    ring_duty: float = 0.5
+    pipe_duty: float = 0.0
+
+
+class Links(NamedTuple):
+    """What the cost model needs to know of a placement."""
+
+    domain_nodes: int = 1  # In one scale-up domain.
+    wrapped: float = 1.0  # The share of a slice's axes.
+    ring_slowdown: float = 1.0
+    pipe_slowdown: float = 1.0
+
+
+class Proposal(NamedTuple):
+    nodes: list[str]  # In rank order.
+    where: str
+    links: Links
+    flows: dict[str, float]  # What it sends up from each switch, in nodes' worth, by the switch's key.
+    circuits: tuple[Circuit, ...] = ()
+    switching_s: float = 0.0
+
+
+@dataclass(slots=True)
+class Network:
+    """What is already on it."""
+
+    layout: Capacity  # Every node.
+    flows: dict[str, float] = field(default_factory=dict)
+    ports: dict[str, int] = field(default_factory=dict)  # The optical ones that are in use, and by which job.
+    broken_ports: frozenset[str] = frozenset()
+    switch_trouble: str = ""
+
+    def is_free(self, port: str) -> bool:
+        return not (port in self.ports or port in self.broken_ports or self.switch_trouble)
+
+    def without(self, jobs: Collection[int] | None = None) -> "Network":
+        """With the ports of these jobs free, or of all."""
+        ports = {} if jobs is None else {port: job for port, job in self.ports.items() if job not in jobs}
+        return replace(self, ports=ports)
+
+    def carry(self, job_id: int, flows: dict[str, float], circuits: tuple[Circuit, ...]) -> None:
+        for key, flow in flows.items():
+            self.flows[key] = self.flows.get(key, 0.0) + flow
+        self.ports.update((port, job_id) for circuit in circuits for port in circuit)
+
+    def drop(self, flows: dict[str, float], circuits: tuple[Circuit, ...]) -> None:
+        for key, flow in flows.items():
+            self.flows[key] = max(0.0, round(self.flows[key] - flow, 9))
+        for circuit in circuits:
+            del self.ports[circuit.one], self.ports[circuit.other]
+
+
+class Request(NamedTuple):
+    candidates: Candidates  # With the shape.
+    network: Network
+    pattern: Pattern = Pattern()
+    prefer: tuple[str, ...] = ()  # Its earlier nodes, in rank order, and its spares.
+
+
+class Fabric(Protocol):
+    rigid: bool  # A gang needs particular nodes, and not just enough of them.
+
+    def problem(self, shape: Shape) -> str | None:
+        """Why it could never have this shape."""
+
+    def ideal(self, shape: Shape) -> Links:
+        """The best that it could give."""
+
+    def propose(self, request: Request) -> Iterator[Proposal]:
+        """The first leaves the most room for others. The rest may be faster, and are made on demand."""
