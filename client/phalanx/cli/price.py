@@ -43,7 +43,7 @@ def print_price(attempt: "Attempt") -> None:
     print_table(header, _rows(quotes, attempt.simulated), indent="  ")
     if not quotes[0].length_known:
         print(
-            "  With no steps in a workload, the run is taken to be its time limit or an hour, at the fastest."
+            "  Its length is unknown, so it is taken to be its time limit, or an hour, on the fastest pool."
         )
 
 

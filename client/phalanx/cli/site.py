@@ -104,6 +104,9 @@ def circuits(as_json: AsJson = False) -> None:
     if as_json:
         print_json(optics)
         return
+    if not (optics.simulated or optics.circuits or optics.trouble or optics.broken_ports):
+        remark("there is no optical circuit; only a pool with optical switches gives its jobs any")
+        return
     print(f"The {'simulated ' * optics.simulated}optical switch: {count(len(optics.circuits), 'circuit')}")
     if optics.trouble:
         print(f"  It cannot be read: {plain(optics.trouble)}")

@@ -170,7 +170,7 @@ class Testbed:
             raise InputError(f"the testbed in {self.home} is down; run `phalanx up`")
         fault, colon, port = kind.partition(":")
         done = simulated.inject(self.directory / SCHEDULER, fault.lower().replace("_", "-") + colon + port)
-        return f"the simulated optical switch: {done[:1].lower()}{done[1:].removesuffix('.')}"
+        return f"{done[:1].lower()}{done[1:].removesuffix('.')} (simulated)"
 
     def _inject(self, server: Server, kind: str, device: int | None) -> str:
         node = server.name
