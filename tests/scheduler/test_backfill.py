@@ -4,7 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from phalanx_scheduler.core import events
 from phalanx_scheduler.core.events import DrainRequested, UndrainRequested
+from phalanx_scheduler.model.jobs import JobSpec
 from phalanx_scheduler.model.settings import QueueSettings
 from tests.simulation.world import World
 
@@ -186,3 +188,64 @@ def test_backfill_never_delays_the_reservation_at_the_front(seed):
         assert returned or firsts[job_id].placed_at <= promised + 0.5, job_id
         went_ahead += any(each.backfilled or each.guest_of for each in firsts.values())
     assert went_ahead
+
+
+def test_a_reservation_outlives_a_restart_in_which_nodes_return_one_by_one(sim):
+    sim.start(nodes=5, time_limit_s=600, **WHOLE)
+    sim.start(nodes=6, **WHOLE)
+    small = sim.start(**WHOLE)
+    sim.scheduler.crash()
+    sim.nodes["n1"].cut_off = True
+    sim.scheduler.start()
+    sim.run(2)
+    assert sim.state(small) == "queued"
+
+
+def test_a_job_that_went_ahead_cannot_then_have_longer(sim):
+    sim.start(nodes=5, time_limit_s=600, **WHOLE)
+    sim.start(nodes=6, **WHOLE)
+    ahead = sim.start(time_limit_s=60, **WHOLE)
+
+    def give(seconds):
+        changes = events.Changes(JobSpec((), "", time_limit_s=seconds), ("time_limit_s",))
+        return sim.refusal(events.UpdateRequested(ahead, "ada", changes))
+
+    assert give(300) is None
+    assert "promising to end in time" in give(3600)
+
+
+def test_a_guest_that_crashes_is_a_guest_still(sim):
+    sim.start(nodes=5, steps=100, time_limit_s=600, **WHOLE)
+    host = sim.start(nodes=6, **WHOLE)
+    guest = sim.start(preemptible=True, **WHOLE)
+    sim.run(1)
+    sim.nodes[sim.placement(guest)[0]].kill_supervisors()
+    sim.run(2)
+    assert sim.attempts(guest)[1].guest_of == (host,)
+
+
+def test_a_guest_yields_to_the_job_that_inherits_its_hosts_nodes(sim):
+    sim.start(nodes=5, steps=100, time_limit_s=600, **WHOLE)
+    host, heir = sim.start(nodes=6, **WHOLE), sim.start(nodes=6, **WHOLE)
+    sim.start(preemptible=True, **WHOLE)
+    sim.cancel(host)
+    sim.run(60)
+    assert sim.state(heir) == "running"
+
+
+def test_a_long_queue_for_one_accelerator_leaves_reservations_for_another():
+    cluster = 'nodes: [{names: "a[1-2]", accelerator: A100-80GB}, {names: "h[1-3]", accelerator: H100}]'
+    sim = World(cluster=cluster, queue=QueueSettings(reservations=2))
+    sim.start(nodes=3, accelerator="H100", **WHOLE)
+    sim.start(accelerator="A100-80GB", **WHOLE)
+    for owner in "xyz":
+        sim.start(owner=owner, accelerator="H100", priority=1, **WHOLE)
+    sim.start(nodes=2, accelerator="A100-80GB", **WHOLE)
+    assert sim.state(sim.start(accelerator="A100-80GB", **WHOLE)) == "queued"
+
+
+def test_spares_do_not_starve_a_job_that_needs_every_node(sim):
+    sim.start(nodes=2, spares=1, steps=20, **WHOLE)
+    large, small = sim.start(nodes=6, **WHOLE), sim.start(**WHOLE)
+    sim.run(12)
+    assert (sim.state(large), sim.state(small)) == ("running", "queued")

@@ -154,3 +154,13 @@ def test_a_job_far_back_gets_a_rough_estimate(sim):
     first = sim.start(time_limit_s=100, array=tuple(range(60)), **WHOLE)
     why = sim.why(first + 59)
     assert (why.start_estimate - sim.scheduler.now, why.rough) == (pytest.approx(900, rel=0.15), True)
+
+
+def test_lowering_an_arrays_cap_holds_back_those_that_wait(sim):
+    blocker = sim.start(nodes=6, gpus_per_node=8)
+    first = sim.start(array=(0, 1, 2, 3), array_running=4, gpus_per_node=8)
+    changes = events.Changes(JobSpec((), "", array_running=1), ("array_running",))
+    sim.ask(events.UpdateRequested(first, "ada", changes, whole_array=True))
+    sim.cancel(blocker)
+    sim.run(1)
+    assert [sim.state(first + each) for each in range(4)] == ["running", "queued", "queued", "queued"]

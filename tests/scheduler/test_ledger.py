@@ -82,3 +82,10 @@ def test_the_report_has_running_jobs_and_their_energy(sim):
     assert (ada.gpu_hours, bo.gpu_hours) == (pytest.approx(0.08, rel=0.01), pytest.approx(0.32, rel=0.01))
     assert ada.energy_kwh == pytest.approx(0.08 * 0.7 * 1.3 * 1.2, rel=0.01)
     assert (ada.simulated, ada.HasField("cost")) == (True, False)
+
+
+def test_a_job_that_only_takes_a_signal_to_save_is_unreported_and_not_starting(sim):
+    sim.training.reports_steps = False
+    job = sim.start(steps=20, listens=True, save_signal="USR1")
+    sim.run(12)
+    assert sim.job(job).standing.seconds["unreported"] > 9

@@ -106,3 +106,36 @@ def test_new_settings_apply_to_jobs_that_are_waiting():
     )
     sim.run(0.2)
     assert sim.state(job) == "running"
+
+
+def test_two_elastic_jobs_settle_at_their_quotas():
+    sim = World(teams={"a": Team(quota={"H100": 24}), "b": Team(quota={"H100": 24})})
+    jobs = [sim.start(team=team, nodes=6, min_nodes=1, save_every=4, listens=True, **WHOLE) for team in "ab"]
+    sim.run(200)
+    assert [[len(each.tasks) for each in sim.attempts(job)] for job in jobs] == [[6, 3], [3]]
+
+
+def test_spares_give_way_to_a_quota():
+    sim = World(teams={"a": Team(quota={"H100": 24}), "b": Team(quota={"H100": 24})})
+    assert len(sim.job(sim.start(team="a", nodes=3, spares=2, **WHOLE)).standing.spares) == 2
+    assert sim.state(sim.start(team="b", nodes=2, **WHOLE)) == "running"
+
+
+def test_under_a_cap_a_teams_small_jobs_do_not_starve_its_large_one():
+    sim = World(teams={"a": Team(quota={"H100": 16}, borrow=False)})
+    sim.start(team="a", steps=20, time_limit_s=600, **WHOLE)
+    large, small = sim.start(team="a", nodes=2, **WHOLE), sim.start(team="a", **WHOLE)
+    assert f"the rest is kept for job {large}" in sim.why(small).reason
+    assert sim.state(sim.start(team="a", steps=4, time_limit_s=60, **WHOLE)) == "running"
+    sim.run(12)
+    assert (sim.state(large), sim.state(small)) == ("running", "queued")
+
+
+def test_time_spent_running_does_not_make_a_victims_turn_firm():
+    sim = World(racks=(1,), queue=QueueSettings(firm_after_s=20))
+    victim = sim.start(preemptible=True, **WHOLE)
+    sim.run(40)
+    sim.start(owner="bo", priority=2, steps=4, **WHOLE)
+    second = sim.start(owner="cy", priority=1, **WHOLE)
+    sim.run(6)
+    assert (sim.state(victim), sim.state(second)) == ("queued", "running")

@@ -22,12 +22,12 @@ KEEPALIVE_S = 10.0
 
 
 class VirtualNode:
-    def __init__(self, world, name, rack, gpus):
+    def __init__(self, world, name, rack, gpus, accelerator="H100"):
         self.world = world
         self.name = name
         devices = tuple(f"{name}-gpu{index}" for index in range(gpus))
         self.inventory = Inventory(
-            (Switch("rack", rack),), name, "H100", devices, 96, 1 << 40, True, 20000, 64
+            (Switch("rack", rack),), name, accelerator, devices, 96, 1 << 40, True, 20000, 64
         )
         # What is on its disk.
         self.agent_id = f"agent-{name}"
@@ -49,12 +49,12 @@ class VirtualNode:
         self.lacks_mount = False
         self.dying_takes_s = 0.01
         self.crashes_midway = False
+        self.rented = True  # Or else nobody can turn it on.
         self.refusals = []
 
         self.reconciler = None
         self.session = None
         self._reached_at = 0.0
-        self.start_agent()
         world.later(world.random.random(), self._beat)
 
     @property
@@ -67,7 +67,7 @@ class VirtualNode:
     # Faults, and their ends.
 
     def start_agent(self):
-        if self.reconciler is None and self.powered:
+        if self.reconciler is None and self.powered and self.rented:
             kept = [task for task_id, task in self.tasks.items() if task_id not in self.forgotten]
             self.reconciler = Reconciler(self.allegiance, [Observed(t.status, t.at, t.devices) for t in kept])
             self.reconciler.on_health(self.health)
@@ -88,7 +88,7 @@ class VirtualNode:
             task.vanish(Cause.NODE_LOST, f"{self.name} rebooted")
 
     def boot(self):
-        if not self.powered:
+        if self.rented and not self.powered:
             self.powered, self.frozen, self.boots = True, False, self.boots + 1
             self.start_agent()
 
@@ -221,8 +221,10 @@ class VirtualNode:
         self.forgotten.discard(task_id)
         task = self.tasks[task_id] = VirtualTask(self, assignment)
         if launch and not (self.refuses_launches or self.lacks_mount):
-            assert self.world.store.attempt(task_id.job_id, task_id.attempt), (
-                "a restart would forget this launch"
+            stored = self.world.store.attempt(task_id.job_id, task_id.attempt)
+            assert stored, "a restart would forget this launch"
+            assert not stored.awaits_circuits or assignment.intent is not Intent.RUN, (
+                "launched with no circuits"
             )
             others = {device for other in self.live_tasks() if other is not task for device in other.devices}
             assert others.isdisjoint(launch.devices), f"a device of {self.name} has two owners"

@@ -22,6 +22,19 @@ def _check_start(state, job, attempt):
     assert len(attempt.tasks) % (job.spec.node_multiple or 1) == 0, "an elastic job has an odd size"
     for window in state.windows.values():
         assert state.now < window.start or window.nodes.isdisjoint(attempt.tasks), "a start inside a window"
+    pool = state.site.pool(attempt.quote.pool, "")
+    assert len({state.site.pool_name(node) for node in attempt.tasks}) == 1, "a gang spans pools"
+    for name in job.spec.data:
+        assert pool.site in state.site.datasets[name].at or (name, pool.site) in state.data.copies, "no data"
+    for key, limit in state.power.limits.items() if attempt.gpus else ():
+        below = {node for each in state.fleet.known.by_key[key].walk() for node in each.nodes}
+        tasks = [
+            (each, each.tasks[node]) for each in state.attempts.values() for node in below & each.tasks.keys()
+        ]
+        watts = sum(each.booked_watts * len(task.devices) for each, task in tasks)
+        assert below.isdisjoint(attempt.tasks) or watts + state.fleet.meter.idle[key] <= limit.watts + 1, (
+            "overdrawn"
+        )
     running = [state.jobs[job_id] for job_id in state.attempts]
     if job.spec.array_running:
         arrays = Counter(each.submission.element.array_id for each in running if each.submission.element)

@@ -1,9 +1,11 @@
 """One seed's story: random jobs under random faults; then everything heals, and every job must finish.
 
 One seed in four is gentle. It has only what must never disturb a job: the scheduler dying or stalling,
-agents restarting, and messages that are late or repeated.
+agents restarting, and messages that are late or repeated. One in three of the rest has a cluster file, with
+circuits, budgets of power, data at another site and a pool that grows, and their faults too.
 """
 
+from phalanx_proto.protocol import Switch
 from phalanx_scheduler.core import events
 from phalanx_scheduler.model.jobs import JobSpec
 from phalanx_scheduler.model.settings import QueueSettings, Team
@@ -12,6 +14,26 @@ from tests.simulation.world import Weather, World
 STORM_S = 30.0
 HEALING_S = 900.0
 TEAMS = {"a": Team(2, {"H100": 16}), "b": Team(1, {"H100": 8}), "c": Team(1, {"H100": 32}, borrow=False)}
+CLUSTER = """
+nodes:
+  - name: owned
+    names: "n[1-6]"
+    accelerator: H100
+    site: east
+    levels: {pod: 2}
+    crossconnect: {level: pod, ports: 2, port_gbps: 3200, switch_time: 1s}
+    price: 3
+  - name: spot
+    names: "s[1-3]"
+    accelerator: H100
+    site: west
+    tenure: spot
+    price: 1
+    grow: {command: grow, release_command: release, boot: 2s, timeout: 10s, idle: 3s}
+power: {site east: 45kW}
+datasets: {text: {size: 1G, at: [east]}}
+staging: {command: copy}
+"""
 
 
 def play(seed):
@@ -20,8 +42,11 @@ def play(seed):
         seed % 4 == 0,
         QueueSettings(min_run_s=1, recovery_claim_s=10, ageing_s=10, firm_after_s=20),
     )
-    world = World(seed, racks=(3, 2), queue=queue, teams=TEAMS if seed % 2 else {})
+    cluster = CLUSTER if not gentle and seed % 3 == 2 else ""
+    world = World(seed, racks=(3, 2), cluster=cluster, queue=queue, teams=TEAMS if seed % 2 else {})
     draw = world.random
+    for _ in range(draw.randint(1, 4) if cluster else 0):
+        world.later(draw.uniform(0, STORM_S), draw.choice(SITE_FAULTS), world)
     world.training.peers_crash = draw.random() < 0.7
     world.weather = Weather(
         0 if gentle else draw.choice([0, 0.02, 0.2]), draw.choice([0, 0.2]), draw.choice([0, 0.3])
@@ -61,7 +86,7 @@ def play(seed):
 def _submit(world, gentle):
     draw = world.random
     nodes, steps = draw.choice([1, 1, 2, 2, 3, 4]), draw.randint(1, 24)
-    keys = {"within": "rack"} if nodes <= 3 and draw.random() < 0.3 else {}
+    keys = {"within": "site" if world.switch else "rack"} if nodes <= 3 and draw.random() < 0.3 else {}
     if not gentle:
         keys |= draw.choice(
             [{}] * 6
@@ -69,6 +94,8 @@ def _submit(world, gentle):
             + [{"time_limit_s": draw.uniform(1, 20), "grace_s": 2.0}, {"restart_after_confirmed_death": True}]
         )
         keys |= _queue_keys(world, nodes, restarts=not keys.get("no_restart"))
+    if world.switch:
+        keys |= draw.choice([{}, {"objective": "cost"}, {"objective": "cost", "data": ("text",)}])
     return world.submit(
         owner=draw.choice(["ada", "bo"]),
         steps=steps,
@@ -96,6 +123,9 @@ def _heal(world):
     world.scheduler.crash_point = None
     world.scheduler.start()
     world.scheduler.pause(False)
+    world.provider.failures, world.provider.has_capacity = {}, True
+    if world.switch:
+        world.switch.down, world.switch.broken_ports = False, set()
     for node in world.nodes.values():
         node.frozen = node.cut_off = node.refuses_launches = node.crashes_midway = False
         node.dying_takes_s = 0.01
@@ -113,14 +143,22 @@ def _is_at_rest(world, requests):
     if state and (held := tuple(name for name, member in state.fleet.members.items() if member.node.holds)):
         world.ask(events.UndrainRequested(held))
         world.ask(events.RetestRequested(held))
+    for where in list(state.power.commanded) if state else ():
+        world.ask(events.PowerLimitSet(where, None))
     for window_id in list(state.windows) if state else ():  # The clock may have been set back an hour.
         world.ask(events.WindowRemoved(window_id))
     return (
         state
         and not state.jobs
         and len(world.acknowledged) == len(requests)
-        and all(member.state == "ready" for member in state.fleet.members.values())
-        and all(node.reconciler and not node.reconciler.observed for node in world.nodes.values())
+        and all(
+            each.state == ("off" if each.pool == "spot" else "ready") for each in state.fleet.members.values()
+        )
+        and not any(node.rented for name, node in world.nodes.items() if world.member(name).pool == "spot")
+        and all(
+            node.reconciler and not node.reconciler.observed for node in world.nodes.values() if node.rented
+        )
+        and not (world.switch and world.switch.circuits)
         and not any(node.live_tasks() for node in world.nodes.values())
     )
 
@@ -268,6 +306,35 @@ def ask_to_save(world):
     world.ask(events.SaveRequested(world.random.randint(1, 9)))
 
 
+def limit_power(world):
+    where = world.random.choice([Switch("site", "east"), Switch("pod", "pod1")])
+    world.ask(events.PowerLimitSet(where, world.random.choice([0, 12_000, 30_000])))
+    world.later(world.random.uniform(1, 15), world.ask, events.PowerLimitSet(where, None))
+
+
+def reclaim(world):
+    node = world.nodes[f"s{world.random.randint(1, 3)}"]
+    world.ask(events.ReclaimNoticed((node.name,)))
+    world.later(world.random.choice([0.1, 3]), node.power_off)
+
+
+def break_port(world):
+    world.switch.broken_ports.add(f"east/pod{world.random.randint(1, 3)}/{world.random.randint(0, 1)}")
+
+
+def lose_switch(world):
+    _for_a_while(world, world.switch, "down")
+
+
+def fail_command(world):
+    world.provider.failures[world.random.choice(["grow", "release", "stage"])] = "ended with status 1"
+
+
+def sell_out(world):
+    world.provider.has_capacity = False
+
+
+SITE_FAULTS = [limit_power, reclaim, break_port, lose_switch, fail_command, sell_out]
 GENTLE_FAULTS = [kill_scheduler, kill_scheduler_midway, pause_scheduler, restart_agent, ask_to_save]
 FAULTS = [
     *GENTLE_FAULTS,

@@ -18,7 +18,7 @@ from phalanx_scheduler.model.jobs import Job, JobSpec
 from phalanx_scheduler.model.settings import Settings
 from phalanx_scheduler.store.durable import decide, open_cluster
 from phalanx_scheduler.store.sqlite import EventFilter, Store
-from tests.simulation import promises
+from tests.simulation import promises, site
 from tests.simulation.nodes import VirtualNode
 from tests.simulation.training import Training
 
@@ -36,7 +36,9 @@ class Weather:
 
 
 class World:
-    def __init__(self, seed=0, racks=(3, 3), gpus=8, **settings):
+    def __init__(self, seed=0, racks=(3, 3), gpus=8, cluster="", **settings):
+        """`cluster` is the text of a cluster file, whose nodes then stand in for `racks`."""
+        self.site = site.read(cluster) if cluster else catalogue.load()
         self.random = random.Random(seed)
         self.now = 0.0
         self.weather = Weather()
@@ -47,9 +49,15 @@ class World:
         self.cancelled = set()
         self._agenda = []
         self._order = itertools.count()
+        self.provider = site.Provider(self)
+        self.switch = site.Switch(self) if self.site.has_optics else None
         self.scheduler.start()
         rack_names = [f"r{number}" for number, size in enumerate(racks, 1) for _ in range(size)]
-        self.nodes = {f"n{i}": VirtualNode(self, f"n{i}", rack, gpus) for i, rack in enumerate(rack_names, 1)}
+        self.nodes = self.provider.nodes() or {
+            f"n{i}": VirtualNode(self, f"n{i}", rack, gpus) for i, rack in enumerate(rack_names, 1)
+        }
+        for node in self.nodes.values():
+            node.start_agent()
         self.run(1.5)
 
     def later(self, delay_s, action, *arguments):
@@ -177,7 +185,7 @@ class VirtualScheduler:
     def start(self, clock_jump_s=0.0):
         if self.cluster is None:
             self.clock_error_s += clock_jump_s
-            self.cluster = open_cluster(self.world.store, self.settings, catalogue.load(), self.now)
+            self.cluster = open_cluster(self.world.store, self.settings, self.world.site, self.now)
             for job_id in self.world.acknowledged.values():
                 assert self.world.job(job_id), f"acknowledged job {job_id} was forgotten"
             self._wake_in(0)
@@ -251,6 +259,8 @@ class VirtualScheduler:
                     node.obey(session, orders)
                     self._dies("while-sending")
                     return
+        for errand in outcome.errands:
+            self.world.provider.run(errand, self.cluster)
         for session in outcome.superseded:
             if node := self.sessions.pop(session, None):
                 node.disconnected(session)

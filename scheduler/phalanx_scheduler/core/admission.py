@@ -162,7 +162,8 @@ def _unknown_name(state: State, spec: JobSpec) -> str | None:
 def why_nowhere(state: State, job: Submission) -> str:
     spec = job.spec
     if ruled_out := state.ways.survey(job).ruled_out:
-        reasons = [f"not on {name}, as {why}" for name, why in ruled_out.items()]
+        alike = {why: [name for name in ruled_out if ruled_out[name] == why] for why in ruled_out.values()}
+        reasons = [f"not on {words.some_of(names)}, as {why}" for why, names in alike.items()]
         return f"the job can run nowhere: {'; '.join(reasons[:REASONS_SHOWN])}"
     problem = _too_large(state.fleet.known, job.shape)
     if spec.gpus and not spec.nodes:

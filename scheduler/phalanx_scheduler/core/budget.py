@@ -15,5 +15,5 @@ def review(state: State, attempt: Attempt) -> None:
     if is_spent(state, job := state.jobs[attempt.job_id]):
         job.standing.pause_requested = True
         state.save_job(job)
-        why = f"paused, as it has spent its budget of {job.spec.budget:g}"
+        why = f"paused when it had spent a budget of {job.spec.budget:g}"
         attempts.stop_after_save(state, attempt, Cause.PAUSED, why)

@@ -7,6 +7,7 @@ Progress refills them all.
 
 from phalanx_proto.protocol import Cause, TaskId
 from phalanx_scheduler.core import gates, ledger
+from phalanx_scheduler.core.fleet import Member
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model import words
 from phalanx_scheduler.model.attempts import Attempt, Blame, TaskState
@@ -100,6 +101,20 @@ def _requeue(state: State, job: Job, attempt: Attempt) -> None:
     if standing.unconfirmed:
         state.given_up[job.id] = attempt
     gates.queue_when_ready(state, job)
+
+
+def set_leftovers(state: State, member: Member, leftovers: set[TaskId]) -> None:
+    if leftovers == member.leftovers:
+        return
+    for gone in sorted(member.leftovers - leftovers):
+        job = state.jobs.get(gone.job_id)
+        if job and (member.name, gone.attempt) in job.standing.unconfirmed:
+            job.standing.unconfirmed.remove((member.name, gone.attempt))
+            state.save_job(job)
+            if job.standing.state is JobState.QUEUED:
+                gates.queue_when_ready(state, job)
+    member.leftovers = leftovers
+    state.fleet.refresh(member)
 
 
 def late_success(state: State, node: str, task_id: TaskId) -> None:

@@ -1,7 +1,7 @@
 """Hearing from agents: who they are, and what has become of their tasks."""
 
 from phalanx_proto.protocol import Cause, Hello, Intent, Report, TaskId, TaskResult, TaskStatus
-from phalanx_scheduler.core import attempts, gates, ledger, liveness, progress, recovery
+from phalanx_scheduler.core import attempts, ledger, liveness, progress, recovery
 from phalanx_scheduler.core.events import AgentAttached, AgentDetached, AgentReported
 from phalanx_scheduler.core.fleet import Member, Session
 from phalanx_scheduler.core.health import facility, faults, hangs, review
@@ -10,7 +10,6 @@ from phalanx_scheduler.core.site import layout, pools, power
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import Attempt, RankFailure, Task, TaskState
 from phalanx_scheduler.model.checks import node_problem
-from phalanx_scheduler.model.jobs import JobState
 from phalanx_scheduler.model.nodes import Node, Owner, Supply
 
 
@@ -129,7 +128,7 @@ def _absorb(state: State, member: Member, report: Report) -> None:
     leftovers = member.leftovers - {status.id for status in report.tasks if status.ended}
     if report.whole and report.orders_version >= session.abandoned_version:
         leftovers.clear()
-    _set_leftovers(state, member, leftovers | alive)
+    recovery.set_leftovers(state, member, leftovers | alive)
     faults.allow_mending(state, member)
 
     if report.whole:
@@ -138,20 +137,6 @@ def _absorb(state: State, member: Member, report: Report) -> None:
             session.whole = True
             state.owed_orders.add(member.name)
         session.orders_version_at_beat = session.orders_version
-
-
-def _set_leftovers(state: State, member: Member, leftovers: set[TaskId]) -> None:
-    if leftovers == member.leftovers:
-        return
-    for gone in sorted(member.leftovers - leftovers):
-        job = state.jobs.get(gone.job_id)
-        if job and (member.name, gone.attempt) in job.standing.unconfirmed:
-            job.standing.unconfirmed.remove((member.name, gone.attempt))
-            state.save_job(job)
-            if job.standing.state is JobState.QUEUED:
-                gates.queue_when_ready(state, job)
-    member.leftovers = leftovers
-    state.fleet.refresh(member)
 
 
 def _absorb_task(state: State, attempt: Attempt, task: Task, status: TaskStatus) -> None:

@@ -104,7 +104,8 @@ def update(state: State, event: UpdateRequested) -> Refusal | None:
         state.arrays[element.array_id].admitted.difference_update(job.id for job in jobs)
     for job, submission in zip(jobs, submissions, strict=True):
         _apply(state, job, submission)
-    state.note("job-updated", f"{', '.join(sorted(fields))}, by {event.by}", event.job_id)
+    names = ", ".join(sorted(name.removesuffix("_s") for name in fields))
+    state.note("job-updated", f"{names}, by {event.by}", event.job_id)
     if element := jobs[0].submission.element:
         gates.open_slots(state, element.array_id)
     return None

@@ -34,7 +34,7 @@ def duration(seconds: float) -> str:
 
 
 def kilowatts(watts: float) -> str:
-    return f"{watts / 1000:,.1f} kW"
+    return f"{watts / 1e6:,.2f} MW" if watts >= 1e6 else f"{watts / 1000:.1f} kW"
 
 
 def jobs(ids: tuple[int, ...]) -> str:

@@ -125,7 +125,7 @@ def node_summary(state: State, member: Member, readings: Iterable[types_pb2.Read
         memory_bytes=room.total.memory_bytes,
         free_memory_bytes=room.free.memory_bytes,
         jobs=sorted(member.attempts),
-        readings=() if member.silent else readings,
+        readings=() if member.silent or member.name in state.fleet.off else readings,
         warning="; ".join(warnings),
         faults=[to_message(types_pb2.Fault, fault) for fault in member.health.faults],
         probation_until=timestamp(member.node.probation_until),

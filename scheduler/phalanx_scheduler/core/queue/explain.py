@@ -81,12 +81,16 @@ def explain(state: State, job: Job) -> Explanation:
 
 def _ahead_of(state: State, job: Job) -> Board:
     board, own = Board(), state.board.of(job.id)
-    rank = None if own else Order(state).rank(job)
+    rank, place = Order(state).rank(job), state.queue.place_for(job)
     is_past = False
     for each in state.board.reservations:
         is_past |= each is own
+        other = state.jobs.get(each.job_id)
+        is_earlier = (
+            other is not None and other.account == job.account and state.queue.place_for(other) < place
+        )
         if each.purpose in (Purpose.SPARES, Purpose.PREEMPTING) or (
-            not is_past if rank is None else each.rank < rank
+            not is_past if own else is_earlier or each.rank < rank
         ):
             board.add(each)
     return board

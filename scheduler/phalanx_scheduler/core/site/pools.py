@@ -7,7 +7,7 @@ forgotten. Each step is stored before its command runs, and a new core runs the 
 again.
 """
 
-from phalanx_scheduler.core import holds
+from phalanx_scheduler.core import holds, recovery
 from phalanx_scheduler.core.fleet import CAPPED, Member
 from phalanx_scheduler.core.outcome import Refusal
 from phalanx_scheduler.core.site.records import Order
@@ -74,6 +74,7 @@ def ended(state: State, key: str, failure: str) -> None:
         for member in members:
             for owner in (*CAPPED, Owner.RECLAIM):  # What comes next under this name is another machine.
                 member.node.holds.pop(owner, None)
+            recovery.set_leftovers(state, member, set())
             _move(state, member, Supply.OFF)
 
 
@@ -105,7 +106,7 @@ def mind(state: State) -> None:
 
 def _unwanted(state: State, growth: Growth, on: list[Member]) -> list[Member]:
     """A node that was drained stays: someone may be looking into it."""
-    empty = [each for each in on if not (each.attempts or Owner.ADMIN in each.node.holds)]
+    empty = [each for each in on if not (each.attempts or each.awaited_by or Owner.ADMIN in each.node.holds)]
     gone = {each.name: each for each in empty if each.node.lost or Owner.RECLAIM in each.node.holds}
     idle = [
         each
@@ -123,6 +124,7 @@ def _order(state: State, pool: Pool, members: list[Member], supply: Supply) -> N
     grows, pools = supply is Supply.BOOTING, state.pools
     for member in members:
         _move(state, member, supply)
+        member.node.supply_at = state.now  # Also when a new core repeats the command.
         pools.ordered.add(member.name)
     for at in range(0, len(members), NODES_PER_COMMAND):
         names = tuple(each.name for each in members[at : at + NODES_PER_COMMAND])
