@@ -1,12 +1,13 @@
 """The nodes that could each take one task of a shape, counted by switch. Good until the capacity changes."""
 
+import copy
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import chain
+from itertools import chain, repeat
 
 from phalanx_scheduler.model.jobs import Shape
 from phalanx_scheduler.model.topology import Path
-from phalanx_scheduler.placement.capacity import Capacity, Domain, Tally
+from phalanx_scheduler.placement.capacity import Capacity, Domain, Tally, bits
 
 
 class Candidates:
@@ -20,7 +21,7 @@ class Candidates:
         caps: Mapping[str, int] | None = None,
     ) -> None:
         """`caps` has the most nodes that may be taken below some switches, by their keys."""
-        self.capacity, self.shape, self._caps = capacity, shape, caps or {}
+        self.capacity, self.shape = capacity, shape
         self._tally = capacity.tally(shape)
         if among is not None or shape.nodelist:
             named = self._tally.nodes.intersection(shape.nodelist if among is None else among)
@@ -28,13 +29,30 @@ class Candidates:
             self._tally = Tally(named, self._by_switch(sorted(named)))
         nodes = self._tally.nodes
         self._without = nodes.intersection(without) | nodes.intersection(shape.exclude)
-        self._less = self._by_switch(self._without) if self._without else {}
-        for key in sorted(self._caps, key=len, reverse=True):  # From the bottom up.
-            domain = capacity.by_key.get(key)
-            excess = self.count(domain) - self._caps[key] if domain else 0
-            while domain and excess > 0:
-                self._less[domain] = self._less.get(domain, 0) + excess
-                domain = domain.parent
+        less = self._by_switch(self._without) if self._without else {}
+        self._uncapped = self._tally.counts
+        if less:
+            self._uncapped = self._uncapped | {each: self._uncapped[each] - less[each] for each in less}
+        self._counts, self._lessened, self._caps = self._uncapped, set(less), dict[Domain, int]()
+        if caps:
+            self._cap(caps)
+
+    def excluding(self, switches: Iterable[Domain]) -> "Candidates":
+        other = copy.copy(self)
+        other._cap({each.key: most for each, most in self._caps.items()} | {each.key: 0 for each in switches})
+        return other
+
+    def _cap(self, caps: Mapping[str, int]) -> None:
+        """Only those that bind are kept."""
+        counts, by_key, binding = dict(self._uncapped), self.capacity.by_key, dict[Domain, int]()
+        for key in sorted(caps, key=len, reverse=True):  # From the bottom up.
+            domain, most = by_key.get(key), caps[key]
+            if domain and (excess := counts.get(domain, 0) - most) > 0:
+                binding[domain] = most
+                while domain:
+                    counts[domain] -= excess
+                    domain = domain.parent
+        self._counts, self._lessened, self._caps = counts, self._lessened.union(binding), binding
 
     def __contains__(self, node: str) -> bool:
         return node in self._tally.nodes and node not in self._without
@@ -44,7 +62,10 @@ class Candidates:
         return self.count(self.capacity.root)
 
     def count(self, domain: Domain) -> int:
-        return self._tally.counts.get(domain, 0) - self._less.get(domain, 0)
+        return self._counts.get(domain, 0)
+
+    def counts(self, domains: list[Domain]) -> Iterator[int]:
+        return map(self._counts.get, domains, repeat(0))
 
     def under(self, path: Path) -> int:
         domain = self.capacity.domains.get(path)
@@ -67,15 +88,22 @@ class Candidates:
             return set(self.nodes(domain))
         return self._tally.nodes - self._without if self._without else self._tally.nodes
 
+    def bits(self, domain: Domain, places: Mapping[str, int]) -> int:
+        """A bit for each of its nodes, at its place."""
+        if domain.parent:
+            return bits(self.nodes(domain), places)
+        shut = (each for top in self._lessened if not self._counts[top] for each in top.walk())
+        return self._tally.bits(places) & ~bits(self._without.union(*(each.nodes for each in shut)), places)
+
     def leaves(self, at_least: int) -> Iterator[list[Domain]]:
-        """The lowest switches that have so many, in groups of one count, from the fewest up."""
+        """The lowest switches that have so many, in unordered groups of one count, from the fewest up."""
         lessened: dict[int, list[Domain]] = {}
-        for domain in self._less:
-            if not domain.children:
-                lessened.setdefault(self.count(domain), []).append(domain)
+        for domain in self._lessened:
+            if (count := self._counts[domain]) >= at_least and not domain.children:
+                lessened.setdefault(count, []).append(domain)
         for count in sorted(self._tally.leaves.keys() | lessened.keys()):
             if count >= at_least:
-                whole = [each for each in self._tally.leaves.get(count, ()) if each not in self._less]
+                whole = [each for each in self._tally.leaves.get(count, ()) if each not in self._lessened]
                 yield whole + lessened.get(count, [])
 
     def allowed(self) -> list[Domain]:
@@ -90,11 +118,7 @@ class Candidates:
 
     def keep_to_caps(self, nodes: list[str]) -> bool:
         taken = self._by_switch(nodes) if self._caps else {}
-        return all(count <= self._caps.get(domain.key, count) for domain, count in taken.items())
-
-    def besides(self, nodes: Iterable[str]) -> "Candidates":
-        left = self.names(self.capacity.root).difference(nodes)
-        return Candidates(self.capacity, self.shape, among=left, caps=self._caps)
+        return all(count <= self._caps.get(domain, count) for domain, count in taken.items())
 
     def _by_switch(self, nodes: Iterable[str]) -> dict[Domain, int]:
         return dict(Counter(chain.from_iterable(map(self.capacity.chains.__getitem__, nodes))))

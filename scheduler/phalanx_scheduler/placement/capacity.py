@@ -7,7 +7,7 @@ Tasks are much alike too. For each size that is asked about, a `Tally` keeps the
 and catches up with the changes when it is next used.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from phalanx_scheduler.model.jobs import Shape
 from phalanx_scheduler.model.topology import Path
 
 TALLIES_MAX = 64
-CHANGES_KEPT = 2048  # A tally that is further behind is cheaper to make anew.
+CHANGES_KEPT = 4096  # A tally that is further behind is cheaper to make anew.
 
 
 class Resources(NamedTuple):
@@ -85,6 +85,10 @@ class Domain:
             yield from child.walk()
 
 
+_Change = tuple[str, Domain, Room | None]
+"""A node, the switch that it is attached to, and its new room."""
+
+
 class Tally:
     """Some nodes, counted by switch."""
 
@@ -95,15 +99,38 @@ class Tally:
             if not domain.children:
                 self.leaves.setdefault(count, {})[domain] = None
         self.seen = 0  # Of the capacity's changes.
-        self.holds: dict[Room | None, bool] = {None: False}
+        self._holds: dict[Room | None, bool] = {}
+        self._places: Mapping[str, int] = {}
+        self._bits = 0
 
-    def change(self, node: str, chain: list[Domain], by: int) -> None:
-        self.nodes.add(node) if by > 0 else self.nodes.remove(node)
-        for domain in chain:
-            count = self.counts[domain] = self.counts.get(domain, 0) + by
-        if not domain.children:
-            self.leaves.get(count - by, {}).pop(domain, None)
-            self.leaves.setdefault(count, {})[domain] = None
+    def bits(self, places: Mapping[str, int]) -> int:
+        """A bit for each node, at its place. They are kept up to date for the places last asked about."""
+        if places is not self._places:
+            self._places, self._bits = places, bits(self.nodes, places)
+        return self._bits
+
+    def catch_up(self, changes: list[_Change], shape: Shape) -> None:
+        holds, gains = self._holds, dict[Domain, int]()
+        for node, leaf, room in changes:
+            if (has_room := holds.get(room)) is None:
+                has_room = holds[room] = room is not None and room.holds(shape)
+            if has_room is not (node in self.nodes):
+                self.nodes.add(node) if has_room else self.nodes.remove(node)
+                gains[leaf] = gains.get(leaf, 0) + (1 if has_room else -1)
+                if node in self._places:
+                    self._bits ^= 1 << self._places[node]
+        for leaf, gain in gains.items():
+            if not leaf.children:
+                del self.leaves[self.counts[leaf]][leaf]
+                self.leaves.setdefault(self.counts[leaf] + gain, {})[leaf] = None
+            above: Domain | None = leaf
+            while above:
+                self.counts[above] += gain
+                above = above.parent
+
+
+def bits(nodes: Iterable[str], places: Mapping[str, int]) -> int:
+    return sum(1 << places[node] for node in nodes if node in places)
 
 
 class Capacity:
@@ -114,7 +141,7 @@ class Capacity:
         self.chains: dict[str, list[Domain]] = {}  # By node: its switches, from the root down.
         self.by_room: dict[Room, set[str]] = {}
         self.version = 0  # The number of changes so far.
-        self._changes: list[tuple[str, list[Domain], Room | None, Room | None]] = []
+        self._changes: list[_Change] = []
         self._tallies: dict[tuple[object, ...], Tally] = {}
 
     def room(self, node: str) -> Room | None:
@@ -145,7 +172,7 @@ class Capacity:
             self.by_room.setdefault(room, set()).add(node)
             self._count(chain, room, +1)
         self.version += 1
-        self._changes.append((node, chain, old, room))
+        self._changes.append((node, chain[-1], room))
         if len(self._changes) > 2 * CHANGES_KEPT:
             del self._changes[:CHANGES_KEPT]
         return True
@@ -165,26 +192,18 @@ class Capacity:
                 del self._tallies[min(self._tallies, key=lambda each: self._tallies[each].seen)]
             tally = self._tallies[key] = self._new_tally(shape)
         elif tally.seen < self.version:
-            holds = tally.holds
-            for node, chain, old, new in self._changes[tally.seen - self.version :]:
-                if new not in holds:
-                    holds[new] = new is not None and new.holds(shape)
-                if by := holds[new] - holds[old]:
-                    tally.change(node, chain, by)
+            tally.catch_up(self._changes[tally.seen - self.version :], shape)
         tally.seen = self.version
         return tally
 
     def _new_tally(self, shape: Shape) -> Tally:
-        holds = {room: room.holds(shape) for room in self.by_room}
-        nodes = set[str]().union(*(self.by_room[room] for room in holds if holds[room]))
+        nodes = set[str]().union(*(names for room, names in self.by_room.items() if room.holds(shape)))
         counts = dict.fromkeys(self.by_key.values(), 0)
         for domain in reversed(counts):  # Children were made after their parents.
             counts[domain] += len(nodes.intersection(domain.nodes))
             if domain.parent:
                 counts[domain.parent] += counts[domain]
-        tally = Tally(nodes, counts)
-        tally.holds.update(holds.items())
-        return tally
+        return Tally(nodes, counts)
 
     def _grow(self, path: Path) -> list[Domain]:
         chain = [self.root]

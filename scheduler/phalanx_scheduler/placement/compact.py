@@ -8,6 +8,7 @@ switch once.
 """
 
 import heapq
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 
@@ -15,6 +16,8 @@ from phalanx_scheduler.placement.candidates import Candidates
 from phalanx_scheduler.placement.capacity import Domain, Room
 
 SHORTLIST = 3
+
+Shun = Callable[[Domain], float]
 
 
 class Search:
@@ -45,9 +48,19 @@ class Search:
         if grain == 1 or not domain.children or count < grain:
             return count - count % grain
         if domain not in self._sizes:
-            below = len(self._candidates.attached(domain)) + sum(map(self.size, domain.children))
+            below = len(self._candidates.attached(domain)) + sum(self._sizes_below(domain))
             self._sizes[domain] = min(count, below) // grain * grain
         return self._sizes[domain]
+
+    def _sizes_below(self, domain: Domain) -> list[int]:
+        children, grain = domain.children, self._grain
+        counts = self._candidates.counts(children)
+        if grain == 1:
+            return list(counts)
+        return [
+            self.size(child) if child.children else count - count % grain
+            for child, count in zip(children, counts, strict=True)
+        ]
 
     def holders(self) -> list[Domain]:
         """The switches above the lowest that hold the gang, and under which it may go."""
@@ -58,24 +71,24 @@ class Search:
                 left += [child for child in domain.children if child.children]
         return found
 
-    def fill(self, domain: Domain, wanted: int, shun: Callable[[Domain], float] | None = None) -> list[str]:
-        """`shun` goes before compactness."""
+    def fill(self, domain: Domain, wanted: int, shun: Shun | None = None, unit: int = 1) -> list[str]:
+        """`shun` goes before compactness. It takes a multiple of `unit` from each child, where it can."""
         nodes = self._candidates.attached(domain)
         most = min(wanted, len(nodes) - len(nodes) % self._grain)
         if most < len(nodes):
             nodes.sort(key=lambda node: (node not in self._likes, domain.nodes[node], node))
         nodes = sorted(nodes[:most])
         if wanted > most:
-            shares = self._share_out(domain.children, wanted - most, shun)
+            shares = self._share_out(domain, wanted - most, shun, unit)
             for child in sorted(shares, key=lambda each: each.key):
-                nodes += self.fill(child, shares[child], shun)
+                nodes += self.fill(child, shares[child], shun, unit)
         return nodes
 
-    def _share_out(
-        self, children: list[Domain], wanted: int, shun: Callable[[Domain], float] | None
-    ) -> dict[Domain, int]:
-        liked, shares = self._liked, {}
-        sizes = {child: size for child in children if (size := self.size(child))}
+    def _share_out(self, domain: Domain, wanted: int, shun: Shun | None, unit: int) -> dict[Domain, int]:
+        liked, shares, below = self._liked, {}, self._sizes_below(domain)
+        if unit > 1 and sum(whole := [size - size % unit for size in below]) >= wanted:
+            below = whole
+        sizes = {child: size for child, size in zip(domain.children, below, strict=True) if size}
         shunned = {child: shun(child) if shun else 0 for child in sizes}
         left = sorted(sizes, key=lambda each: (-shunned[each], sizes[each], liked.get(each, 0)))
         while sizes[left[-1]] < wanted:
@@ -110,9 +123,7 @@ class Search:
         wanted, found = self._shape.nodes, list[Domain]()
         for equals in self._candidates.leaves(wanted):
             equals.sort(key=lambda each: (each.free_gpus, (each.parent or each).free_gpus, each.key))
-            for domain in equals:
-                if len(found) < SHORTLIST and self._is_open(domain):
-                    found.append(domain)
+            found += itertools.islice(filter(self._is_open, equals), SHORTLIST - len(found))
             if len(found) == SHORTLIST:
                 break
         liked = (each for each, _ in self._liked.most_common() if not each.children and self._is_open(each))
@@ -142,7 +153,7 @@ class Search:
 
     def _children_needed(self, domain: Domain) -> int:
         left, needed = self._shape.nodes, 0
-        for size in sorted(map(self.size, domain.children), reverse=True):
+        for size in sorted(self._sizes_below(domain), reverse=True):
             if left <= 0:
                 break
             left, needed = left - size, needed + 1

@@ -48,8 +48,10 @@ class Network:
     broken_ports: frozenset[str] = frozenset()
     switch_trouble: str = ""
 
-    def is_free(self, port: str) -> bool:
-        return not (port in self.ports or port in self.broken_ports or self.switch_trouble)
+    def free(self, ports: list[str]) -> list[str]:
+        if self.switch_trouble:
+            return []
+        return [port for port in ports if port not in self.ports and port not in self.broken_ports]
 
     def without(self, jobs: Collection[int] | None = None) -> "Network":
         """With the ports of these jobs free, or of all."""

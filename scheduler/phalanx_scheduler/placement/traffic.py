@@ -7,12 +7,13 @@ meet before the links are full: when only a share S of those nodes send, we take
 step that they last.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
-from phalanx_scheduler.placement.capacity import Domain
+from phalanx_scheduler.placement.capacity import Capacity, Domain
 from phalanx_scheduler.placement.proposals import Network, Pattern
 
 T = TypeVar("T")
@@ -70,6 +71,19 @@ def ring_hops(places: list[T], pattern: Pattern) -> Iterator[tuple[T, T]]:
 def pipe_hops(places: list[T], pattern: Pattern) -> Iterator[tuple[T, T]]:
     later = places[len(places) // pattern.stages :]
     return ((one, other) for one, other in zip(places, later, strict=False) if one is not other)
+
+
+def regrouped(nodes: list[str], size: int, layout: Capacity) -> list[str]:
+    """From the tree's order, one in which each run of `size` is under as low a switch as it can be."""
+    chains, left, runs = [layout.chains[node] for node in nodes], list(range(len(nodes))), []
+    for depth in reversed(range(max(map(len, chains)))):
+        above = [chain[min(depth, len(chain) - 1)] for chain in chains]
+        groups, left = [list(group) for _, group in itertools.groupby(left, above.__getitem__)], []
+        for group in groups:
+            whole = len(group) - len(group) % size
+            runs += [group[at : at + size] for at in range(0, whole, size)]
+            left += group[whole:]
+    return [nodes[rank] for run in sorted(runs) for rank in run]
 
 
 def pipelines_together(nodes: list[str], pattern: Pattern) -> list[str]:

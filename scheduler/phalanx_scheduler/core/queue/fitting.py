@@ -16,6 +16,7 @@ from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.jobs import Job
 from phalanx_scheduler.placement.candidates import Candidates
 from phalanx_scheduler.placement.compact import Search
+from phalanx_scheduler.placement.pricing import TOLERANCE
 from phalanx_scheduler.placement.proposals import Proposal
 from phalanx_scheduler.placement.ways import Way
 
@@ -148,7 +149,7 @@ class _Fitter:
                 best, runner_up = Offer(way, proposal, quote), best.quote
             elif runner_up is None or goal.prefers(quote, runner_up):
                 runner_up = quote
-            if not best.quote.network_s:
+            if best.quote.network_s <= TOLERANCE * best.quote.run_s:
                 break
         return self._with_hosts(best._replace(runner_up=runner_up))
 

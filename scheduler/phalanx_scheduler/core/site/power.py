@@ -115,12 +115,14 @@ def _caps(state: State, job: Job, way: Way, booked: dict[str, float]) -> dict[st
     budgets, domains = limits(state), state.fleet.known.by_key
     if not (budgets and (each := device_watts(job, way) * way.shape.gpus_per_node)):
         return {}
-    most = {
-        key: max(0, int((limit.watts - booked[key] + ROUNDING_WATTS) / each))
-        for key, limit in budgets.items()
-    }
     wanted = max(way.shape.nodes, job.most_nodes)
-    return {key: nodes for key, nodes in most.items() if nodes < wanted and nodes < domains[key].size}
+    needed = wanted * each - ROUNDING_WATTS
+    return {
+        key: max(0, nodes)
+        for key, limit in budgets.items()
+        if (spare := limit.watts - booked[key]) < needed
+        and (nodes := int((spare + ROUNDING_WATTS) / each)) < domains[key].size
+    }
 
 
 def _limit(state: State, where: Switch) -> Limit | None:

@@ -2,6 +2,7 @@
 
 A gang is placed as in any tree, and gets a circuit between each two pods that its rings or pipelines pass
 between. It gets more where they would be full, but no larger a share of a pod's ports than of its nodes.
+Where ports are so short that no usual placement can be wired, the ranks are dealt to pods by backtracking.
 """
 
 import math
@@ -11,59 +12,96 @@ from collections.abc import Iterator
 from phalanx_scheduler.cost.fabrics import CrossConnect
 from phalanx_scheduler.cost.site import Pool
 from phalanx_scheduler.model.errands import Circuit
-from phalanx_scheduler.model.jobs import Shape
 from phalanx_scheduler.placement import traffic
-from phalanx_scheduler.placement.candidates import Candidates
 from phalanx_scheduler.placement.capacity import Domain
+from phalanx_scheduler.placement.compact import Search
+from phalanx_scheduler.placement.fabrics import dealing
 from phalanx_scheduler.placement.fabrics.tree import Tree
-from phalanx_scheduler.placement.proposals import Links, Network, Proposal, Request
+from phalanx_scheduler.placement.proposals import Network, Proposal, Request
 
 _Pair = tuple[Domain, Domain]
 
 
-class CrossConnected:
+class CrossConnected(Tree):
     rigid = True
 
     def __init__(self, pool: Pool, wiring: CrossConnect) -> None:
-        self._tree, self._wiring = Tree(pool), wiring
+        super().__init__(pool)
+        self._wiring = wiring
         self._flows_per_port = wiring.port_gbps / (pool.system.nic_gbps * pool.system.per_node)
-
-    def problem(self, shape: Shape) -> str | None:
-        return self._tree.problem(shape)
-
-    def ideal(self, shape: Shape) -> Links:
-        return self._tree.ideal(shape)
+        self._ports: dict[str, list[str]] = {}  # By the pod's key.
 
     def propose(self, request: Request) -> Iterator[Proposal]:
-        for candidates in self._narrowing(request):
-            wired = (
-                self._wire(each, request)
-                for each in self._tree.propose(request._replace(candidates=candidates))
-            )
-            if first := next(filter(None, wired), None):
-                yield first
-                yield from filter(None, wired)
-                return
+        usual = super().propose(request)
+        if first := next(usual, None):
+            yield first
+            yield from usual
+        else:
+            yield from filter(None, (self.weigh(nodes, request) for nodes in self._dealt(request)))
 
-    def _narrowing(self, request: Request) -> Iterator[Candidates]:
+    def weigh(self, nodes: list[str], request: Request) -> Proposal | None:
+        proposal = super().weigh(nodes, request)
+        return proposal and self._wire(proposal, request)
+
+    def _orders(self, nodes: list[str], request: Request) -> Iterator[list[str]]:
+        """Also with its largest parts in the middle, since a pipeline's ends need the fewest ports."""
+        yield from super()._orders(nodes, request)
+        chains, by_pod = request.network.layout.chains, dict[Domain, list[str]]()
+        for node in nodes if request.pattern.stages > 1 else ():
+            by_pod.setdefault(_above(chains[node][-1], self._wiring.level), []).append(node)
+        if len(by_pod) > 2:
+            parts = sorted(by_pod.values(), key=len)
+            yield [node for part in (*parts[::2], *reversed(parts[1::2])) for node in part]
+
+    def _sets(self, request: Request) -> Iterator[list[str]]:
         """A ring through three pods or more needs two ports of each, and between two, one."""
+        yield from super()._sets(request)
         candidates = request.candidates
-        yield candidates
-        pods = [each for each in candidates.capacity.root.walk() if each.level == self._wiring.level]
-        ports = {pod: len(self._free_ports(pod, request.network)) for pod in pods if candidates.count(pod)}
+        ports = self._pods(candidates.capacity.root, request)
         two = sorted((pod for pod in ports if ports[pod]), key=candidates.count)[-2:]
         for kept in (two, [pod for pod in ports if ports[pod] >= 2]):
-            if sum(map(candidates.count, kept)) >= candidates.shape.nodes:
-                yield candidates.besides(
-                    node for pod in ports if pod not in kept for node in candidates.nodes(pod)
-                )
+            if len(kept) < len(ports):
+                narrower = candidates.excluding(pod for pod in ports if pod not in kept)
+                yield from super()._sets(request._replace(candidates=narrower))
+
+    def _dealt(self, request: Request) -> Iterator[list[str]]:
+        candidates, shape = request.candidates, request.candidates.shape
+        search = Search(candidates, request.prefer, shape.segment)
+        for top in candidates.allowed():
+            ports = {pod: free for pod, free in self._pods(top, request).items() if free}
+            sizes = {pod: search.size(pod) // shape.segment for pod in ports}
+            for pods in dealing.deals(shape, request.pattern, sizes, ports):
+                left = {
+                    pod: iter(search.fill(pod, count * shape.segment)) for pod, count in Counter(pods).items()
+                }
+                nodes = [next(left[pod]) for pod in pods for _ in range(shape.segment)]
+                if candidates.keep_to_caps(nodes):
+                    yield nodes
+                    break
+
+    def _pods(self, top: Domain, request: Request) -> dict[Domain, int]:
+        """Those that have candidates, with their numbers of free ports."""
+        found, left = {}, [top]
+        for domain in filter(request.candidates.count, left):
+            if domain.level == self._wiring.level:
+                found[domain] = len(self._free_ports(domain, request.network))
+            else:
+                left += domain.children
+        return found
+
+    def _is_thin(self, domain: Domain) -> bool:
+        return domain.level == self._wiring.level or super()._is_thin(domain)
+
+    def _crowding(self, domain: Domain, network: Network) -> float:
+        if domain.level == self._wiring.level:
+            return -len(self._free_ports(domain, network))
+        return super()._crowding(domain, network)
 
     def _wire(self, proposal: Proposal, request: Request) -> Proposal | None:
         chains, level = request.network.layout.chains, self._wiring.level
-        pods = [
-            next((each for each in chains[node] if each.level == level), chains[node][0])
-            for node in proposal.nodes
-        ]
+        leaves = [chains[node][-1] for node in proposal.nodes]
+        pod_of = {leaf: _above(leaf, level) for leaf in set(leaves)}
+        pods = [pod_of[leaf] for leaf in leaves]
         ring = Counter(traffic.ring_hops(pods, request.pattern))
         pipe = Counter(_pair(*hop) for hop in traffic.pipe_hops(pods, request.pattern))
         if not (ring or pipe):
@@ -115,9 +153,17 @@ class CrossConnected:
         return counts
 
     def _free_ports(self, pod: Domain, network: Network) -> list[str]:
-        name = "/".join(switch.name for switch in pod.path)
-        ports = (f"{name}/{number}" for number in range(self._wiring.ports if pod.path else 0))
-        return list(filter(network.is_free, ports))
+        if pod.key not in self._ports:
+            name = "/".join(switch.name for switch in pod.path)
+            self._ports[pod.key] = [f"{name}/{number}" for number in range(self._wiring.ports if name else 0)]
+        return network.free(self._ports[pod.key])
+
+
+def _above(domain: Domain, level: str) -> Domain:
+    """Or the root, if there is none of that level."""
+    while domain.parent and domain.level != level:
+        domain = domain.parent
+    return domain
 
 
 def _pair(one: Domain, other: Domain) -> _Pair:

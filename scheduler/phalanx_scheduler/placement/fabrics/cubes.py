@@ -43,14 +43,20 @@ class Cubes:
             return
         wanted, kept = shape.nodes // self._hosts, set(request.prefer)
         for domain in candidates.allowed():
-            names = candidates.names(domain) if candidates.count(domain) >= shape.nodes else set()
-            whole = {
-                pod: [each for each in cubes if names.issuperset(each.nodes)]
-                for pod, cubes in self._pods.items()
-            }
+            if candidates.count(domain) < shape.nodes:
+                continue
+            whole: dict[str, list[Grid]] = {}
+            for cube, free in zip(
+                self._torus.grids, self._inside.free_hosts(candidates, domain), strict=True
+            ):
+                if free.bit_count() == self._hosts:
+                    whole.setdefault(cube.pod, []).append(cube)
             for pod in sorted(
                 (pod for pod in whole if len(whole[pod]) >= wanted),
-                key=lambda pod: (all(kept.isdisjoint(cube.nodes) for cube in whole[pod]), len(whole[pod])),
+                key=lambda pod: (
+                    not (kept and any(kept.intersection(cube.nodes) for cube in whole[pod])),
+                    len(whole[pod]),
+                ),
             ):
                 if len(cubes := self._choose(request, pod, whole[pod], wanted)) == wanted:
                     yield Proposal(
@@ -73,7 +79,7 @@ class Cubes:
         chosen: dict[str, Grid] = {}
         nodes: list[str] = []
         for cube in sorted(whole, key=lambda each: earlier.get(each.name, len(ranks))):
-            is_wired = all(request.network.is_free(f"{cube.name}/{face}") for face in _FACES)
+            is_wired = len(request.network.free([f"{cube.name}/{face}" for face in _FACES])) == len(_FACES)
             if is_wired and request.candidates.keep_to_caps(more := [*nodes, *cube.nodes]):
                 chosen[cube.name], nodes = cube, more
             if len(chosen) == wanted:

@@ -2,15 +2,10 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from functools import lru_cache
 
 from phalanx_scheduler.cost.fabrics import Dims
-
-_DIGITS = bytes.maketrans(b"\0\1", b"01")
-
-
-def bits(nodes: tuple[str, ...], chosen: set[str]) -> int:
-    return int(bytes(map(chosen.__contains__, reversed(nodes))).translate(_DIGITS), 2)
 
 
 class Lattice:
@@ -48,12 +43,24 @@ class Lattice:
         )
         return [x + y + z for z in zs for y in ys for x in xs]
 
+    def distinct(self, box: Dims) -> int:
+        """Along an axis that a box spans whole, all origins give the same hosts, so only the first counts."""
+        along = (range(1 if side == whole else whole) for whole, side in zip(self.sides, box, strict=True))
+        return _places(self.sides, tuple(along))
+
     def shifted(self, hosts: int, axis: int, by: int) -> int:
         """The hosts that have one of these so far along the axis."""
         side, stride = self.sides[axis], self._strides[axis]
         near = _short_of(self.sides, axis, side - by)
         moved = hosts >> by * stride & near
         return moved | hosts << (side - by) * stride & (self._all ^ near) if self._wraps[axis] else moved
+
+
+def members(hosts: int) -> Iterator[int]:
+    while hosts:
+        lowest = hosts & -hosts
+        yield lowest.bit_length() - 1
+        hosts ^= lowest
 
 
 @lru_cache(maxsize=4096)

@@ -12,12 +12,15 @@ from collections.abc import Iterator
 
 from phalanx_scheduler.cost.fabrics import Dims, Grid, Torus
 from phalanx_scheduler.model.jobs import Shape
+from phalanx_scheduler.placement.candidates import Candidates
+from phalanx_scheduler.placement.capacity import Domain
 from phalanx_scheduler.placement.compact import Search
 from phalanx_scheduler.placement.fabrics import slices
-from phalanx_scheduler.placement.fabrics.lattice import Lattice, bits
+from phalanx_scheduler.placement.fabrics.lattice import Lattice, members
 from phalanx_scheduler.placement.proposals import Links, Proposal, Request
 
 SHAPES_TRIED = 6  # Of those that fit.
+HOSTS_CHECKED_MAX = 16_384  # Against the budgets of power, over all the origins of one shape in one grid.
 
 
 class Tori:
@@ -26,6 +29,8 @@ class Tori:
     def __init__(self, torus: Torus) -> None:
         self._torus, self._lattice = torus, Lattice(torus.hosts, torus.wraps)
         self._blocks = list(_doublings(torus))
+        hosts = itertools.chain.from_iterable(grid.nodes for grid in torus.grids)
+        self._places = {node: place for place, node in enumerate(hosts)}
 
     def problem(self, shape: Shape) -> str | None:
         if slices.oriented(self._torus, shape):
@@ -45,36 +50,51 @@ class Tori:
         for domain in candidates.allowed():
             if candidates.count(domain) < shape.nodes:
                 continue
-            names = candidates.names(domain)
-            counts = [len(names.intersection(grid.nodes)) for grid in self._torus.grids]
+            free = self.free_hosts(candidates, domain)
+            counts = [each.bit_count() for each in free]
             for at in sorted(range(len(counts)), key=counts.__getitem__):
                 if counts[at] >= shape.nodes:
-                    found = self._carve(self._torus.grids[at], names, shapes)
-                    yield from (each for each in found if candidates.keep_to_caps(each.nodes))
+                    yield from self._carve(self._torus.grids[at], free[at], shapes, candidates)
 
-    def _carve(self, grid: Grid, names: set[str], shapes: list[Dims]) -> list[Proposal]:
-        lattice, free, found = self._lattice, bits(grid.nodes, names), []
-        whole = [
-            lattice.covered(origins, block)
-            for origins, (_, block) in zip(self._free_blocks(free), self._blocks, strict=True)
-        ]
-        fitting = (
-            (chips, origins)
-            for chips in shapes
-            if (origins := lattice.origins(free, self._torus.in_hosts(chips)))
-        )
-        for chips, origins in itertools.islice(fitting, SHAPES_TRIED):
+    def free_hosts(self, candidates: Candidates, domain: Domain) -> list[int]:
+        """Of each grid, as bits."""
+        size, everywhere = math.prod(self._torus.hosts), candidates.bits(domain, self._places)
+        return [everywhere >> at * size & (1 << size) - 1 for at in range(len(self._torus.grids))]
+
+    def _carve(self, grid: Grid, free: int, shapes: list[Dims], candidates: Candidates) -> list[Proposal]:
+        found = []
+        for chips in shapes:
             box = self._torus.in_hosts(chips)
-            for spared in dict.fromkeys(reversed(whole)):
-                origins = origins & lattice.origins(free & ~spared, box) or origins
-            origins = origins & lattice.aligned(box) or origins
-            hosts = lattice.box((origins & -origins).bit_length() - 1, box)
-            nodes = [grid.nodes[host] for host in hosts]
-            left = [-each.bit_count() for each in self._free_blocks(free & ~bits(grid.nodes, set(nodes)))]
-            where = f"{slices.name(chips, self._torus)} slice of {grid.name}"
-            found.append((left[::-1], Proposal(nodes, where, Links(len(nodes), self._wrapped(chips)), {})))
+            for origin in itertools.islice(
+                self._origins(free, box), max(1, HOSTS_CHECKED_MAX // math.prod(box))
+            ):
+                hosts = self._lattice.box(origin, box)
+                if candidates.keep_to_caps(nodes := [grid.nodes[host] for host in hosts]):
+                    blocks = self._free_blocks(free - sum(1 << host for host in hosts))
+                    where = f"{slices.name(chips, self._torus)} slice of {grid.name}"
+                    proposal = Proposal(nodes, where, Links(len(nodes), self._wrapped(chips)), {})
+                    found.append(([-each.bit_count() for each in reversed(blocks)], proposal))
+                    break
+            if len(found) == SHAPES_TRIED:
+                break
         found.sort(key=lambda each: (each[0], -each[1].links.wrapped))
         return [proposal for _, proposal in found]
+
+    def _origins(self, free: int, box: Dims) -> Iterator[int]:
+        """All from which the box is free. Those that spare the largest blocks come first."""
+        lattice = self._lattice
+        if not (origins := lattice.origins(free, box) & lattice.distinct(box)):
+            return
+        best = origins
+        whole = [
+            lattice.covered(at, block)
+            for at, (_, block) in zip(self._free_blocks(free), self._blocks, strict=True)
+        ]
+        for spared in dict.fromkeys(reversed(whole)):
+            best = best & lattice.origins(free & ~spared, box) or best
+        best = best & lattice.aligned(box) or best
+        yield from members(best)
+        yield from members(origins ^ best)
 
     def _free_blocks(self, free: int) -> list[int]:
         """For each size of block, the origins of those that are free."""

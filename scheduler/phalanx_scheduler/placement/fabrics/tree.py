@@ -1,13 +1,14 @@
 """A tree of packet switches, whose lowest may be scale-up domains, as NVL72 racks are.
 
-The most compact placements come first. Where the network could slow the job, others follow: under quieter
-switches, with whole stages or whole pipelines under each lowest switch, in equal parts, and in both rank
-orders.
+The most compact placements come first. Where the network could slow the job, others follow: in equal parts of
+scale-up domains, under quieter switches, and with whole stages, whole pipelines or half the gang under each
+switch. Each set of nodes is tried in the rank orders that keep stages together, and pipelines.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from phalanx_scheduler.cost.divisors import divisors
 from phalanx_scheduler.cost.hardware import Fabric
@@ -16,9 +17,9 @@ from phalanx_scheduler.model.jobs import Shape
 from phalanx_scheduler.placement import traffic
 from phalanx_scheduler.placement.capacity import Domain
 from phalanx_scheduler.placement.compact import Search
-from phalanx_scheduler.placement.proposals import Links, Proposal, Request
+from phalanx_scheduler.placement.proposals import Links, Network, Proposal, Request
 
-GRAINS_TRIED = 3
+GRAINS_TRIED = 2
 
 
 class Tree:
@@ -36,22 +37,22 @@ class Tree:
         )
 
     def problem(self, shape: Shape) -> str | None:
-        return "it is no torus, so it has no slices" if shape.slice else None
+        return "only a torus has slices" if shape.slice else None
 
     def ideal(self, shape: Shape) -> Links:
         return Links(min(shape.nodes, self._domain_nodes))
 
     def propose(self, request: Request) -> Iterator[Proposal]:
-        seen, pattern = set[tuple[str, ...]](), request.pattern
-        shape = request.candidates.shape
-        may_turn = 1 < pattern.stages < shape.nodes // pattern.stride and pattern.stride % shape.segment == 0
+        seen = set[tuple[str, ...]]()
         for nodes in self._sets(request):
-            for ordered in [nodes, traffic.pipelines_together(nodes, pattern)] if may_turn else [nodes]:
+            for ordered in () if tuple(nodes) in seen else self._orders(nodes, request):
                 if (key := tuple(ordered)) not in seen:
                     seen.add(key)
-                    yield self.weigh(ordered, request)
+                    if proposal := self.weigh(ordered, request):
+                        yield proposal
 
-    def weigh(self, nodes: list[str], request: Request) -> Proposal:
+    def weigh(self, nodes: list[str], request: Request) -> Proposal | None:
+        """None if the fabric cannot join them in this rank order."""
         chains = request.network.layout.chains
         leaves, domain_nodes = [chains[node][-1] for node in nodes], min(len(nodes), self._domain_nodes)
         if domain_nodes > 1 and not self._is_one_domain:
@@ -60,35 +61,67 @@ class Tree:
         links = Links(domain_nodes, 1.0, sent.ring_slowdown, sent.pipe_slowdown)
         return Proposal(nodes, _where(set(leaves)), links, sent.flows)
 
+    def _orders(self, nodes: list[str], request: Request) -> Iterator[list[str]]:
+        yield nodes
+        pattern, segment, layout = request.pattern, request.candidates.shape.segment, request.network.layout
+        width = len(nodes) // pattern.stages
+        if pattern.stages > 1 and width > pattern.stride:
+            if width % segment == 0:
+                yield traffic.regrouped(nodes, width, layout)
+            if pattern.stride % segment == 0:
+                pipelines = traffic.regrouped(nodes, pattern.stages * pattern.stride, layout)
+                yield traffic.pipelines_together(pipelines, pattern)
+
     def _sets(self, request: Request) -> Iterator[list[str]]:
         candidates, shape = request.candidates, request.candidates.shape
         search = Search(candidates, request.prefer, shape.segment)
         compact = search.best()
         yield from (nodes for _, nodes in compact)
-        if not (compact and compact[0][0].children and (self._uplinks.are_scarce or self._domain_nodes > 1)):
+        if not (compact and compact[0][0].children):
             return
-
-        def crowding(domain: Domain) -> float:
-            there = request.network.layout.by_key[domain.key]
-            return self._uplinks.slowdown(there, 1 + request.network.flows.get(domain.key, 0.0))
-
         tops = [domain for domain, _ in compact[:2]]
-        tops += sorted(set(search.holders()).difference(tops), key=lambda each: (len(each.path), each.key))[
-            :1
-        ]
+        others = (each for each in search.holders() if each not in tops)
+        tops += sorted(others, key=lambda each: (len(each.path), each.key))[:1]
+        crowding = functools.cache(lambda domain: self._crowding(domain, request.network))
+        levels = candidates.capacity.chains[compact[0][1][0]]  # A pool's switches are alike on each.
+        units = self._units(request)
         grains = [Search(candidates, request.prefer, grain) for grain in self._grains(request)]
         for top in tops:
+            shun = crowding if any(map(self._is_thin, levels[len(top.path) + 1 :])) else None
             able = (each for each in grains if each.size(top) >= shape.nodes)
-            for each in (search, *itertools.islice(able, GRAINS_TRIED)):
-                yield each.fill(top, shape.nodes, crowding if self._uplinks.are_scarce else None)
+            for each in itertools.islice(able, GRAINS_TRIED if shun or self._domain_nodes > 1 else 0):
+                yield each.fill(top, shape.nodes, shun)
+            if shun:
+                yield from (search.fill(top, shape.nodes, shun, unit) for unit in (1, *units))
+                yield from (search.fill(top, shape.nodes, None, unit) for unit in units)
+
+    def _units(self, request: Request) -> list[int]:
+        """A stage, a pipeline, a tensor group, and half of the gang."""
+        shape, (stages, stride, *_) = request.candidates.shape, request.pattern
+        return _parts(shape, (shape.nodes // stages, stages * stride, stride, shape.nodes // 2))
 
     def _grains(self, request: Request) -> list[int]:
-        shape, pattern = request.candidates.shape, request.pattern
-        grains = {shape.nodes // pattern.stages, pattern.stages * pattern.stride, pattern.stride}
-        grains.update(each for each in divisors(shape.nodes) if each <= self._domain_nodes)
-        grains = {math.lcm(each, shape.segment) for each in grains}
-        fitting = (each for each in grains if shape.segment < each < shape.nodes and shape.nodes % each == 0)
-        return sorted(fitting, reverse=True)
+        shape = request.candidates.shape
+        if self._domain_nodes == 1:
+            return self._units(request)
+        return _parts(shape, (each for each in divisors(shape.nodes) if each <= self._domain_nodes))
+
+    def _is_thin(self, domain: Domain) -> bool:
+        return self._uplinks.ratio(domain) > 1
+
+    def _crowding(self, domain: Domain, network: Network) -> float:
+        return self._uplinks.slowdown(
+            network.layout.by_key[domain.key], 1 + network.flows.get(domain.key, 0.0)
+        )
+
+
+def _parts(shape: Shape, sizes: Iterable[int]) -> list[int]:
+    """In whole segments, those into which the gang divides, the largest first."""
+    whole = {math.lcm(each, shape.segment) for each in sizes}
+    return sorted(
+        (each for each in whole if shape.segment < each < shape.nodes and shape.nodes % each == 0),
+        reverse=True,
+    )
 
 
 def _where(leaves: set[Domain]) -> str:
