@@ -90,16 +90,16 @@ class Bench:
     def ask_why(self, count: int) -> list[float]:
         times = []
         for job_id in self.draw.sample(list(self.state.queue.jobs), count):
-            began = time.perf_counter()
+            began = time.thread_time()
             explain.explain(self.state, self.state.jobs[job_id])
-            times.append(1000 * (time.perf_counter() - began))
+            times.append(1000 * (time.thread_time() - began))
         return times
 
     def timed(self, act) -> float:
-        began = time.perf_counter()
+        began = time.thread_time()
         act()
         self.settle()
-        return 1000 * (time.perf_counter() - began)
+        return 1000 * (time.thread_time() - began)
 
     def submit(self) -> None:
         draw, user = self.draw, self.draw.randrange(USERS)

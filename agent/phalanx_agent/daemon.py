@@ -34,7 +34,7 @@ log = structlog.get_logger()
 
 
 async def serve(
-    config: Config, hardware: Hardware, rules: Rules, on_ready: Callable[[CollectorRegistry], None]
+    config: Config, hardware: Hardware, rules: Rules, on_ready: Callable[[CollectorRegistry], str]
 ) -> None:
     """Runs until it is cancelled. Its tasks then go on without it."""
     structlog.contextvars.bind_contextvars(node=config.name)
@@ -69,7 +69,7 @@ class Agent:
                 simulated=inventory.simulated,
             )
 
-    async def run(self, on_ready: Callable[[CollectorRegistry], None]) -> None:
+    async def run(self, on_ready: Callable[[CollectorRegistry], str]) -> None:
         node = self._node
         async with asyncio.TaskGroup() as group:
             self._runner = Runner(node, self._forks, group, self._on_status)
@@ -78,13 +78,14 @@ class Agent:
             group.create_task(self._watch.run())
             await self._watch.look(crash=False, timeout_s=FIRST_LOOK_S)
             link = self._link = Link(self._config, node, self._reconciler, self._on_orders, self._watch.look)
-            on_ready(
+            metrics_address = on_ready(
                 metrics.registry(
                     lambda: metrics.View(
                         node, self._readings, self._reconciler.health, len(self._live_tasks()), link.connected
                     )
                 )
             )
+            node.serves_metrics_on(metrics_address)
             log.info(
                 "serving",
                 accelerator=node.inventory.accelerator,

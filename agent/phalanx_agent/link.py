@@ -1,6 +1,8 @@
 """The agent's one stream to the scheduler, kept up for ever, and the uploads of logs beside it."""
 
 import asyncio
+import contextlib
+import itertools
 import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -14,12 +16,13 @@ from phalanx_agent.reconciler import ForeignOrdersError, Reconciler
 from phalanx_agent.supervisor import logs, records
 from phalanx_proto.convert import from_message, to_message
 from phalanx_proto.protocol import Hello, Orders, Reading, Report, TaskId
-from phalanx_proto.transport import CHANNEL_OPTIONS, authorization
+from phalanx_proto.transport import authorization, digest, mistrust
 from phalanx_proto.v1 import agents_pb2 as pb
 from phalanx_proto.v1 import agents_pb2_grpc, types_pb2
 
 BACKOFF_MIN_S, BACKOFF_MAX_S = 0.05, 1.0
 FAREWELL_S = 1.0
+JOIN_S = 30.0
 LOG_POLL_S = 0.1
 LOG_CHUNK_BYTES = 256 << 10
 
@@ -31,6 +34,8 @@ _REFUSALS = {
     grpc.StatusCode.FAILED_PRECONDITION,
     grpc.StatusCode.ALREADY_EXISTS,
 }
+
+_Ending = str | grpc.aio.AioRpcError
 
 log = structlog.get_logger()
 
@@ -78,27 +83,63 @@ class Link:
             await asyncio.sleep(0.01)
 
     async def run(self) -> None:
-        address = self._config.scheduler
-        async with (
-            grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as control,
-            grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as bulk,
-            asyncio.TaskGroup() as uploads,
-        ):
-            backoff_s, complaint = BACKOFF_MIN_S, None
-            while not self._leaving:
-                problem = await self._attach(
-                    control, lambda request: uploads.create_task(self._upload(bulk, request))
-                )
+        route = self._config.scheduler
+        async with contextlib.AsyncExitStack() as held:
+            channels = [
+                [
+                    await held.enter_async_context(route.channel(address, grpc.aio))
+                    for _ in ("control", "bulk")
+                ]
+                for address in route.addresses
+            ]
+            uploads = await held.enter_async_context(asyncio.TaskGroup())
+            backoff_s, complaints = BACKOFF_MIN_S, dict[str, str]()
+            for address, (control, bulk) in itertools.cycle(zip(route.addresses, channels, strict=True)):
+                problem = await self._serve(control, bulk, uploads)
+                if self._leaving:
+                    self.connected = False
+                    return
                 if self.connected:
-                    self.connected, backoff_s, complaint = False, BACKOFF_MIN_S, None
-                if problem != complaint and not self._leaving:
-                    log.warning("disconnected", scheduler=address, error=(complaint := problem))
+                    self.connected, backoff_s, complaints = False, BACKOFF_MIN_S, {}
+                if problem != complaints.get(address):
+                    complaints[address] = problem
+                    log.warning("disconnected", scheduler=address, error=problem)
                 await asyncio.sleep(
-                    random.uniform(0.5, 1) * backoff_s
-                )  # So that a fleet does not move as one.
+                    random.uniform(0.5, 1) * backoff_s / len(channels)
+                )  # A fleet must not move as one.
                 backoff_s = min(2 * backoff_s, BACKOFF_MAX_S)
 
-    async def _attach(self, channel: grpc.aio.Channel, upload: Callable[[pb.LogRequest], object]) -> str:
+    async def _serve(
+        self, control: grpc.aio.Channel, bulk: grpc.aio.Channel, uploads: asyncio.TaskGroup
+    ) -> str:
+        """Attaches, and joins first if it must. Says why that ended."""
+
+        def upload(request: pb.LogRequest) -> None:
+            uploads.create_task(self._upload(bulk, request))
+
+        config, ended = self._config, await self._attach(control, upload)
+        if (
+            isinstance(ended, grpc.aio.AioRpcError)
+            and ended.code() is grpc.StatusCode.UNAUTHENTICATED
+            and config.join_token
+        ):
+            request = pb.JoinRequest(node=config.name, digest=digest(config.token))
+            try:
+                await _stub(control).Join(request, metadata=authorization(config.join_token), timeout=JOIN_S)
+                ended = await self._attach(control, upload)
+            except grpc.aio.AioRpcError as error:
+                ended = error
+        if isinstance(ended, str):
+            return ended
+        details = ended.details() or ""
+        if (ended.code() in _REFUSALS or mistrust(details)) and not (
+            self.connections or self._reconciler.observed
+        ):
+            said = f"cannot be trusted: {why}" if (why := mistrust(details)) else f"said: {details}"
+            raise RefusedError(f"the scheduler at {config.scheduler} {said}")
+        return mistrust(details) or details
+
+    async def _attach(self, channel: grpc.aio.Channel, upload: Callable[[pb.LogRequest], object]) -> _Ending:
         """One stream, from start to end. Says why it ended."""
         call = _stub(channel).Attach(metadata=self._metadata)
         async with asyncio.TaskGroup() as group:  # A speaker that crashed unseen would pose as a dead node.
@@ -109,12 +150,12 @@ class Link:
                 speaking.cancel()
                 call.cancel()
 
-    async def _listen(self, call: Any, upload: Callable[[pb.LogRequest], object]) -> str:
+    async def _listen(self, call: Any, upload: Callable[[pb.LogRequest], object]) -> _Ending:
         try:
             async for message in call:
                 if not self.connected:
                     self.connected, self.connections = True, self.connections + 1
-                    log.info("connected", scheduler=self._config.scheduler)
+                    log.info("connected", scheduler=str(self._config.scheduler))
                 if message.HasField("orders"):
                     self._on_orders(from_message(Orders, message.orders))
                 elif message.HasField("log_request"):
@@ -124,11 +165,7 @@ class Link:
         except ForeignOrdersError as error:
             return str(error)
         except grpc.aio.AioRpcError as error:
-            if error.code() in _REFUSALS and not (self.connections or self._reconciler.observed):
-                raise RefusedError(
-                    f"the scheduler at {self._config.scheduler} said: {error.details()}"
-                ) from None
-            return str(error.details())
+            return error
         return "the scheduler closed the stream"
 
     async def _speak(self, call: Any) -> None:
@@ -182,6 +219,7 @@ class Link:
             inventory=node.inventory,
             report=self._reconciler.connect(time.monotonic()),
             clock_s=time.time(),
+            agent=node.agent,
         )
 
     async def _upload(self, channel: grpc.aio.Channel, request: pb.LogRequest) -> None:

@@ -2,9 +2,12 @@
 
 import contextlib
 import fcntl
+import os
+import pwd
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from importlib.metadata import version
 from pathlib import Path
 
 from phalanx_agent.reconciler import Allegiance
@@ -12,7 +15,8 @@ from phalanx_agent.settings import Settings
 from phalanx_agent.supervisor import cgroups, records
 from phalanx_agent.tasks import ports
 from phalanx_agent.telemetry.hardware import Hardware
-from phalanx_proto.protocol import Inventory, Switch, TaskId
+from phalanx_proto.protocol import Agent, Inventory, Switch, TaskId
+from phalanx_proto.transport import Route
 
 FORMAT = 1
 IDENTITY = "agent.json"
@@ -26,8 +30,9 @@ class StateError(Exception):
 @dataclass(frozen=True, slots=True)
 class Config:
     name: str
-    scheduler: str
-    token: str
+    scheduler: Route
+    token: str = field(repr=False)
+    join_token: str = field(repr=False)
     address: str
     path: tuple[Switch, ...]
     directory: Path
@@ -62,8 +67,15 @@ class Node:
             port_count=ports.BLOCK,
             links=hardware.links,
         )
+        self.agent = Agent(version("phalanx"), unix_user=_account_name())
         self.directory = config.directory
         self._cgroup = cgroups.own_directory() if config.settings.cgroups else None
+
+    def serves_metrics_on(self, address: str) -> None:
+        host, _, port = address.rpartition(":")
+        if host in ("0.0.0.0", "[::]"):
+            host = f"[{self.inventory.address}]" if ":" in self.inventory.address else self.inventory.address
+        self.agent = replace(self.agent, metrics_address=f"{host}:{port}")
 
     def task_dir(self, task_id: TaskId) -> Path:
         return self.tasks_dir / str(task_id)
@@ -106,6 +118,13 @@ def _read_identity(path: Path) -> Identity:
     if identity.format > FORMAT:
         raise StateError(f"{path} has format {identity.format}, and this Phalanx reads {FORMAT}; upgrade it")
     return identity
+
+
+def _account_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return str(os.geteuid())
 
 
 def _boot_id(directory: Path) -> str:

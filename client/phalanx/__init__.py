@@ -16,10 +16,12 @@ if TYPE_CHECKING:
     from phalanx.errors import AccessError, InputError, NotFoundError, PhalanxError, UnavailableError
     from phalanx.values import (
         Attempt,
+        AuditEntry,
         Dataset,
         Event,
         Explanation,
         Goodput,
+        Info,
         Job,
         LogLine,
         Node,
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
         Reload,
         ReportRow,
         Team,
+        Token,
         Window,
     )
 
@@ -37,11 +40,13 @@ __all__ = [
     "AccessError",
     "AsyncClient",
     "Attempt",
+    "AuditEntry",
     "Client",
     "Dataset",
     "Event",
     "Explanation",
     "Goodput",
+    "Info",
     "InputError",
     "Job",
     "LogLine",
@@ -55,6 +60,7 @@ __all__ = [
     "Reload",
     "ReportRow",
     "Team",
+    "Token",
     "UnavailableError",
     "Window",
 ]

@@ -12,12 +12,15 @@ import grpc
 
 from phalanx import calls, home
 from phalanx.logreader import LogReader
+from phalanx.roster import Roster
 from phalanx.values import (
+    AuditEntry,
     Correction,
     Dataset,
     Event,
     Explanation,
     Goodput,
+    Info,
     Job,
     LogLine,
     Node,
@@ -27,13 +30,13 @@ from phalanx.values import (
     Reload,
     ReportRow,
     Team,
+    Token,
     Window,
 )
 from phalanx_proto.convert import from_message, to_message
-from phalanx_proto.transport import CHANNEL_OPTIONS, authorization
+from phalanx_proto.transport import authorization
 from phalanx_proto.v1 import scheduler_pb2 as pb
 from phalanx_proto.v1 import workload_pb2
-from phalanx_proto.v1.scheduler_pb2_grpc import SchedulerStub
 from phalanx_proto.workload import Workload
 
 
@@ -51,9 +54,8 @@ class AsyncClient:
         credentials = home.find(address, token)
         self.address = credentials.address
         self._metadata = authorization(credentials.token)
-        self._retries = partial(calls.Retries, self.address, retry_s, on_outage)
-        self._channel = grpc.aio.insecure_channel(self.address, CHANNEL_OPTIONS)
-        self._stub: Any = SchedulerStub(self._channel)
+        self._stub = Roster(credentials.route, grpc.aio)
+        self._retries = partial(calls.Retries, self._stub, retry_s, on_outage)
 
     async def submit(self, *, request_id: str | None = None, **keys: object) -> Job:
         return from_message(Job, await self._call(self._stub.SubmitJob, calls.submission(keys, request_id)))
@@ -170,6 +172,39 @@ class AsyncClient:
     async def undrain(self, nodes: str | Iterable[str]) -> None:
         await self._call(self._stub.UndrainNodes, pb.UndrainNodesRequest(nodes=calls.node_names(nodes)))
 
+    async def remove_nodes(self, nodes: str | Iterable[str]) -> None:
+        await self._call(self._stub.RemoveNodes, pb.RemoveNodesRequest(nodes=calls.node_names(nodes)))
+
+    async def info(self) -> Info:
+        return from_message(Info, await self._call(self._stub.GetInfo, pb.GetInfoRequest()))
+
+    async def add_token(
+        self,
+        name: str,
+        *,
+        role: str = "user",
+        unix_user: str = "",
+        max_priority: int | None = None,
+        lifetime: str | timedelta | None = None,
+    ) -> str:
+        secret, request = calls.new_token(name, role, unix_user, max_priority, lifetime)
+        await self._call(self._stub.AddToken, request)
+        return secret
+
+    async def revoke_tokens(self, name: str, *, node: bool = False) -> int:
+        request = pb.RevokeTokensRequest(name=calls.text(name), node=node)
+        return int((await self._call(self._stub.RevokeTokens, request)).revoked)
+
+    async def tokens(self, *, include_nodes: bool = False) -> list[Token]:
+        response = await self._call(self._stub.ListTokens, pb.ListTokensRequest(include_nodes=include_nodes))
+        return [from_message(Token, token) for token in response.tokens]
+
+    async def audit(self, *, who: str = "", last: int = 100) -> list[AuditEntry]:
+        pages = calls.AuditPages(who, last)
+        while pages.request:
+            pages.take(await self._call(self._stub.ListAudit, pages.request))
+        return pages.entries()
+
     async def pools(self) -> list[Pool]:
         response = await self._call(self._stub.ListPools, pb.ListPoolsRequest())
         return [from_message(Pool, pool) for pool in response.pools]
@@ -252,7 +287,8 @@ class AsyncClient:
                 await asyncio.sleep(retries.pause_s(error))
 
     async def close(self) -> None:
-        await self._channel.close()
+        for channel in self._stub.channels:
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self

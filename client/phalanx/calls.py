@@ -12,8 +12,10 @@ from typing import Any, BinaryIO
 import grpc
 
 from phalanx import changes, errors
-from phalanx.values import Event, Job
-from phalanx_proto.convert import from_message, timestamp
+from phalanx.roster import Roster
+from phalanx.values import AuditEntry, Event, Job
+from phalanx_proto import transport
+from phalanx_proto.convert import enum_number, from_message, timestamp
 from phalanx_proto.v1 import scheduler_pb2 as pb
 from phalanx_proto.v1 import types_pb2
 
@@ -39,8 +41,11 @@ _ERRORS: dict[grpc.StatusCode, type[errors.PhalanxError]] = {
 class Retries:
     """Every call is safe to repeat. One that follows a job sits out any outage, once it has got through."""
 
-    def __init__(self, address: str, retry_s: float, on_outage: Callable[[str], None] | None = None) -> None:
-        self._address = address
+    def __init__(
+        self, roster: Roster, retry_s: float, on_outage: Callable[[str], None] | None = None
+    ) -> None:
+        self._roster, self._address = roster, str(roster.route)
+        self._trying, self._untried = roster.current, len(roster.channels)
         self._give_up_at = time.monotonic() + retry_s
         self._on_outage = on_outage
         self._pause_s = PAUSE_MIN_S
@@ -54,10 +59,20 @@ class Retries:
         code, details = error.code(), error.details() or ""
         if code not in _PASSING and not details.startswith("Stream removed"):
             raise _ERRORS.get(code, errors.PhalanxError)(details or code.name) from None
-        self._may_have_arrived |= not re.search(
-            "failed to connect|resolution failed|errors resolving", details, re.I
-        )
+        is_too_many = details.startswith("too many calls")
+        if not is_too_many:
+            self._may_have_arrived |= not re.search(
+                "failed to connect|resolution failed|errors resolving", details, re.I
+            )
+            self._roster.pass_over(self._trying)
+        self._trying, self._untried = self._roster.current, self._untried - 1
+        if self._untried > 0 and not is_too_many:
+            return 0.0
+        if mistrust := transport.mistrust(details):
+            raise errors.AccessError(f"cannot trust the scheduler at {self._address}: {mistrust}") from None
         if time.monotonic() >= self._give_up_at:
+            if is_too_many:
+                raise errors.UnavailableError(details) from None
             if self._may_have_arrived:
                 raise errors.UnavailableError(
                     f"lost the scheduler at {self._address} before it answered, so the request may yet take "
@@ -66,6 +81,7 @@ class Retries:
             raise errors.UnavailableError(
                 f"cannot reach the scheduler at {self._address}; check that it is running "
                 "(`phalanx up --detach` restarts a testbed) and that PHALANX_ADDRESS, if set, is right"
+                + ("; if it uses TLS, name its ca.pem in PHALANX_CA" if "Socket closed" in details else "")
             ) from None
         if self._on_outage and self._pause_s == PAUSE_MIN_S and self._give_up_at == float("inf"):
             self._on_outage(f"lost the scheduler at {self._address}; waiting for it")
@@ -165,6 +181,43 @@ def power_limit(level: str, name: str, limit: str | float | None) -> pb.SetPower
         limit = units.watts(limit) if isinstance(limit, str) else ranges.real(0, units.POWER_MAX_WATTS)(limit)
     where = types_pb2.Switch(level=text(level).lower(), name=text(name))
     return pb.SetPowerLimitRequest(where=where, watts=limit)
+
+
+def new_token(
+    name: str, role: str, unix_user: str, max_priority: int | None, lifetime: str | timedelta | None
+) -> tuple[str, pb.AddTokenRequest]:
+    from phalanx.inputs import fields, ranges
+
+    secret, roles = transport.new_token(), {each: each for each in ("user", "admin", "join")}
+    if max_priority is not None and abs(max_priority) > 1_000_000:
+        raise errors.InputError(f"a priority must be from -1,000,000 to 1,000,000, not {max_priority:,}")
+    return secret, pb.AddTokenRequest(
+        digest=transport.digest(secret),
+        name=text(name),
+        role=enum_number(pb.Role, ranges.word(role, roles, "user, admin or join")),
+        unix_user=text(unix_user),
+        max_priority=max_priority,
+        lifetime_s=None if lifetime is None else fields.duration(lifetime),
+    )
+
+
+class AuditPages:
+    def __init__(self, who: str, last: int) -> None:
+        self.request: pb.ListAuditRequest | None = pb.ListAuditRequest(
+            who=text(who), page_size=min(PAGE_MAX, max(1, last))
+        )
+        self._last = last
+        self._newest_first: list[pb.AuditEntry] = []
+
+    def take(self, page: pb.ListAuditResponse) -> None:
+        self._newest_first += page.entries
+        if self.request and page.entries and len(self._newest_first) < self._last:
+            self.request.before_id = page.entries[-1].id
+        else:
+            self.request = None
+
+    def entries(self) -> list[AuditEntry]:
+        return [from_message(AuditEntry, each) for each in reversed(self._newest_first[: self._last])]
 
 
 class EventPages:

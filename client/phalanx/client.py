@@ -12,12 +12,15 @@ import grpc
 
 from phalanx import calls, home
 from phalanx.logreader import LogReader
+from phalanx.roster import Roster
 from phalanx.values import (
+    AuditEntry,
     Correction,
     Dataset,
     Event,
     Explanation,
     Goodput,
+    Info,
     Job,
     LogLine,
     Node,
@@ -27,22 +30,22 @@ from phalanx.values import (
     Reload,
     ReportRow,
     Team,
+    Token,
     Window,
 )
 from phalanx_proto.convert import from_message, to_message
-from phalanx_proto.transport import CHANNEL_OPTIONS, authorization
+from phalanx_proto.transport import authorization
 from phalanx_proto.v1 import scheduler_pb2 as pb
 from phalanx_proto.v1 import workload_pb2
-from phalanx_proto.v1.scheduler_pb2_grpc import SchedulerStub
 from phalanx_proto.workload import Workload
 
 
 class Client:
     """Finds the cluster as the command line does, unless told. May be shared between threads.
 
-    A call that cannot reach the scheduler is repeated for `retry_s`, and then raises `UnavailableError`.
-    `watch`, `wait` and `logs`, once they have got through, sit out an outage of any length and tell
-    `on_outage` about it.
+    `address` may list a leader's and its standbys', with commas. A call that cannot reach the scheduler is
+    repeated for `retry_s`, and then raises `UnavailableError`. `watch`, `wait` and `logs`, once they have got
+    through, sit out an outage of any length and tell `on_outage` about it.
 
     An array's id is its first job's. Methods that take `only` act on the whole array without it.
     """
@@ -55,12 +58,21 @@ class Client:
         retry_s: float = calls.RETRY_S,
         on_outage: Callable[[str], None] | None = None,
     ) -> None:
-        credentials = home.find(address, token)
+        self._connect(home.find(address, token), retry_s, on_outage)
+
+    @classmethod
+    def _using(cls, credentials: home.Credentials) -> Self:
+        client = cls.__new__(cls)
+        client._connect(credentials, calls.RETRY_S, None)
+        return client
+
+    def _connect(
+        self, credentials: home.Credentials, retry_s: float, on_outage: Callable[[str], None] | None
+    ) -> None:
         self.address = credentials.address
         self._metadata = authorization(credentials.token)
-        self._retries = partial(calls.Retries, self.address, retry_s, on_outage)
-        self._channel = grpc.insecure_channel(self.address, CHANNEL_OPTIONS)
-        self._stub = SchedulerStub(self._channel)
+        self._stub = Roster(credentials.route, grpc)
+        self._retries = partial(calls.Retries, self._stub, retry_s, on_outage)
 
     def submit(self, *, request_id: str | None = None, **keys: object) -> Job:
         """Takes a job file's keys. A `request_id` that is used again returns its first job."""
@@ -185,6 +197,43 @@ class Client:
     def undrain(self, nodes: str | Iterable[str]) -> None:
         self._call(self._stub.UndrainNodes, pb.UndrainNodesRequest(nodes=calls.node_names(nodes)))
 
+    def remove_nodes(self, nodes: str | Iterable[str]) -> None:
+        """Forgets nodes that hold no job, and revokes their tokens."""
+        self._call(self._stub.RemoveNodes, pb.RemoveNodesRequest(nodes=calls.node_names(nodes)))
+
+    def info(self) -> Info:
+        """About the scheduler, and who it takes this client for."""
+        return from_message(Info, self._call(self._stub.GetInfo, pb.GetInfoRequest()))
+
+    def add_token(
+        self,
+        name: str,
+        *,
+        role: str = "user",
+        unix_user: str = "",
+        max_priority: int | None = None,
+        lifetime: str | timedelta | None = None,
+    ) -> str:
+        """Returns the secret, which the scheduler never sees until it is used."""
+        secret, request = calls.new_token(name, role, unix_user, max_priority, lifetime)
+        self._call(self._stub.AddToken, request)
+        return secret
+
+    def revoke_tokens(self, name: str, *, node: bool = False) -> int:
+        request = pb.RevokeTokensRequest(name=calls.text(name), node=node)
+        return int((self._call(self._stub.RevokeTokens, request)).revoked)
+
+    def tokens(self, *, include_nodes: bool = False) -> list[Token]:
+        response = self._call(self._stub.ListTokens, pb.ListTokensRequest(include_nodes=include_nodes))
+        return [from_message(Token, token) for token in response.tokens]
+
+    def audit(self, *, who: str = "", last: int = 100) -> list[AuditEntry]:
+        """Who changed what, and who was refused. Oldest first."""
+        pages = calls.AuditPages(who, last)
+        while pages.request:
+            pages.take(self._call(self._stub.ListAudit, pages.request))
+        return pages.entries()
+
     def pools(self) -> list[Pool]:
         response = self._call(self._stub.ListPools, pb.ListPoolsRequest())
         return [from_message(Pool, pool) for pool in response.pools]
@@ -277,7 +326,8 @@ class Client:
                 time.sleep(retries.pause_s(error))
 
     def close(self) -> None:
-        self._channel.close()
+        for channel in self._stub.channels:
+            channel.close()
 
     def __enter__(self) -> Self:
         return self

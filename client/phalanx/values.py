@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from phalanx_proto.protocol import Fault, Reading, Switch
+from phalanx_proto.protocol import Agent, Fault, Reading, Switch
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +126,10 @@ class Job:
     attempts: tuple[Attempt, ...]
     forecast: Forecast | None = None
     spares: tuple[str, ...]
+    objective: str = ""
+    deadline: datetime | None = None
+    budget: float | None = None
+    cost: float = 0.0
 
     @property
     def ended(self) -> bool:
@@ -264,6 +268,8 @@ class Node:
     faults: tuple[Fault, ...]
     probation_until: datetime | None = None
     reputation: Reputation
+    agent: Agent
+    clock_error_s: float
     devices: tuple[Device, ...]
     facilities: tuple[Facility, ...]
 
@@ -335,3 +341,37 @@ class LogLine:
     attempt: int
     rank: int | None  # None for a remark of Phalanx's own, such as that some output is missing.
     text: str  # With its line ending, if it had one.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Token:
+    name: str
+    role: str
+    unix_user: str
+    max_priority: int | None = None
+    created_at: datetime
+    expires_at: datetime | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Info:
+    version: str
+    now: datetime
+    cluster_id: str
+    epoch: int
+    caller: Token
+    certificate_expires_at: datetime | None = None
+    authority_expires_at: datetime | None = None
+    page_port: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AuditEntry:
+    id: int
+    at: datetime
+    who: str
+    role: str
+    peer: str
+    call: str
+    subject: str
+    refusal: str

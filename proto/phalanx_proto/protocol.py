@@ -31,6 +31,7 @@ class Cause(StrEnum):
     POWER_LIMIT = "power-limit"
     RECLAIMED = "reclaimed"
     CIRCUIT_FAILED = "circuit-failed"
+    OUT_OF_MEMORY = "out-of-memory"
 
 
 class Intent(StrEnum):
@@ -155,6 +156,17 @@ class Launch:
     step_pattern: str
     save_signal: str
     predecessor_unconfirmed: bool
+    unix_user: str = ""
+    cpus: int = 0
+    memory_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Agent:
+    version: str = ""
+    metrics_address: str = ""
+    unix_user: str = ""
+    enforces: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -275,3 +287,4 @@ class Hello:
     inventory: Inventory
     report: Report
     clock_s: float
+    agent: Agent = Agent()

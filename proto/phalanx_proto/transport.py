@@ -1,7 +1,13 @@
-"""The gRPC options that the two ends of a connection must agree on."""
+"""What the two ends of a connection must agree on: gRPC's options, encryption and tokens."""
+
+import hashlib
+import secrets
+from dataclasses import dataclass
+from typing import Any
 
 MESSAGE_BYTES_MAX = 512 << 20  # Orders for a node full of jobs, each as large as a job may be.
 REQUEST_BYTES_MAX = 4 << 20
+TOKEN_PREFIX = "phx_"  # So that one can be recognised, and kept out of a job's environment.
 
 CHANNEL_OPTIONS: list[tuple[str, int]] = [
     # gRPC's own back-off grows to two minutes, long after a scheduler has come back.
@@ -37,3 +43,44 @@ SERVER_OPTIONS: list[tuple[str, int]] = [
 
 def authorization(token: str) -> tuple[tuple[str, str], ...]:
     return (("authorization", f"Bearer {token}"),)
+
+
+def new_token() -> str:
+    return f"{TOKEN_PREFIX}{secrets.token_hex(24)}"
+
+
+def digest(token: str) -> str:
+    return hashlib.sha256(token.encode()).hexdigest()  # Tokens are random, so there is nothing to stretch.
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """To the scheduler. Of several addresses, only the leader's answers."""
+
+    addresses: tuple[str, ...]
+    authority: str = ""  # The certificate to trust, in PEM. With none, nothing is encrypted.
+
+    def __str__(self) -> str:
+        return ",".join(self.addresses)
+
+    def channel(self, address: str, api: Any) -> Any:
+        """`api` is `grpc` or `grpc.aio`."""
+        if not self.authority:
+            return api.insecure_channel(address, CHANNEL_OPTIONS)
+        import grpc  # Reading a client's files must not pay for it.
+
+        return api.secure_channel(
+            address, grpc.ssl_channel_credentials(self.authority.encode()), CHANNEL_OPTIONS
+        )
+
+
+def mistrust(details: str) -> str | None:
+    """From gRPC's words for a failure to connect: why the scheduler's certificate was not accepted."""
+    said = details.lower()
+    if "certificate has expired" in said:
+        return "its certificate has expired; its administrator must run `phalanx renew`"
+    if "is not in peer certificate" in said or "hostname verification" in said:
+        return "its certificate is not for that name; use its usual address, or see `phalanx renew --help`"
+    if "certificate_verify_failed" in said:
+        return "its certificate is not from this cluster's authority; get the client file or invitation anew"
+    return None

@@ -1,11 +1,10 @@
 """`scheduler` and `agent`: flags in, and a daemon in the foreground until SIGTERM or Ctrl-C."""
 
-import contextlib
 import functools
-import ipaddress
 import os
 import re
 import socket
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -34,8 +33,18 @@ Insecure = Annotated[
 
 def scheduler(
     listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Port 0 picks one, and keeps it.")
-    ] = "127.0.0.1:0",
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT", help="The default is as `init` set up, or else a free port on loopback."
+        ),
+    ] = None,
+    page: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="For the status page. The default is a free port, or after `init` the next.",
+        ),
+    ] = None,
     insecure: Insecure = False,
     metrics: Metrics = "127.0.0.1:0",
     state_dir: StateDir = None,
@@ -44,8 +53,9 @@ def scheduler(
 ) -> None:
     """Run the scheduler.
 
-    It issues admin.token and node.token in its state directory. If PHALANX_HOME names no cluster yet, it
-    will name this one. SIGHUP or `phalanx reload` reads the settings again.
+    It uses TLS if `phalanx init` has set up its state directory, and issues admin.token and node.token there
+    if they are missing. If PHALANX_HOME names no cluster yet, it will name this one. SIGHUP or `phalanx
+    reload` reads the settings again.
     """
     from phalanx import endpoints
     from phalanx.cli import hosting
@@ -53,36 +63,81 @@ def scheduler(
     from phalanx_proto.broker import BrokerError
     from phalanx_scheduler.model.settings import Settings
     from phalanx_scheduler.server import daemon
-    from phalanx_scheduler.server.auth import Role, token_file
+    from phalanx_scheduler.server.access import certificates, keyring
     from phalanx_scheduler.store.sqlite import StoreError
 
     read_settings = functools.partial(settings.load, Settings, settings_file, overrides or [])
     read_settings()
-    _require_loopback(listen, insecure)
-    directory = (state_dir or home.directory() / "scheduler").absolute()
+    directory = scheduler_directory(state_dir)
+    public = home.read(directory) if certificates.Certificates(directory).exist else None
+    listen = listen or _usual_listen(public)
+    host, port = home.split_address(listen)
+    page = page or (f"{host}:{port + 1}" if public and port else "127.0.0.1:0")
+    if not (public or insecure) and (
+        exposed := [each for each in (listen, page) if not home.is_loopback(each)]
+    ):
+        raise InputError(
+            f"{exposed[0]} is not on loopback, so tokens and jobs would cross the network in the clear; run "
+            "`phalanx init` first, to encrypt them, or add --insecure if you trust that network"
+        )
     last = endpoints.read(directory) or {}
 
-    with endpoints.choose(listen, last.get("port")) as (host, port):
+    with (
+        endpoints.choose(listen, last.get("port")) as (host, port),
+        endpoints.choose(page, last.get("page_port")) as (page_host, page_port),
+    ):
 
         def on_ready(serving: daemon.Serving) -> None:
             address = f"{'127.0.0.1' if host in ('0.0.0.0', '[::]') else host}:{serving.port}"
-            ours = home.Credentials(address, token_file(directory, Role.ADMIN).read_text().strip())
+            token = keyring.read_or_issue(directory / keyring.ADMIN_FILE)
+            ours = (
+                replace(public, token=token)
+                if public
+                else home.Credentials(address, token, insecure=insecure)
+            )
             if (home.read(home.directory()) or ours).token == ours.token:
                 home.write(home.directory(), ours)
-            hosting.serve_metrics(serving.metrics, metrics, directory, address=address, port=serving.port)
+            hosting.serve_metrics(
+                serving.metrics,
+                metrics,
+                directory,
+                serving.targets,
+                address=address,
+                port=serving.port,
+                page_port=page_port,
+            )
 
         hosting.run(
-            daemon.serve(directory, f"{host}:{port}", read_settings, on_ready),
+            daemon.serve(directory, f"{host}:{port}", f"{page_host}:{page_port}", read_settings, on_ready),
             (StoreError, daemon.ListenError, BrokerError),
         )
 
 
+def scheduler_directory(state_dir: Path | None) -> Path:
+    return (state_dir or home.directory() / "scheduler").absolute()
+
+
+def _usual_listen(public: home.Credentials | None) -> str:
+    if public is None:
+        return "127.0.0.1:0"
+    first = public.route.addresses[0]
+    return first if home.is_loopback(first) else f"[::]:{home.split_address(first)[1]}"
+
+
 def agent(
+    join: Annotated[
+        str | None,
+        typer.Option(
+            metavar="INVITATION", envvar="PHALANX_JOIN", help="From `phalanx invite`. Needed only once."
+        ),
+    ] = None,
     scheduler: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="The default is the cluster in PHALANX_HOME.")
+        str | None,
+        typer.Option(metavar="HOST:PORT,...", help="The default is where it joined, or as for a client."),
     ] = None,
     token_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A copy of node.token. The default is PHALANX_TOKEN.")
+        Path | None,
+        typer.Option(metavar="FILE", help="To join with: a copy of node.token. Or PHALANX_TOKEN."),
     ] = None,
     name: Annotated[str | None, typer.Option(metavar="TEXT", help="The default is the host's name.")] = None,
     location: Annotated[
@@ -103,9 +158,10 @@ def agent(
 ) -> None:
     """Run a node's agent. It offers the NVIDIA GPUs that it finds, or else just CPUs.
 
-    Jobs run as the agent's own account, and go on running when the agent is stopped.
+    Run as root, it runs each job as its submitter; otherwise all run as its own account. They go on running
+    when the agent is stopped.
     """
-    from phalanx.cli import hosting
+    from phalanx.cli import hosting, joining
     from phalanx.inputs import settings, textfile
     from phalanx_agent import daemon, link, node
     from phalanx_agent.health.rules import Rules
@@ -114,24 +170,24 @@ def agent(
 
     loaded = settings.load(Settings, settings_file, overrides or [])
     rules = Rules(Path(loaded.rules).expanduser() if loaded.rules else None)
-    credentials = home.find(
-        scheduler, textfile.read_text(token_file, limit_bytes=4096) if token_file else None
-    )
-    _require_loopback(credentials.address, insecure)
     name = name or socket.gethostname().partition(".")[0]
     if not re.fullmatch(r"[A-Za-z0-9][\w.:-]*", name):
         raise InputError(f"{name[:80]!r} cannot name a node; give --name with letters, digits and _.:-")
     directory = (state_dir or home.directory() / "agents" / name).resolve()
+    token = textfile.read_text(token_file, limit_bytes=4096) if token_file else None
+    own, join_token = joining.credentials(directory, join, scheduler, token, insecure=insecure)
     config = node.Config(
         name=name,
-        scheduler=credentials.address,
-        token=credentials.token,
-        address=address or _address_facing(credentials.address),
+        scheduler=own.route,
+        token=own.token,
+        join_token=join_token,
+        address=address or _address_facing(own.route.addresses),
         path=_read_location(location),
         directory=directory,
         settings=loaded,
     )
-    os.environ.pop("PHALANX_TOKEN", None)
+    for secret in ("PHALANX_TOKEN", "PHALANX_JOIN"):
+        os.environ.pop(secret, None)
     hosting.configure_logs()
     serving = daemon.serve(
         config,
@@ -177,26 +233,15 @@ def _read_location(text: str) -> "tuple[Switch, ...]":
     return tuple(Switch(level.lower(), name) for level, _, name in pairs)
 
 
-def _require_loopback(address: str, insecure: bool) -> None:
-    host = home.split_address(address)[0]
-    with contextlib.suppress(ValueError):
-        if host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback:
-            return
-    if not insecure:
-        raise InputError(
-            f"{address} is not on loopback, and Phalanx does not encrypt: tokens and jobs would cross the "
-            "network in the clear; add --insecure if you trust that network"
-        )
-
-
-def _address_facing(scheduler: str) -> str:
-    host, port = home.split_address(scheduler)
-    try:
-        family, kind, _, _, target = min(socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM))
-        with socket.socket(family, kind) as probe:
-            probe.connect(target)  # Sends nothing: it only asks the routing table.
-            return str(probe.getsockname()[0])
-    except OSError as error:
-        raise PhalanxError(
-            f"cannot find a way to {host}: {error.strerror}; check it, or give --address"
-        ) from None
+def _address_facing(schedulers: tuple[str, ...]) -> str:
+    for host, port in map(home.split_address, schedulers):
+        try:
+            family, kind, _, _, target = min(
+                socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)
+            )
+            with socket.socket(family, kind) as probe:
+                probe.connect(target)  # Sends nothing: it only asks the routing table.
+                return str(probe.getsockname()[0])
+        except OSError as error:
+            failure = f"cannot find a way to {host}: {error.strerror}; check it, or give --address"
+    raise PhalanxError(failure)

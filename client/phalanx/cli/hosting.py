@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import json
 import resource
 import signal
 import sys
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
@@ -67,16 +68,35 @@ class _Stderr:
     warning = error = info
 
 
-def serve_metrics(registry: CollectorRegistry, flag: str, directory: Path, **endpoint: object) -> None:
+def serve_metrics(
+    registry: CollectorRegistry,
+    flag: str,
+    directory: Path,
+    targets: Callable[[], object] | None = None,
+    **endpoint: object,
+) -> str:
     """Also notes in the state directory where the daemon listens, which is how others learn that it is up."""
     disable_created_metrics()  # type: ignore[no-untyped-call]
     with endpoints.choose(flag, (endpoints.read(directory) or {}).get("metrics_port")) as (host, port):
         try:
-            start_http_server(port, host.strip("[]"), registry)
+            server, _ = start_http_server(port, host.strip("[]"), registry)
         except OSError as error:
             raise PhalanxError(
                 f"cannot serve metrics on {flag}: {error.strerror}; change --metrics"
             ) from None
+    if targets:
+        server.set_app(_with_targets(server.get_app(), targets))
     url = f"http://{host}:{port}/metrics"
     structlog.get_logger().info("metrics", url=url)
     endpoints.announce(directory, metrics_url=url, metrics_port=port, **endpoint)
+    return f"{host}:{port}"
+
+
+def _with_targets(metrics_app: Any, targets: Callable[[], object]) -> Any:
+    def app(environ: dict[str, Any], start_response: Any) -> Any:
+        if environ["PATH_INFO"] != "/targets":
+            return metrics_app(environ, start_response)
+        start_response("200 OK", [("Content-Type", "application/json")])
+        return [json.dumps(targets()).encode()]
+
+    return app

@@ -9,18 +9,23 @@ from typing import Annotated, Any
 import typer
 
 from phalanx.cli import (
+    access,
     admin,
     daemons,
     diagnose,
+    doctor,
     estimate,
     events,
     goodput,
     jobs,
     maintenance,
+    migrate,
     nodes,
+    page,
     plan,
     queue,
     report,
+    setup,
     site,
     status,
     steering,
@@ -40,13 +45,17 @@ PANELS: dict[str, list[Callable[..., None]]] = {
         *(steering.cancel, steering.pause, steering.resume, steering.update, steering.resubmit),
         *(jobs.checkpoint, jobs.checkpoints),
     ],
-    "Where the time goes": [goodput.goodput, report.report, queue.teams],
+    "Where the time goes": [goodput.goodput, report.report, queue.teams, page.page],
     "The cluster": [
         *(nodes.nodes, nodes.node, events.events, nodes.drain, nodes.undrain, nodes.retest),
         *(diagnose.diagnose, maintenance.maintenance, admin.reload, admin.backup, admin.restore),
     ],
     "Pools, power, data and circuits": [site.pools, site.reclaim, site.power, site.datasets, site.circuits],
     "Planning": [plan.plan, estimate.estimate, plan.accelerators, topology.topology],
+    "Setting up, and letting in": [
+        *(setup.init, setup.renew, access.invite, access.adduser, access.login, access.tokens),
+        *(access.revoke, access.remove, access.audit, doctor.doctor, migrate.migrate),
+    ],
     "Daemons": [daemons.scheduler, daemons.agent],
 }
 SUBCOMMANDS: dict[str, dict[str, Any]] = {

@@ -34,6 +34,11 @@ class AgentsStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.Join = channel.unary_unary(
+                '/phalanx.v1.Agents/Join',
+                request_serializer=phalanx__proto_dot_v1_dot_agents__pb2.JoinRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_agents__pb2.JoinResponse.FromString,
+                _registered_method=True)
         self.Attach = channel.stream_stream(
                 '/phalanx.v1.Agents/Attach',
                 request_serializer=phalanx__proto_dot_v1_dot_agents__pb2.AgentMessage.SerializeToString,
@@ -48,6 +53,13 @@ class AgentsStub(object):
 
 class AgentsServicer(object):
     """Missing associated documentation comment in .proto file."""
+
+    def Join(self, request, context):
+        """With a token to join, or an administrator's: gives a node that has none a token of its own.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def Attach(self, request_iterator, context):
         """The control stream. The agent's first message is a Hello.
@@ -66,6 +78,11 @@ class AgentsServicer(object):
 
 def add_AgentsServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'Join': grpc.unary_unary_rpc_method_handler(
+                    servicer.Join,
+                    request_deserializer=phalanx__proto_dot_v1_dot_agents__pb2.JoinRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_agents__pb2.JoinResponse.SerializeToString,
+            ),
             'Attach': grpc.stream_stream_rpc_method_handler(
                     servicer.Attach,
                     request_deserializer=phalanx__proto_dot_v1_dot_agents__pb2.AgentMessage.FromString,
@@ -86,6 +103,33 @@ def add_AgentsServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Agents(object):
     """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def Join(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Agents/Join',
+            phalanx__proto_dot_v1_dot_agents__pb2.JoinRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_agents__pb2.JoinResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def Attach(request_iterator,

@@ -4,14 +4,14 @@ isort:skip_file
 The API for users and administrators.
 
 Every call carries the metadata `authorization: Bearer TOKEN`. Status codes:
-  UNAUTHENTICATED     no token, or an unknown one
-  PERMISSION_DENIED   the token's role does not allow the call
+  UNAUTHENTICATED     no token, or one that is unknown, expired or revoked
+  PERMISSION_DENIED   the token's role does not allow the call, the job is another's, or the priority too high
   INVALID_ARGUMENT    the request is wrong in itself
   NOT_FOUND           no such job, attempt, rank or node
   FAILED_PRECONDITION the request does not suit this cluster, or the job's state
   ALREADY_EXISTS      a request id was used again for a different job
   RESOURCE_EXHAUSTED  the scheduler cannot write its state; nothing was acknowledged
-  UNAVAILABLE         try again: every call is safe to repeat
+  UNAVAILABLE         try again, as after too many calls: every call is safe to repeat
 A reply to a call that changes something is sent only once the change is on disk.
 """
 
@@ -170,6 +170,33 @@ PHASE_UNREPORTED: Phase.ValueType  # 8
 """Running, while it tells of no steps and no saves."""
 global___Phase = Phase
 
+class _Role:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _RoleEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Role.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    ROLE_UNSPECIFIED: _Role.ValueType  # 0
+    ROLE_USER: _Role.ValueType  # 1
+    """Sees the cluster, and submits and steers jobs of its own."""
+    ROLE_ADMIN: _Role.ValueType  # 2
+    ROLE_NODE: _Role.ValueType  # 3
+    """Speaks for the node of its name."""
+    ROLE_JOIN: _Role.ValueType  # 4
+    """Only lets a node that has no token get one."""
+
+class Role(_Role, metaclass=_RoleEnumTypeWrapper): ...
+
+ROLE_UNSPECIFIED: Role.ValueType  # 0
+ROLE_USER: Role.ValueType  # 1
+"""Sees the cluster, and submits and steers jobs of its own."""
+ROLE_ADMIN: Role.ValueType  # 2
+ROLE_NODE: Role.ValueType  # 3
+"""Speaks for the node of its name."""
+ROLE_JOIN: Role.ValueType  # 4
+"""Only lets a node that has no token get one."""
+global___Role = Role
+
 @typing.final
 class Job(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -207,6 +234,10 @@ class Job(google.protobuf.message.Message):
     ATTEMPTS_FIELD_NUMBER: builtins.int
     FORECAST_FIELD_NUMBER: builtins.int
     SPARES_FIELD_NUMBER: builtins.int
+    OBJECTIVE_FIELD_NUMBER: builtins.int
+    DEADLINE_FIELD_NUMBER: builtins.int
+    BUDGET_FIELD_NUMBER: builtins.int
+    COST_FIELD_NUMBER: builtins.int
     id: builtins.int
     name: builtins.str
     owner: builtins.str
@@ -244,6 +275,10 @@ class Job(google.protobuf.message.Message):
     output_dir: builtins.str
     checkpoint_interval_s: builtins.float
     """The time between saves that the running attempt is advised to keep."""
+    objective: builtins.str
+    """As in JobSpec; and what it has spent so far."""
+    budget: builtins.float
+    cost: builtins.float
     @property
     def submitted_at(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     @property
@@ -254,7 +289,9 @@ class Job(google.protobuf.message.Message):
 
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The fields below are left out of lists."""
+        """The fields below are left out of lists. Another user's job comes without its command, its directories
+        and its ranks' last lines.
+        """
 
     @property
     def attempts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Attempt]:
@@ -268,6 +305,8 @@ class Job(google.protobuf.message.Message):
     def spares(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The idle nodes that are kept for it."""
 
+    @property
+    def deadline(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     def __init__(
         self,
         *,
@@ -304,15 +343,21 @@ class Job(google.protobuf.message.Message):
         attempts: collections.abc.Iterable[global___Attempt] | None = ...,
         forecast: global___Forecast | None = ...,
         spares: collections.abc.Iterable[builtins.str] | None = ...,
+        objective: builtins.str = ...,
+        deadline: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        budget: builtins.float | None = ...,
+        cost: builtins.float = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_array_id", b"_array_id", "_array_index", b"_array_index", "_array_size", b"_array_size", "_checkpoint_interval_s", b"_checkpoint_interval_s", "_checkpoint_step", b"_checkpoint_step", "_exit_code", b"_exit_code", "_step", b"_step", "_time_limit_s", b"_time_limit_s", "array_id", b"array_id", "array_index", b"array_index", "array_size", b"array_size", "checkpoint_interval_s", b"checkpoint_interval_s", "checkpoint_step", b"checkpoint_step", "ended_at", b"ended_at", "exit_code", b"exit_code", "forecast", b"forecast", "step", b"step", "submitted_at", b"submitted_at", "time_limit_s", b"time_limit_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_array_id", b"_array_id", "_array_index", b"_array_index", "_array_size", b"_array_size", "_checkpoint_interval_s", b"_checkpoint_interval_s", "_checkpoint_step", b"_checkpoint_step", "_exit_code", b"_exit_code", "_step", b"_step", "_time_limit_s", b"_time_limit_s", "array_id", b"array_id", "array_index", b"array_index", "array_size", b"array_size", "attempts", b"attempts", "checkpoint_dir", b"checkpoint_dir", "checkpoint_interval_s", b"checkpoint_interval_s", "checkpoint_step", b"checkpoint_step", "command", b"command", "concerns", b"concerns", "ended_at", b"ended_at", "exit_code", b"exit_code", "forecast", b"forecast", "gpus_per_node", b"gpus_per_node", "id", b"id", "min_nodes", b"min_nodes", "name", b"name", "nodes", b"nodes", "output_dir", b"output_dir", "owner", b"owner", "preemptible", b"preemptible", "priority", b"priority", "procs_per_node", b"procs_per_node", "reason", b"reason", "restarts", b"restarts", "run_s", b"run_s", "running_nodes", b"running_nodes", "spares", b"spares", "state", b"state", "step", b"step", "submitted_at", b"submitted_at", "team", b"team", "time_limit_s", b"time_limit_s", "workdir", b"workdir"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_array_id", b"_array_id", "_array_index", b"_array_index", "_array_size", b"_array_size", "_budget", b"_budget", "_checkpoint_interval_s", b"_checkpoint_interval_s", "_checkpoint_step", b"_checkpoint_step", "_exit_code", b"_exit_code", "_step", b"_step", "_time_limit_s", b"_time_limit_s", "array_id", b"array_id", "array_index", b"array_index", "array_size", b"array_size", "budget", b"budget", "checkpoint_interval_s", b"checkpoint_interval_s", "checkpoint_step", b"checkpoint_step", "deadline", b"deadline", "ended_at", b"ended_at", "exit_code", b"exit_code", "forecast", b"forecast", "step", b"step", "submitted_at", b"submitted_at", "time_limit_s", b"time_limit_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_array_id", b"_array_id", "_array_index", b"_array_index", "_array_size", b"_array_size", "_budget", b"_budget", "_checkpoint_interval_s", b"_checkpoint_interval_s", "_checkpoint_step", b"_checkpoint_step", "_exit_code", b"_exit_code", "_step", b"_step", "_time_limit_s", b"_time_limit_s", "array_id", b"array_id", "array_index", b"array_index", "array_size", b"array_size", "attempts", b"attempts", "budget", b"budget", "checkpoint_dir", b"checkpoint_dir", "checkpoint_interval_s", b"checkpoint_interval_s", "checkpoint_step", b"checkpoint_step", "command", b"command", "concerns", b"concerns", "cost", b"cost", "deadline", b"deadline", "ended_at", b"ended_at", "exit_code", b"exit_code", "forecast", b"forecast", "gpus_per_node", b"gpus_per_node", "id", b"id", "min_nodes", b"min_nodes", "name", b"name", "nodes", b"nodes", "objective", b"objective", "output_dir", b"output_dir", "owner", b"owner", "preemptible", b"preemptible", "priority", b"priority", "procs_per_node", b"procs_per_node", "reason", b"reason", "restarts", b"restarts", "run_s", b"run_s", "running_nodes", b"running_nodes", "spares", b"spares", "state", b"state", "step", b"step", "submitted_at", b"submitted_at", "team", b"team", "time_limit_s", b"time_limit_s", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_array_id", b"_array_id"]) -> typing.Literal["array_id"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_array_index", b"_array_index"]) -> typing.Literal["array_index"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_array_size", b"_array_size"]) -> typing.Literal["array_size"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_budget", b"_budget"]) -> typing.Literal["budget"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_interval_s", b"_checkpoint_interval_s"]) -> typing.Literal["checkpoint_interval_s"] | None: ...
     @typing.overload
@@ -712,6 +757,8 @@ class Node(google.protobuf.message.Message):
     FAULTS_FIELD_NUMBER: builtins.int
     PROBATION_UNTIL_FIELD_NUMBER: builtins.int
     REPUTATION_FIELD_NUMBER: builtins.int
+    AGENT_FIELD_NUMBER: builtins.int
+    CLOCK_ERROR_S_FIELD_NUMBER: builtins.int
     DEVICES_FIELD_NUMBER: builtins.int
     FACILITIES_FIELD_NUMBER: builtins.int
     name: builtins.str
@@ -726,6 +773,8 @@ class Node(google.protobuf.message.Message):
     free_memory_bytes: builtins.int
     warning: builtins.str
     """Something amiss that does not stop it serving, such as a clock that is off."""
+    clock_error_s: builtins.float
+    """How far its clock was ahead of the scheduler's when it last connected."""
     @property
     def holds(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Hold]: ...
     @property
@@ -746,6 +795,8 @@ class Node(google.protobuf.message.Message):
 
     @property
     def reputation(self) -> global___Reputation: ...
+    @property
+    def agent(self) -> phalanx_proto.v1.types_pb2.Agent: ...
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Device]:
         """The fields below are left out of lists."""
@@ -773,11 +824,13 @@ class Node(google.protobuf.message.Message):
         faults: collections.abc.Iterable[phalanx_proto.v1.types_pb2.Fault] | None = ...,
         probation_until: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         reputation: global___Reputation | None = ...,
+        agent: phalanx_proto.v1.types_pb2.Agent | None = ...,
+        clock_error_s: builtins.float = ...,
         devices: collections.abc.Iterable[global___Device] | None = ...,
         facilities: collections.abc.Iterable[global___Facility] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["probation_until", b"probation_until", "reputation", b"reputation"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["accelerator", b"accelerator", "cpus", b"cpus", "devices", b"devices", "facilities", b"facilities", "faults", b"faults", "free_cpus", b"free_cpus", "free_gpus", b"free_gpus", "free_memory_bytes", b"free_memory_bytes", "gpus", b"gpus", "holds", b"holds", "jobs", b"jobs", "memory_bytes", b"memory_bytes", "name", b"name", "path", b"path", "probation_until", b"probation_until", "readings", b"readings", "reputation", b"reputation", "simulated", b"simulated", "state", b"state", "warning", b"warning"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent", b"agent", "probation_until", b"probation_until", "reputation", b"reputation"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["accelerator", b"accelerator", "agent", b"agent", "clock_error_s", b"clock_error_s", "cpus", b"cpus", "devices", b"devices", "facilities", b"facilities", "faults", b"faults", "free_cpus", b"free_cpus", "free_gpus", b"free_gpus", "free_memory_bytes", b"free_memory_bytes", "gpus", b"gpus", "holds", b"holds", "jobs", b"jobs", "memory_bytes", b"memory_bytes", "name", b"name", "path", b"path", "probation_until", b"probation_until", "readings", b"readings", "reputation", b"reputation", "simulated", b"simulated", "state", b"state", "warning", b"warning"]) -> None: ...
 
 global___Node = Node
 
@@ -2370,3 +2423,342 @@ class Circuit(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "made", b"made", "one", b"one", "other", b"other"]) -> None: ...
 
 global___Circuit = Circuit
+
+@typing.final
+class RemoveNodesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODES_FIELD_NUMBER: builtins.int
+    @property
+    def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        nodes: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["nodes", b"nodes"]) -> None: ...
+
+global___RemoveNodesRequest = RemoveNodesRequest
+
+@typing.final
+class RemoveNodesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___RemoveNodesResponse = RemoveNodesResponse
+
+@typing.final
+class ProbeStorageRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODES_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    UNIX_USER_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    unix_user: builtins.str
+    """The Unix account to act as. The default is the caller's."""
+    @property
+    def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """At most 1,000."""
+
+    def __init__(
+        self,
+        *,
+        nodes: collections.abc.Iterable[builtins.str] | None = ...,
+        path: builtins.str = ...,
+        unix_user: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["nodes", b"nodes", "path", b"path", "unix_user", b"unix_user"]) -> None: ...
+
+global___ProbeStorageRequest = ProbeStorageRequest
+
+@typing.final
+class ProbeStorageResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ANSWERS_FIELD_NUMBER: builtins.int
+    @property
+    def answers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[phalanx_proto.v1.types_pb2.StorageAnswer]: ...
+    def __init__(
+        self,
+        *,
+        answers: collections.abc.Iterable[phalanx_proto.v1.types_pb2.StorageAnswer] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answers", b"answers"]) -> None: ...
+
+global___ProbeStorageResponse = ProbeStorageResponse
+
+@typing.final
+class GetInfoRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___GetInfoRequest = GetInfoRequest
+
+@typing.final
+class Info(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    NOW_FIELD_NUMBER: builtins.int
+    CLUSTER_ID_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
+    CALLER_FIELD_NUMBER: builtins.int
+    CERTIFICATE_EXPIRES_AT_FIELD_NUMBER: builtins.int
+    AUTHORITY_EXPIRES_AT_FIELD_NUMBER: builtins.int
+    PAGE_PORT_FIELD_NUMBER: builtins.int
+    version: builtins.str
+    cluster_id: builtins.str
+    epoch: builtins.int
+    page_port: builtins.int
+    """Of the status page, on the same host."""
+    @property
+    def now(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def caller(self) -> global___Token: ...
+    @property
+    def certificate_expires_at(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Unset without TLS."""
+
+    @property
+    def authority_expires_at(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        version: builtins.str = ...,
+        now: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        cluster_id: builtins.str = ...,
+        epoch: builtins.int = ...,
+        caller: global___Token | None = ...,
+        certificate_expires_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        authority_expires_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        page_port: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["authority_expires_at", b"authority_expires_at", "caller", b"caller", "certificate_expires_at", b"certificate_expires_at", "now", b"now"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["authority_expires_at", b"authority_expires_at", "caller", b"caller", "certificate_expires_at", b"certificate_expires_at", "cluster_id", b"cluster_id", "epoch", b"epoch", "now", b"now", "page_port", b"page_port", "version", b"version"]) -> None: ...
+
+global___Info = Info
+
+@typing.final
+class Token(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    ROLE_FIELD_NUMBER: builtins.int
+    UNIX_USER_FIELD_NUMBER: builtins.int
+    MAX_PRIORITY_FIELD_NUMBER: builtins.int
+    CREATED_AT_FIELD_NUMBER: builtins.int
+    EXPIRES_AT_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    role: global___Role.ValueType
+    unix_user: builtins.str
+    """The account that its jobs run as. The default is its name."""
+    max_priority: builtins.int
+    """For a user. The default is the setting limits.max_priority."""
+    @property
+    def created_at(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def expires_at(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        role: global___Role.ValueType = ...,
+        unix_user: builtins.str = ...,
+        max_priority: builtins.int | None = ...,
+        created_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        expires_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_priority", b"_max_priority", "created_at", b"created_at", "expires_at", b"expires_at", "max_priority", b"max_priority"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_priority", b"_max_priority", "created_at", b"created_at", "expires_at", b"expires_at", "max_priority", b"max_priority", "name", b"name", "role", b"role", "unix_user", b"unix_user"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_max_priority", b"_max_priority"]) -> typing.Literal["max_priority"] | None: ...
+
+global___Token = Token
+
+@typing.final
+class AddTokenRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ROLE_FIELD_NUMBER: builtins.int
+    UNIX_USER_FIELD_NUMBER: builtins.int
+    MAX_PRIORITY_FIELD_NUMBER: builtins.int
+    LIFETIME_S_FIELD_NUMBER: builtins.int
+    digest: builtins.str
+    """The SHA-256 of the secret, in hex."""
+    name: builtins.str
+    role: global___Role.ValueType
+    """Not ROLE_NODE: agents get theirs through Agents.Join."""
+    unix_user: builtins.str
+    max_priority: builtins.int
+    lifetime_s: builtins.float
+    def __init__(
+        self,
+        *,
+        digest: builtins.str = ...,
+        name: builtins.str = ...,
+        role: global___Role.ValueType = ...,
+        unix_user: builtins.str = ...,
+        max_priority: builtins.int | None = ...,
+        lifetime_s: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_lifetime_s", b"_lifetime_s", "_max_priority", b"_max_priority", "lifetime_s", b"lifetime_s", "max_priority", b"max_priority"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_lifetime_s", b"_lifetime_s", "_max_priority", b"_max_priority", "digest", b"digest", "lifetime_s", b"lifetime_s", "max_priority", b"max_priority", "name", b"name", "role", b"role", "unix_user", b"unix_user"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_lifetime_s", b"_lifetime_s"]) -> typing.Literal["lifetime_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_priority", b"_max_priority"]) -> typing.Literal["max_priority"] | None: ...
+
+global___AddTokenRequest = AddTokenRequest
+
+@typing.final
+class RevokeTokensRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    node: builtins.bool
+    """The name is a node's."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        node: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "node", b"node"]) -> None: ...
+
+global___RevokeTokensRequest = RevokeTokensRequest
+
+@typing.final
+class RevokeTokensResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REVOKED_FIELD_NUMBER: builtins.int
+    revoked: builtins.int
+    def __init__(
+        self,
+        *,
+        revoked: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["revoked", b"revoked"]) -> None: ...
+
+global___RevokeTokensResponse = RevokeTokensResponse
+
+@typing.final
+class ListTokensRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INCLUDE_NODES_FIELD_NUMBER: builtins.int
+    include_nodes: builtins.bool
+    def __init__(
+        self,
+        *,
+        include_nodes: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["include_nodes", b"include_nodes"]) -> None: ...
+
+global___ListTokensRequest = ListTokensRequest
+
+@typing.final
+class ListTokensResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: builtins.int
+    @property
+    def tokens(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Token]: ...
+    def __init__(
+        self,
+        *,
+        tokens: collections.abc.Iterable[global___Token] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["tokens", b"tokens"]) -> None: ...
+
+global___ListTokensResponse = ListTokensResponse
+
+@typing.final
+class ListAuditRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    BEFORE_ID_FIELD_NUMBER: builtins.int
+    WHO_FIELD_NUMBER: builtins.int
+    page_size: builtins.int
+    before_id: builtins.int
+    who: builtins.str
+    """Only this caller's."""
+    def __init__(
+        self,
+        *,
+        page_size: builtins.int = ...,
+        before_id: builtins.int | None = ...,
+        who: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_before_id", b"_before_id", "before_id", b"before_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_before_id", b"_before_id", "before_id", b"before_id", "page_size", b"page_size", "who", b"who"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_before_id", b"_before_id"]) -> typing.Literal["before_id"] | None: ...
+
+global___ListAuditRequest = ListAuditRequest
+
+@typing.final
+class ListAuditResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENTRIES_FIELD_NUMBER: builtins.int
+    @property
+    def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AuditEntry]: ...
+    def __init__(
+        self,
+        *,
+        entries: collections.abc.Iterable[global___AuditEntry] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entries", b"entries"]) -> None: ...
+
+global___ListAuditResponse = ListAuditResponse
+
+@typing.final
+class AuditEntry(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    AT_FIELD_NUMBER: builtins.int
+    WHO_FIELD_NUMBER: builtins.int
+    ROLE_FIELD_NUMBER: builtins.int
+    PEER_FIELD_NUMBER: builtins.int
+    CALL_FIELD_NUMBER: builtins.int
+    SUBJECT_FIELD_NUMBER: builtins.int
+    REFUSAL_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    who: builtins.str
+    """Empty for an unknown token."""
+    role: builtins.str
+    peer: builtins.str
+    call: builtins.str
+    subject: builtins.str
+    refusal: builtins.str
+    """Empty if it was done."""
+    @property
+    def at(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        who: builtins.str = ...,
+        role: builtins.str = ...,
+        peer: builtins.str = ...,
+        call: builtins.str = ...,
+        subject: builtins.str = ...,
+        refusal: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["at", b"at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["at", b"at", "call", b"call", "id", b"id", "peer", b"peer", "refusal", b"refusal", "role", b"role", "subject", b"subject", "who", b"who"]) -> None: ...
+
+global___AuditEntry = AuditEntry

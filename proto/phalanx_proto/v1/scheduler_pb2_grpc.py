@@ -189,6 +189,41 @@ class SchedulerStub(object):
                 request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListCircuitsRequest.SerializeToString,
                 response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListCircuitsResponse.FromString,
                 _registered_method=True)
+        self.RemoveNodes = channel.unary_unary(
+                '/phalanx.v1.Scheduler/RemoveNodes',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.RemoveNodesRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.RemoveNodesResponse.FromString,
+                _registered_method=True)
+        self.ProbeStorage = channel.unary_unary(
+                '/phalanx.v1.Scheduler/ProbeStorage',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ProbeStorageRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ProbeStorageResponse.FromString,
+                _registered_method=True)
+        self.GetInfo = channel.unary_unary(
+                '/phalanx.v1.Scheduler/GetInfo',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.GetInfoRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Info.FromString,
+                _registered_method=True)
+        self.AddToken = channel.unary_unary(
+                '/phalanx.v1.Scheduler/AddToken',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.AddTokenRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Token.FromString,
+                _registered_method=True)
+        self.RevokeTokens = channel.unary_unary(
+                '/phalanx.v1.Scheduler/RevokeTokens',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.RevokeTokensRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.RevokeTokensResponse.FromString,
+                _registered_method=True)
+        self.ListTokens = channel.unary_unary(
+                '/phalanx.v1.Scheduler/ListTokens',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListTokensRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListTokensResponse.FromString,
+                _registered_method=True)
+        self.ListAudit = channel.unary_unary(
+                '/phalanx.v1.Scheduler/ListAudit',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListAuditRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListAuditResponse.FromString,
+                _registered_method=True)
         self.ListEvents = channel.unary_unary(
                 '/phalanx.v1.Scheduler/ListEvents',
                 request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListEventsRequest.SerializeToString,
@@ -423,6 +458,55 @@ class SchedulerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RemoveNodes(self, request, context):
+        """Forgets nodes that hold no job, and revokes their tokens.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ProbeStorage(self, request, context):
+        """Has nodes read a file, and write one beside it, to show whether they share its storage.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetInfo(self, request, context):
+        """About the scheduler, and who it takes the caller for.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AddToken(self, request, context):
+        """The caller makes the secret, and sends only its digest, so the call can be repeated.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RevokeTokens(self, request, context):
+        """All that have a name. Their calls that are under way end at once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListTokens(self, request, context):
+        """Those that are in force.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListAudit(self, request, context):
+        """Who changed what, and who was refused. Newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListEvents(self, request, context):
         """The cluster's timeline, oldest first.
         """
@@ -601,6 +685,41 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.ListCircuits,
                     request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListCircuitsRequest.FromString,
                     response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListCircuitsResponse.SerializeToString,
+            ),
+            'RemoveNodes': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveNodes,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.RemoveNodesRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.RemoveNodesResponse.SerializeToString,
+            ),
+            'ProbeStorage': grpc.unary_unary_rpc_method_handler(
+                    servicer.ProbeStorage,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ProbeStorageRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ProbeStorageResponse.SerializeToString,
+            ),
+            'GetInfo': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetInfo,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.GetInfoRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Info.SerializeToString,
+            ),
+            'AddToken': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddToken,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.AddTokenRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Token.SerializeToString,
+            ),
+            'RevokeTokens': grpc.unary_unary_rpc_method_handler(
+                    servicer.RevokeTokens,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.RevokeTokensRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.RevokeTokensResponse.SerializeToString,
+            ),
+            'ListTokens': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListTokens,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListTokensRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListTokensResponse.SerializeToString,
+            ),
+            'ListAudit': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAudit,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListAuditRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.ListAuditResponse.SerializeToString,
             ),
             'ListEvents': grpc.unary_unary_rpc_method_handler(
                     servicer.ListEvents,
@@ -1455,6 +1574,195 @@ class Scheduler(object):
             '/phalanx.v1.Scheduler/ListCircuits',
             phalanx__proto_dot_v1_dot_scheduler__pb2.ListCircuitsRequest.SerializeToString,
             phalanx__proto_dot_v1_dot_scheduler__pb2.ListCircuitsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveNodes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/RemoveNodes',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.RemoveNodesRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.RemoveNodesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ProbeStorage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/ProbeStorage',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ProbeStorageRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ProbeStorageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetInfo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/GetInfo',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.GetInfoRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.Info.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddToken(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/AddToken',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.AddTokenRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.Token.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RevokeTokens(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/RevokeTokens',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.RevokeTokensRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.RevokeTokensResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTokens(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/ListTokens',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ListTokensRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ListTokensResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListAudit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/ListAudit',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ListAuditRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.ListAuditResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -4,14 +4,14 @@ isort:skip_file
 The API for users and administrators.
 
 Every call carries the metadata `authorization: Bearer TOKEN`. Status codes:
-  UNAUTHENTICATED     no token, or an unknown one
-  PERMISSION_DENIED   the token's role does not allow the call
+  UNAUTHENTICATED     no token, or one that is unknown, expired or revoked
+  PERMISSION_DENIED   the token's role does not allow the call, the job is another's, or the priority too high
   INVALID_ARGUMENT    the request is wrong in itself
   NOT_FOUND           no such job, attempt, rank or node
   FAILED_PRECONDITION the request does not suit this cluster, or the job's state
   ALREADY_EXISTS      a request id was used again for a different job
   RESOURCE_EXHAUSTED  the scheduler cannot write its state; nothing was acknowledged
-  UNAVAILABLE         try again: every call is safe to repeat
+  UNAVAILABLE         try again, as after too many calls: every call is safe to repeat
 A reply to a call that changes something is sent only once the change is on disk.
 """
 
@@ -217,6 +217,48 @@ class SchedulerStub:
         phalanx_proto.v1.scheduler_pb2.ListCircuitsResponse,
     ]
 
+    RemoveNodes: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.RemoveNodesRequest,
+        phalanx_proto.v1.scheduler_pb2.RemoveNodesResponse,
+    ]
+    """Forgets nodes that hold no job, and revokes their tokens."""
+
+    ProbeStorage: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ProbeStorageRequest,
+        phalanx_proto.v1.scheduler_pb2.ProbeStorageResponse,
+    ]
+    """Has nodes read a file, and write one beside it, to show whether they share its storage."""
+
+    GetInfo: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.GetInfoRequest,
+        phalanx_proto.v1.scheduler_pb2.Info,
+    ]
+    """About the scheduler, and who it takes the caller for."""
+
+    AddToken: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.AddTokenRequest,
+        phalanx_proto.v1.scheduler_pb2.Token,
+    ]
+    """The caller makes the secret, and sends only its digest, so the call can be repeated."""
+
+    RevokeTokens: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.RevokeTokensRequest,
+        phalanx_proto.v1.scheduler_pb2.RevokeTokensResponse,
+    ]
+    """All that have a name. Their calls that are under way end at once."""
+
+    ListTokens: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ListTokensRequest,
+        phalanx_proto.v1.scheduler_pb2.ListTokensResponse,
+    ]
+    """Those that are in force."""
+
+    ListAudit: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ListAuditRequest,
+        phalanx_proto.v1.scheduler_pb2.ListAuditResponse,
+    ]
+    """Who changed what, and who was refused. Newest first."""
+
     ListEvents: grpc.UnaryUnaryMultiCallable[
         phalanx_proto.v1.scheduler_pb2.ListEventsRequest,
         phalanx_proto.v1.scheduler_pb2.ListEventsResponse,
@@ -421,6 +463,48 @@ class SchedulerAsyncStub:
         phalanx_proto.v1.scheduler_pb2.ListCircuitsRequest,
         phalanx_proto.v1.scheduler_pb2.ListCircuitsResponse,
     ]
+
+    RemoveNodes: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.RemoveNodesRequest,
+        phalanx_proto.v1.scheduler_pb2.RemoveNodesResponse,
+    ]
+    """Forgets nodes that hold no job, and revokes their tokens."""
+
+    ProbeStorage: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ProbeStorageRequest,
+        phalanx_proto.v1.scheduler_pb2.ProbeStorageResponse,
+    ]
+    """Has nodes read a file, and write one beside it, to show whether they share its storage."""
+
+    GetInfo: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.GetInfoRequest,
+        phalanx_proto.v1.scheduler_pb2.Info,
+    ]
+    """About the scheduler, and who it takes the caller for."""
+
+    AddToken: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.AddTokenRequest,
+        phalanx_proto.v1.scheduler_pb2.Token,
+    ]
+    """The caller makes the secret, and sends only its digest, so the call can be repeated."""
+
+    RevokeTokens: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.RevokeTokensRequest,
+        phalanx_proto.v1.scheduler_pb2.RevokeTokensResponse,
+    ]
+    """All that have a name. Their calls that are under way end at once."""
+
+    ListTokens: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ListTokensRequest,
+        phalanx_proto.v1.scheduler_pb2.ListTokensResponse,
+    ]
+    """Those that are in force."""
+
+    ListAudit: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.ListAuditRequest,
+        phalanx_proto.v1.scheduler_pb2.ListAuditResponse,
+    ]
+    """Who changed what, and who was refused. Newest first."""
 
     ListEvents: grpc.aio.UnaryUnaryMultiCallable[
         phalanx_proto.v1.scheduler_pb2.ListEventsRequest,
@@ -688,6 +772,62 @@ class SchedulerServicer(metaclass=abc.ABCMeta):
         request: phalanx_proto.v1.scheduler_pb2.ListCircuitsRequest,
         context: _ServicerContext,
     ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.ListCircuitsResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.ListCircuitsResponse]]: ...
+
+    @abc.abstractmethod
+    def RemoveNodes(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.RemoveNodesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.RemoveNodesResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.RemoveNodesResponse]]:
+        """Forgets nodes that hold no job, and revokes their tokens."""
+
+    @abc.abstractmethod
+    def ProbeStorage(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.ProbeStorageRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.ProbeStorageResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.ProbeStorageResponse]]:
+        """Has nodes read a file, and write one beside it, to show whether they share its storage."""
+
+    @abc.abstractmethod
+    def GetInfo(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.GetInfoRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.Info, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.Info]]:
+        """About the scheduler, and who it takes the caller for."""
+
+    @abc.abstractmethod
+    def AddToken(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.AddTokenRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.Token, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.Token]]:
+        """The caller makes the secret, and sends only its digest, so the call can be repeated."""
+
+    @abc.abstractmethod
+    def RevokeTokens(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.RevokeTokensRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.RevokeTokensResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.RevokeTokensResponse]]:
+        """All that have a name. Their calls that are under way end at once."""
+
+    @abc.abstractmethod
+    def ListTokens(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.ListTokensRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.ListTokensResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.ListTokensResponse]]:
+        """Those that are in force."""
+
+    @abc.abstractmethod
+    def ListAudit(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.ListAuditRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.ListAuditResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.ListAuditResponse]]:
+        """Who changed what, and who was refused. Newest first."""
 
     @abc.abstractmethod
     def ListEvents(

@@ -73,6 +73,8 @@ class _CauseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     """The provider gave notice that it is taking a node back."""
     CAUSE_CIRCUIT_FAILED: _Cause.ValueType  # 23
     """One of its optical circuits could not be made, or broke."""
+    CAUSE_OUT_OF_MEMORY: _Cause.ValueType  # 24
+    """The kernel killed a rank for using more than the job's memory."""
 
 class Cause(_Cause, metaclass=_CauseEnumTypeWrapper):
     """Why an attempt, or its part on one node, ended."""
@@ -121,6 +123,8 @@ CAUSE_RECLAIMED: Cause.ValueType  # 22
 """The provider gave notice that it is taking a node back."""
 CAUSE_CIRCUIT_FAILED: Cause.ValueType  # 23
 """One of its optical circuits could not be made, or broke."""
+CAUSE_OUT_OF_MEMORY: Cause.ValueType  # 24
+"""The kernel killed a rank for using more than the job's memory."""
 global___Cause = Cause
 
 class _Severity:
@@ -659,3 +663,57 @@ class LogChunk(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["data", b"data", "offset", b"offset", "rank", b"rank"]) -> None: ...
 
 global___LogChunk = LogChunk
+
+@typing.final
+class Agent(google.protobuf.message.Message):
+    """What an agent says of itself."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    METRICS_ADDRESS_FIELD_NUMBER: builtins.int
+    UNIX_USER_FIELD_NUMBER: builtins.int
+    ENFORCES_FIELD_NUMBER: builtins.int
+    version: builtins.str
+    metrics_address: builtins.str
+    """HOST:PORT, as Prometheus should ask for it."""
+    unix_user: builtins.str
+    """The account that it runs as. Only root can run each job as its submitter."""
+    @property
+    def enforces(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The limits that it can hold a task to: "memory" and "cpu"."""
+
+    def __init__(
+        self,
+        *,
+        version: builtins.str = ...,
+        metrics_address: builtins.str = ...,
+        unix_user: builtins.str = ...,
+        enforces: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["enforces", b"enforces", "metrics_address", b"metrics_address", "unix_user", b"unix_user", "version", b"version"]) -> None: ...
+
+global___Agent = Agent
+
+@typing.final
+class StorageAnswer(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    node: builtins.str
+    failure: builtins.str
+    """Why it could not read the file, or write its own beside it, named as it with ".NODE" added."""
+    digest: builtins.str
+    """The SHA-256 of the file's first 4 KB, in hex."""
+    def __init__(
+        self,
+        *,
+        node: builtins.str = ...,
+        failure: builtins.str = ...,
+        digest: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "failure", b"failure", "node", b"node"]) -> None: ...
+
+global___StorageAnswer = StorageAnswer

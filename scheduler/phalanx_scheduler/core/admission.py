@@ -43,6 +43,11 @@ def prepare(state: State, event: JobSubmitted) -> list[Job] | Refusal:
     first = check(state, event.owner, spec)
     if isinstance(first, Refusal):
         return first
+    first = replace(first, unix_user=event.unix_user or event.owner)
+    has, most = state.jobs_by_owner[event.owner], state.settings.limits.jobs_per_user
+    if has + (len(spec.array) or 1) > most:
+        text = f"{event.owner} has {words.count(has, 'job')} that have not ended, and may have {most:,}"
+        return Refusal(Why.UNSUITABLE, f"{text}; wait for some, or cancel them")
     awaits = _awaited(state, event)
     if isinstance(awaits, Refusal):
         return awaits

@@ -25,6 +25,7 @@ from phalanx_scheduler.core import (
     liveness,
     maintenance,
     orders,
+    removal,
     reports,
     steering,
 )
@@ -43,6 +44,7 @@ from phalanx_scheduler.core.events import (
     PauseRequested,
     PowerLimitSet,
     ReclaimNoticed,
+    RemovalRequested,
     ResumeRequested,
     RetestRequested,
     SaveRequested,
@@ -155,6 +157,8 @@ class Cluster:
                 return holds.undrain(state, event.nodes)
             case RetestRequested():
                 return holds.retest(state, event.nodes)
+            case RemovalRequested():
+                return removal.remove(state, event.nodes)
             case FacilityReported():
                 facility.hear(state, event)
             case PowerLimitSet():

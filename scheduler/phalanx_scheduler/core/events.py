@@ -17,6 +17,7 @@ class JobSubmitted:
     # The jobs and arrays that it depends on and that have ended, in whole or in part: each with a job
     # that did not succeed, if any. Only the store remembers them, so `store.durable` fills this in.
     ended: dict[int, int | None] = field(default_factory=dict)
+    unix_user: str = ""  # The default is the owner's name.
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +93,11 @@ class UndrainRequested:
 
 @dataclass(frozen=True, slots=True)
 class RetestRequested:
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class RemovalRequested:
     nodes: tuple[str, ...]
 
 
@@ -172,6 +178,7 @@ Event = (
     | DrainRequested
     | UndrainRequested
     | RetestRequested
+    | RemovalRequested
     | FacilityReported
     | PowerLimitSet
     | ReclaimNoticed

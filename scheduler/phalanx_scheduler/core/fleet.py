@@ -169,6 +169,23 @@ class Fleet:
         self.changed = False  # Since the last scheduling pass.
         self.touched: set[str] = set()  # Likewise.
 
+    def remove(self, member: Member) -> None:
+        name, self.changed = member.name, True
+        self.meter.put(name, self.known.chains[name], 0.0, 0.0)
+        for capacity in (self.known, self.usable, self.free):
+            capacity.put(name, member.node.inventory.path, None)
+        for names in (
+            self.away,
+            self.silent,
+            self.lost,
+            self.capped,
+            self.shunned,
+            self.doubted,
+            self.struck,
+        ):
+            names.discard(name)
+        del self.members[name]
+
     def refresh(self, member: Member) -> None:
         """Bring the counts into line with a member, after any change to it."""
         name, inventory = member.name, member.node.inventory

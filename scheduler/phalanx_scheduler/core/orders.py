@@ -71,4 +71,7 @@ def _launch(job: Job, attempt: Attempt, task: Task) -> Launch:
         step_pattern=spec.step_pattern,
         save_signal=spec.save_signal,
         predecessor_unconfirmed=attempt.predecessor_unconfirmed,
+        unix_user=job.submission.unix_user,
+        cpus=task.cpus,
+        memory_bytes=task.memory_bytes,
     )

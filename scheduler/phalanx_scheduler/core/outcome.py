@@ -6,6 +6,7 @@ from enum import Enum, auto
 from phalanx_proto.protocol import Orders, Switch
 from phalanx_scheduler.core.site.records import Copy
 from phalanx_scheduler.cost.learning import Correction, Kind
+from phalanx_scheduler.model.access import AuditEntry, Token
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.errands import Errand
 from phalanx_scheduler.model.jobs import Account, Job
@@ -45,7 +46,7 @@ class Outcome:
     revised: list[Job] = field(default_factory=list)  # Their submissions have changed.
     jobs: dict[int, Job] = field(default_factory=dict)
     attempts: dict[tuple[int, int], Attempt] = field(default_factory=dict)
-    nodes: dict[str, Node] = field(default_factory=dict)
+    nodes: dict[str, Node | None] = field(default_factory=dict)  # None for one that was removed.
     corrections: dict[Kind, Correction] = field(default_factory=dict)
     uses: dict[Account, Use] = field(default_factory=dict)
     windows: dict[int, Window | None] = field(default_factory=dict)  # None for one that is gone.
@@ -53,6 +54,9 @@ class Outcome:
     copies: dict[Copy, bool] = field(default_factory=dict)  # Whether each exists.
     charges: list[tuple[int, Heading, Amount]] = field(default_factory=list)  # To add to the ledger, by hour.
     notes: list[Note] = field(default_factory=list)
+    # These two are added by the server.
+    tokens: list[Token] = field(default_factory=list)
+    audit: list[AuditEntry] = field(default_factory=list)
 
     orders: dict[int, Orders] = field(default_factory=dict)  # By session.
     errands: list[Errand] = field(default_factory=list)  # To start.
@@ -63,7 +67,7 @@ class Outcome:
 
     @property
     def has_changes(self) -> bool:
-        return bool(self.jobs or self.attempts or self.nodes or self.corrections or self.notes)
+        return bool(self.jobs or self.attempts or self.nodes or self.corrections or self.notes or self.audit)
 
 
 @dataclass(slots=True)

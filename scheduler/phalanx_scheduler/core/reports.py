@@ -9,7 +9,7 @@ from phalanx_scheduler.core.outcome import Refusal, Why
 from phalanx_scheduler.core.site import layout, pools, power
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import Attempt, RankFailure, Task, TaskState
-from phalanx_scheduler.model.checks import node_problem
+from phalanx_scheduler.model.checks import label_problem, node_problem
 from phalanx_scheduler.model.nodes import Node, Owner, Supply
 
 
@@ -48,8 +48,13 @@ def attach(state: State, event: AgentAttached) -> Refusal | None:
     state.owed_orders.add(node.name)
     _absorb(state, member, hello.report)  # First, so that a result from before a reboot is kept.
 
-    if replaced or rebooted or node.inventory != inventory:
-        node.agent_id, node.boot_id, node.inventory = hello.agent_id, hello.boot_id, inventory
+    if replaced or rebooted or (node.inventory, node.agent) != (inventory, hello.agent):
+        node.agent_id, node.boot_id, node.inventory, node.agent = (
+            hello.agent_id,
+            hello.boot_id,
+            inventory,
+            hello.agent,
+        )
         layout.enrol(state, member)
         if rebooted:
             liveness.lose_tasks(state, member, "rebooted", dead=True)
@@ -82,6 +87,10 @@ def detach(state: State, event: AgentDetached) -> None:
 def _refuse(state: State, hello: Hello) -> Refusal | None:
     if problem := node_problem(hello.node, hello.inventory):
         return Refusal(Why.INVALID, problem)
+    agent = hello.agent
+    for text in (agent.version, agent.metrics_address, agent.unix_user, ",".join(agent.enforces)):
+        if problem := label_problem("what an agent says of itself", text):
+            return Refusal(Why.INVALID, problem)
     if hello.cluster_id not in ("", state.cluster_id):
         return Refusal(
             Why.UNSUITABLE,

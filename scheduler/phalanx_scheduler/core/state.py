@@ -1,5 +1,6 @@
 """All that the core knows, and the few operations that every part of it uses."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from phalanx_proto.protocol import Intent, Switch, TaskId
@@ -64,6 +65,7 @@ class State:
     hold_timers: Timers[str] = field(default_factory=Timers)
 
     jobs: dict[int, Job] = field(default_factory=dict)  # Those that have not ended, in order of id.
+    jobs_by_owner: Counter[str] = field(default_factory=Counter)
     attempts: dict[int, Attempt] = field(default_factory=dict)  # Likewise, by job.
     vitals: dict[int, Vitals] = field(default_factory=dict)  # Of each of those.
     given_up: dict[int, Attempt] = field(default_factory=dict)  # The last attempts of some waiting jobs.
@@ -110,6 +112,7 @@ class State:
 
     def add_job(self, job: Job) -> None:
         self.jobs[job.id] = job
+        self.jobs_by_owner[job.submission.owner] += 1
         self.checkpoint_dirs[job.checkpoint_dir] = job.id
         if job.standing.spares:
             self.spared.add(job.id)
@@ -169,6 +172,7 @@ class State:
         if to.ended:
             standing.exit_code, standing.ended_at = exit_code, self.now
             del self.jobs[job.id]
+            self.jobs_by_owner[job.submission.owner] -= 1
             self.queue.remove(job)
             self.last_attempts.pop(job.id, None)
             self.just_ended.append(job)

@@ -21,6 +21,7 @@ BLAME_FOR: dict[Cause, Blame | None] = {
     Cause.LAUNCH_FAILED: Blame.JOB,
     Cause.TIME_LIMIT: Blame.JOB,
     Cause.HUNG: Blame.JOB,
+    Cause.OUT_OF_MEMORY: Blame.JOB,
     Cause.EVACUATED: Blame.CLUSTER,
     Cause.PREEMPTED: Blame.CLUSTER,
     Cause.PAUSED: None,

@@ -40,10 +40,16 @@ def spec_problem(spec: JobSpec) -> str | None:
     return None
 
 
+def name_problem(what: str, name: str) -> str | None:
+    return (
+        None if _NAME.fullmatch(name) else f"{name[:80]!r} cannot name {what}; use letters, digits and _.:-"
+    )
+
+
 def node_problem(name: str, inventory: Inventory) -> str | None:
     for word in (name, *(part for switch in inventory.path for part in (switch.level, switch.name))):
-        if not _NAME.fullmatch(word):
-            return f"{word[:80]!r} cannot name a node, level or switch; use letters, digits and _.:-"
+        if problem := name_problem("a node, level or switch", word):
+            return problem
     if len(inventory.path) > 16:
         return f"the node is {len(inventory.path)} switches deep; the limit is 16"
     if len(set(inventory.devices)) != len(inventory.devices) or len(inventory.devices) > PER_NODE_MAX:

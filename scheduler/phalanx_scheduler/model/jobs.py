@@ -156,6 +156,7 @@ class Submission:
     team: str = ""
     element: Element | None = None
     updated: bool = False
+    unix_user: str = ""
     needs: str = ""  # A digest of what bears on its placement besides the shape.
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from phalanx_proto.protocol import Inventory
+from phalanx_proto.protocol import Agent, Inventory
 from phalanx_scheduler.model.reputation import Reputation
 
 
@@ -87,6 +87,7 @@ class Node:
     inventory: Inventory
     joined_at: float
     holds: dict[Owner, Hold] = field(default_factory=dict)
+    agent: Agent = field(default_factory=Agent)
     lost: bool = False
     supply: Supply = Supply.ON
     supply_at: float = 0.0  # Since when.

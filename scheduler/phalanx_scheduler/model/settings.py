@@ -9,7 +9,7 @@ DAY_S = 86_400.0
 
 
 def _require_positive(
-    settings: "HealthSettings | QueueSettings | Settings", or_zero: tuple[str, ...] = ()
+    settings: "HealthSettings | QueueSettings | Limits | Settings", or_zero: tuple[str, ...] = ()
 ) -> None:
     for each in fields(settings):
         value, name = getattr(settings, each.name), each.name.removesuffix("_s")
@@ -71,6 +71,20 @@ class QueueSettings:
 
 
 @dataclass(frozen=True, slots=True)
+class Limits:
+    """`docs/security.md` explains these."""
+
+    max_priority: int = 0
+    jobs_per_user: int = 100_000
+    calls_per_second: int = 100
+    open_calls: int = 1000
+    audit_s: float = 365 * DAY_S
+
+    def __post_init__(self) -> None:
+        _require_positive(self, or_zero=("max_priority",))
+
+
+@dataclass(frozen=True, slots=True)
 class Team:
     weight: float = 1.0
     quota: dict[str, int] = field(default_factory=dict)  # By accelerator.
@@ -120,6 +134,7 @@ class Settings:
 
     cluster_file: str = ""
     queue: QueueSettings = field(default_factory=QueueSettings)
+    limits: Limits = field(default_factory=Limits)
     teams: dict[str, Team] = field(default_factory=dict)
     health: HealthSettings = field(default_factory=HealthSettings)
     mqtt: Broker = field(default_factory=Broker)

@@ -13,18 +13,47 @@ from phalanx_proto.v1 import agents_pb2 as pb
 from phalanx_proto.v1 import agents_pb2_grpc
 from phalanx_scheduler.core import events
 from phalanx_scheduler.core.outcome import Why
+from phalanx_scheduler.model.access import Role, Token
+from phalanx_scheduler.model.checks import name_problem
+from phalanx_scheduler.server.access import audit, calls
+from phalanx_scheduler.server.access.keyring import Keyring
 from phalanx_scheduler.server.driver import Driver, Outbox
 from phalanx_scheduler.server.logs import LogRelay
-from phalanx_scheduler.server.status import Context, commit, nothing, refuse
+from phalanx_scheduler.server.probes import Probes
+from phalanx_scheduler.server.status import Context, commit, forbid, nothing, refuse
 from phalanx_scheduler.server.telemetry import Telemetry
 
 
 class AgentsService(agents_pb2_grpc.AgentsServicer):
-    def __init__(self, driver: Driver, logs: LogRelay, telemetry: Telemetry) -> None:
+    def __init__(
+        self, driver: Driver, keyring: Keyring, logs: LogRelay, probes: Probes, telemetry: Telemetry
+    ) -> None:
+        self._keyring = keyring
+        self._probes = probes
         self._driver = driver
         self._logs = logs
         self._session_ids = itertools.count(1)
         self._telemetry = telemetry
+
+    async def Join(self, request: pb.JoinRequest, context: Context) -> pb.JoinResponse:
+        """A name stays with the first to take it, but for that of a node which its pool has turned off."""
+        name, driver, keyring = request.node, self._driver, self._keyring
+        if problem := name_problem("a node", name):
+            await refuse(context, Why.INVALID, problem)
+        async with keyring.changing:
+            known, held = keyring.by_digest(request.digest), keyring.of_node(name)
+            if known and known.revoked_at:
+                remedy = "to join anew, delete credentials.json from the agent's state directory"
+                await forbid(driver, context, f"the token of {name} has been revoked; {remedy}")
+            if held and held is not known and name not in driver.state.fleet.off:
+                remedy = (
+                    f"give this agent its own --name; or, if it is that node, `phalanx revoke --node {name}`"
+                )
+                await forbid(driver, context, f"another agent has joined as {name}; {remedy}")
+            await calls.add(
+                driver, keyring, context, Token(request.digest, name, Role.NODE, driver.clock.now()), held
+            )
+        return pb.JoinResponse()
 
     async def Attach(  # type: ignore[override]  # gRPC lets a stream be written through its context.
         self, messages: AsyncIterator[pb.AgentMessage], context: Context
@@ -37,6 +66,10 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
         ):
             await refuse(context, Why.INVALID, "an agent's first message must be a whole Hello")
         hello, session = from_message(Hello, first.hello), next(self._session_ids)
+        if hello.node != (own := audit.caller().name):
+            await forbid(
+                self._driver, context, f"this token speaks only for {own}; give the agent --name {own}"
+            )
         outbox = self._driver.outboxes[session] = Outbox()
         try:
             await commit(self._driver, context, events.AgentAttached(session, hello), nothing)
@@ -66,6 +99,8 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
                 )
             elif message.HasField("telemetry"):
                 self._telemetry.put(node, message.telemetry.readings)
+            elif message.HasField("storage_reply"):
+                self._probes.hear(node, message.storage_reply)
             if telemetry_wanted == self._telemetry.comes_by_broker(node):
                 telemetry_wanted = not telemetry_wanted
                 outbox.put_nowait(pb.SchedulerMessage(telemetry_wanted=telemetry_wanted))
@@ -73,7 +108,7 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
     async def UploadLogs(
         self, messages: AsyncIterator[pb.UploadLogsRequest], context: Context
     ) -> pb.UploadLogsResponse:
-        await self._logs.receive(messages)
+        await self._logs.receive(audit.caller().name, messages)
         return pb.UploadLogsResponse()
 
 

@@ -24,8 +24,18 @@ from phalanx_scheduler.model.ledger import HOUR_S
 from phalanx_scheduler.model.nodes import Window
 from phalanx_scheduler.model.settings import Settings
 from phalanx_scheduler.server import accounts, reloading, views
+from phalanx_scheduler.server.access import audit
 from phalanx_scheduler.server.driver import Driver
-from phalanx_scheduler.server.status import Context, commit, nothing, page_size, refuse, refuse_for_store
+from phalanx_scheduler.server.probes import NODES_MAX, Probes
+from phalanx_scheduler.server.status import (
+    Context,
+    commit,
+    note,
+    nothing,
+    page_size,
+    refuse,
+    refuse_for_store,
+)
 from phalanx_scheduler.server.telemetry import Telemetry
 from phalanx_scheduler.store import backup
 from phalanx_scheduler.store.sqlite import FILE_NAME, EventFilter, StoreError
@@ -33,9 +43,15 @@ from phalanx_scheduler.store.sqlite import FILE_NAME, EventFilter, StoreError
 
 class ClusterCalls:
     def __init__(
-        self, driver: Driver, telemetry: Telemetry, directory: Path, read_settings: Callable[[], Settings]
+        self,
+        driver: Driver,
+        probes: Probes,
+        telemetry: Telemetry,
+        directory: Path,
+        read_settings: Callable[[], Settings],
     ) -> None:
         self._driver = driver
+        self._probes = probes
         self._telemetry = telemetry
         self._directory = directory
         self._read_settings = read_settings
@@ -72,6 +88,16 @@ class ClusterCalls:
         await commit(self._driver, context, events.RetestRequested(tuple(request.nodes)), nothing)
         return pb.RetestNodesResponse()
 
+    async def ProbeStorage(
+        self, request: pb.ProbeStorageRequest, context: Context
+    ) -> pb.ProbeStorageResponse:
+        if len(request.nodes) > NODES_MAX or not request.path.startswith("/") or len(request.path) > 3000:
+            await refuse(context, Why.INVALID, f"give at most {NODES_MAX:,} nodes, and an absolute path")
+        caller = audit.caller()
+        unix_user = request.unix_user or caller.unix_user or caller.name
+        note(self._driver, context, f"{request.path}, as {unix_user}")
+        return pb.ProbeStorageResponse(answers=await self._probes.ask(request.nodes, request.path, unix_user))
+
     async def ListEvents(self, request: pb.ListEventsRequest, context: Context) -> pb.ListEventsResponse:
         size = await page_size(request.page_size, context)
         wanted = EventFilter(
@@ -84,12 +110,12 @@ class ClusterCalls:
             kind=request.kind,
         )
         async with self._driver.settled() as state:
-            if wanted.node:
-                await _member(state, wanted.node, context)
             found = await self._driver.on_disk(self._driver.store.events, wanted, size + 1)
+            if wanted.node and not found:  # One that was removed still has its history.
+                await _member(state, wanted.node, context)
         response = pb.ListEventsResponse(more=len(found) > size)
-        for event_id, note in sorted(found[:size]):
-            response.events.append(to_message(pb.Event, note))
+        for event_id, each in sorted(found[:size]):
+            response.events.append(to_message(pb.Event, each))
             response.events[-1].id = event_id
         return response
 
@@ -105,6 +131,7 @@ class ClusterCalls:
             return pb.ListCorrectionsResponse(corrections=[to_message(pb.Correction, each) for each in found])
 
     async def Backup(self, request: pb.BackupRequest, context: Context) -> AsyncIterator[pb.BackupResponse]:
+        note(self._driver, context)
         try:
             with tempfile.TemporaryDirectory(prefix="backup-", dir=self._directory) as scratch:
                 copy = Path(scratch, FILE_NAME)
@@ -160,9 +187,11 @@ class ClusterCalls:
         try:
             changed = await reloading.reload(self._driver, self._read_settings)
         except InputError as error:
+            note(self._driver, context, refusal=str(error))
             await refuse(context, Why.INVALID, f"{error}; nothing was changed")
         except StoreError as error:
             await refuse_for_store(context, error)
+        note(self._driver, context, ", ".join(changed))
         return pb.ReloadSettingsResponse(
             changed=changed, after_restart=[each for each in changed if each in reloading.AFTER_RESTART]
         )

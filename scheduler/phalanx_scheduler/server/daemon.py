@@ -7,26 +7,31 @@ import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import grpc
 import structlog
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
-from prometheus_client.core import Metric
 from prometheus_client.registry import CollectorRegistry
 
 from phalanx.errors import InputError
 from phalanx_proto.transport import SERVER_OPTIONS
 from phalanx_proto.v1 import agents_pb2_grpc, scheduler_pb2_grpc
 from phalanx_scheduler.core.site import circuits
+from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.settings import Settings
-from phalanx_scheduler.server import errands, reloading
+from phalanx_scheduler.server import errands, page, reloading
+from phalanx_scheduler.server.access.certificates import Certificates
+from phalanx_scheduler.server.access.guard import Guard
+from phalanx_scheduler.server.access.keyring import Keyring
 from phalanx_scheduler.server.agents import AgentsService
-from phalanx_scheduler.server.auth import Guard
 from phalanx_scheduler.server.driver import Driver
 from phalanx_scheduler.server.logs import LogRelay
-from phalanx_scheduler.server.metrics import AtScrapeTime, Metrics, broker_gauges, gauges
+from phalanx_scheduler.server.metrics import AtScrapeTime, Metrics, broker_gauges
 from phalanx_scheduler.server.optics import reconciler
+from phalanx_scheduler.server.probes import Probes
+from phalanx_scheduler.server.targets import targets
 from phalanx_scheduler.server.telemetry import Telemetry
 from phalanx_scheduler.server.users import SchedulerService
 from phalanx_scheduler.store.sqlite import Store, StoreError
@@ -34,6 +39,9 @@ from phalanx_scheduler.store.sqlite import Store, StoreError
 SERVICES = ("phalanx.v1.Scheduler", "phalanx.v1.Agents")
 PRUNE_EVERY_S = 60.0
 PRUNE_BATCH = 500
+WARN_EVERY_S = 3600.0
+
+T = TypeVar("T")
 
 log = structlog.get_logger()
 
@@ -46,18 +54,31 @@ class ListenError(Exception):
 class Serving:
     port: int
     metrics: CollectorRegistry
+    targets: Callable[[], object]
 
 
 async def serve(
-    directory: Path, listen: str, read_settings: Callable[[], Settings], on_ready: Callable[[Serving], None]
+    directory: Path,
+    listen: str,
+    page_listen: str,
+    read_settings: Callable[[], Settings],
+    on_ready: Callable[[Serving], None],
 ) -> None:
     settings = read_settings()
     site = reloading.read_site(settings)
+    certificates = Certificates(directory) if Certificates(directory).exist else None
     with contextlib.closing(Store.open(directory)) as store:
         metrics = Metrics(store.ledger())
-        guard = Guard(store, directory)
         driver = Driver(store, settings, site, metrics)
-        metrics.registry.register(AtScrapeTime(_gauge_reader(driver, metrics)))
+        keyring = Keyring(store, directory, driver.clock.now())
+        driver.on_tokens, guard = keyring.learn, Guard(driver, keyring)
+        metrics.registry.register(
+            AtScrapeTime(
+                _reader(
+                    driver, lambda state: metrics.of_state(state, driver.failure is not None, certificates)
+                )
+            )
+        )
         telemetry, listener = Telemetry(), None
         if settings.mqtt.url:
             from phalanx_scheduler.server.mqtt import (
@@ -70,15 +91,23 @@ async def serve(
             )
 
         server = grpc.aio.server(interceptors=[guard], options=SERVER_OPTIONS)
-        logs = LogRelay(driver)
-        agents_pb2_grpc.add_AgentsServicer_to_server(AgentsService(driver, logs, telemetry), server)
-        users = SchedulerService(driver, guard, telemetry, logs, directory, read_settings)
+        logs, probes = LogRelay(driver), Probes(driver)
+        agents_pb2_grpc.add_AgentsServicer_to_server(
+            AgentsService(driver, keyring, logs, probes, telemetry), server
+        )
+        users = SchedulerService(
+            driver, keyring, certificates, telemetry, logs, probes, directory, read_settings
+        )
         scheduler_pb2_grpc.add_SchedulerServicer_to_server(users, server)
         healthy = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(healthy, server)
         reflection.enable_server_reflection((*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
         try:
-            port = server.add_insecure_port(listen)
+            port = (
+                server.add_secure_port(listen, certificates.for_grpc())
+                if certificates
+                else server.add_insecure_port(listen)
+            )
         except RuntimeError:
             raise ListenError(
                 f"cannot listen on {listen}: it is in use, or not an address of this machine"
@@ -92,9 +121,14 @@ async def serve(
                 await asyncio.sleep(1)
 
         gc.freeze()  # What is loaded by now stays, so the collector need not walk it again and again.
-        await server.start()
-        try:
-            on_ready(Serving(port, metrics.registry))
+        async with contextlib.AsyncExitStack() as serving:
+            await serving.enter_async_context(
+                page.serving(page_listen, driver, keyring, guard, telemetry, certificates)
+            )
+            users.page_port = int(page_listen.rpartition(":")[2])
+            await server.start()
+            serving.push_async_callback(server.stop, None)
+            on_ready(Serving(port, metrics.registry, _reader(driver, targets)))
             log.info("serving", port=port, cluster=driver.state.cluster_id, epoch=driver.state.epoch)
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(driver.run())
@@ -103,10 +137,10 @@ async def serve(
                 tasks.create_task(reconciler.run(driver, directory, circuits.wanted))
                 tasks.create_task(_prune_history(driver))
                 tasks.create_task(_reload_on_hangup(driver, read_settings))
+                if certificates:
+                    tasks.create_task(_warn_of_expiry(driver, certificates))
                 if listener:
                     tasks.create_task(listener.run())
-        finally:
-            await server.stop(None)
 
 
 async def _reload_on_hangup(driver: Driver, read_settings: Callable[[], Settings]) -> None:
@@ -120,6 +154,17 @@ async def _reload_on_hangup(driver: Driver, read_settings: Callable[[], Settings
             log.error("reload-failed", error=str(error))
 
 
+async def _warn_of_expiry(driver: Driver, certificates: Certificates) -> None:
+    while True:
+        try:
+            warning = certificates.warning(driver.clock.now())
+        except InputError as error:
+            warning = str(error)
+        if warning:
+            log.warning("certificate-expiring", detail=warning)
+        await asyncio.sleep(WARN_EVERY_S)
+
+
 async def _prune_history(driver: Driver) -> None:
     while True:
         settings, pruned = driver.settings, 0
@@ -127,15 +172,17 @@ async def _prune_history(driver: Driver) -> None:
             async with driver.settled():
                 before = driver.clock.now() - settings.history_s
                 pruned = await driver.on_disk(driver.store.prune, before, settings.history_jobs, PRUNE_BATCH)
+                before = driver.clock.now() - settings.limits.audit_s
+                pruned = max(pruned, await driver.on_disk(driver.store.prune_audit, before, PRUNE_BATCH))
         await asyncio.sleep(0.05 if pruned == PRUNE_BATCH else min(PRUNE_EVERY_S, settings.history_s))
 
 
-def _gauge_reader(driver: Driver, metrics: Metrics) -> Callable[[], list[Metric]]:
+def _reader(driver: Driver, view: Callable[[State], T]) -> Callable[[], T]:
     """A scrape arrives on a thread of its own, and the core may be read only on the loop."""
     loop = asyncio.get_running_loop()
 
-    async def read() -> list[Metric]:
+    async def read() -> T:
         async with driver.settled() as state:
-            return [*gauges(state, driver.failure is not None), *metrics.ledger(state)]
+            return view(state)
 
     return lambda: asyncio.run_coroutine_threadsafe(read(), loop).result(timeout=10)

@@ -8,9 +8,9 @@ and every change is refused; running jobs go on, and their agents keep the resul
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import structlog
 
@@ -21,6 +21,7 @@ from phalanx_scheduler.core.events import Event
 from phalanx_scheduler.core.outcome import Outcome
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.cost.site import Site
+from phalanx_scheduler.model.access import AuditEntry, Token
 from phalanx_scheduler.model.errands import Errand
 from phalanx_scheduler.model.settings import Settings
 from phalanx_scheduler.server.metrics import Metrics
@@ -30,10 +31,21 @@ from phalanx_scheduler.store.sqlite import Store, StoreError
 WAITING_MAX = 10_000
 BATCH_MAX = 1000
 STORE_RETRY_S = 1.0
+# Only so many different refusals of one caller are audited in a period, or a stranger could fill the disk.
+REFUSALS_PERIOD_S, REFUSALS_MAX = 600, 100
 
 T = TypeVar("T")
 Outbox = asyncio.Queue[agents_pb2.SchedulerMessage | None]  # None closes the stream.
-_Asker = tuple[asyncio.Future[Any], Callable[[Reply], Any]]
+
+
+class Record(NamedTuple):
+    """What goes to disk in the same commit as an event."""
+
+    entry: AuditEntry
+    tokens: Sequence[Token] = ()
+
+
+_Asker = tuple[asyncio.Future[Any], Callable[[Reply], Any], Callable[[Reply], Record] | None]
 
 log = structlog.get_logger()
 
@@ -57,11 +69,14 @@ class Driver:
         self.outboxes: dict[int, Outbox] = {}  # By session.
         self.errands: asyncio.Queue[Errand] = asyncio.Queue()  # Emptied at once, by `server.errands`.
         self.circuits_changed = asyncio.Event()
+        self.on_tokens: Callable[[Iterable[Token]], None] = lambda _: None  # Once they are on disk.
         self.failure: StoreError | None = None
         self._metrics = metrics
         self._cluster = open_cluster(store, settings, site, self.clock.now())
         self._waiting: asyncio.Queue[tuple[Event, _Asker | None]] = asyncio.Queue(WAITING_MAX)
         self._watchers: dict[int, set[asyncio.Event]] = {}
+        self._unrecorded: list[AuditEntry] = []
+        self._refusals: tuple[int, dict[str, set[tuple[str, str]]]] = (0, {})
         self._turn = asyncio.Lock()
         self._disk = ThreadPoolExecutor(1, thread_name_prefix="store")
 
@@ -79,13 +94,27 @@ class Driver:
         if not self.failure:
             await self._waiting.put((event, None))
 
-    async def ask(self, event: Event, read: Callable[[Reply], T]) -> T:
+    async def ask(
+        self, event: Event, read: Callable[[Reply], T], record: Callable[[Reply], Record] | None = None
+    ) -> T:
         """Wait until the event is on disk. `read` sees the reply before the core moves on."""
         if self.failure:
             raise StoreError(str(self.failure))
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        await self._waiting.put((event, (future, read)))
+        await self._waiting.put((event, (future, read, record)))
         return await future
+
+    def audit(self, entry: AuditEntry) -> None:
+        """Of a call that changed nothing. It is written with the next batch."""
+        if entry.refusal:
+            if (period := int(entry.at // REFUSALS_PERIOD_S)) != self._refusals[0]:
+                self._refusals = (period, {})
+            seen, line = self._refusals[1].setdefault(entry.who, set()), (entry.call, entry.refusal)
+            if line in seen or len(seen) >= REFUSALS_MAX:
+                return
+            seen.add(line)
+        if not self.failure:
+            self._unrecorded.append(entry)
 
     @property
     def state(self) -> State:
@@ -132,12 +161,19 @@ class Driver:
             replies, outcome = decide(
                 self._cluster, self.store, [event for event, _ in batch], self.clock.now()
             )
+            outcome.audit, self._unrecorded = self._unrecorded, []
+            for (_, asker), reply in zip(batch, replies, strict=True):
+                if asker and asker[2]:
+                    entry, tokens = asker[2](reply)
+                    outcome.audit.append(entry)
+                    outcome.tokens += tokens
             if outcome.has_changes:
                 with self._metrics.commit_seconds.time():
                     await self.on_disk(self.store.commit, outcome)
         except StoreError as error:
             await self._discard_core(error, batch)
             raise
+        self.on_tokens(outcome.tokens)
         for session, orders in outcome.orders.items():
             if outbox := self.outboxes.get(session):
                 outbox.put_nowait(agents_pb2.SchedulerMessage(orders=to_message(agents_pb2.Orders, orders)))

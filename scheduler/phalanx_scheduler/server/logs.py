@@ -27,6 +27,7 @@ Send = Callable[[pb.StreamLogsResponse], Awaitable[None]]
 
 @dataclass(slots=True)
 class _Upload:
+    node: str
     offsets: dict[int, int]
     send: Send
     last: agents_pb2.UploadLogsRequest | None = None
@@ -58,16 +59,16 @@ class LogRelay:
             for node in offsets:
                 tasks.create_task(relay_node(node))
 
-    async def receive(self, messages: AsyncIterator[agents_pb2.UploadLogsRequest]) -> None:
+    async def receive(self, node: str, messages: AsyncIterator[agents_pb2.UploadLogsRequest]) -> None:
         first = await anext(messages, agents_pb2.UploadLogsRequest())
         upload = self._uploads.get(first.request_id)
-        if upload is None or upload.receiver:
+        if upload is None or upload.receiver or upload.node != node:
             return
         upload.receiver = asyncio.current_task()
         try:
             async for message in messages:
                 upload.last = message
-                if chunk := message.chunk.data and message.chunk:
+                if (chunk := message.chunk).data and chunk.rank in upload.offsets:
                     await upload.send(pb.StreamLogsResponse(chunk=chunk))
                     upload.offsets[chunk.rank] = chunk.offset + len(chunk.data)
         finally:
@@ -78,20 +79,22 @@ class LogRelay:
     ) -> str:
         """Says why the output is not complete, if it is not."""
         waited_s = 0.0
-        while True:
-            upload = _Upload(offsets, send)
+        while node in self._driver.state.fleet.members:
+            upload = _Upload(node, offsets, send)
             await self._request(node, task_id, follow, upload)
             if upload.last and (upload.last.complete or upload.last.missing):
                 return upload.last.missing
             if upload.last:  # It got somewhere before it broke.
                 waited_s = 0.0
-            member = self._driver.state.fleet.members[node]
+            if (member := self._driver.state.fleet.members.get(node)) is None:
+                break
             was_cut_short = not member.session or (upload.receiver and self._answers(node))
             may_return = was_cut_short and not member.node.lost and waited_s < RECONNECT_S
             if not (may_return or (follow and member.wanted(task_id))):
                 return f"{node} is not answering"
             await asyncio.sleep(RECHECK_S)
             waited_s += RECHECK_S
+        return f"{node} has been removed"
 
     async def _request(self, node: str, task_id: TaskId, follow: bool, upload: _Upload) -> None:
         request = agents_pb2.LogRequest(
@@ -101,8 +104,8 @@ class LogRelay:
             follow=follow,
         )
         async with self._driver.settled() as state:  # So that the orders for the task go out first.
-            session = state.fleet.members[node].session
-            outbox = self._driver.outboxes.get(session.id) if session and self._answers(node) else None
+            session = state.fleet.members[node].session if self._answers(node) else None
+            outbox = self._driver.outboxes.get(session.id) if session else None
             if outbox is None:
                 return
             outbox.put_nowait(agents_pb2.SchedulerMessage(log_request=request))
@@ -123,4 +126,5 @@ class LogRelay:
                 upload.receiver.cancel()
 
     def _answers(self, node: str) -> bool:
-        return self._driver.state.fleet.members[node].state in (NodeState.READY, NodeState.HELD)
+        member = self._driver.state.fleet.members.get(node)
+        return member is not None and member.state in (NodeState.READY, NodeState.HELD)

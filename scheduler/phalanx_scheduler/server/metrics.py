@@ -1,12 +1,14 @@
 """The scheduler's Prometheus metrics. No series names a job or a node, so their number stays small."""
 
 import collections
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from phalanx.errors import InputError
 from phalanx_proto.protocol import Cause
 from phalanx_scheduler.core import ledger
 from phalanx_scheduler.core.outcome import Outcome
@@ -16,6 +18,7 @@ from phalanx_scheduler.model.jobs import JobState
 from phalanx_scheduler.model.ledger import Amount, Heading
 from phalanx_scheduler.model.nodes import NodeState, Owner
 from phalanx_scheduler.server import accounts
+from phalanx_scheduler.server.access.certificates import Certificates
 
 LEDGER_SERIES_MAX = 2000
 
@@ -61,6 +64,17 @@ class Metrics:
             if attempt.cause is not Cause.COMPLETED:
                 gpus = sum(len(task.devices) for task in attempt.tasks.values())
                 self._unsaved.labels(attempt.cause).inc(gpus * attempt.unsaved_s(attempt.ended_at or 0))
+
+    def of_state(self, state: State, store_failed: bool, certificates: Certificates | None) -> list[Metric]:
+        found = [*gauges(state, store_failed), *self.ledger(state)]
+        with contextlib.suppress(InputError):  # The daemon's log tells of a damaged file.
+            expiry: dict[tuple[str, ...], float] = (
+                {(name,): at for name, at in certificates.expiry()._asdict().items()} if certificates else {}
+            )
+            found.append(
+                _gauge("phalanx_certificate_expiry_timestamp_seconds", "When it expires.", ["of"], expiry)
+            )
+        return found
 
     def ledger(self, state: State) -> list[Metric]:
         """Gauges, since a running job's useful time may yet turn out to be lost."""

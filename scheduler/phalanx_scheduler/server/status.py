@@ -1,6 +1,7 @@
-"""The core's refusals and the store's failures as gRPC status codes."""
+"""Taking a call to the core, and its refusals and the store's failures back, as gRPC status codes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
 import grpc
@@ -8,7 +9,9 @@ import grpc
 from phalanx_scheduler.core.cluster import Reply
 from phalanx_scheduler.core.events import Event
 from phalanx_scheduler.core.outcome import Refusal, Why
-from phalanx_scheduler.server.driver import Driver
+from phalanx_scheduler.model.access import Role, Token
+from phalanx_scheduler.server.access import audit
+from phalanx_scheduler.server.driver import Driver, Record
 from phalanx_scheduler.store.sqlite import StoreError
 
 T = TypeVar("T")
@@ -24,15 +27,39 @@ _CODES = {
 }
 
 
-async def commit(driver: Driver, context: Context, event: Event, read: Callable[[Reply], T]) -> T:
-    """Have the core handle an event, and end the call unless it was accepted and is on disk."""
+async def commit(
+    driver: Driver, context: Context, event: Event, read: Callable[[Reply], T], tokens: Sequence[Token] = ()
+) -> T:
+    """Have the core handle an event, and end the call unless it was accepted and is on disk.
+
+    The audit trail gets a line, unless the caller is a node. `tokens` are written if it is accepted.
+    """
+    entry = audit.current.get().entry(context, driver.clock.now(), "")
+
+    def record(reply: Reply) -> Record:
+        subject, refusal = audit.describe(event, reply)
+        return Record(replace(entry, subject=subject, refusal=refusal), () if refusal else tokens)
+
+    def read_unless_refused(reply: Reply) -> T | Refusal:
+        return reply if isinstance(reply, Refusal) else read(reply)
+
     try:
-        result = await driver.ask(event, lambda reply: reply if isinstance(reply, Refusal) else read(reply))
+        result = await driver.ask(event, read_unless_refused, None if entry.role == Role.NODE else record)
     except StoreError as error:
         await refuse_for_store(context, error)
     if isinstance(result, Refusal):
         await refuse(context, result.why, result.message)
     return result
+
+
+def note(driver: Driver, context: Context, subject: str = "", refusal: str = "") -> None:
+    """Put a call that reaches no core on the audit trail."""
+    driver.audit(audit.current.get().entry(context, driver.clock.now(), subject, refusal))
+
+
+async def forbid(driver: Driver, context: Context, message: str) -> NoReturn:
+    note(driver, context, refusal=message)
+    await _abort(context, grpc.StatusCode.PERMISSION_DENIED, message)
 
 
 async def page_size(asked: int, context: Context) -> int:

@@ -1,10 +1,13 @@
 """The `Scheduler` service, with the part of it that is about jobs."""
 
 import itertools
+import re
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from pathlib import Path
 
 from phalanx_proto.convert import from_message, to_message
+from phalanx_proto.transport import TOKEN_PREFIX
 from phalanx_proto.v1 import scheduler_pb2 as pb
 from phalanx_proto.v1 import scheduler_pb2_grpc
 from phalanx_scheduler.core import admission, events, steering
@@ -12,42 +15,53 @@ from phalanx_scheduler.core.cluster import Reply
 from phalanx_scheduler.core.outcome import Refusal, Why
 from phalanx_scheduler.core.queue import explain
 from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model.access import Role
 from phalanx_scheduler.model.jobs import Job, JobSpec
 from phalanx_scheduler.model.settings import Settings
 from phalanx_scheduler.server import accounts, views
-from phalanx_scheduler.server.auth import Guard
+from phalanx_scheduler.server.access import audit
+from phalanx_scheduler.server.access.calls import AccessCalls
+from phalanx_scheduler.server.access.certificates import Certificates
+from phalanx_scheduler.server.access.keyring import Keyring
 from phalanx_scheduler.server.cluster import ClusterCalls
 from phalanx_scheduler.server.driver import Driver
 from phalanx_scheduler.server.logs import NODES_MAX, LogRelay
+from phalanx_scheduler.server.probes import Probes
 from phalanx_scheduler.server.site import SiteCalls
-from phalanx_scheduler.server.status import Context, commit, nothing, page_size, refuse
+from phalanx_scheduler.server.status import Context, commit, forbid, note, nothing, page_size, refuse
 from phalanx_scheduler.server.telemetry import Telemetry
 from phalanx_scheduler.store.durable import with_history
 
 ATTEMPTS_SHOWN = 100
 REQUEST_ID_MAX = 128
 
+_TOKEN = re.compile(f"{TOKEN_PREFIX}[0-9a-f]{{48}}")
+_Steering = events.CancelRequested | events.PauseRequested | events.ResumeRequested | events.UpdateRequested
 
-class SchedulerService(ClusterCalls, SiteCalls, scheduler_pb2_grpc.SchedulerServicer):
+
+class SchedulerService(ClusterCalls, SiteCalls, AccessCalls, scheduler_pb2_grpc.SchedulerServicer):
     def __init__(
         self,
         driver: Driver,
-        guard: Guard,
+        keyring: Keyring,
+        certificates: Certificates | None,
         telemetry: Telemetry,
         logs: LogRelay,
+        probes: Probes,
         directory: Path,
         read_settings: Callable[[], Settings],
     ) -> None:
-        super().__init__(driver, telemetry, directory, read_settings)
-        self._guard = guard
+        super().__init__(driver, probes, telemetry, directory, read_settings)
+        self._keyring, self._certificates = keyring, certificates
         self._logs = logs
 
     async def SubmitJob(self, request: pb.SubmitJobRequest, context: Context) -> pb.Job:
-        return await self._submit(request.request_id, from_message(JobSpec, request.spec), context)
+        return await self._submit(
+            _submission(request.request_id, from_message(JobSpec, request.spec)), context
+        )
 
     async def ResubmitJob(self, request: pb.ResubmitJobRequest, context: Context) -> pb.Job:
-        async with self._driver.settled() as state:
-            job = await self._find(state, request.id, context)
+        job = await self._own(request.id, context)
         if not job.standing.state.ended:
             await refuse(
                 context,
@@ -57,17 +71,21 @@ class SchedulerService(ClusterCalls, SiteCalls, scheduler_pb2_grpc.SchedulerServ
         spec = steering.changed(steering.copy_of(job, fresh=request.fresh), _changes(request.changes))
         if isinstance(spec, Refusal):
             await refuse(context, spec.why, spec.message)
-        return await self._submit(request.request_id, spec, context)
+        # It stays its owner's, or an administrator would run another's command as themselves.
+        first = job.submission
+        return await self._submit(
+            events.JobSubmitted(first.owner, request.request_id, spec, unix_user=first.unix_user), context
+        )
 
-    async def _submit(self, request_id: str, spec: JobSpec, context: Context) -> pb.Job:
-        if len(request_id) > REQUEST_ID_MAX:
+    async def _submit(self, event: events.JobSubmitted, context: Context) -> pb.Job:
+        await self._mind_priority(event.spec.priority, context)
+        if len(event.request_id) > REQUEST_ID_MAX:
             await refuse(context, Why.INVALID, f"request_id may have at most {REQUEST_ID_MAX} characters")
 
         def view(job: Reply) -> pb.Job:
             assert isinstance(job, Job)
             return views.job_in_full(self._driver.state, job)
 
-        event = events.JobSubmitted(self._name(context), request_id, spec)
         job = await commit(self._driver, context, event, view)
         is_repeat_with_history = job.restarts or (job.run_s and not job.attempts)
         return await self._view(job.id, context) if is_repeat_with_history else job
@@ -107,32 +125,30 @@ class SchedulerService(ClusterCalls, SiteCalls, scheduler_pb2_grpc.SchedulerServ
                 await changed.wait()
 
     async def CancelJob(self, request: pb.CancelJobRequest, context: Context) -> pb.Job:
-        await commit(
-            self._driver,
-            context,
-            events.CancelRequested(request.id, self._name(context), request.whole_array),
-            nothing,
+        return await self._steer(
+            events.CancelRequested(request.id, audit.caller().name, request.whole_array), context
         )
-        return await self._view(request.id, context)
 
     async def PauseJob(self, request: pb.PauseJobRequest, context: Context) -> pb.Job:
         return await self._steer(
-            events.PauseRequested(request.id, self._name(context), request.whole_array), context
+            events.PauseRequested(request.id, audit.caller().name, request.whole_array), context
         )
 
     async def ResumeJob(self, request: pb.ResumeJobRequest, context: Context) -> pb.Job:
         return await self._steer(events.ResumeRequested(request.id, request.whole_array), context)
 
     async def UpdateJob(self, request: pb.UpdateJobRequest, context: Context) -> pb.Job:
+        if "priority" in request.changes.fields:
+            await self._mind_priority(request.changes.spec.priority, context)
         event = events.UpdateRequested(
-            request.id, self._name(context), _changes(request.changes), request.whole_array
+            request.id, audit.caller().name, _changes(request.changes), request.whole_array
         )
         return await self._steer(event, context)
 
     async def ExplainJob(self, request: pb.ExplainJobRequest, context: Context) -> pb.Explanation:
         async with self._driver.settled() as state:
             if request.HasField("spec"):
-                event = events.JobSubmitted(self._name(context), "", from_message(JobSpec, request.spec))
+                event = _submission("", from_message(JobSpec, request.spec))
                 jobs = admission.prepare(
                     state, await self._driver.on_disk(with_history, state, self._driver.store, event)
                 )
@@ -150,6 +166,7 @@ class SchedulerService(ClusterCalls, SiteCalls, scheduler_pb2_grpc.SchedulerServ
             )
 
     async def RequestCheckpoint(self, request: pb.RequestCheckpointRequest, context: Context) -> pb.Job:
+        await self._own(request.id, context)
         before = await self._view(request.id, context)
         await commit(self._driver, context, events.SaveRequested(request.id), nothing)
         return before
@@ -157,8 +174,10 @@ class SchedulerService(ClusterCalls, SiteCalls, scheduler_pb2_grpc.SchedulerServ
     async def StreamLogs(
         self, request: pb.StreamLogsRequest, context: Context
     ) -> AsyncIterator[pb.StreamLogsResponse]:
-        async with self._driver.settled() as state:
-            job = await self._find(state, request.id, context)
+        job = await self._own(request.id, context)
+        if job.submission.owner != audit.caller().name:
+            note(self._driver, context, f"job {job.id}")
+        async with self._driver.settled():
             attempt = await self._driver.on_disk(self._driver.store.attempt, job.id, request.attempt)
         if attempt is None:
             latest = job.standing.last_attempt
@@ -181,10 +200,8 @@ class SchedulerService(ClusterCalls, SiteCalls, scheduler_pb2_grpc.SchedulerServ
             reason = f"only the first {NODES_MAX} nodes are shown; ask for a later rank by its number"
             yield pb.StreamLogsResponse(gap=pb.LogGap(reason=reason))
 
-    async def _steer(
-        self, event: events.PauseRequested | events.ResumeRequested | events.UpdateRequested, context: Context
-    ) -> pb.Job:
-        await self._view(event.job_id, context)  # So that a job that never was is not said to have ended.
+    async def _steer(self, event: _Steering, context: Context) -> pb.Job:
+        await self._own(event.job_id, context)
         await commit(self._driver, context, event, nothing)
         return await self._view(event.job_id, context)
 
@@ -201,10 +218,33 @@ class SchedulerService(ClusterCalls, SiteCalls, scheduler_pb2_grpc.SchedulerServ
     async def _view(self, job_id: int, context: Context) -> pb.Job:
         async with self._driver.settled() as state:
             job = await self._find(state, job_id, context)
-            if job.standing.attempts_made == (job_id in state.attempts):  # It has no ended attempt.
-                return views.job_in_full(state, job)
-            earlier = await self._driver.on_disk(self._driver.store.attempts, job_id, ATTEMPTS_SHOWN)
-            return views.job_in_full(state, job, earlier)
+            earlier = []
+            if job.standing.attempts_made > (job_id in state.attempts):
+                earlier = await self._driver.on_disk(self._driver.store.attempts, job_id, ATTEMPTS_SHOWN)
+            view = views.job_in_full(state, job, earlier)
+            return view if _may_steer(job) else views.for_others(view)
+
+    async def _own(self, job_id: int, context: Context) -> Job:
+        async with self._driver.settled() as state:
+            job = await self._find(state, job_id, context)
+        if not _may_steer(job):
+            await forbid(
+                self._driver,
+                context,
+                f"job {job.id} is {job.submission.owner}'s; ask them, or an administrator",
+            )
+        return job
+
+    async def _mind_priority(self, priority: int, context: Context) -> None:
+        caller = audit.caller()
+        most = (
+            self._driver.settings.limits.max_priority if caller.max_priority is None else caller.max_priority
+        )
+        if caller.role is not Role.ADMIN and priority > most:
+            text = (
+                f"{caller.name} may give a priority of at most {most}; an administrator can give a job more"
+            )
+            await forbid(self._driver, context, text)
 
     async def _find(self, state: State, job_id: int, context: Context) -> Job:
         job = state.jobs.get(job_id) or await self._driver.on_disk(self._driver.store.job, job_id)
@@ -215,10 +255,21 @@ class SchedulerService(ClusterCalls, SiteCalls, scheduler_pb2_grpc.SchedulerServ
             )
         return job
 
-    def _name(self, context: Context) -> str:
-        caller = self._guard.caller(context.invocation_metadata())
-        assert caller is not None, "the guard lets no stranger through"
-        return caller.name
+
+def _may_steer(job: Job) -> bool:
+    caller = audit.caller()
+    return caller.role is Role.ADMIN or caller.name == job.submission.owner
+
+
+def _submission(request_id: str, spec: JobSpec) -> events.JobSubmitted:
+    """No token goes into a job's environment, whatever its variable is called."""
+    caller = audit.caller()
+    env = {
+        name: value
+        for name, value in spec.env.items()
+        if name != "PHALANX_TOKEN" and not _TOKEN.search(value)
+    }
+    return events.JobSubmitted(caller.name, request_id, replace(spec, env=env), unix_user=caller.unix_user)
 
 
 def _changes(message: pb.Changes) -> events.Changes:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from phalanx_proto.convert import enum_number, timestamp, to_message
 from phalanx_proto.v1 import scheduler_pb2 as pb
 from phalanx_proto.v1 import types_pb2
+from phalanx_scheduler.core import ledger
 from phalanx_scheduler.core.fleet import Member
 from phalanx_scheduler.core.queue import explain
 from phalanx_scheduler.core.state import State
@@ -51,6 +52,12 @@ def job_summary(state: State, job: Job) -> pb.Job:
 def job_in_full(state: State, job: Job, earlier: Iterable[Attempt] = ()) -> pb.Job:
     view = job_summary(state, job)
     view.command.extend(job.spec.command)
+    spec = job.spec
+    view.objective, view.cost = spec.objective, ledger.spent(state, job)
+    if spec.budget is not None:
+        view.budget = spec.budget
+    if spec.deadline_s is not None:
+        view.deadline.FromMicroseconds(round(1e6 * (job.submission.at + spec.deadline_s)))
     view.spares.extend(() if job.standing.state.ended else job.standing.spares)
     view.workdir, view.checkpoint_dir, view.output_dir = job.spec.workdir, job.checkpoint_dir, job.output_dir
     view.attempts.extend(_attempt(attempt, state.now) for attempt in earlier if attempt.ended_at is not None)
@@ -70,6 +77,16 @@ def job_in_full(state: State, job: Job, earlier: Iterable[Attempt] = ()) -> pb.J
                 left_s=max(0, steps - (job.standing.step or 0)) * forecast.step_s if steps else None,
             )
         )
+    return view
+
+
+def for_others(view: pb.Job) -> pb.Job:
+    """A command line or a line of output may hold a secret."""
+    for name in ("command", "workdir", "checkpoint_dir", "output_dir"):
+        view.ClearField(name)
+    for attempt in view.attempts:
+        if attempt.HasField("first_failure"):
+            attempt.first_failure.ClearField("last_lines")
     return view
 
 
@@ -128,6 +145,8 @@ def node_summary(state: State, member: Member, readings: Iterable[types_pb2.Read
         readings=() if member.silent or member.name in state.fleet.off else readings,
         warning="; ".join(warnings),
         faults=[to_message(types_pb2.Fault, fault) for fault in member.health.faults],
+        agent=to_message(types_pb2.Agent, member.node.agent),
+        clock_error_s=error_s,
         probation_until=timestamp(member.node.probation_until),
         reputation=to_message(
             pb.Reputation, score(member.node.reputation, state.fleet.reputation, state.now)

@@ -21,6 +21,7 @@ from phalanx_proto.protocol import Switch
 from phalanx_scheduler.core.outcome import Note, Outcome, Snapshot
 from phalanx_scheduler.core.site.records import Copy
 from phalanx_scheduler.cost.learning import Correction
+from phalanx_scheduler.model.access import AuditEntry, Token
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Job, Standing, Submission
 from phalanx_scheduler.model.ledger import Amount, Heading
@@ -37,7 +38,9 @@ _SCHEMA = f"""
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {FORMAT};
 CREATE TABLE cluster (id TEXT NOT NULL, epoch INTEGER NOT NULL, next_job_id INTEGER NOT NULL, backup_at REAL);
-CREATE TABLE tokens (hash TEXT PRIMARY KEY, name TEXT NOT NULL, role TEXT NOT NULL);
+CREATE TABLE tokens (digest TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE audit (id INTEGER PRIMARY KEY, at REAL NOT NULL, who TEXT NOT NULL, record BLOB NOT NULL);
+CREATE INDEX audit_by_caller ON audit (who);
 CREATE TABLE nodes (name TEXT PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE submissions (id INTEGER PRIMARY KEY, owner TEXT NOT NULL, request_id TEXT, record BLOB NOT NULL);
 CREATE UNIQUE INDEX submissions_by_request ON submissions (owner, request_id);
@@ -222,7 +225,19 @@ class Store:
             )
             self._put(
                 "INSERT OR REPLACE INTO nodes VALUES (?, ?)",
-                [(name, json.encode(node)) for name, node in outcome.nodes.items()],
+                [(name, json.encode(node)) for name, node in outcome.nodes.items() if node],
+            )
+            self._put(
+                "DELETE FROM nodes WHERE name = ?",
+                [(name,) for name, node in outcome.nodes.items() if not node],
+            )
+            self._put(
+                "INSERT OR REPLACE INTO tokens VALUES (?, ?)",
+                [(t.digest, json.encode(t)) for t in outcome.tokens],
+            )
+            self._put(
+                "INSERT INTO audit VALUES (NULL, ?, ?, ?)",
+                [(e.at, e.who, json.encode(e)) for e in outcome.audit],
             )
             self._put(
                 "INSERT OR REPLACE INTO corrections VALUES (?, ?)",
@@ -301,18 +316,25 @@ class Store:
             )
             return max(len(ids), events.rowcount)
 
-    # Tokens.
+    # Access.
 
-    def tokens(self) -> dict[str, tuple[str, str]]:
-        """Name and role, by hash."""
-        return {
-            hashed: (name, role) for hashed, name, role in self._rows("SELECT hash, name, role FROM tokens")
-        }
+    def tokens(self) -> list[Token]:
+        with self._explained():
+            return self._records(Token, "tokens")
 
-    def replace_token(self, hashed: str, name: str, role: str) -> None:
+    def audit(self, who: str, before_id: int | None, most: int) -> list[tuple[int, AuditEntry]]:
+        """Newest first, with their ids."""
+        query = (
+            f"SELECT id, record FROM audit WHERE id < ? {'AND who = ?' * bool(who)} ORDER BY id DESC LIMIT ?"
+        )
+        rows = self._rows(query, 2**63 - 1 if before_id is None else before_id, *[who] * bool(who), most)
+        with self._explained():
+            return [(entry_id, json.decode(record, type=AuditEntry)) for entry_id, record in rows]
+
+    def prune_audit(self, before: float, most: int) -> int:
         with self._transaction():
-            self._db.execute("DELETE FROM tokens WHERE name = ? AND role = ?", (name, role))
-            self._db.execute("INSERT OR REPLACE INTO tokens VALUES (?, ?, ?)", (hashed, name, role))
+            statement = "DELETE FROM audit WHERE id < (SELECT min(id) FROM audit) + ? AND at < ?"
+            return self._db.execute(statement, (most, before)).rowcount
 
     # Backups.
 

@@ -1,0 +1,6 @@
+"""`doctor`."""
+
+
+def doctor() -> None:
+    """Check the cluster."""
+    raise NotImplementedError

@@ -1,0 +1,6 @@
+"""`migrate`."""
+
+
+def migrate() -> None:
+    """Move the state to PostgreSQL."""
+    raise NotImplementedError

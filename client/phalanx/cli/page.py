@@ -1,0 +1,6 @@
+"""`page`."""
+
+
+def page() -> None:
+    """Print the status page's address."""
+    raise NotImplementedError

@@ -1,0 +1,27 @@
+"""A channel to each of the scheduler's addresses, and which of them is being tried."""
+
+from collections.abc import Callable
+from typing import Any
+
+from phalanx_proto.transport import Route
+from phalanx_proto.v1.scheduler_pb2_grpc import SchedulerStub
+
+
+class Roster:
+    """Stands in for a stub. Each call goes to the address that is current when it is made."""
+
+    def __init__(self, route: Route, api: Any) -> None:
+        self.route = route
+        self.channels = [
+            route.channel(address, api) for address in route.addresses
+        ]  # None connects until used.
+        self.current = 0
+        self._stubs = [SchedulerStub(channel) for channel in self.channels]
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return lambda *arguments, **options: getattr(self._stubs[self.current], name)(*arguments, **options)
+
+    def pass_over(self, failed: int) -> None:
+        """Of several threads that have failed at one address, only the first moves on."""
+        if self.current == failed:
+            self.current = (failed + 1) % len(self._stubs)

@@ -1,0 +1,61 @@
+"""Who is calling, and the line that a call leaves in the audit trail. It holds no secret or environment."""
+
+import dataclasses
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from phalanx_scheduler.core.cluster import Reply
+from phalanx_scheduler.core.events import Changes, Event, JobSubmitted
+from phalanx_scheduler.core.outcome import Refusal
+from phalanx_scheduler.core.steering import CHANGEABLE
+from phalanx_scheduler.model import words
+from phalanx_scheduler.model.access import AuditEntry, Token
+from phalanx_scheduler.model.jobs import Job
+
+TEXT_MAX = 300
+
+
+class Call(NamedTuple):
+    method: str
+    token: Token | None
+
+    def entry(self, context: Any, now: float, subject: str, refusal: str = "") -> AuditEntry:
+        who, role = (self.token.name, self.token.role) if self.token else ("", "")
+        peer = unquote(context.peer() or "").partition(":")[2]
+        return AuditEntry(now, who, role, peer, _line(self.method), _line(subject), _line(refusal))
+
+
+current: ContextVar[Call] = ContextVar("call")
+
+
+def caller() -> Token:
+    token = current.get().token
+    assert token is not None, "the guard lets no stranger through"
+    return token
+
+
+def describe(event: Event, reply: Reply) -> tuple[str, str]:
+    """What it was about, and why it was refused, if it was."""
+    refusal = _line(reply.message) if isinstance(reply, Refusal) else ""
+    if isinstance(event, JobSubmitted):
+        return f"job {reply.id}, as {reply.submission.unix_user}" if isinstance(reply, Job) else "", refusal
+    given = (
+        (each.name, getattr(event, each.name)) for each in dataclasses.fields(event) if each.name != "by"
+    )
+    shown = (f"{name.removesuffix('_id')} {_shown(value)}" for name, value in given if _is_given(value))
+    return _line(", ".join(shown)), refusal
+
+
+def _is_given(value: object) -> bool:
+    return bool(value) or isinstance(value, float)
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, Changes):
+        return " ".join(f"{name}={getattr(value.spec, name)}" for name in value.fields if name in CHANGEABLE)
+    return words.some_of(value) if isinstance(value, tuple) else str(value)
+
+
+def _line(text: str) -> str:
+    return "".join(each if each.isprintable() else "?" for each in text[:TEXT_MAX])

@@ -1,0 +1,161 @@
+"""The calls that add, list and revoke tokens, and read the audit trail."""
+
+import re
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+
+from phalanx_proto.convert import enum_number, from_message, timestamp, to_message
+from phalanx_proto.v1 import scheduler_pb2 as pb
+from phalanx_scheduler.core import events
+from phalanx_scheduler.core.outcome import Why
+from phalanx_scheduler.model.access import Role, Token
+from phalanx_scheduler.model.checks import DURATION_MAX_S
+from phalanx_scheduler.server.access import audit
+from phalanx_scheduler.server.access.certificates import Certificates
+from phalanx_scheduler.server.access.keyring import Keyring
+from phalanx_scheduler.server.driver import Driver, Record
+from phalanx_scheduler.server.status import Context, commit, nothing, page_size, refuse, refuse_for_store
+from phalanx_scheduler.store.sqlite import StoreError
+
+_ACCOUNT = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}")
+
+
+class AccessCalls:
+    _driver: Driver
+    _keyring: Keyring
+    _certificates: Certificates | None
+    page_port = 0
+
+    async def GetInfo(self, request: pb.GetInfoRequest, context: Context) -> pb.Info:
+        expiry = self._certificates.expiry() if self._certificates else None
+        async with self._driver.settled() as state:
+            return pb.Info(
+                version=version("phalanx"),
+                now=timestamp(self._driver.clock.now()),
+                cluster_id=state.cluster_id,
+                epoch=state.epoch,
+                page_port=self.page_port,
+                caller=_view(audit.caller()),
+                certificate_expires_at=timestamp(expiry.server if expiry else None),
+                authority_expires_at=timestamp(expiry.authority if expiry else None),
+            )
+
+    async def AddToken(self, request: pb.AddTokenRequest, context: Context) -> pb.Token:
+        asked, now = from_message(_Asked, request), self._driver.clock.now()
+        if asked.role not in (Role.USER, Role.ADMIN, Role.JOIN):
+            await refuse(context, Why.INVALID, "the role must be user, admin or join")
+        for name in (asked.name, asked.unix_user or asked.name):
+            if not _ACCOUNT.fullmatch(name):
+                await refuse(
+                    context,
+                    Why.INVALID,
+                    f"{name[:80]!r} cannot name a user; use up to 64 letters, digits and _.@-",
+                )
+        if asked.lifetime_s is not None and not 1 <= asked.lifetime_s <= DURATION_MAX_S:
+            await refuse(
+                context, Why.INVALID, f"a token may last from 1s to 3650d, not {asked.lifetime_s:g}s"
+            )
+        expires_at = None if asked.lifetime_s is None else now + asked.lifetime_s
+        token = Token(
+            asked.digest, asked.name, asked.role, now, asked.unix_user, asked.max_priority, expires_at
+        )
+        async with self._keyring.changing:
+            return _view(await add(self._driver, self._keyring, context, token))
+
+    async def RevokeTokens(
+        self, request: pb.RevokeTokensRequest, context: Context
+    ) -> pb.RevokeTokensResponse:
+        async with self._keyring.changing:
+            valid = self._keyring.valid(self._driver.clock.now())
+            doomed = [
+                each
+                for each in valid
+                if each.name == request.name and (each.role is Role.NODE) == request.node
+            ]
+            if not doomed:
+                listing = "phalanx tokens --nodes" if request.node else "phalanx tokens"
+                await refuse(
+                    context, Why.UNKNOWN, f"no token is named {request.name[:80]!r}; `{listing}` lists them"
+                )
+            if not any(each.role is Role.ADMIN and each.name != request.name for each in valid) and any(
+                each.role is Role.ADMIN for each in doomed
+            ):
+                await refuse(context, Why.UNSUITABLE, "that would leave no administrator; add another first")
+            now = self._driver.clock.now()
+            await _write(self._driver, context, [replace(each, revoked_at=now) for each in doomed])
+        return pb.RevokeTokensResponse(revoked=len(doomed))
+
+    async def RemoveNodes(self, request: pb.RemoveNodesRequest, context: Context) -> pb.RemoveNodesResponse:
+        """Their tokens are revoked in the same commit, or an agent could come back in between."""
+        async with self._keyring.changing:
+            now = self._driver.clock.now()
+            held = filter(None, map(self._keyring.of_node, dict.fromkeys(request.nodes)))
+            revoked = [replace(each, revoked_at=now) for each in held]
+            await commit(
+                self._driver, context, events.RemovalRequested(tuple(request.nodes)), nothing, revoked
+            )
+        return pb.RemoveNodesResponse()
+
+    async def ListTokens(self, request: pb.ListTokensRequest, context: Context) -> pb.ListTokensResponse:
+        valid = sorted(
+            self._keyring.valid(self._driver.clock.now()), key=lambda each: (each.name, each.created_at)
+        )
+        return pb.ListTokensResponse(
+            tokens=[_view(each) for each in valid if request.include_nodes or each.role is not Role.NODE]
+        )
+
+    async def ListAudit(self, request: pb.ListAuditRequest, context: Context) -> pb.ListAuditResponse:
+        size, response = await page_size(request.page_size, context), pb.ListAuditResponse()
+        before_id = request.before_id if request.HasField("before_id") else None
+        async with self._driver.settled():
+            found = await self._driver.on_disk(self._driver.store.audit, request.who, before_id, size)
+        for entry_id, entry in found:
+            response.entries.append(to_message(pb.AuditEntry, entry))
+            response.entries[-1].id = entry_id
+        return response
+
+
+@dataclass(frozen=True, slots=True)
+class _Asked:
+    digest: str
+    name: str
+    role: Role
+    unix_user: str
+    max_priority: int | None = None
+    lifetime_s: float | None = None
+
+
+async def add(
+    driver: Driver, keyring: Keyring, context: Context, token: Token, replaces: Token | None = None
+) -> Token:
+    """The caller holds `keyring.changing`."""
+    if not re.fullmatch(r"[0-9a-f]{64}", token.digest):
+        await refuse(context, Why.INVALID, "the digest must be a SHA-256, in lower-case hex")
+    if known := keyring.by_digest(token.digest):
+        if (known.name, known.role) != (token.name, token.role) or not known.is_valid(token.created_at):
+            await refuse(context, Why.TAKEN, "that secret has been used before; make a new one")
+        return known
+    await _write(
+        driver, context, [*([replace(replaces, revoked_at=token.created_at)] if replaces else []), token]
+    )
+    return token
+
+
+async def _write(driver: Driver, context: Context, tokens: list[Token]) -> None:
+    entry = audit.current.get().entry(context, driver.clock.now(), f"{tokens[-1].role} {tokens[-1].name}")
+
+    try:
+        await driver.ask(events.Tick(), nothing, lambda _: Record(entry, tokens))
+    except StoreError as error:
+        await refuse_for_store(context, error)
+
+
+def _view(token: Token) -> pb.Token:
+    return pb.Token(
+        name=token.name,
+        role=enum_number(pb.Role, token.role),
+        unix_user=token.unix_user or token.name if token.role in (Role.USER, Role.ADMIN) else "",
+        max_priority=token.max_priority,
+        created_at=timestamp(token.created_at),
+        expires_at=timestamp(token.expires_at),
+    )

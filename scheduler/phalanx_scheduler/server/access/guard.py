@@ -1,0 +1,120 @@
+"""The check before every call. A call that is not listed here is closed to everyone."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+import grpc
+
+from phalanx_scheduler.model.access import Role, Token
+from phalanx_scheduler.server.access import audit
+from phalanx_scheduler.server.access.keyring import Keyring
+from phalanx_scheduler.server.driver import Driver
+
+BURST_S = 10.0
+
+# Of these, the ones that act on a job or show its output also check whose it is.
+_FOR_USERS = (
+    *("SubmitJob", "ResubmitJob", "CancelJob", "PauseJob", "ResumeJob", "UpdateJob", "RequestCheckpoint"),
+    *("StreamLogs", "GetJob", "WatchJob", "ListJobs", "ExplainJob", "GetGoodput", "GetReport", "ListTeams"),
+    *("ListNodes", "GetNode", "ListEvents", "ListWindows", "ListPools", "ListPowerBudgets", "ListDatasets"),
+    *("ListCircuits", "ListCorrections", "GetInfo"),
+)
+_FOR_ADMINS = (
+    *(
+        "DrainNodes",
+        "UndrainNodes",
+        "RetestNodes",
+        "ReclaimNodes",
+        "RemoveNodes",
+        "ProbeStorage",
+        "AddWindow",
+    ),
+    *("RemoveWindow", "SetPowerLimit", "ForgetCopy", "ReloadSettings", "Backup", "AddToken", "RevokeTokens"),
+    *("ListTokens", "ListAudit"),
+)
+_ROLES: dict[str, tuple[Role, ...]] = {
+    **{f"/phalanx.v1.Scheduler/{name}": (Role.USER, Role.ADMIN) for name in _FOR_USERS},
+    **{f"/phalanx.v1.Scheduler/{name}": (Role.ADMIN,) for name in _FOR_ADMINS},
+    "/phalanx.v1.Agents/Join": (Role.JOIN, Role.ADMIN),
+    "/phalanx.v1.Agents/Attach": (Role.NODE,),
+    "/phalanx.v1.Agents/UploadLogs": (Role.NODE,),
+    "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": (Role.USER, Role.ADMIN),
+}
+_WHOSE = {
+    Role.USER: "a user's",
+    Role.ADMIN: "an administrator's",
+    Role.NODE: "a node's own",
+    Role.JOIN: "a joining",
+}
+
+
+class Guard(grpc.aio.ServerInterceptor):
+    def __init__(self, driver: Driver, keyring: Keyring) -> None:
+        self._driver, self._keyring = driver, keyring
+        self._paid_until: dict[str, float] = {}  # By user: a leaky bucket, as one time.
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        details: grpc.HandlerCallDetails,
+    ) -> Any:
+        if details.method == "/grpc.health.v1.Health/Check":  # Probes carry no token, and learn nothing.
+            return await continuation(details)
+        token, roles = (
+            self._keyring.find(_secret(details.invocation_metadata)),
+            _ROLES.get(details.method, ()),
+        )
+        call = audit.Call(details.method.rpartition("/")[2], token)
+        audit.current.set(call)
+        if token is None or not token.is_valid(self._driver.clock.now()):
+            how = (
+                "does not accept"
+                if token is None
+                else "has revoked"
+                if token.revoked_at
+                else "no longer accepts"
+            )
+            is_first_knock = token is None and Role.NODE in roles  # An agent tries its token before it joins.
+            message = f"the scheduler {how} this token; ask its administrator for one"
+            return self._refusal(None if is_first_knock else call, grpc.StatusCode.UNAUTHENTICATED, message)
+        if token.role is Role.USER and (excess := self.excess(token)):
+            return self._refusal(None, grpc.StatusCode.UNAVAILABLE, excess)
+        if not roles:
+            if details.method.startswith("/grpc.health.v1.Health/"):
+                return await continuation(details)
+            return self._refusal(
+                None, grpc.StatusCode.UNIMPLEMENTED, "this scheduler has no such call; upgrade it"
+            )
+        if token.role not in roles:
+            message = f"{call.method} needs {_WHOSE[roles[0]]} token, and this is {_WHOSE[token.role]}"
+            return self._refusal(call, grpc.StatusCode.PERMISSION_DENIED, message)
+        if task := asyncio.current_task():
+            self._keyring.track(token, task)
+        return await continuation(details)
+
+    def excess(self, token: Token) -> str | None:
+        """Counts a user's call, unless it is one too many."""
+        limits, now = self._driver.settings.limits, self._driver.clock.now()
+        paid_until = max(now, self._paid_until.get(token.name, now))
+        if paid_until > now + BURST_S:
+            return f"too many calls: a user may make {limits.calls_per_second:,} a second"
+        if self._keyring.open_calls(token) >= limits.open_calls:
+            return f"too many calls: a user may have {limits.open_calls:,} open at once"
+        self._paid_until[token.name] = paid_until + 1 / limits.calls_per_second
+        return None
+
+    def _refusal(self, audited: audit.Call | None, code: grpc.StatusCode, message: str) -> Any:
+        async def refuse(_requests: Any, context: Any) -> None:
+            if audited:
+                self._driver.audit(audited.entry(context, self._driver.clock.now(), "", message))
+            await context.abort(code, message)
+
+        return grpc.stream_stream_rpc_method_handler(refuse)
+
+
+def _secret(metadata: Iterable[Any] | None) -> str:
+    scheme, _, secret = next(
+        (value for key, value in metadata or () if key == "authorization"), ""
+    ).partition(" ")
+    return secret if scheme.lower() == "bearer" else ""

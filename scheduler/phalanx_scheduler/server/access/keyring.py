@@ -1,0 +1,106 @@
+"""The tokens, in memory and in the store."""
+
+import asyncio
+import os
+import pwd
+import socket
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from phalanx_proto.transport import digest, new_token
+from phalanx_scheduler.core.outcome import Outcome
+from phalanx_scheduler.model.access import Role, Token
+from phalanx_scheduler.store.sqlite import Store, StoreError, publish
+
+ADMIN_FILE, JOIN_FILE = "admin.token", "node.token"
+LAST_WORDS_S = 0.1  # So that someone who revokes their own token still gets the answer.
+
+
+class Keyring:
+    def __init__(self, store: Store, directory: Path, now: float) -> None:
+        """Adds the tokens of the state directory. One whose file has been deleted is replaced."""
+        self.changing = (
+            asyncio.Lock()
+        )  # Held from a look at the tokens until the change that follows is on disk.
+        self._tokens: dict[str, Token] = {}
+        self._by_node: dict[str, Token] = {}
+        self._calls: dict[str, set[asyncio.Task[object]]] = {}
+        self.learn(store.tokens())
+        for role, name, file in (
+            (Role.ADMIN, _account_name(), ADMIN_FILE),
+            (Role.JOIN, JOIN_FILE, JOIN_FILE),
+        ):
+            own = Token(
+                digest(read_or_issue(directory / file)),
+                name,
+                role,
+                now,
+                file=f"{socket.gethostname()}:{directory / file}",
+            )
+            if own.digest not in self._tokens:
+                replaced = [
+                    replace(each, revoked_at=now) for each in self.valid(now) if each.file == own.file
+                ]
+                store.commit(Outcome(tokens=[own, *replaced]))
+                self.learn([own, *replaced])
+
+    def find(self, secret: str) -> Token | None:
+        """Valid or not."""
+        return self._tokens.get(digest(secret))
+
+    def by_digest(self, hashed: str) -> Token | None:
+        return self._tokens.get(hashed)
+
+    def of_node(self, name: str) -> Token | None:
+        return self._by_node.get(name)
+
+    def valid(self, now: float) -> list[Token]:
+        return [each for each in self._tokens.values() if each.is_valid(now)]
+
+    def learn(self, tokens: Iterable[Token]) -> None:
+        """Once they are on disk. The calls of one that was revoked are ended."""
+        for token in tokens:
+            self._tokens[token.digest] = token
+            if token.revoked_at is None:
+                if token.role is Role.NODE:
+                    self._by_node[token.name] = token
+                continue
+            if self._by_node.get(token.name, token).digest == token.digest:
+                self._by_node.pop(token.name, None)
+            for call in self._calls.get(token.digest, ()):
+                call.get_loop().call_later(LAST_WORDS_S, call.cancel)
+
+    def open_calls(self, token: Token) -> int:
+        return len(self._calls.get(token.digest, ()))
+
+    def track(self, token: Token, call: asyncio.Task[object]) -> None:
+        calls = self._calls.setdefault(token.digest, set())
+        calls.add(call)
+        call.add_done_callback(calls.discard)
+
+
+def read_or_issue(path: Path) -> str:
+    try:
+        if path.exists() and (token := path.read_text(errors="replace").strip()):
+            return token
+        write_privately(path, f"{(token := new_token())}\n".encode())
+    except OSError as error:
+        raise StoreError(f"cannot use {path}: {error.strerror}; make it readable, or delete it") from error
+    return token
+
+
+def write_privately(path: Path, content: bytes) -> None:
+    fresh = path.with_name(f"{path.name}.new")
+    with open(os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    publish(fresh, path)
+
+
+def _account_name() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # A container may run under a number that has no account.
+        return str(os.getuid())
