@@ -22,7 +22,7 @@ from phalanx_proto.protocol import Fault, Health, Reading, Severity, Switch
 from phalanx_scheduler.core.events import FacilityReported
 from phalanx_scheduler.server.mqtt import Listener
 from phalanx_scheduler.server.telemetry import Telemetry
-from phalanx_scheduler.store.sqlite import StoreError
+from phalanx_scheduler.store import StoreError
 from tests.support.live import TRAINER, until
 from tests.support.mosquitto import Mosquitto
 

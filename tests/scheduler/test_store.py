@@ -6,8 +6,8 @@ import pytest
 
 from phalanx_scheduler.core.outcome import Outcome
 from phalanx_scheduler.model.jobs import Job, JobSpec, JobState, Shape, Standing, Submission
-from phalanx_scheduler.store import backup
-from phalanx_scheduler.store.sqlite import FILE_NAME, Store, StoreError
+from phalanx_scheduler.store import Store, StoreError, backup
+from phalanx_scheduler.store.sqlite import FILE_NAME
 
 
 def add_job(store, job_id, ended_at=None):

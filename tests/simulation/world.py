@@ -16,8 +16,8 @@ from phalanx_scheduler.core.queue import explain
 from phalanx_scheduler.core.validate import validate
 from phalanx_scheduler.model.jobs import Job, JobSpec
 from phalanx_scheduler.model.settings import Settings
+from phalanx_scheduler.store import EventFilter, sqlite
 from phalanx_scheduler.store.durable import decide, open_cluster
-from phalanx_scheduler.store.sqlite import EventFilter, Store
 from tests.simulation import promises, site
 from tests.simulation.nodes import VirtualNode
 from tests.simulation.training import Training
@@ -42,7 +42,7 @@ class World:
         self.random = random.Random(seed)
         self.now = 0.0
         self.weather = Weather()
-        self.store = Store(None)
+        self.store = sqlite.in_memory()
         self.training = Training(self)
         self.scheduler = VirtualScheduler(self, Settings(**settings))
         self.acknowledged = {}  # Job id, by request id.

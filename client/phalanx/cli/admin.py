@@ -43,8 +43,7 @@ def restore(
 
     Jobs that were submitted after the backup are forgotten, and their processes are killed.
     """
-    from phalanx_scheduler.store import backup
-    from phalanx_scheduler.store.sqlite import StoreError
+    from phalanx_scheduler.store import StoreError, backup
 
     if not file.is_file():
         raise InputError(f"{file} is not a file; name one that `phalanx backup` wrote")

@@ -64,7 +64,7 @@ def scheduler(
     from phalanx_scheduler.model.settings import Settings
     from phalanx_scheduler.server import daemon
     from phalanx_scheduler.server.access import certificates, keyring
-    from phalanx_scheduler.store.sqlite import StoreError
+    from phalanx_scheduler.store import StoreError
 
     read_settings = functools.partial(settings.load, Settings, settings_file, overrides or [])
     read_settings()

@@ -31,7 +31,7 @@ def init(address: Address = None, state_dir: StateDir = None) -> None:
     """
     from phalanx_scheduler.server.access import keyring
     from phalanx_scheduler.server.access.certificates import Certificates
-    from phalanx_scheduler.store.sqlite import StoreError
+    from phalanx_scheduler.store import StoreError
 
     directory = scheduler_directory(state_dir)
     certificates, address = Certificates(directory), _with_ports(address or socket.getfqdn())

@@ -37,8 +37,8 @@ from phalanx_scheduler.server.status import (
     refuse_for_store,
 )
 from phalanx_scheduler.server.telemetry import Telemetry
-from phalanx_scheduler.store import backup
-from phalanx_scheduler.store.sqlite import FILE_NAME, EventFilter, StoreError
+from phalanx_scheduler.store import EventFilter, StoreError, backup
+from phalanx_scheduler.store.sqlite import FILE_NAME
 
 
 class ClusterCalls:

@@ -34,7 +34,7 @@ from phalanx_scheduler.server.probes import Probes
 from phalanx_scheduler.server.targets import targets
 from phalanx_scheduler.server.telemetry import Telemetry
 from phalanx_scheduler.server.users import SchedulerService
-from phalanx_scheduler.store.sqlite import Store, StoreError
+from phalanx_scheduler.store import Store, StoreError
 
 SERVICES = ("phalanx.v1.Scheduler", "phalanx.v1.Agents")
 PRUNE_EVERY_S = 60.0

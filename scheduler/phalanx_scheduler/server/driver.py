@@ -25,8 +25,8 @@ from phalanx_scheduler.model.access import AuditEntry, Token
 from phalanx_scheduler.model.errands import Errand
 from phalanx_scheduler.model.settings import Settings
 from phalanx_scheduler.server.metrics import Metrics
+from phalanx_scheduler.store import Store, StoreError
 from phalanx_scheduler.store.durable import decide, open_cluster
-from phalanx_scheduler.store.sqlite import Store, StoreError
 
 WAITING_MAX = 10_000
 BATCH_MAX = 1000

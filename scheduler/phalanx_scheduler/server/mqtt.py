@@ -33,7 +33,7 @@ from phalanx_scheduler.core.events import FacilityReported
 from phalanx_scheduler.model.checks import label_problem
 from phalanx_scheduler.server.driver import Driver
 from phalanx_scheduler.server.telemetry import Telemetry
-from phalanx_scheduler.store.sqlite import StoreError
+from phalanx_scheduler.store import StoreError
 
 FACILITY_BYTES_MAX = 1024
 TELEMETRY_AGE_MAX_S = 10.0

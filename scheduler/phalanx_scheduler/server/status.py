@@ -12,7 +12,7 @@ from phalanx_scheduler.core.outcome import Refusal, Why
 from phalanx_scheduler.model.access import Role, Token
 from phalanx_scheduler.server.access import audit
 from phalanx_scheduler.server.driver import Driver, Record
-from phalanx_scheduler.store.sqlite import StoreError
+from phalanx_scheduler.store import StoreError
 
 T = TypeVar("T")
 Context = Any  # grpc.aio.ServicerContext, whose generated stubs disagree with grpc's own.

@@ -13,7 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from phalanx_scheduler.core.outcome import Outcome
-from phalanx_scheduler.store.sqlite import FILE_NAME, Store, StoreError, lock_directory, publish
+from phalanx_scheduler.store import Store, StoreError
+from phalanx_scheduler.store.files import lock_directory, publish
+from phalanx_scheduler.store.sqlite import FILE_NAME
 
 # Each leap is a fixed part, plus a rate that no cluster keeps up, times the age of the backup.
 EPOCHS_LEAP, EPOCHS_PER_S = 1000, 1

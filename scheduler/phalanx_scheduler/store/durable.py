@@ -11,7 +11,7 @@ from phalanx_scheduler.cost.site import Site
 from phalanx_scheduler.model.checks import AFTER_MAX
 from phalanx_scheduler.model.jobs import JobState
 from phalanx_scheduler.model.settings import Settings
-from phalanx_scheduler.store.sqlite import Store
+from phalanx_scheduler.store import Store
 
 
 def open_cluster(store: Store, settings: Settings, site: Site, now: float) -> Cluster:

@@ -6,7 +6,6 @@ a migration. A job's submission, which can be large, is written apart from what 
 """
 
 import contextlib
-import fcntl
 import os
 import secrets
 import sqlite3
@@ -27,6 +26,8 @@ from phalanx_scheduler.model.jobs import Job, Standing, Submission
 from phalanx_scheduler.model.ledger import Amount, Heading
 from phalanx_scheduler.model.nodes import Node, Window
 from phalanx_scheduler.model.sharing import Use
+from phalanx_scheduler.store.database import StoreError
+from phalanx_scheduler.store.files import lock_directory, publish
 
 T = TypeVar("T")
 
@@ -71,10 +72,6 @@ INSERT INTO ledger VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE S
     cost = coalesce(cost + excluded.cost, cost, excluded.cost)
 """
 _JOBS = "SELECT id, submissions.record, jobs.record FROM jobs JOIN submissions USING (id)"
-
-
-class StoreError(Exception):
-    """The state cannot be read or written. The message names the file and the remedy."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -399,30 +396,8 @@ class Store:
             raise StoreError(_damaged(self.path, str(error))) from error
 
 
-def lock_directory(directory: Path) -> int:
-    """The kernel lifts the lock when its holder dies, however it dies."""
-    try:
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = os.open(directory / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-    except OSError as error:
-        raise StoreError(f"cannot use {directory}: {error.strerror}; choose another --state-dir") from error
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(lock)
-        raise StoreError(
-            f"a scheduler is already using {directory}; stop it first, or choose another"
-        ) from None
-    return lock
-
-
-def publish(source: Path, target: Path) -> None:
-    source.replace(target)
-    directory = os.open(target.parent, os.O_RDONLY)
-    try:
-        os.fsync(directory)
-    finally:
-        os.close(directory)
+def in_memory() -> Store:
+    return Store(None)
 
 
 def _damaged(path: Path | None, how: str) -> str:

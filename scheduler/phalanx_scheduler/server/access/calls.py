@@ -15,7 +15,7 @@ from phalanx_scheduler.server.access.certificates import Certificates
 from phalanx_scheduler.server.access.keyring import Keyring
 from phalanx_scheduler.server.driver import Driver, Record
 from phalanx_scheduler.server.status import Context, commit, nothing, page_size, refuse, refuse_for_store
-from phalanx_scheduler.store.sqlite import StoreError
+from phalanx_scheduler.store import StoreError
 
 _ACCOUNT = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}")
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from phalanx_proto.transport import digest, new_token
 from phalanx_scheduler.core.outcome import Outcome
 from phalanx_scheduler.model.access import Role, Token
-from phalanx_scheduler.store.sqlite import Store, StoreError, publish
+from phalanx_scheduler.store import Store, StoreError
+from phalanx_scheduler.store.files import publish
 
 ADMIN_FILE, JOIN_FILE = "admin.token", "node.token"
 LAST_WORDS_S = 0.1  # So that someone who revokes their own token still gets the answer.

@@ -18,7 +18,7 @@ from phalanx_scheduler.server.driver import Driver
 from phalanx_scheduler.server.optics.command import CommandSwitch
 from phalanx_scheduler.server.optics.simulated import SimulatedSwitch
 from phalanx_scheduler.server.optics.switch import Switch, SwitchError
-from phalanx_scheduler.store.sqlite import StoreError
+from phalanx_scheduler.store import StoreError
 
 log = structlog.get_logger()
 

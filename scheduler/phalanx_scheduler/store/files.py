@@ -1,0 +1,33 @@
+"""The state directory."""
+
+import fcntl
+import os
+from pathlib import Path
+
+from phalanx_scheduler.store.database import StoreError
+
+
+def lock_directory(directory: Path) -> int:
+    """The kernel lifts the lock when its holder dies, however it dies."""
+    try:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = os.open(directory / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise StoreError(f"cannot use {directory}: {error.strerror}; choose another --state-dir") from error
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(lock)
+        raise StoreError(
+            f"a scheduler is already using {directory}; stop it first, or choose another"
+        ) from None
+    return lock
+
+
+def publish(source: Path, target: Path) -> None:
+    source.replace(target)
+    directory = os.open(target.parent, os.O_RDONLY)
+    try:
+        os.fsync(directory)
+    finally:
+        os.close(directory)
