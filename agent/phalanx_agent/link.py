@@ -11,6 +11,7 @@ from typing import Any
 import grpc
 import structlog
 
+from phalanx_agent import probing
 from phalanx_agent.node import Config, Node
 from phalanx_agent.reconciler import ForeignOrdersError, Reconciler
 from phalanx_agent.supervisor import logs, records
@@ -35,6 +36,7 @@ _REFUSALS = {
     grpc.StatusCode.ALREADY_EXISTS,
 }
 
+_Chore = Callable[[pb.LogRequest | pb.StorageProbe], object]  # Begins it, beside the stream.
 _Ending = str | grpc.aio.AioRpcError
 
 log = structlog.get_logger()
@@ -64,6 +66,7 @@ class Link:
         self._metadata = authorization(config.token)
         self._wake = asyncio.Event()
         self._readings: list[Reading] | None = None
+        self._replies: list[pb.StorageReply] = []
         self._leaving = False
 
     def wake(self) -> None:
@@ -92,10 +95,10 @@ class Link:
                 ]
                 for address in route.addresses
             ]
-            uploads = await held.enter_async_context(asyncio.TaskGroup())
+            chores = await held.enter_async_context(asyncio.TaskGroup())
             backoff_s, complaints = BACKOFF_MIN_S, dict[str, str]()
             for address, (control, bulk) in itertools.cycle(zip(route.addresses, channels, strict=True)):
-                problem = await self._serve(control, bulk, uploads)
+                problem = await self._serve(control, bulk, chores)
                 if self._leaving:
                     self.connected = False
                     return
@@ -110,14 +113,16 @@ class Link:
                 backoff_s = min(2 * backoff_s, BACKOFF_MAX_S)
 
     async def _serve(
-        self, control: grpc.aio.Channel, bulk: grpc.aio.Channel, uploads: asyncio.TaskGroup
+        self, control: grpc.aio.Channel, bulk: grpc.aio.Channel, chores: asyncio.TaskGroup
     ) -> str:
         """Attaches, and joins first if it must. Says why that ended."""
 
-        def upload(request: pb.LogRequest) -> None:
-            uploads.create_task(self._upload(bulk, request))
+        def begin(request: pb.LogRequest | pb.StorageProbe) -> None:
+            chores.create_task(
+                self._upload(bulk, request) if isinstance(request, pb.LogRequest) else self._probe(request)
+            )
 
-        config, ended = self._config, await self._attach(control, upload)
+        config, ended = self._config, await self._attach(control, begin)
         if (
             isinstance(ended, grpc.aio.AioRpcError)
             and ended.code() is grpc.StatusCode.UNAUTHENTICATED
@@ -126,7 +131,7 @@ class Link:
             request = pb.JoinRequest(node=config.name, digest=digest(config.token))
             try:
                 await _stub(control).Join(request, metadata=authorization(config.join_token), timeout=JOIN_S)
-                ended = await self._attach(control, upload)
+                ended = await self._attach(control, begin)
             except grpc.aio.AioRpcError as error:
                 ended = error
         if isinstance(ended, str):
@@ -139,18 +144,18 @@ class Link:
             raise RefusedError(f"the scheduler at {config.scheduler} {said}")
         return mistrust(details) or details
 
-    async def _attach(self, channel: grpc.aio.Channel, upload: Callable[[pb.LogRequest], object]) -> _Ending:
+    async def _attach(self, channel: grpc.aio.Channel, begin: _Chore) -> _Ending:
         """One stream, from start to end. Says why it ended."""
         call = _stub(channel).Attach(metadata=self._metadata)
         async with asyncio.TaskGroup() as group:  # A speaker that crashed unseen would pose as a dead node.
             speaking = group.create_task(self._speak(call))
             try:
-                return await self._listen(call, upload)
+                return await self._listen(call, begin)
             finally:
                 speaking.cancel()
                 call.cancel()
 
-    async def _listen(self, call: Any, upload: Callable[[pb.LogRequest], object]) -> _Ending:
+    async def _listen(self, call: Any, begin: _Chore) -> _Ending:
         try:
             async for message in call:
                 if not self.connected:
@@ -159,7 +164,9 @@ class Link:
                 if message.HasField("orders"):
                     self._on_orders(from_message(Orders, message.orders))
                 elif message.HasField("log_request"):
-                    upload(message.log_request)
+                    begin(message.log_request)
+                elif message.HasField("storage_probe"):
+                    begin(message.storage_probe)
                 elif message.HasField("telemetry_wanted"):
                     self._telemetry_wanted = message.telemetry_wanted
         except ForeignOrdersError as error:
@@ -192,6 +199,8 @@ class Link:
                     await self._send_readings(call)
                 elif news := reconciler.news(now):
                     await send(news)
+                elif self._replies:
+                    await call.write(pb.AgentMessage(storage_reply=self._replies.pop()))
                 else:
                     alarm = asyncio.get_running_loop().call_later(
                         beat_at + reconciler.beat_s - now, self.wake
@@ -221,6 +230,11 @@ class Link:
             clock_s=time.time(),
             agent=node.agent,
         )
+
+    async def _probe(self, probe: pb.StorageProbe) -> None:
+        answer = await probing.answer(probe, self._node.name)
+        self._replies.append(pb.StorageReply(request_id=probe.request_id, answer=answer))
+        self.wake()
 
     async def _upload(self, channel: grpc.aio.Channel, request: pb.LogRequest) -> None:
         call = _stub(channel).UploadLogs(metadata=self._metadata, wait_for_ready=True)

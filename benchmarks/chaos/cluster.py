@@ -34,7 +34,7 @@ class Cluster:
         self.start(SCHEDULER)
         self.await_daemon(SCHEDULER)
         token = (root / SCHEDULER / "admin.token").read_text().strip()
-        self.client = Client(self._address, token, retry_s=TIMEOUT_S)
+        self.client = Client(self._address, token, insecure=True, retry_s=TIMEOUT_S)
         for node in NODES:
             self.start(node)
         if not until(lambda: len(self.client.nodes()) == len(NODES)):

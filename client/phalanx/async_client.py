@@ -48,10 +48,11 @@ class AsyncClient:
         address: str | None = None,
         token: str | None = None,
         *,
+        insecure: bool = False,
         retry_s: float = calls.RETRY_S,
         on_outage: Callable[[str], None] | None = None,
     ) -> None:
-        credentials = home.find(address, token)
+        credentials = home.find(address, token, insecure=insecure)
         self.address = credentials.address
         self._metadata = authorization(credentials.token)
         self._stub = Roster(credentials.route, grpc.aio)

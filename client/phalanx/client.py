@@ -47,6 +47,8 @@ class Client:
     repeated for `retry_s`, and then raises `UnavailableError`. `watch`, `wait` and `logs`, once they have got
     through, sit out an outage of any length and tell `on_outage` about it.
 
+    Off loopback it needs the cluster's certificate, unless it is `insecure`.
+
     An array's id is its first job's. Methods that take `only` act on the whole array without it.
     """
 
@@ -55,15 +57,16 @@ class Client:
         address: str | None = None,
         token: str | None = None,
         *,
+        insecure: bool = False,
         retry_s: float = calls.RETRY_S,
         on_outage: Callable[[str], None] | None = None,
     ) -> None:
-        self._connect(home.find(address, token), retry_s, on_outage)
+        self._connect(home.find(address, token, insecure=insecure), retry_s, on_outage)
 
     @classmethod
-    def _using(cls, credentials: home.Credentials) -> Self:
+    def _using(cls, credentials: home.Credentials, retry_s: float = calls.RETRY_S) -> Self:
         client = cls.__new__(cls)
-        client._connect(credentials, calls.RETRY_S, None)
+        client._connect(credentials, retry_s, None)
         return client
 
     def _connect(
@@ -334,6 +337,12 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _probe_storage(self, nodes: list[str], path: Path, unix_user: str) -> list[Any]:
+        request = pb.ProbeStorageRequest(
+            nodes=nodes, path=calls.text(str(path)), unix_user=calls.text(unix_user)
+        )
+        return list(self._call(self._stub.ProbeStorage, request).answers)
 
     def _jobs(self, request: pb.ListJobsRequest, retries: calls.Retries | None = None) -> list[Job]:
         pages = self._pages(self._stub.ListJobs, request, retries)

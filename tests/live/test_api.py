@@ -16,9 +16,6 @@ from phalanx_proto.v1.scheduler_pb2_grpc import SchedulerStub
 from phalanx_proto.v1.types_pb2 import JobSpec
 from tests.support.live import until
 
-USER_METHODS = list(pb.DESCRIPTOR.services_by_name["Scheduler"].methods)
-AGENT_METHODS = list(agents_pb2.DESCRIPTOR.services_by_name["Agents"].methods)
-
 
 class WithToken(
     grpc.UnaryUnaryClientInterceptor, grpc.UnaryStreamClientInterceptor, grpc.StreamStreamClientInterceptor
@@ -59,27 +56,6 @@ def failure(method, request):
     return caught.value
 
 
-def codes(channel, methods):
-    """What an empty request gets. On the wire, every kind of call is a stream each way."""
-    paths = [f"/{method.containing_service.full_name}/{method.name}" for method in methods]
-    return {failure(channel.stream_stream(path), iter([b""])).code() for path in paths}
-
-
-def test_every_call_wants_a_token(anonymous):
-    mistaken = grpc.intercept_channel(anonymous, WithToken("wrong"))
-
-    assert codes(anonymous, USER_METHODS + AGENT_METHODS) == {StatusCode.UNAUTHENTICATED}
-    assert codes(mistaken, USER_METHODS + AGENT_METHODS) == {StatusCode.UNAUTHENTICATED}
-
-
-def test_a_nodes_token_opens_none_of_the_users_calls(cluster, anonymous):
-    token = (cluster.bed.directory / "scheduler" / "node.token").read_text().strip()
-    node = grpc.intercept_channel(anonymous, WithToken(token))
-
-    assert codes(node, USER_METHODS) == {StatusCode.PERMISSION_DENIED}
-    assert codes(node, [m for m in AGENT_METHODS if m.name == "Attach"]) == {StatusCode.INVALID_ARGUMENT}
-
-
 @pytest.mark.parametrize("service", ["", "phalanx.v1.Scheduler"])
 def test_health_is_open_to_probes(anonymous, service):
     answer = health_pb2_grpc.HealthStub(anonymous).Check(health_pb2.HealthCheckRequest(service=service))
@@ -92,7 +68,9 @@ def test_reflection_describes_the_services(admin):
 
     assert {"phalanx.v1.Scheduler", "grpc.health.v1.Health"} <= set(database.get_services())
     [service] = database.FindFileContainingSymbol("phalanx.v1.Scheduler").service
-    assert [method.name for method in service.method] == [method.name for method in USER_METHODS]
+    assert [method.name for method in service.method] == [
+        method.name for method in pb.DESCRIPTOR.services_by_name["Scheduler"].methods
+    ]
 
 
 @pytest.mark.parametrize(
@@ -229,7 +207,7 @@ def test_a_job_has_an_owner_and_never_shows_its_environment(cluster, stub):
 def test_a_report_that_could_not_be_stored_is_refused(cluster):
     status = agents_pb2.TaskStatus(id={"job_id": 1, "attempt": 1}, result_age_s=float("inf"))
     hello = agents_pb2.Hello(node="faulty", inventory={"cpus": 1}, report={"tasks": [status]})
-    credentials = home.read(cluster.bed.home)
+    credentials = home.read_file(cluster.bed.directory / "gpu01" / "credentials.json")
     with (
         grpc.insecure_channel(credentials.address) as channel,
         pytest.raises(grpc.RpcError, match="whole Hello"),

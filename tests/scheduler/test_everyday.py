@@ -164,3 +164,17 @@ def test_lowering_an_arrays_cap_holds_back_those_that_wait(sim):
     sim.cancel(blocker)
     sim.run(1)
     assert [sim.state(first + each) for each in range(4)] == ["running", "queued", "queued", "queued"]
+
+
+def test_a_lost_node_can_be_removed_from_under_a_reservation_and_stays_gone(sim):
+    blocked = sim.start(nodelist=("n1",), gpus_per_node=8, restart_after_confirmed_death=True)
+    waiting = sim.start(nodes=6, min_nodes=5, gpus_per_node=8)
+    assert "still holds job" in sim.refusal(events.RemovalRequested(("n1",)))
+    sim.nodes["n1"].power_off()
+    sim.run(40)
+    assert sim.refusal(events.RemovalRequested(("n1",))) is None
+    sim.scheduler.crash()
+    sim.scheduler.start()
+    sim.run(3)
+    assert "n1" not in sim.scheduler.cluster.state.fleet.members
+    assert (sim.state(waiting), "there is no such node" in sim.why(blocked).reason) == ("running", True)

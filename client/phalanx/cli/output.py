@@ -21,9 +21,9 @@ Only = Annotated[bool, typer.Option("--only", help="Of an array's id: its first 
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COLOURS = {
-    **dict.fromkeys(["running", "ready", "succeeded", "made"], "green"),
+    **dict.fromkeys(["running", "ready", "succeeded", "made", "ok"], "green"),
     **dict.fromkeys(["queued", "paused", "starting", "stopping", "held", "suspect", "unknown"], "yellow"),
-    **dict.fromkeys(["booting", "pending"], "yellow"),
+    **dict.fromkeys(["booting", "pending", "warning"], "yellow"),
     **dict.fromkeys(["failed", "lost"], "red"),
 }
 

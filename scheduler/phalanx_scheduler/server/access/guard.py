@@ -1,6 +1,7 @@
 """The check before every call. A call that is not listed here is closed to everyone."""
 
-import asyncio
+import contextlib
+import inspect
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
@@ -8,7 +9,7 @@ import grpc
 
 from phalanx_scheduler.model.access import Role, Token
 from phalanx_scheduler.server.access import audit
-from phalanx_scheduler.server.access.keyring import Keyring
+from phalanx_scheduler.server.access.keyring import Keyring, LapsedError
 from phalanx_scheduler.server.driver import Driver
 
 BURST_S = 10.0
@@ -89,9 +90,11 @@ class Guard(grpc.aio.ServerInterceptor):
         if token.role not in roles:
             message = f"{call.method} needs {_WHOSE[roles[0]]} token, and this is {_WHOSE[token.role]}"
             return self._refusal(call, grpc.StatusCode.PERMISSION_DENIED, message)
-        if task := asyncio.current_task():
-            self._keyring.track(token, task)
-        return await continuation(details)
+        handler = await continuation(details)
+        if handler and handler.response_streaming:
+            kind = "stream_stream" if handler.request_streaming else "unary_stream"
+            return handler._replace(**{kind: self._until_revoked(token, getattr(handler, kind))})
+        return handler
 
     def excess(self, token: Token) -> str | None:
         """Counts a user's call, unless it is one too many."""
@@ -103,6 +106,23 @@ class Guard(grpc.aio.ServerInterceptor):
             return f"too many calls: a user may have {limits.open_calls:,} open at once"
         self._paid_until[token.name] = paid_until + 1 / limits.calls_per_second
         return None
+
+    def _until_revoked(self, token: Token, behaviour: Any) -> Any:
+        async def stream(request: Any, context: Any) -> None:
+            try:
+                async with self._keyring.in_use(token):
+                    if not inspect.isasyncgen(responses := behaviour(request, context)):
+                        await responses
+                        return
+                    async with contextlib.aclosing(responses):
+                        async for response in responses:
+                            await context.write(response)
+            except LapsedError:
+                await context.abort(
+                    grpc.StatusCode.UNAUTHENTICATED, "this token has been revoked, or has expired"
+                )
+
+        return stream
 
     def _refusal(self, audited: audit.Call | None, code: grpc.StatusCode, message: str) -> Any:
         async def refuse(_requests: Any, context: Any) -> None:

@@ -1,10 +1,12 @@
 """The tokens, in memory and in the store."""
 
 import asyncio
+import contextlib
 import os
 import pwd
 import socket
-from collections.abc import Iterable
+import time
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +17,10 @@ from phalanx_scheduler.store import Store, StoreError
 from phalanx_scheduler.store.files import publish
 
 ADMIN_FILE, JOIN_FILE = "admin.token", "node.token"
-LAST_WORDS_S = 0.1  # So that someone who revokes their own token still gets the answer.
+
+
+class LapsedError(Exception):
+    """A token has lapsed under a call."""
 
 
 class Keyring:
@@ -26,7 +31,7 @@ class Keyring:
         )  # Held from a look at the tokens until the change that follows is on disk.
         self._tokens: dict[str, Token] = {}
         self._by_node: dict[str, Token] = {}
-        self._calls: dict[str, set[asyncio.Task[object]]] = {}
+        self._calls: dict[str, set[asyncio.Timeout]] = {}
         self.learn(store.tokens())
         for role, name, file in (
             (Role.ADMIN, _account_name(), ADMIN_FILE),
@@ -70,15 +75,26 @@ class Keyring:
             if self._by_node.get(token.name, token).digest == token.digest:
                 self._by_node.pop(token.name, None)
             for call in self._calls.get(token.digest, ()):
-                call.get_loop().call_later(LAST_WORDS_S, call.cancel)
+                if not call.expired():
+                    call.reschedule(0)
 
     def open_calls(self, token: Token) -> int:
         return len(self._calls.get(token.digest, ()))
 
-    def track(self, token: Token, call: asyncio.Task[object]) -> None:
+    @contextlib.asynccontextmanager
+    async def in_use(self, token: Token) -> AsyncIterator[None]:
+        """Cuts short what runs inside once the token is revoked, or expires."""
         calls = self._calls.setdefault(token.digest, set())
-        calls.add(call)
-        call.add_done_callback(calls.discard)
+        try:
+            async with asyncio.timeout(
+                None if token.expires_at is None else token.expires_at - time.time()
+            ) as call:
+                calls.add(call)
+                yield
+        except TimeoutError as error:
+            raise LapsedError if call.expired() else error from None
+        finally:
+            calls.discard(call)
 
 
 def read_or_issue(path: Path) -> str:
