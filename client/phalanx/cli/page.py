@@ -1,6 +1,32 @@
 """`page`."""
 
+from typing import Annotated
+from urllib.parse import quote
 
-def page() -> None:
+import typer
+
+from phalanx import home
+from phalanx.cli.output import AsJson, connect, print_json
+from phalanx.errors import PhalanxError
+
+
+def page(
+    with_token: Annotated[
+        bool,
+        typer.Option("--with-token", help="Put your token in it, so that it signs you in. Keep it secret."),
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """Print the status page's address."""
-    raise NotImplementedError
+    with connect() as client:
+        info, roster = client.info(), client._stub
+    host, _ = home.split_address(roster.route.addresses[roster.current])  # A standby serves no page.
+    if not info.page_port:
+        raise PhalanxError("this scheduler serves no page; upgrade it")
+    url = f"{'https' if info.certificate_expires_at else 'http'}://{host}:{info.page_port}/"
+    if with_token:
+        url += f"#token={quote(home.find().token, safe='')}"  # A browser never sends a fragment.
+    if as_json:
+        print_json({"url": url})
+    else:
+        print(url)

@@ -1,0 +1,104 @@
+"""One job or one node in full. They are made one at a time with a rest after each, and kept for a moment."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import replace
+
+from phalanx import values
+from phalanx.errors import NotFoundError
+from phalanx_proto.convert import from_message
+from phalanx_scheduler.core.outcome import Note
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model.access import Role, Token
+from phalanx_scheduler.model.attempts import Attempt
+from phalanx_scheduler.model.jobs import Job
+from phalanx_scheduler.server import accounts, views
+from phalanx_scheduler.server.driver import Driver
+from phalanx_scheduler.server.page.reading import PRIVATE_CAUSES, pack
+from phalanx_scheduler.server.telemetry import Telemetry
+from phalanx_scheduler.store import EventFilter
+
+ATTEMPTS_MAX, EVENTS_MAX, PAST_NODES_MAX = 20, 100, 64
+FRESH_S = 0.9
+TURN_SHARE = 0.1
+
+
+class Details:
+    def __init__(self, driver: Driver, telemetry: Telemetry) -> None:
+        self._driver, self._telemetry = driver, telemetry
+        self._making = asyncio.Lock()
+        self._kept: dict[Hashable, tuple[float, bytes]] = {}  # With when each goes stale.
+        self._rested_at = 0.0
+
+    async def job(self, job_id: int, caller: Token) -> bytes:
+        driver = self._driver
+
+        async def view(state: State) -> object:
+            if (job := state.jobs.get(job_id) or await driver.on_disk(driver.store.job, job_id)) is None:
+                raise NotFoundError(
+                    f"there is no job {job_id}{' any more' * (0 < job_id < state.next_job_id)}"
+                )
+            stored = await driver.on_disk(driver.store.attempts, job_id, ATTEMPTS_MAX)
+            notes = await self._notes(EventFilter(job_id=job_id, newest=True))
+            is_own = caller.role is Role.ADMIN or caller.name == job.submission.owner
+            return _job(state, job, stored, notes, is_own=is_own) | {"now": driver.clock.now()}
+
+        return await self._packed((job_id, caller.role, caller.name), view)
+
+    async def node(self, name: str) -> bytes:
+        async def view(state: State) -> object:
+            if (member := state.fleet.members.get(name)) is None:
+                raise NotFoundError(f"there is no node {name[:80]}")
+            node = views.node_in_full(state, member, self._telemetry.readings(name))
+            notes = await self._notes(EventFilter(node=name, newest=True))
+            # What befell a job here is on the job's timeline, where it is known who may read it.
+            own = [note for note in notes if not note.kind.startswith("job-")]
+            return {"node": from_message(values.Node, node), "events": own}
+
+        return await self._packed(name, view)
+
+    async def _notes(self, wanted: EventFilter) -> list[Note]:
+        return [note for _, note in await self._driver.on_disk(self._driver.store.events, wanted, EVENTS_MAX)]
+
+    async def _packed(self, key: Hashable, view: Callable[[State], Awaitable[object]]) -> bytes:
+        async with self._making:
+            now = time.monotonic()
+            self._kept = {each: kept for each, kept in self._kept.items() if kept[0] > now}
+            if key not in self._kept:
+                await asyncio.sleep(self._rested_at - now)
+                async with self._driver.settled() as state:
+                    began = time.monotonic()
+                    try:
+                        self._kept[key] = began + FRESH_S, pack(await view(state))
+                    finally:
+                        self._rested_at = began + (time.monotonic() - began) / TURN_SHARE
+            return self._kept[key][1]
+
+
+def _job(
+    state: State, job: Job, stored: list[Attempt], notes: list[Note], *, is_own: bool
+) -> dict[str, object]:
+    attempts = [each for each in stored if each.ended_at is not None]
+    if live := state.attempts.get(job.id):
+        attempts.append(live)
+    view = views.job_in_full(state, job, attempts)
+    for each in view.attempts[:-1]:
+        del each.nodes[PAST_NODES_MAX:]
+    if not is_own:
+        view = views.for_others(view)
+        public = {each.number for each in attempts if each.cause not in PRIVATE_CAUSES} | {0, None}
+        notes = [note if note.attempt in public else replace(note, text="") for note in notes]
+        for each in view.attempts:
+            if each.number not in public:
+                each.ClearField("detail")
+        if job.standing.last_attempt not in public:
+            view.ClearField("reason")
+    return {
+        "job": from_message(values.Job, view),
+        "goodput": from_message(values.Goodput, accounts.goodput(state, job, attempts)),
+        "attempts": {
+            each.number: {"nodes": len(each.tasks), "checkpoint_at": each.checkpoint_at} for each in attempts
+        },
+        "events": notes,
+    }

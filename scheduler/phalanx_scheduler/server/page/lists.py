@@ -1,0 +1,122 @@
+"""The lists of jobs, each bounded. All viewers get the same, so they hold only what anyone may see."""
+
+import contextlib
+import heapq
+import itertools
+from collections import Counter
+
+from phalanx_scheduler.core.queue import explain
+from phalanx_scheduler.core.queue.order import Order
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model.jobs import Job, JobState
+from phalanx_scheduler.server.page.reading import PRIVATE_CAUSES, Reader
+from phalanx_scheduler.store import EventFilter, StoreError
+
+RUNNING_MAX = 100
+LINES_MAX, LINE_JOBS_MAX, OUTSIDE_MAX = 60, 3, 30
+ENDED_MAX, ENDED_AMONG_EVENTS = 20, 500
+
+_ENDINGS = {f"job-{state}" for state in JobState if state.ended}
+
+Row = dict[str, object]
+
+
+async def live(reader: Reader) -> dict[str, object]:
+    """The largest jobs that run; the front of the queue; and then some that wait outside it."""
+    counts: Counter[str] = Counter()
+    largest: list[tuple[int, int, int]] = []
+    outside: list[tuple[int, int]] = []
+    running: list[Row] = []
+    waiting: list[Row] = []
+
+    def sort(state: State, job: Job) -> None:
+        if job.id in state.queue.jobs:
+            counts["waiting"] += 1
+        elif attempt := state.attempts.get(job.id):
+            counts["running"] += 1
+            keep = heapq.heappush if len(largest) < RUNNING_MAX else heapq.heappushpop
+            keep(largest, (attempt.gpus, len(attempt.tasks), -job.id))
+        elif not job.standing.state.ended:
+            counts["waiting"] += 1
+            if len(outside) < OUTSIDE_MAX:
+                outside.append((job.id, 0))
+
+    def add_running(state: State, job_id: int) -> None:
+        if attempt := state.attempts.get(job_id):
+            running.append(
+                _row(state.jobs[job_id])
+                | {"nodes": len(attempt.tasks), "gpus": attempt.gpus, "since": attempt.placed_at}
+                | {"simulated": attempt.simulated, "step": attempt.step}
+                | {"concerns": list(state.vitals[job_id].concerns)}
+            )
+
+    def add_waiting(state: State, entry: tuple[int, int]) -> None:
+        job_id, more = entry
+        if (job := state.jobs.get(job_id)) and job_id not in state.attempts:
+            since = job.standing.booked_until or job.submission.at
+            waiting.append(_row(job) | {"reason": _reason(state, job), "since": since, "more": more})
+
+    await reader.each(await reader.once(lambda state: list(state.jobs.values())), sort)
+    await reader.each([-each for *_, each in sorted(largest, reverse=True)], add_running)
+    await reader.each([*await reader.once(_front), *outside], add_waiting)
+    return {
+        "running": {"count": counts["running"], "jobs": running},
+        "waiting": {"count": counts["waiting"], "jobs": waiting},
+    }
+
+
+class Ended:
+    """An ended job never changes, so each is read from the store once."""
+
+    def __init__(self) -> None:
+        self._rows: dict[int, Row] = {}
+        self._last_event = 0
+
+    async def latest(self, reader: Reader) -> list[Row]:
+        driver = reader.driver
+
+        def read() -> None:
+            wanted = EventFilter(after_id=self._last_event, newest=True)
+            events = driver.store.events(wanted, ENDED_AMONG_EVENTS)
+            ids = [note.job_id for _, note in events if note.kind in _ENDINGS and note.job_id]
+            fresh = {
+                job.id: _row(job) | {"since": job.standing.ended_at}
+                for job in map(driver.store.job, ids[:ENDED_MAX])
+                if job
+            }
+            self._rows = dict(itertools.islice((fresh | self._rows).items(), ENDED_MAX))
+            self._last_event = events[0][0] if events else self._last_event
+
+        with contextlib.suppress(StoreError):  # The map is wanted most when something is wrong.
+            async with driver.settled():
+                await driver.on_disk(read)
+        return list(self._rows.values())
+
+
+def _front(state: State) -> list[tuple[int, int]]:
+    """The first few of each line of like jobs, the lines in turn. The last has the number of the rest."""
+    queue, entries = state.queue, []
+    turns = Order(state).turns({account: queue.fronts(account) for account in queue.accounts})
+    for _, line, _ in itertools.islice(turns, LINES_MAX):
+        near_top = (place for place in line.places[:64] if queue.holds(line, place))  # Of a heap.
+        *firsts, last = heapq.nsmallest(LINE_JOBS_MAX, near_top)
+        entries += [*((place.job_id, 0) for place in firsts), (last.job_id, line.size - len(firsts) - 1)]
+    return entries
+
+
+def _reason(state: State, job: Job) -> str:
+    if job.standing.state is not JobState.QUEUED:
+        return job.standing.reason
+    text = explain.reason(state, job)
+    return text.partition(", after: ")[0] if job.standing.waits_after in PRIVATE_CAUSES else text
+
+
+def _row(job: Job) -> Row:
+    return {
+        "id": job.id,
+        "name": job.name,
+        "owner": job.submission.owner,
+        "state": job.standing.state,
+        "nodes": job.most_nodes,
+        "gpus": job.most_nodes * job.shape.gpus_per_node,
+    }

@@ -1,0 +1,76 @@
+"""What is at each path, and who may have it. The page's own files hold no data, and so need no token."""
+
+import gzip
+import re
+from http import HTTPStatus
+from pathlib import Path
+from urllib.parse import unquote
+
+from phalanx.errors import NotFoundError
+from phalanx_scheduler.model.access import AuditEntry, Role, Token
+from phalanx_scheduler.server.access.guard import Guard
+from phalanx_scheduler.server.access.keyring import Keyring
+from phalanx_scheduler.server.driver import Driver
+from phalanx_scheduler.server.page.details import Details
+from phalanx_scheduler.server.page.overview import Overview
+from phalanx_scheduler.server.page.web import Request, Response
+from phalanx_scheduler.server.telemetry import Telemetry
+from phalanx_scheduler.store import StoreError
+
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+
+
+class Routes:
+    def __init__(self, driver: Driver, keyring: Keyring, guard: Guard, telemetry: Telemetry) -> None:
+        self._driver, self._keyring, self._guard = driver, keyring, guard
+        self._overview, self._details = Overview(driver, telemetry), Details(driver, telemetry)
+        # Read now, so that an upgrade of the installation does not pair new scripts with this old server.
+        self._files = {
+            f"/{file.name}".removesuffix("index.html"): Response(
+                file.read_bytes(), f"{_TYPES[file.suffix]}; charset=utf-8"
+            )
+            for file in Path(__file__).with_name("static").iterdir()
+            if file.suffix in _TYPES
+        }
+
+    async def answer(self, request: Request) -> Response:
+        path, _, query = request.target.partition("?")
+        if not path.startswith("/api/"):
+            return self._files.get(path) or Response.refusal(HTTPStatus.NOT_FOUND, "there is no such file")
+        if isinstance(caller := self._admit(request), Response):
+            return caller
+        try:
+            packed = await self._data(path, query, caller)
+        except NotFoundError as error:
+            return Response.refusal(HTTPStatus.NOT_FOUND, str(error))
+        except StoreError:
+            return Response.refusal(HTTPStatus.SERVICE_UNAVAILABLE, "the scheduler cannot read its store")
+        if "gzip" in request.headers.get("accept-encoding", ""):
+            return Response(packed, headers={"Content-Encoding": "gzip"})
+        return Response(gzip.decompress(packed))
+
+    async def _data(self, path: str, query: str, caller: Token) -> bytes:
+        if path == "/api/cluster":
+            return await self._overview.packed(known_layout=query.removeprefix("layout="))
+        if match := re.fullmatch(r"/api/jobs/([0-9]{1,18})", path):
+            return await self._details.job(int(match[1]), caller)
+        if match := re.fullmatch(r"/api/nodes/([^/]{1,800})", path):
+            return await self._details.node(unquote(match[1]))
+        raise NotFoundError("there is no such view")
+
+    def _admit(self, request: Request) -> Token | Response:
+        scheme, _, secret = request.headers.get("authorization", "").partition(" ")
+        token = self._keyring.find(secret) if scheme.lower() == "bearer" else None
+        now = self._driver.clock.now()
+        if token is None or not token.is_valid(now):
+            status = HTTPStatus.UNAUTHORIZED
+            message = "the scheduler does not accept this token; ask its administrator for one"
+        elif token.role not in (Role.USER, Role.ADMIN):
+            status, message = HTTPStatus.FORBIDDEN, "the page needs a user's or an administrator's token"
+        elif token.role is Role.USER and (excess := self._guard.excess(token)):
+            return Response.refusal(HTTPStatus.TOO_MANY_REQUESTS, excess, {"Retry-After": "1"})
+        else:
+            return token
+        who, role = (token.name, token.role) if token else ("", "")
+        self._driver.audit(AuditEntry(now, who, role, request.peer, "ViewPage", "", message))
+        return Response.refusal(status, message, {"WWW-Authenticate": "Bearer"})

@@ -1,0 +1,73 @@
+// A lane for each attempt: where its time went, its checkpoints, and the faults that struck it.
+
+import { h, swatch } from "./dom.js";
+import { duration, moment, number, spaced, unix } from "./words.js";
+
+const PHASES = ["queued", "starting", "useful", "saving", "redone", "hung", "recovering", "unreported"];
+const CHECKPOINTS_MAX = 200;
+const TICKS = 4;
+
+/** The scheduler knows each attempt's latest checkpoint, so the earlier ones are those that this tab saw. */
+export class Checkpoints {
+  seen = new Map();
+
+  learn({ job, attempts }) {
+    for (const { number: attempt, checkpoint_step: step } of job.attempts) {
+      const at = attempts[attempt].checkpoint_at;
+      if (at) this.seen.set(`${attempt} ${step ?? at}`, { attempt, at, step });
+    }
+    if (this.seen.size > CHECKPOINTS_MAX) this.seen.delete(this.seen.keys().next().value);
+  }
+}
+
+export function timeline(view, checkpoints) {
+  const { job, goodput } = view;
+  const spans = goodput.timeline.map((span) => ({ ...span, start: unix(span.start) }));
+  if (!spans.length) return null;
+  const start = spans[0].start;
+  const length = Math.max(...spans.map((span) => span.start + span.seconds)) - start;
+  const share = (seconds) => `${(100 * Math.min(Math.max(seconds / length, 0), 1)).toFixed(3)}%`;
+
+  // A wait goes in the lane of the attempt that followed it, and the present one in a lane of its own.
+  const lanes = new Map();
+  spans.forEach((span, at) => {
+    const attempt = span.attempt || (spans.slice(at).find((later) => later.attempt)?.attempt ?? 0);
+    const title = `${span.phase} for ${duration(span.seconds)}${span.cause ? `: ${spaced(span.cause)}` : ""}`;
+    const style = `left: ${share(span.start - start)}; width: ${share(span.seconds)}; background-color: var(--${span.phase})`;
+    lanes.set(attempt, [...(lanes.get(attempt) ?? []), h(`span.span.${span.phase}`, { style, title })]);
+  });
+  for (const { attempt, at, kind, text } of marks(view, checkpoints)) {
+    const title = `${moment(at)} ${text}`;
+    const attributes = { style: `left: ${share(at - start)}`, title, role: "img", "aria-label": title };
+    lanes.get(attempt)?.push(h(`span.mark.${kind}`, attributes));
+  }
+
+  const name = (attempt) => (attempt ? `Attempt ${attempt}` : job.ended_at ? "Waited" : "Waiting");
+  const ticks = Array.from({ length: TICKS + 1 }, (_, tick) => h("span", moment(start + (length * tick) / TICKS)));
+  const rows = [...lanes].map(([attempt, parts]) => [h("span.quiet", name(attempt)), h("div.lane", parts)]);
+  return [h("div.timeline", rows, h("div.axis", ticks)), legend(goodput.seconds)];
+}
+
+function* marks({ job, events }, checkpoints) {
+  for (const { attempt, at, step } of checkpoints.seen.values()) {
+    yield { attempt, at, kind: "checkpoint", text: `checkpoint${step === null ? "" : ` of step ${number(step)}`}` };
+  }
+  const faults = events.filter((event) => event.kind.startsWith("fault-"));
+  for (const { attempt, at, node, text } of faults) yield { attempt, at, kind: "fault", text: `${node}: ${text}` };
+  for (const { number: attempt, blame, cause, detail, ended_at: end } of job.attempts) {
+    const isMarked = cause === "hardware-fault" && faults.some((fault) => fault.attempt === attempt);
+    if ((blame === "job" || blame === "node") && !isMarked) {
+      yield { attempt, at: unix(end), kind: "fault", text: detail || spaced(cause) };
+    }
+  }
+}
+
+function legend(seconds) {
+  const phases = PHASES.filter((phase) => seconds[phase] > 0);
+  return h(
+    "div.legend",
+    phases.map((phase) => h("span", swatch(`var(--${phase})`, phase), `${phase} ${duration(seconds[phase])}`)),
+    h("span", h("span.mark.checkpoint"), "checkpoint"),
+    h("span", h("span.mark.fault"), "fault"),
+  );
+}
