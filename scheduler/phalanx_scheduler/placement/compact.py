@@ -7,6 +7,7 @@ remainder into the smallest child that holds it. Ranks follow the tree, so that 
 switch once.
 """
 
+import bisect
 import heapq
 import itertools
 from collections import Counter
@@ -83,6 +84,26 @@ class Search:
             for child in sorted(shares, key=lambda each: each.key):
                 nodes += self.fill(child, shares[child], shun, unit)
         return nodes
+
+    def evenly(self, domain: Domain) -> list[str]:
+        """On the fewest lowest switches, with the smallest part as large as can be. Empty if that fails."""
+        sizes, above = dict[Domain, int](), [domain]
+        for each in above:
+            above += [child for child in each.children if child.children]
+            sizes.update(zip(each.children, self._sizes_below(each), strict=True))
+        leaves = sorted((each for each in sizes if not each.children), key=sizes.__getitem__, reverse=True)
+        totals = list(itertools.accumulate(map(sizes.__getitem__, leaves)))
+        left, shares = self._shape.nodes, dict[Domain, int]()
+        for others in reversed(range(min(len(leaves), bisect.bisect_left(totals, left) + 1))):
+            share = left // self._grain // (others + 1) * self._grain
+            shares[leaves[others]] = share = min(share, sizes[leaves[others]])
+            left -= share
+        nodes = [
+            node
+            for leaf in sorted(shares, key=lambda each: each.key)
+            for node in self.fill(leaf, shares[leaf])
+        ]
+        return nodes if not left and self._candidates.keep_to_caps(nodes) else []
 
     def _share_out(self, domain: Domain, wanted: int, shun: Shun | None, unit: int) -> dict[Domain, int]:
         liked, shares, below = self._liked, {}, self._sizes_below(domain)
