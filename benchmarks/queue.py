@@ -2,7 +2,8 @@
 
 The core runs alone, with every policy on and no store. Nodes of 8 in racks of 16 are kept full by 40 users in
 8 teams with quotas. An event is a submission or the end of a job, with the scheduling pass that follows;
-agents answer at once, and their reports are in the time. Garbage collection is on, the first state frozen.
+agents answer at once, and their reports are in the time. Times are the thread's CPU time, with garbage
+collection on and the first state frozen.
 """
 
 import argparse
@@ -42,7 +43,7 @@ def main() -> None:
     parser.add_argument("--nodes", type=figures.count, default=256)
     parser.add_argument("--events", type=figures.count, default=1000, help="of each kind")
     options = parser.parse_args()
-    print(f"{options.nodes} nodes ({figures.machine()}); times in ms")
+    print(f"{options.nodes} nodes ({figures.machine()}); CPU time in ms")
     print(f"{'waiting':>8}{'event, mean':>13}{'p99':>8}{'starts':>8}{'why, median':>13}{'worst':>8}")
     means = []
     for waiting in (1000, 100_000):

@@ -9,6 +9,7 @@ and catches up with the changes when it is next used.
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 from phalanx_proto.protocol import Inventory
@@ -48,9 +49,7 @@ class Room(NamedTuple):
         )
 
     def freed(self, gpus: int, cpus: int, memory_bytes: int) -> "Room":
-        free = self.free
-        more = Resources(free.gpus + gpus, free.cpus + cpus, free.memory_bytes + memory_bytes)
-        return Room(more, self.total, self.accelerator, self.pool)
+        return _freed(self, gpus, cpus, memory_bytes)
 
     def holds(self, shape: Shape) -> bool:
         if shape.accelerator not in ("", self.accelerator) or shape.pool not in (None, self.pool):
@@ -60,6 +59,12 @@ class Room(NamedTuple):
             return False
         wanted = self.demand(shape)
         return wanted.cpus <= cpus and wanted.memory_bytes <= memory_bytes
+
+
+@lru_cache(maxsize=4096)  # A reservation ends hundreds of tasks on paper, and they are much alike.
+def _freed(room: Room, gpus: int, cpus: int, memory_bytes: int) -> Room:
+    free = room.free
+    return room._replace(free=Resources(free.gpus + gpus, free.cpus + cpus, free.memory_bytes + memory_bytes))
 
 
 @dataclass(slots=True, eq=False)

@@ -66,7 +66,8 @@ class _Fitter:
         )
         caps = power.caps(state, job, least, power.below(state, self._reserved_watts()))
         for nodes in self._sizes(least, barred, caps):
-            right = quotas.right(state, job, replace(least.shape, nodes=nodes), board)
+            shape = least.shape if nodes == least.shape.nodes else replace(least.shape, nodes=nodes)
+            right = quotas.right(state, job, shape, board)
             # Who has stopped others to get its own must not then borrow, or they would stop it in turn.
             if right is None or (
                 right is Right.BORROWED and job.standing.freed and nodes > least.shape.nodes

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from phalanx_scheduler.core.queue import backfill, fitting
+from phalanx_scheduler.core.queue import backfill
 from phalanx_scheduler.core.queue.board import Board
 from phalanx_scheduler.core.queue.lines import Line
 from phalanx_scheduler.core.state import State
@@ -30,8 +30,10 @@ def lines(state: State, board: Board) -> Iterator[Line]:
 
     for (shape, needs), alike in state.queue.shapes.items():
         ways = state.ways.of(state.jobs[next(iter(alike)).places[0].job_id].submission) if needs else []
-        if (until := max((horizon(way.shape) for way in ways), default=horizon(shape))) > state.now:
-            for line in alike:
-                job = state.jobs[line.places[0].job_id]
-                if backfill.gone_at(state, job) <= until and fitting.offers(state, job, board):
-                    yield line
+        until = max((horizon(way.shape) for way in ways), default=horizon(shape))
+        if until == math.inf:
+            yield from alike
+        elif until > state.now:
+            yield from (
+                line for line in alike if backfill.gone_at(state, state.jobs[line.places[0].job_id]) <= until
+            )

@@ -6,6 +6,7 @@ that its turn is firm; being within a quota; priority; the team's recent use for
 Age can lift a job to the highest priority that is waiting but not past it, so that fair share still decides.
 """
 
+import bisect
 import heapq
 from collections.abc import Iterator, Mapping
 from enum import IntEnum
@@ -14,7 +15,7 @@ from phalanx_scheduler.core.queue import quotas
 from phalanx_scheduler.core.queue.board import Rank
 from phalanx_scheduler.core.queue.lines import Line, Place
 from phalanx_scheduler.core.state import State
-from phalanx_scheduler.model.jobs import Account, Job
+from phalanx_scheduler.model.jobs import Account, Job, Shape
 
 
 class Tier(IntEnum):
@@ -32,26 +33,31 @@ class Order:
         queue = state.queue
         firsts = (state.jobs[queue.fronts(account)[0][0].job_id] for account in queue.accounts)
         self._top = max((job.spec.priority for job in firsts), default=0)
+        # Many lines share these, and they hold until a job starts.
+        self._loads: dict[Account, tuple[float, float]] = {}
+        self._within: dict[tuple[str, Shape, str], bool] = {}
 
     def turns(self, fronts: Mapping[Account, list[tuple[Place, Line]]]) -> Iterator[tuple[Job, Line, Rank]]:
         state, queue = self._state, self._state.queue
         left = dict(fronts)
-        heap = [(self.rank(state.jobs[each[0][0].job_id]), account) for account, each in left.items()]
+        heap = [(self.rank(state.jobs[each[0][0].job_id]), account, 0) for account, each in left.items()]
         heapq.heapify(heap)
+        starts = 0  # A rank is stale only if a job has started since it was worked out.
         while heap:
-            old_rank, account = heap[0]
+            rank, account, ranked_at = heap[0]
             place, line = left[account][0]
             job = state.jobs[place.job_id]
-            if (rank := self.rank(job)) > old_rank:  # Another of its team has started meanwhile.
-                heapq.heapreplace(heap, (rank, account))
+            if ranked_at < starts:
+                heapq.heapreplace(heap, (self.rank(job), account, starts))
                 continue
             yield job, line, rank
             rest = left[account] = left[account][1:]
-            if job.id not in queue.jobs and line.size:
-                rest.append((line.places[0], line))
-                rest.sort(key=lambda front: front[0])
+            if job.id not in queue.jobs:
+                starts, self._loads, self._within = starts + 1, {}, {}
+                if line.size:
+                    bisect.insort(rest, (line.places[0], line), key=lambda front: front[0])
             if rest:
-                heapq.heapreplace(heap, (self.rank(state.jobs[rest[0][0].job_id]), account))
+                heapq.heapreplace(heap, (self.rank(state.jobs[rest[0][0].job_id]), account, starts))
             else:
                 heapq.heappop(heap)
 
@@ -60,26 +66,32 @@ class Order:
         shares, settings = state.shares, state.settings
         if state.now < job.standing.claim_until:
             return Tier.CLAIM, -priority, job.id
-        user, tier = shares.user(account), Tier.REST
         if is_first(state, job):
-            since = max(job.standing.booked_until or job.submission.at, user.served_at)
+            since = max(job.standing.booked_until or job.submission.at, shares.user(account).served_at)
             if state.now - since >= settings.queue.firm_after_s and _is_under_its_share(state, account):
                 return Tier.FIRM, since, job.id
             priority = max(
                 priority, min(self._top, priority + int((state.now - since) / settings.queue.ageing_s))
             )
-        if state.promised and quotas.is_within(state, job):
-            tier = Tier.IN_QUOTA
-        group_load = shares.load(shares.group(account), state.now) / weight(state, account.team)
-        return tier, -priority, group_load, shares.load(user, state.now), job.submission.at, job.id
+        if account not in self._loads:
+            group_load = shares.load(shares.group(account), state.now) / weight(state, account.team)
+            self._loads[account] = group_load, shares.load(shares.user(account), state.now)
+        tier = Tier.IN_QUOTA if state.promised and self._is_within_quota(job) else Tier.REST
+        return tier, -priority, *self._loads[account], job.submission.at, job.id
+
+    def _is_within_quota(self, job: Job) -> bool:
+        key = job.submission.team, job.shape, job.submission.needs
+        if (found := self._within.get(key)) is None:
+            found = self._within[key] = quotas.is_within(self._state, job)
+        return found
 
 
 def is_first(state: State, job: Job) -> bool:
     """Of its user's waiting jobs."""
-    return (
-        job.account not in state.queue.accounts
-        or state.queue.place_for(job) <= state.queue.fronts(job.account)[0][0]
-    )
+    queue, account = state.queue, job.account
+    if entry := queue.jobs.get(job.id):
+        return entry[1] <= queue.fronts(account)[0][0]
+    return account not in queue.accounts or queue.place_for(job) <= queue.fronts(account)[0][0]
 
 
 def weight(state: State, team: str) -> float:
