@@ -10,6 +10,8 @@ from prometheus_client.registry import Collector
 from phalanx_agent.node import Node
 from phalanx_proto.protocol import Health, Reading, Severity
 
+FAULTS_MAX = 32
+
 _DEVICE_GAUGES = (
     ("utilization", "phalanx_gpu_utilization_ratio", "Share of time in which the device was busy."),
     ("memory_used_bytes", "phalanx_gpu_memory_used_bytes", "Device memory in use."),
@@ -44,7 +46,7 @@ class _Live(Collector):
 
     def collect(self) -> Iterator[Metric]:
         view = self._look()
-        name, inventory = view.node.name, view.node.inventory
+        name = view.node.name
         for metric, text, value in (
             ("phalanx_agent_connected", "1 while the agent has a stream to the scheduler.", view.connected),
             ("phalanx_agent_tasks", "Tasks whose processes are alive.", view.tasks),
@@ -58,10 +60,37 @@ class _Live(Collector):
                 [name, severity], sum(fault.severity is severity for fault in view.health.faults)
             )
         yield family
+        yield from self._of_the_devices(view)
+
+    def _of_the_devices(self, view: View) -> Iterator[Metric]:
+        name, inventory = view.node.name, view.node.inventory
+        simulated = str(inventory.simulated).lower()
+        family = GaugeMetricFamily(
+            "phalanx_agent_fault",
+            "1 for each fault that stands.",
+            labels=["node", "device", "code", "severity", "action", "simulated"],
+        )
+        gravest = sorted(view.health.faults, key=lambda fault: fault.severity is not Severity.FATAL)
+        kinds = dict.fromkeys((f.device, f.code, f.severity or "", f.action) for f in gravest)
+        for kind in list(kinds)[:FAULTS_MAX]:
+            family.add_metric([name, *kind, simulated], 1)
+        yield family
+        family = GaugeMetricFamily(
+            "phalanx_agent_thermal_margin_celsius",
+            "How far the device that is closest to slowing down is from that.",
+            labels=["node", "accelerator", "simulated"],
+        )
+        if margins := [
+            each.slowdown_celsius - each.temperature_celsius
+            for each in view.readings
+            if each.slowdown_celsius is not None and each.temperature_celsius is not None
+        ]:
+            family.add_metric([name, inventory.accelerator, simulated], min(margins))
+        yield family
         for field, metric, text in _DEVICE_GAUGES:
             family = GaugeMetricFamily(metric, text, labels=["node", "device", "accelerator", "simulated"])
             for reading in view.readings:
                 if (figure := getattr(reading, field)) is not None:
-                    labels = [name, reading.device, inventory.accelerator, str(inventory.simulated).lower()]
+                    labels = [name, reading.device, inventory.accelerator, simulated]
                     family.add_metric(labels, figure * 1e6 if field == "clock_mhz" else figure)
             yield family

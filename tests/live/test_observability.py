@@ -104,3 +104,19 @@ def test_daemons_log_json_that_names_job_attempt_and_node_but_no_secret(cluster)
     tokens = [path.read_text().strip() for path in cluster.bed.directory.glob("scheduler/*.token")]
     logged = cluster.bed.log_path("scheduler").read_text() + cluster.bed.log_path("gpu03").read_text()
     assert not any(secret in logged for secret in ["hush-hush", *tokens])
+
+
+def test_a_start_is_counted_once_with_its_wait(cluster):
+    def waits(figure):
+        return values(cluster, "scheduler", f"phalanx_queue_wait_seconds_{figure}", phase="queued")[0]
+
+    first = cluster.submit("sleep", "600", gpus=32)
+    cluster.wait_for(first, lambda now: now.state == "running")
+    count, seconds = waits("count"), waits("sum")
+    second = cluster.submit("true", gpus=32)
+    until(lambda: values(cluster, "scheduler", "phalanx_queued_longest_seconds")[0] > 0.5)
+    cluster.client.cancel(first.id)
+    cluster.wait(second)
+
+    assert waits("count") == count + 1
+    assert waits("sum") > seconds + 0.5
