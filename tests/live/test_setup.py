@@ -8,6 +8,7 @@ import subprocess
 import sys
 from datetime import timedelta
 
+import psutil
 import pytest
 
 from phalanx import endpoints, home, invitation
@@ -120,6 +121,7 @@ def test_a_node_keeps_its_own_token_until_it_is_removed(hosts):
 
     agent = hosts.agent("n2", "--join", hosts.invitation)
     until(lambda: "n2" in hosts.ready())
+    assert hosts.invitation not in psutil.Process(agent.pid).cmdline()
     stop(agent)
     agent = hosts.agent("n2")
     until(lambda: "n2" in hosts.ready())

@@ -1,6 +1,7 @@
 """What an agent keeps to reach its cluster: the addresses, the certificate, and a token that it has made."""
 
 import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +18,7 @@ def credentials(
     kept = home.read_file(directory / FILE)
     if invited:
         found = invitation.read(invited)
+        _hide_from_ps(invited)
     elif kept and not (token or os.environ.get("PHALANX_TOKEN")):
         usual = home.read(home.directory()) or home.Credentials()
         found = _refreshed(replace(kept, token=usual.token if usual.address == kept.address else ""))
@@ -29,6 +31,13 @@ def credentials(
     if own != kept:  # Before it is sent, so that an answer that is lost does not lose the name.
         home.write_file(directory / FILE, own)
     return own, found.token
+
+
+def _hide_from_ps(invited: str) -> None:
+    """Any user can read a command line, and then join as a node. So start anew with it in a variable."""
+    shown = [each for each in sys.orig_argv if each not in ("--join", invited, f"--join={invited}")]
+    if shown != sys.orig_argv:
+        os.execve(sys.executable, [sys.executable, *shown[1:]], os.environ | {"PHALANX_JOIN": invited})
 
 
 def _refreshed(kept: home.Credentials) -> home.Credentials:

@@ -13,6 +13,7 @@ from phalanx_scheduler.model.jobs import Job
 SAVE_MIN_S = 0.001
 PROVEN_AFTER_S = 600.0
 ON_TRUST_MAX = 3
+SAVES_KEPT = 50
 
 
 def record(state: State, attempt: Attempt, task: Task, progress: Progress) -> None:
@@ -72,6 +73,7 @@ def _saved(state: State, job: Job, attempt: Attempt, progress: Progress) -> None
         attempt.checkpoint_at is None or saved_at >= attempt.checkpoint_at
     ):  # Any node may be the one to commit.
         attempt.checkpoint_at = saved_at
+        attempt.saves = [*attempt.saves, (saved_at, step)][-SAVES_KEPT:]
         attempt.checkpoint_step = standing.checkpoint_step = step
     if _is_progress(job, attempt, attempt.step if step is None else step, saved_at):
         standing.setbacks.clear()

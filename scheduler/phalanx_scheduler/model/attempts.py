@@ -129,6 +129,7 @@ class Attempt:
     resumed_step: int | None = None
     checkpoint_step: int | None = None
     checkpoint_at: float | None = None
+    saves: list[tuple[float, int | None]] = field(default_factory=list)  # The latest, with their steps.
     listening: bool = False
     progressed: bool = False  # It saved a checkpoint newer than any before.
     finished: bool = False  # The job said that its work is complete.
