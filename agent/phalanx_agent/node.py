@@ -10,17 +10,22 @@ from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 
+import psutil
+import structlog
+
 from phalanx_agent.reconciler import Allegiance
 from phalanx_agent.settings import Settings
-from phalanx_agent.supervisor import cgroups, records
-from phalanx_agent.tasks import ports
+from phalanx_agent.supervisor import accounts, mailbox, records
+from phalanx_agent.tasks import delegation, ports
 from phalanx_agent.telemetry.hardware import Hardware
-from phalanx_proto.protocol import Agent, Inventory, Switch, TaskId
+from phalanx_proto.protocol import Agent, Inventory, Launch, Switch, TaskId
 from phalanx_proto.transport import Route
 
 FORMAT = 1
 IDENTITY = "agent.json"
 SIMULATED_BOOT = "simulated-boot"  # A testbed changes this file to pose as a reboot.
+
+log = structlog.get_logger()
 
 
 class StateError(Exception):
@@ -67,9 +72,12 @@ class Node:
             port_count=ports.BLOCK,
             links=hardware.links,
         )
-        self.agent = Agent(version("phalanx"), unix_user=_account_name())
         self.directory = config.directory
-        self._cgroup = cgroups.own_directory() if config.settings.cgroups else None
+        self.accounts = _account_policy(config.settings, hardware)
+        self._cgroups = _cgroup_parents(config.settings, hardware)
+        self._real_memory_bytes = psutil.virtual_memory().total
+        enforces = tuple(name for name in ("memory", "cpu") if getattr(self._cgroups, name))
+        self.agent = Agent(version("phalanx"), unix_user=_account_name(), enforces=enforces)
 
     def serves_metrics_on(self, address: str) -> None:
         host, _, port = address.rpartition(":")
@@ -80,8 +88,16 @@ class Node:
     def task_dir(self, task_id: TaskId) -> Path:
         return self.tasks_dir / str(task_id)
 
-    def task_cgroup(self, task_id: TaskId) -> str:
-        return str(self._cgroup / f"phalanx-{self.identity.agent_id}-{task_id}") if self._cgroup else ""
+    def task_cgroups(self, task_id: TaskId, launch: Launch) -> tuple[str, ...]:
+        """Those for its tree, its memory and its CPUs. Each is empty if it gets none."""
+        parents, name = self._cgroups, f"phalanx-{self.identity.agent_id}-{task_id}"
+        imaginary = self.hardware.simulated and launch.memory_bytes > self._real_memory_bytes
+        memory = parents.memory if launch.memory_bytes and not imaginary else None
+        cpu = parents.cpu if launch.cpus else None
+        return tuple(str(parent / name) if parent else "" for parent in (parents.tree, memory, cpu))
+
+    def task_mailbox(self, task_id: TaskId) -> str:
+        return str(mailbox.PARENT / f"{self.identity.agent_id}-{task_id}") if self.accounts else ""
 
     def remember(self, allegiance: Allegiance) -> None:
         self.identity = replace(self.identity, allegiance=allegiance)
@@ -94,12 +110,15 @@ def open_node(config: Config, hardware: Hardware) -> Iterator[Node]:
     with contextlib.ExitStack() as held:
         try:
             directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-            fcntl.flock(held.enter_context((directory / "lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _require_private(directory)
+            lock = os.open(directory / "lock", os.O_WRONLY | os.O_CREAT, 0o600)
+            held.callback(os.close, lock)
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             identity = _read_identity(directory / IDENTITY)
             first_port, lease = ports.lease(identity.first_port)
             held.enter_context(lease)
             node = Node(config, hardware, replace(identity, first_port=first_port))
-            node.tasks_dir.mkdir(exist_ok=True)
+            node.tasks_dir.mkdir(mode=0o700, exist_ok=True)
             if node.identity != identity:  # So that an agent on a full disk can still adopt its tasks.
                 node.remember(identity.allegiance)
         except BlockingIOError:
@@ -107,6 +126,32 @@ def open_node(config: Config, hardware: Hardware) -> Iterator[Node]:
         except OSError as error:
             raise StateError(f"cannot start in {directory}: {error.strerror}; check --state-dir") from error
         yield node
+
+
+def _require_private(directory: Path) -> None:
+    """Whoever can write there can have root run anything."""
+    status = directory.stat()
+    if os.geteuid() == 0 and (status.st_uid != 0 or status.st_mode & 0o022):
+        raise StateError(
+            f"an account other than root can write to {directory}; "
+            "give it to root with `chown -R root` and `chmod 700`, or choose another --state-dir"
+        )
+
+
+def _account_policy(settings: Settings, hardware: Hardware) -> accounts.Policy | None:
+    if os.geteuid() != 0:
+        return None
+    strangers_as_root = settings.allow_root and hardware.simulated
+    return accounts.Policy(settings.allow_root, settings.min_uid, settings.allow_setuid, strangers_as_root)
+
+
+def _cgroup_parents(settings: Settings, hardware: Hardware) -> delegation.Parents:
+    parents = delegation.find(settings.cgroup_parent) if settings.cgroups else delegation.Parents()
+    if hardware.simulated:  # Its CPUs are make-believe, and a share of them would only slow a testbed down.
+        return replace(parents, cpu=None)
+    if parents.obstacle:
+        log.warning("limits-not-enforced", reason=parents.obstacle)
+    return parents
 
 
 def _read_identity(path: Path) -> Identity:

@@ -1,5 +1,6 @@
-"""The agent's settings. `docs/running.md` has the same list for administrators."""
+"""The agent's settings. `docs/running.md` and `docs/accounts.md` list them for administrators."""
 
+import re
 from dataclasses import dataclass, field, fields
 
 from phalanx_agent.telemetry.settings import Sources
@@ -13,7 +14,13 @@ class Settings:
     kept_logs_age_s: float = 14 * 86_400.0
     fence_poll_s: float = 0.5
     telemetry_s: float = 2.0
+    expected_gpus: int | None = None
+
     cgroups: bool = True
+    cgroup_parent: str = ""  # The default is the agent's own.
+    allow_root: bool = False
+    allow_setuid: bool = False
+    min_uid: int = 1000
 
     sources: Sources = field(default_factory=Sources)
     rules: str = ""  # A site's file.
@@ -26,6 +33,11 @@ class Settings:
     def __post_init__(self) -> None:
         for each in fields(self):
             if each.type in (int, float) and getattr(self, each.name) <= 0:
-                raise ValueError(f"{each.name.rpartition('_')[0]} must be more than zero")
+                name = each.name.removesuffix("_s").removesuffix("_bytes")
+                raise ValueError(f"{name} must be more than zero")
+        if (self.expected_gpus or 0) < 0:
+            raise ValueError("expected_gpus must be zero or more")
+        if self.cgroup_parent and not re.fullmatch(r"(/(?!\.)[\w@.:-]+)+", self.cgroup_parent):
+            raise ValueError("write cgroup_parent as /proc/self/cgroup would, such as /phalanx.slice/tasks")
         if self.simulated_cooling not in ("", "air", "liquid"):
             raise ValueError("simulated_cooling must be air or liquid")

@@ -67,9 +67,9 @@ def _run_inside(*arguments: str) -> int:
 
 def _remove_cgroups(root: Path) -> None:
     """Those of tasks that were still running, or whose node lost power."""
-    parent = cgroups.own_directory()
-    for path in root.glob(f"*/{IDENTITY}"):
-        if parent and (identity := records.read(path, Identity)):
+    parents = list(filter(None, map(cgroups.own_directory, ("", "memory"))))
+    for identity in filter(None, (records.read(path, Identity) for path in root.glob(f"*/{IDENTITY}"))):
+        for parent in parents:
             for cgroup in parent.glob(f"phalanx-{identity.agent_id}-*"):
                 cgroups.remove(str(cgroup))
 

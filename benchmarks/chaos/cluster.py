@@ -53,6 +53,7 @@ class Cluster:
                 f"--token-file={self._root / SCHEDULER / 'node.token'}",
                 f"--location=rack=r{NODES.index(host) // 3 + 1}",
                 f"--simulate={GPUS_PER_NODE}xH100",
+                "--set=allow_root=true",
             ]
         phalanx = [*self.network.enter(host), sys.executable, "-P", "-m", "phalanx"]
         env = {name: value for name, value in os.environ.items() if not name.startswith("PHALANX_")}

@@ -30,6 +30,8 @@ def test_reports_add_up_to_the_jobs_progress(tracker):
         listening=True,
         finished=True,
         signs_of_life=4,
+        age_s=10.0,
+        last_step_s=3.0,
     )
 
 

@@ -36,7 +36,7 @@ def await_peer():
 
 
 class Task:
-    def __init__(self, forks, home, command, procs_per_node=1, node_rank=0, **options):
+    def __init__(self, forks, home, command, procs_per_node=1, node_rank=0, record=None, **options):
         self.directory = home / "task"
         self.directory.mkdir()
         launch = Launch(
@@ -58,7 +58,9 @@ class Task:
             predecessor_unconfirmed=False,
         )
         self._assignment = Assignment(TaskId(1, 1), Intent.RUN, replace(launch, **options), 0, 600.0, 5.0)
-        task = records.Task(self._assignment, "cluster", "n0", "boot", {}, "", 1 << 24, 0.05)
+        task = records.Task(
+            self._assignment, "cluster", "n0", "boot", {}, "", 1 << 24, 0.05, **(record or {})
+        )
         records.write(self.directory / records.TASK, task)
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(60)

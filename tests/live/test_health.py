@@ -183,6 +183,7 @@ def agent(cluster, directory, *flags, env=None):
     """One more node, called `extra`."""
     token = cluster.bed.directory / "scheduler" / "node.token"
     command = [sys.executable, "-m", "phalanx", "agent", "--name=extra", f"--token-file={token}", *flags]
+    command.append("--set=allow_root=true")
     process = subprocess.Popen([*command, f"--state-dir={directory}/extra"], env=cluster.env | (env or {}))
     try:
         yield

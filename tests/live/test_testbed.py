@@ -165,7 +165,8 @@ def test_a_scheduler_and_an_agent_started_by_hand_make_a_cluster(user):
     assert "no node has joined" in user.cli("submit", "--", "true").stderr
 
     token = user.bed.home / "scheduler" / "node.token"
-    agent = user.start("agent", "--name", "box", "--location", "pod=p1,rack=r3", "--token-file", token)
+    flags = ("--location", "pod=p1,rack=r3", "--token-file", token, "--set", "allow_root=true")
+    agent = user.start("agent", "--name", "box", *flags)
     [node] = until(lambda: user.json("nodes"))
 
     assert [switch["name"] for switch in node["path"]] == ["p1", "r3"]

@@ -24,8 +24,11 @@ Tasks = Mapping[TaskId, tuple[str, ...]]
 
 
 class Monitor:
-    def __init__(self, rules: Rules, hardware: Hardware, record: Record) -> None:
+    def __init__(
+        self, rules: Rules, hardware: Hardware, record: Record, expected_gpus: int | None = None
+    ) -> None:
         self.record = record
+        self._expected_gpus = expected_gpus
         self._rules = rules
         self._hardware = hardware
         self._storms = Storms(record)
@@ -112,8 +115,15 @@ class Monitor:
             self.record.counters_mounted = any(fault.code in _OF_COUNTERS for fault in self._storms.faults())
 
     def _missing(self, source: Source, sample: Sample) -> Iterable[Signal]:
-        ids, most = self._hardware.ids, self.record.devices
-        if len(ids) < most:
+        ids, most, expected = self._hardware.ids, self.record.devices, self._expected_gpus
+        if expected is not None and len(ids) < expected:
+            remedy = "check the driver and the devices, and restart the agent"
+            yield Signal(
+                "",
+                "device-lost",
+                f"the node has {len(ids)} devices, and expected_gpus is {expected}; {remedy}",
+            )
+        elif expected is None and len(ids) < most:
             remedy = f"if that is meant, delete {FILE_NAME} in the agent's state directory and restart it"
             yield Signal("", "device-lost", f"the node has {len(ids)} devices, and had {most}; {remedy}")
         if source.lists_devices and len(sample.readings) < len(ids):

@@ -36,7 +36,7 @@ class Watch:
         self._record = record.read(self._path, node.boot_id)
         self._stored = b""
         self._logged = self._record.last_fault
-        self._monitor = Monitor(rules, node.hardware, self._record)
+        self._monitor = Monitor(rules, node.hardware, self._record, node.settings.expected_gpus)
         self._pollers = [
             Poller(each, node.settings.telemetry_s, self._hear) for each in node.hardware.sources
         ]

@@ -1,48 +1,64 @@
-"""A cgroup (version 2) for each task, where the agent is allowed to make one. Nothing depends on it."""
+"""A task's cgroups, where the agent is allowed to make them. A task runs without them too.
+
+One of version 2 holds its tree together. Where the controllers are those of version 1, it has one more for
+each of its limits.
+"""
 
 import contextlib
 import os
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 
-def own_directory() -> Path | None:
-    """This process's cgroup, if it can have children. The mount is not always /sys/fs/cgroup."""
+def own_directory(controller: str = "") -> Path | None:
+    """This process's cgroup, if it can have children: of version 2, or of version 1 for a `controller`."""
     with contextlib.suppress(OSError):
-        own = [
-            line[3:] for line in Path("/proc/self/cgroup").read_text().splitlines() if line.startswith("0::")
-        ]
-        for mount in Path("/proc/self/mounts").read_text(errors="replace").splitlines():
-            _, point, kind, *_ = mount.split()
-            if kind == "cgroup2" and own and os.access(f"{point}{own[0]}/cgroup.procs", os.W_OK):
-                return Path(point + own[0])
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(","):
+                found = directory(path, controller)
+                return found if found and os.access(found / "cgroup.procs", os.W_OK) else None
+    return None
+
+
+def directory(path: str, controller: str = "") -> Path | None:
+    """The mount is not always /sys/fs/cgroup, and in a container it may show only a branch."""
+    for mount in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+        _, _, _, root, point, *_, kind, _, options = mount.split(" ")
+        fits = kind == "cgroup" and controller in options.split(",") if controller else kind == "cgroup2"
+        if fits and PurePosixPath(path).is_relative_to(root):
+            return Path(point, PurePosixPath(path).relative_to(root))
     return None
 
 
 def join(cgroup: str) -> None:
-    if cgroup:
-        with contextlib.suppress(OSError):
-            os.makedirs(cgroup, exist_ok=True)
-            _write(f"{cgroup}/cgroup.procs", b"0")
+    """For a process with one thread. Version 1 moves a thread without the lock that a process waits for."""
+    with contextlib.suppress(OSError):
+        write(cgroup, "tasks" if os.path.exists(f"{cgroup}/tasks") else "cgroup.procs", 0)
 
 
 def kill(cgroup: str) -> None:
     if cgroup:
         with contextlib.suppress(OSError):
-            _write(f"{cgroup}/cgroup.kill", b"1")
+            write(cgroup, "cgroup.kill", 1)
 
 
 def members(cgroup: str) -> list[int]:
-    with contextlib.suppress(OSError):
-        return list(map(int, Path(cgroup, "cgroup.procs").read_bytes().split())) if cgroup else []
-    return []
+    return list(map(int, read(cgroup, "cgroup.procs"))) if cgroup else []
 
 
 def remove(cgroup: str) -> None:
-    for directory, _, _ in os.walk(cgroup, topdown=False) if cgroup else ():  # A job may have made its own.
+    for each, _, _ in os.walk(cgroup, topdown=False) if cgroup else ():  # A job may have made its own.
         with contextlib.suppress(OSError):
-            os.rmdir(directory)
+            os.rmdir(each)
 
 
-def _write(path: str, data: bytes) -> None:
-    with open(path, "wb", 0) as file:
-        file.write(data)
+def read(cgroup: str | Path, name: str) -> list[str]:
+    """The file's words, or none if this kernel has no such file."""
+    with contextlib.suppress(OSError), open(f"{cgroup}/{name}", "rb", 0) as file:
+        return file.read().decode().split()
+    return []
+
+
+def write(cgroup: str | Path, name: str, value: object) -> None:
+    with open(os.open(f"{cgroup}/{name}", os.O_WRONLY | os.O_TRUNC), "wb", 0) as file:
+        file.write(str(value).encode())

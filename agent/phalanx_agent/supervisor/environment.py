@@ -1,21 +1,23 @@
 """The variables that a rank gets: the submitter's, torchrun's and Phalanx's own."""
 
-import os
 from pathlib import Path
 
-from phalanx_agent.supervisor import records
+from phalanx_agent.supervisor import accounts, records
 from phalanx_proto.protocol import Launch
-
-_FROM_THE_AGENT = ("PATH", "HOME", "USER", "LOGNAME", "LANG")  # For a job that brings none of its own.
 
 
 def for_rank(
-    task: records.Task, launch: Launch, directory: Path, local_rank: int, resume_from: str
+    task: records.Task,
+    launch: Launch,
+    account: accounts.Account | None,
+    mailbox: Path,
+    local_rank: int,
+    resume_from: str,
 ) -> dict[str, str]:
     task_id, procs = task.assignment.id, launch.procs_per_node
     rank, world_size = launch.node_rank * procs + local_rank, launch.nodes * procs
     defaults: dict[str, object] = {
-        **{name: os.environ[name] for name in _FROM_THE_AGENT if name in os.environ},
+        **accounts.base_environment(account),
         "PYTHONUNBUFFERED": 1,  # Or a crash would take the last lines with it.
         "PYTHONFAULTHANDLER": 1,  # It is how the stacks of a hung job are taken.
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
@@ -24,6 +26,7 @@ def for_rank(
     }
     ours: dict[str, object] = {
         **task.device_env,
+        **(account.variables if account else {}),
         "PWD": launch.workdir,
         "RANK": rank,
         "WORLD_SIZE": world_size,
@@ -50,8 +53,8 @@ def for_rank(
         "PHALANX_NODE": task.node,
         "PHALANX_CHECKPOINT_DIR": launch.checkpoint_dir,
         "PHALANX_SAVE_PORT": launch.master_port + 1,
-        "PHALANX_REPORTS": directory / records.REPORTS,
-        "PHALANX_NOTICES": directory / records.NOTICES,
+        "PHALANX_REPORTS": mailbox / records.REPORTS,
+        "PHALANX_NOTICES": mailbox / records.NOTICES,
         **({"PHALANX_RESUME_FROM": resume_from} if resume_from else {}),
     }
     env = {name: str(value) for name, value in (defaults | launch.env | ours).items()}

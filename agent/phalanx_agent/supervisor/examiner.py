@@ -9,7 +9,7 @@ from functools import partial
 
 import msgspec
 
-from phalanx_agent.supervisor import dumps, processes, procfs, records, stacks, trainers
+from phalanx_agent.supervisor import accounts, dumps, procfs, records, stacks, trainers
 from phalanx_proto.protocol import Stall
 
 PEERS_FREEZE_S = 0.25
@@ -31,9 +31,11 @@ class Printed(msgspec.Struct, tag=True):
 Message = Found | Printed
 
 
-def serve(living: dict[int, int], stopped: set[int], parent: int, descriptor: int) -> None:
+def serve(
+    living: dict[int, int], stopped: set[int], account: accounts.Account | None, parent: int, descriptor: int
+) -> None:
     """`living` has the pids of the supervisor's ranks, and `stopped` those stopped before the freeze."""
-    processes.die_with(parent)
+    accounts.become(account, parent)
     time.sleep(PEERS_FREEZE_S)
     with contextlib.suppress(ConnectionError), socket.socket(fileno=descriptor) as supervisor:
         _Examiner(supervisor, stopped).run(living)

@@ -3,10 +3,14 @@
 The agent sends a task's directory along with its listening socket. From then on some process always holds
 that socket until the supervisor exits, so "can I connect?" tells any later agent exactly whether the
 task is still supervised, with no pid to be reused.
+
+All that a supervisor needs is imported here. An upgrade may replace the files while it runs, and its children
+may not be allowed to read them.
 """
 
 import contextlib
 import gc
+import importlib
 import os
 import select
 import signal
@@ -18,11 +22,25 @@ from phalanx_agent.supervisor.main import prepare, supervise
 from phalanx_agent.supervisor.spares import Spare
 
 REFILL_AFTER_S = 0.05
+# What `phalanx.job` and the standard library import only on first use.
+IMPORTED_LATE = ("shutil", "tokenize", "unicodedata", "warnings", "encodings.ascii", "encodings.utf_8_sig")
+
+
+class _OnlyStandardLibrary:
+    """Makes a late import fail in every test, and not just after an upgrade."""
+
+    @staticmethod
+    def find_spec(name: str, *_: object) -> None:
+        if name.partition(".")[0] not in sys.stdlib_module_names:
+            raise ModuleNotFoundError(f"a supervisor must import {name} before it is forked", name=name)
 
 
 def main() -> None:
     agent = socket.socket(fileno=int(sys.argv[1]))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps them.
+    for name in IMPORTED_LATE:
+        importlib.import_module(name)
+    sys.meta_path.insert(0, _OnlyStandardLibrary)
     gc.freeze()  # So that a collection in a child does not copy every page.
     with contextlib.suppress(ConnectionError):  # The agent died with something unread.
         _serve(agent)

@@ -18,6 +18,7 @@ from functools import partial
 import msgspec
 
 from phalanx_agent.supervisor import examiner, processes, procfs, records, stacks
+from phalanx_agent.supervisor.accounts import Account
 from phalanx_agent.supervisor.descriptors import READ_BYTES, Descriptors
 from phalanx_agent.supervisor.pace import Source
 from phalanx_agent.supervisor.ranks import Rank
@@ -33,7 +34,9 @@ _decode = msgspec.json.Decoder(examiner.Message).decode
 class Inquest:
     """It reads the ranks' output in the supervisor's place, until `close`."""
 
-    def __init__(self, ranks: list[Rank], roots: list[int], descriptors: Descriptors) -> None:
+    def __init__(
+        self, ranks: list[Rank], roots: list[int], account: Account | None, descriptors: Descriptors
+    ) -> None:
         stopped = _freeze(roots)
         self.over_at = time.monotonic() + DEADLINE_S
         self._ranks = {rank.number: rank for rank in ranks}
@@ -46,7 +49,7 @@ class Inquest:
             self._child, theirs = socket.socketpair()
             with theirs:
                 end = theirs.fileno()
-                processes.fork(examiner.serve, living, stopped, os.getpid(), end, keep=[end])
+                processes.fork(examiner.serve, living, stopped, account, os.getpid(), end, keep=[end])
         except OSError:  # No memory to fork with, which may be why the job hangs.
             self.over_at = 0.0
         else:

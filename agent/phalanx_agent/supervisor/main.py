@@ -1,12 +1,13 @@
 """One task, from its ranks' start until the last process of their tree is gone.
 
-    preparing   the steward claims the fence
+    preparing   the steward finds the job's account, and claims the fence
     running     output goes to the logs, reports to the tracker, and instructions to the job
     hung        only if the scheduler says so: the tree is frozen, and an inquest takes its stacks
     dying       the result is known; whatever is left of the tree is killed
     ended       the steward has made its last round, and the status is on disk
 
-It is one loop that never blocks, with or without an agent to talk to.
+It is one loop that never blocks, with or without an agent to talk to. It keeps the agent's account, so all
+that touches the job's paths, memory or pattern is left to its children.
 """
 
 import contextlib
@@ -21,13 +22,25 @@ from pathlib import Path
 
 import msgspec
 
-from phalanx_agent.supervisor import cgroups, environment, processes, ranks, records, steward
+from phalanx_agent.supervisor import (
+    cgroups,
+    environment,
+    limits,
+    mailbox,
+    processes,
+    ranks,
+    records,
+    steward,
+    traces,
+)
+from phalanx_agent.supervisor.accounts import Account
 from phalanx_agent.supervisor.contact import Contact
 from phalanx_agent.supervisor.descriptors import READ_BYTES, Descriptors
 from phalanx_agent.supervisor.inquest import Inquest
 from phalanx_agent.supervisor.logs import Log
+from phalanx_agent.supervisor.matcher import Matcher
 from phalanx_agent.supervisor.pace import Layout, Source
-from phalanx_agent.supervisor.progress import StepPattern, Tracker
+from phalanx_agent.supervisor.progress import Tracker
 from phalanx_agent.supervisor.ranks import Rank
 from phalanx_agent.supervisor.spares import Spare
 from phalanx_agent.supervisor.stillness import Stillness
@@ -36,6 +49,7 @@ from phalanx_proto.protocol import Assignment, Cause, Intent, TaskResult, TaskSt
 DYING_POLL_S = 0.02
 # Waking for each report costs more than reading it, so those of a fast job are left to gather.
 FAST_STEP_S, GATHER_S, GATHER_BYTES_MAX = 0.004, 0.02, 1 << 14
+MEMORY_POLL_S = 1.0
 STEWARD_WAIT_S = 3.0
 STORE_RETRY_S = 1.0
 WIND_DOWN_S = 1.0  # Once the trainer is gone, for a `tee` to empty its pipe and a launcher to exit as it did.
@@ -72,7 +86,10 @@ class Supervisor:
         self._inquest: Inquest | None = None
         self._ranks: list[Rank] = []
         self._spare_rank = spare_rank
-        self._patterns: dict[int, StepPattern] = {}
+        self._account: Account | None = None
+        self._mailbox: mailbox.Mailbox | None = None  # It waits for the account.
+        self._matcher: Matcher | None = None
+        self._early_remarks: list[str] = []
         self._steward_pid: int | None = None
         self._steward, self._steward_end = socket.socketpair()
 
@@ -84,6 +101,7 @@ class Supervisor:
         self._terminate_rest_at = math.inf
         self._write_notices_at = math.inf
         self._read_reports_at = math.inf
+        self._check_memory_at = math.inf
 
     def run(self, spare_steward: Spare) -> None:
         self._open(spare_steward)
@@ -93,17 +111,14 @@ class Supervisor:
 
     def _open(self, spare_steward: Spare) -> None:
         self._contact.store()  # First of all: an agent takes a task with no status for one that never began.
+        (self._directory / records.LOGS).mkdir(exist_ok=True)
+        (self._directory / records.LOGS).chmod(0o755)  # For the steward.
         with self._steward_end as end:
             spare_steward.start(
                 self._task, self._launch, self._directory, os.getpid(), descriptors=[end.fileno()]
             )
         self._steward_pid = spare_steward.pid
-        self._write_notices()
-        (self._directory / records.LOGS).mkdir(exist_ok=True)
-        os.mkfifo(self._directory / records.REPORTS, 0o600)
-        # Open for writing too, or it would read as ended whenever no rank had it open.
-        self._reports = os.open(self._directory / records.REPORTS, os.O_RDWR | os.O_NONBLOCK)
-        self._descriptors.watch(self._reports, self._read_reports)
+        self._early_remarks = limits.impose(self._task, self._launch)
 
         woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -123,6 +138,7 @@ class Supervisor:
             self._terminate_rest_at,
             self._write_notices_at,
             self._read_reports_at,
+            self._check_memory_at,
             self._stillness.look_at,
             self._inquest.over_at if self._inquest else math.inf,
             self._contact.publish_at,
@@ -147,9 +163,12 @@ class Supervisor:
             self._contact.publish()
 
     def _watch_job(self, now: float) -> None:
-        if now >= self._read_reports_at:
+        if self._mailbox and now >= self._read_reports_at:
             self._read_reports_at = math.inf
-            self._descriptors.watch(self._reports, self._read_reports)
+            self._descriptors.watch(self._mailbox.reports, self._read_reports)
+        if now >= self._check_memory_at:  # The victim may be a data loader, for which a rank waits for ever.
+            self._check_memory_at = now + MEMORY_POLL_S
+            self._check_memory(self._ranks[0])
         if self._inquest and now >= self._inquest.over_at:
             self._conclude(Cause.HUNG)
         if self._result or self._inquest:
@@ -167,11 +186,9 @@ class Supervisor:
         with contextlib.suppress(OSError):
             self._steward.shutdown(socket.SHUT_WR)
         deadline = time.monotonic() + (STEWARD_WAIT_S if self._ranks else 0)
-        while (
-            self._steward_pid and self._steward.fileno() in self._descriptors and time.monotonic() < deadline
-        ):
+        while self._awaits_helpers and time.monotonic() < deadline:
             self._turn()
-        cgroups.remove(self._task.cgroup)
+        traces.remove(self._task)
         self._ended = True
         self._contact.changed()
         self._contact.publish()
@@ -179,13 +196,18 @@ class Supervisor:
         while not self._contact.store(sync=True) and (self._directory / records.TASK).exists():
             self._descriptors.handle_ready(STORE_RETRY_S)
 
+    @property
+    def _awaits_helpers(self) -> bool:
+        matching = self._matcher is not None and self._matcher.busy_with is not None
+        return matching or bool(self._steward_pid and self._steward.fileno() in self._descriptors)
+
     # The ranks.
 
-    def _start_ranks(self, resume_from: str) -> None:
+    def _start_ranks(self, files: Path, resume_from: str) -> None:
         task, launch = self._task, self._launch
         for local_rank in range(launch.procs_per_node):
             number = launch.node_rank * launch.procs_per_node + local_rank
-            env = environment.for_rank(task, launch, self._directory, local_rank, resume_from)
+            env = environment.for_rank(task, launch, self._account, files, local_rank, resume_from)
             try:
                 rank = ranks.spawn(
                     ranks.spare() if local_rank else self._spare_rank,
@@ -193,7 +215,8 @@ class Supervisor:
                     Log(self._directory / records.LOGS, number, task.log_bytes),
                     launch,
                     env,
-                    task.cgroup,
+                    self._account,
+                    task.cgroups,
                 )
             except OSError as error:
                 self._conclude(
@@ -203,8 +226,17 @@ class Supervisor:
             self._ranks.append(rank)
             self._descriptors.watch(rank.launch, partial(self._read_launch, rank))
             self._descriptors.watch(rank.output, partial(self._read_output, rank))
+        for text in self._early_remarks:
+            self._remark(text)
+        if task.memory_cgroup:
+            self._check_memory_at = time.monotonic() + MEMORY_POLL_S
+        try:
             if launch.step_pattern:
-                self._patterns[number] = StepPattern(launch.step_pattern)
+                self._matcher = Matcher(
+                    launch.step_pattern, self._account, self._descriptors, self._printed_step, self._remark
+                )
+        except OSError as error:
+            self._remark(f"--step-pattern is ignored, as no process could be had for it: {error.strerror}")
 
     def _read_launch(self, rank: Rank) -> None:
         rank.launch_error = os.read(rank.launch, READ_BYTES).decode(errors="replace")
@@ -226,14 +258,13 @@ class Supervisor:
             self._descriptors.drop(rank.output)
             return False
         rank.log.write(data)
-        try:
-            if (pattern := self._patterns.get(rank.number)) and (step := pattern.last_step(data)) is not None:
-                self._tracker.stepped(Source(rank.number, printed=True), step, time.monotonic())
-                self._contact.changed(urgent=False)
-        except TimeoutError:
-            self._patterns.clear()
-            self._remark("--step-pattern takes too long on this output, and is ignored from here on")
+        if self._matcher:
+            self._matcher.feed(rank.number, data)
         return True
+
+    def _printed_step(self, rank: int, step: int) -> None:
+        self._tracker.stepped(Source(rank, printed=True), step, time.monotonic())
+        self._contact.changed(urgent=False)
 
     def _drain(self, rank: Rank) -> None:
         if rank.launch in self._descriptors:
@@ -247,13 +278,19 @@ class Supervisor:
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = child
                 if pid == self._steward_pid:
-                    self._steward_pid = None
-                    self._conclude(
-                        Cause.SUPERVISOR_LOST, f"the keeper of its fence on {self._task.node} died"
-                    )
+                    self._steward_ended(os.waitstatus_to_exitcode(status))
+                elif self._matcher and pid == self._matcher.pid:
+                    self._matcher.pid = None
                 for rank in self._ranks:
                     if rank.pid == pid and rank.exit_code is None:
                         self._rank_ended(rank, os.waitstatus_to_exitcode(status))
+
+    def _steward_ended(self, status: int) -> None:
+        self._steward_pid, keeper = None, f"the keeper of its fence on {self._task.node}"
+        if self._account and status < 0:  # Its user may signal it, and must not get the node blamed that way.
+            self._conclude(Cause.RANK_FAILED, f"{keeper}, a process of {self._account.name}, {_how(status)}")
+        else:
+            self._conclude(Cause.SUPERVISOR_LOST, f"{keeper} died")
 
     def _rank_ended(self, rank: Rank, status: int) -> None:
         rank.exit_code = status if status >= 0 else 128 - status
@@ -261,6 +298,7 @@ class Supervisor:
         self._read_reports()
         if self._inquest:  # Taking a rank's stack kills it.
             return
+        self._check_memory(rank)  # Even after a success: a script may have gone on without its trainer.
         if rank.launch_error:
             self._conclude(Cause.LAUNCH_FAILED, rank.launch_error, rank)
         elif all(each.exit_code is not None for each in self._ranks) or (status and not self._in_grace):
@@ -273,6 +311,10 @@ class Supervisor:
                 )
             else:
                 self._conclude(Cause.COMPLETED)
+
+    def _check_memory(self, rank: Rank) -> None:
+        if self._result is None and (detail := limits.out_of_memory(self._task, self._launch)):
+            self._conclude(Cause.OUT_OF_MEMORY, detail, rank)
 
     @property
     def _in_grace(self) -> bool:
@@ -287,26 +329,39 @@ class Supervisor:
                 stalls, self._inquest = self._inquest.close(self._tracker.pacer.steps()), None
                 self._result = TaskResult(Cause.HUNG, told_to_stop=True, stalls=stalls)
             elif rank:
-                self._result = TaskResult(
-                    cause, detail, rank.number, rank.exit_code or 0, rank.log.last_lines(), told
-                )
+                exit_code = 128 + signal.SIGKILL if cause is Cause.OUT_OF_MEMORY else rank.exit_code or 0
+                self._result = TaskResult(cause, detail, rank.number, exit_code, rank.log.last_lines(), told)
             self._result_at = time.monotonic()
             if cause is not Cause.COMPLETED:  # A failure cannot wait for a tree that is slow to die.
                 self._contact.changed()
 
     def _tree(self) -> list[int]:
         """The roots of it: ranks, and whatever they have orphaned."""
-        return [pid for pid in processes.children(os.getpid()) if pid != self._steward_pid]
+        helpers = (self._steward_pid, self._matcher and self._matcher.pid)
+        return [pid for pid in processes.children(os.getpid()) if pid not in helpers]
 
     # The job and the steward.
 
+    def _run_as(self, account: Account | None) -> None:
+        self._account = account
+        try:
+            self._mailbox = mailbox.Mailbox(self._task, self._directory, account)
+        except OSError as error:
+            self._conclude(Cause.LAUNCH_REFUSED, f"{self._task.node} could not make the job's FIFO: {error}")
+        else:
+            self._descriptors.watch(self._mailbox.reports, self._read_reports)
+            self._write_notices()
+
     def _read_reports(self) -> None:
+        if self._mailbox is None:
+            return
+        reports = self._mailbox.reports
         with contextlib.suppress(BlockingIOError):
-            data, now = os.read(self._reports, READ_BYTES), time.monotonic()
+            data, now = os.read(reports, READ_BYTES), time.monotonic()
             self._contact.changed(urgent=self._tracker.read_reports(data, now))
             fast = self._tracker.pacer.latest_step_s < FAST_STEP_S
-            if fast and len(data) < GATHER_BYTES_MAX and self._reports in self._descriptors:
-                self._descriptors.drop(self._reports)
+            if fast and len(data) < GATHER_BYTES_MAX and reports in self._descriptors:
+                self._descriptors.drop(reports)
                 self._read_reports_at = now + GATHER_S
 
     def _write_notices(self) -> None:
@@ -315,7 +370,8 @@ class Supervisor:
         stop = int(assignment.intent is not Intent.RUN)
         text = f"save {assignment.save_request}\nstop {stop}\ninterval_s {assignment.save_interval_s:.3f}\n"
         try:
-            records.replace_file(self._directory / records.NOTICES, text.encode())
+            if self._mailbox:
+                self._mailbox.post(text)
             self._write_notices_at = math.inf
         except OSError:  # The disk is full.
             self._write_notices_at = time.monotonic() + STORE_RETRY_S
@@ -325,8 +381,10 @@ class Supervisor:
             self._descriptors.drop(self._steward.fileno())
         for line in lines.feed(data):
             match _decode_steward(line):
-                case steward.Ready(resume_from) if self._result is None:
-                    self._start_ranks(resume_from)
+                case steward.RunAs(account) if not (self._mailbox or self._result):
+                    self._run_as(account)
+                case steward.Ready(resume_from) if self._mailbox and not (self._ranks or self._result):
+                    self._start_ranks(self._mailbox.directory, resume_from)
                 case steward.Saved(step):
                     self._tracker.saved(step, time.monotonic())
                     self._contact.changed()
@@ -375,7 +433,7 @@ class Supervisor:
     def _begin_inquest(self) -> None:
         if not (self._inquest or self._result):
             self._terminating, self._kill_at, self._terminate_rest_at = [], math.inf, math.inf
-            self._inquest = Inquest(self._ranks, self._tree(), self._descriptors)
+            self._inquest = Inquest(self._ranks, self._tree(), self._account, self._descriptors)
             self._remark("the job has hung, so its ranks are aborted to show their stacks")
 
     def _status(self) -> records.Status:

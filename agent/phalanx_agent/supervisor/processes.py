@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 1, 4, 36, 38
 _WRAPPERS = {
     *("sh", "bash", "dash", "zsh", "ksh", "ash", "fish", "timeout", "uv", "conda", "mpirun", "mpiexec"),
     *("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed"),
@@ -54,6 +54,15 @@ def die_with(parent: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0)
     if os.getppid() != parent:
         os._exit(1)
+
+
+def seal(*, allow_setuid: bool) -> None:
+    """Closes this process's memory and descriptors to its own account, and its children's way to root."""
+    zeros = [ctypes.c_ulong(0)] * 3
+    if _prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(0), *zeros) or (
+        not allow_setuid and _prctl(_PR_SET_NO_NEW_PRIVS, ctypes.c_ulong(1), *zeros)
+    ):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def children(pid: int) -> list[int]:

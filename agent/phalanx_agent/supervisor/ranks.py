@@ -6,7 +6,7 @@ import resource
 import signal
 from dataclasses import dataclass
 
-from phalanx_agent.supervisor import cgroups, processes
+from phalanx_agent.supervisor import accounts, cgroups
 from phalanx_agent.supervisor.logs import Log
 from phalanx_agent.supervisor.spares import Spare
 from phalanx_proto.protocol import Launch
@@ -27,14 +27,24 @@ class Rank:
 
 
 def spare() -> Spare:
-    return Spare(_become_rank)
+    return Spare(_become_rank, _prepare)
 
 
-def spawn(process: Spare, number: int, log: Log, launch: Launch, env: dict[str, str], cgroup: str) -> Rank:
+def spawn(
+    process: Spare,
+    number: int,
+    log: Log,
+    launch: Launch,
+    env: dict[str, str],
+    account: accounts.Account | None,
+    groups: list[str],
+) -> Rank:
     output, output_end = os.pipe()
     verdict, verdict_end = os.pipe()
     try:
-        process.start(launch, env, cgroup, os.getpid(), descriptors=[output_end, verdict_end])
+        if account:  # Or the job could not open /dev/stderr.
+            os.fchown(output_end, account.uid, account.gid)
+        process.start(launch, env, account, groups, os.getpid(), descriptors=[output_end, verdict_end])
     finally:
         os.close(output_end)
         os.close(verdict_end)
@@ -42,20 +52,39 @@ def spawn(process: Spare, number: int, log: Log, launch: Launch, env: dict[str, 
     return Rank(number, process.pid, log, output, verdict)
 
 
+def _prepare() -> tuple[()]:
+    _raise_limits()
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "r+b", 0) as file:
+        if int(file.read()) < 0:  # What shields the agent must not shield its jobs.
+            os.pwrite(file.fileno(), b"0", 0)
+    return ()
+
+
 def _become_rank(
-    launch: Launch, env: dict[str, str], cgroup: str, parent: int, output: int, verdict: int
+    launch: Launch,
+    env: dict[str, str],
+    account: accounts.Account | None,
+    groups: list[str],
+    parent: int,
+    output: int,
+    verdict: int,
 ) -> None:
-    processes.die_with(parent)
+    """The job's variables are only data here. They take effect with the exec, which is after `become`."""
     os.setsid()
-    cgroups.join(cgroup)
+    for cgroup in groups:
+        cgroups.join(cgroup)
+    try:
+        accounts.become(account, parent)
+    except accounts.RefusedError as refusal:
+        os.write(verdict, str(refusal).encode())
+        os._exit(EXIT_CANNOT_RUN)
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.umask(launch.umask)
     for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)  # Python or nohup ignored them, and exec would pass that on.
-    _raise_limits()
 
-    program, node = launch.command[0], env["PHALANX_NODE"]
+    program, node = launch.command[0], env["PHALANX_NODE"] + (f" as {account.name}" if account else "")
     try:
         os.chdir(launch.workdir)
     except OSError as error:

@@ -4,11 +4,11 @@
     status.json   written by the supervisor; it outlives task.json, so that a task never runs twice
     socket        the supervisor listens here for as long as it lives
     reports       a FIFO, and
-    notices       a file, for the job: see docs/job-protocol.md
+    notices       a file, for the job: see mailbox.py, which may put the two elsewhere
     logs/         each rank's output
 
-The socket carries one JSON value a line: Assignments in, Status out. A supervisor may be older than its
-agent, so fields are only ever added, with defaults.
+Only the agent's account may enter it. The socket carries one JSON value a line: Assignments in, Status out.
+A supervisor may be older than its agent, so fields are only ever added, with defaults.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from typing import TypeVar
 
 import msgspec
 
+from phalanx_agent.supervisor.accounts import Policy
 from phalanx_proto.protocol import Assignment, TaskStatus
 
 FORMAT = 1
@@ -45,7 +46,15 @@ class Task:
     cgroup: str  # Where to make one. Empty if none can be made.
     log_bytes: int
     fence_poll_s: float
+    memory_cgroup: str = ""  # Each is empty if there is no such limit, and may be `cgroup` itself.
+    cpu_cgroup: str = ""
+    accounts: Policy | None = None  # With none, the job runs as the agent does.
+    mailbox: str = ""  # Where to make one, if the job runs as another account.
     format: int = FORMAT
+
+    @property
+    def cgroups(self) -> list[str]:
+        return list(filter(None, dict.fromkeys([self.cgroup, self.memory_cgroup, self.cpu_cgroup])))
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,10 +77,12 @@ def write(path: Path, record: object, *, sync: bool = False) -> None:
     replace_file(path, msgspec.json.encode(record), sync=sync)
 
 
-def replace_file(path: Path, data: bytes, *, sync: bool = False) -> None:
+def replace_file(path: Path, data: bytes, *, sync: bool = False, public: bool = False) -> None:
     fresh = f"{path}.new"
     with open(os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
         file.write(data)
+        if public:
+            os.fchmod(file.fileno(), 0o644)
         if sync:
             file.flush()
             os.fsync(file.fileno())

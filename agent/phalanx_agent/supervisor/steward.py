@@ -1,21 +1,24 @@
 """The supervisor's child that does all the work on the job's own paths, where a file system may hang.
 
-Before the ranks start it claims the fence, and finds the checkpoint to resume from. While they run it
-watches for a successor at the fence and for new checkpoints, and copies their output to shared storage.
+It first looks up the job's account, and becomes it. Before the ranks start it claims the fence, and finds the
+checkpoint to resume from. While they run it watches for a successor at the fence and for new checkpoints, and
+copies their output to shared storage.
 """
 
 import contextlib
 import math
 import os
 import select
+import signal
 import socket
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
 from phalanx.job import fence, files, frameworks
-from phalanx_agent.supervisor import logs, processes, records
+from phalanx_agent.supervisor import accounts, logs, processes, records
 from phalanx_agent.supervisor.writing import Writing
 from phalanx_proto.protocol import Cause, Launch
 
@@ -24,6 +27,12 @@ COPY_BYTES = 1 << 20
 POLLS_TO_PROVE_LIFE = 4
 POLLS_TO_WAIT_OUT = 2.5
 POLLS_PER_SCAN = 2
+
+
+class RunAs(msgspec.Struct, tag=True):
+    """Its first word, and the only one from before it gave up root."""
+
+    account: accounts.Account | None
 
 
 class Ready(msgspec.Struct, tag=True):
@@ -47,7 +56,7 @@ class Stop(msgspec.Struct, tag=True):
     detail: str
 
 
-Message = Ready | Saved | Written | Notice | Stop
+Message = RunAs | Ready | Saved | Written | Notice | Stop
 
 
 class _StopError(Exception):
@@ -57,14 +66,37 @@ class _StopError(Exception):
 def serve(task: records.Task, launch: Launch, directory: Path, parent: int, descriptor: int) -> None:
     """Runs until the supervisor closes its side, and then makes one last round."""
     processes.die_with(parent)
-    os.umask(launch.umask)
     supervisor = socket.socket(fileno=descriptor)
-    keeper, copier = _FenceKeeper(task, launch), _Copier(task, launch, directory)
+    # By a descriptor, since the job's account may not pass through the task's directory.
+    output = Path(f"/proc/self/fd/{os.open(directory / records.LOGS, os.O_PATH)}")
 
     def send(message: Message | None) -> None:
         if message:
             supervisor.sendall(records.line(message))
 
+    try:
+        account = accounts.find(launch.unix_user, task.accounts, task.node)
+        send(RunAs(account))
+        if account:  # Scripts tidy up with `pkill python`.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        accounts.become(account, parent)
+        _keep(task, launch, output, supervisor, send)
+    except accounts.RefusedError as refusal:
+        send(Stop(Cause.LAUNCH_FAILED, str(refusal)))
+    except Exception as error:  # It may have no log to write to.
+        send(Stop(Cause.SUPERVISOR_LOST, f"the keeper of its fence on {task.node} failed: {error!r:.300}"))
+    supervisor.recv(1)  # Or the news of its exit might overtake the reason.
+
+
+def _keep(
+    task: records.Task,
+    launch: Launch,
+    output: Path,
+    supervisor: socket.socket,
+    send: Callable[[Message | None], None],
+) -> None:
+    os.umask(launch.umask)
+    keeper, copier = _FenceKeeper(task, launch), _Copier(task, launch, output)
     send(keeper.prepare())
     polled_at, last = time.monotonic(), False
     while not last:
@@ -196,12 +228,12 @@ def _is_newer(found: frameworks.Found, than: frameworks.Found) -> bool:
 class _Copier:
     """The copy has the same offsets as the original, so a reader can go on from one in the other."""
 
-    def __init__(self, task: records.Task, launch: Launch, directory: Path) -> None:
+    def __init__(self, task: records.Task, launch: Launch, source: Path) -> None:
         first = launch.node_rank * launch.procs_per_node
         self._offsets = (
             dict.fromkeys(range(first, first + launch.procs_per_node), 0) if launch.output_dir else {}
         )
-        self._source = directory / records.LOGS
+        self._source = source
         self._task_id = task.assignment.id
         self._output_dir = launch.output_dir
         self._complained = False

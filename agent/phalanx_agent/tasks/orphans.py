@@ -1,7 +1,7 @@
 """Killing what is left of a task once its supervisor is gone.
 
 The cgroup has it all, where there is one. Elsewhere a process gives itself away by its environment, which
-names the task's own directory; by writing to a rank's pipe, as setting a process's title wipes its
+names the task's own FIFO; by writing to a rank's pipe, as setting a process's title wipes its
 environment; or by descending from one that does either.
 """
 
@@ -13,24 +13,25 @@ from pathlib import Path
 
 import psutil
 
-from phalanx_agent.supervisor import cgroups, processes, records
+from phalanx_agent.supervisor import cgroups, processes, records, traces
 
 
-def kill(directory: Path, cgroup: str, outputs: tuple[int, ...]) -> bool:
+def kill(directory: Path, task: records.Task, outputs: tuple[int, ...]) -> bool:
     """Says whether there was anything to kill. Call again until there is not."""
-    marker, pipes = str(directory / records.REPORTS), {f"pipe:[{inode}]" for inode in outputs}
-    found = cgroups.members(cgroup)
+    markers = {f"{each}/{records.REPORTS}" for each in (directory, task.mailbox) if each}
+    pipes = {f"pipe:[{inode}]" for inode in outputs}
+    found = [pid for cgroup in task.cgroups for pid in cgroups.members(cgroup)]
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
-            if process.environ().get("PHALANX_REPORTS") == marker or not pipes.isdisjoint(
+            if process.environ().get("PHALANX_REPORTS") in markers or not pipes.isdisjoint(
                 _streams(process.pid)
             ):
                 found.append(process.pid)
     tree = processes.with_descendants(found)
-    cgroups.kill(cgroup)
+    cgroups.kill(task.cgroup)
     processes.send(tree, signal.SIGKILL)
     if not found:
-        cgroups.remove(cgroup)
+        traces.remove(task)
     return bool(found)
 
 

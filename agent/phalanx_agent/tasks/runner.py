@@ -100,15 +100,20 @@ class Runner:
         node, directory = self._node, self._node.task_dir(assignment.id)
         if launch.node_rank == 0:
             ports.check_free(launch.master_port, launch.master_port + 1)
+        cgroup, memory_cgroup, cpu_cgroup = node.task_cgroups(assignment.id, launch)
         task = records.Task(
             assignment=assignment,
             cluster_id=cluster_id,
             node=node.name,
             boot_id=node.boot_id,
             device_env=node.hardware.environment(launch.devices),
-            cgroup=node.task_cgroup(assignment.id),
+            cgroup=cgroup,
             log_bytes=node.settings.rank_log_bytes,
             fence_poll_s=node.settings.fence_poll_s,
+            memory_cgroup=memory_cgroup,
+            cpu_cgroup=cpu_cgroup,
+            accounts=node.accounts,
+            mailbox=node.task_mailbox(assignment.id),
         )
         directory.mkdir(mode=0o700, exist_ok=True)
         records.write(directory / records.TASK, task)
@@ -168,7 +173,7 @@ class Runner:
         else:
             status = _ended(TaskStatus(task_id), Cause.LAUNCH_REFUSED, f"{name} could not start a supervisor")
         self._report(replace(status, ended=False), time.monotonic())
-        while await asyncio.to_thread(orphans.kill, directory, task.cgroup, stored.outputs if stored else ()):
+        while await asyncio.to_thread(orphans.kill, directory, task, stored.outputs if stored else ()):
             await asyncio.sleep(0.05)
         self._store(status)
         self._report(status, time.monotonic())

@@ -25,7 +25,7 @@ from phalanx.client import Client
 from phalanx.errors import InputError, PhalanxError, UnavailableError
 from phalanx.testbed.layout import SCHEDULER, SWITCH, Layout, Server
 from phalanx_agent.node import SIMULATED_BOOT
-from phalanx_agent.supervisor import cgroups, processes, records
+from phalanx_agent.supervisor import cgroups, processes, records, traces
 from phalanx_agent.telemetry.simulated import faults
 
 MARKER = "PHALANX_TESTBED_PART"
@@ -268,6 +268,7 @@ class Testbed:
             f"--location={server.location}",
             f"--simulate={server.gpus}x{server.model}",
             f"--pose-as={server.accelerator}",
+            "--set=allow_root=true",  # Whoever starts a testbed is its one user, even if that is root.
             *(f"--set={setting}" for setting in layout.agent_settings),
         )
 
@@ -344,7 +345,7 @@ class Testbed:
         for path in under.glob(f"**/tasks/*/{records.TASK}"):
             if task := records.read(path, records.Task):
                 cgroups.kill(task.cgroup)
-                cgroups.remove(task.cgroup)
+                traces.remove(task)
         return bool(victims)
 
     def _powered_off(self, node: str) -> bool:

@@ -1,0 +1,37 @@
+"""The two files through which a job talks to its supervisor: see docs/job-protocol.md.
+
+A job of the agent's own account finds them in the task's directory. No other may enter that, so it gets a
+directory under /run. That is root's too, and so the job can put no link in the supervisor's way.
+"""
+
+import os
+import shutil
+from pathlib import Path
+
+from phalanx_agent.supervisor import records
+from phalanx_agent.supervisor.accounts import Account
+
+PARENT = Path("/run/phalanx-tasks")
+
+
+class Mailbox:
+    def __init__(self, task: records.Task, task_directory: Path, account: Account | None) -> None:
+        self.directory = Path(task.mailbox) if account else task_directory
+        if account:
+            remove(task.mailbox)
+            for each in (self.directory.parent, self.directory):
+                each.mkdir(mode=0o711, exist_ok=True)
+                each.chmod(0o711)  # Whatever the agent's umask.
+        os.mkfifo(self.directory / records.REPORTS, 0o600)
+        # Open for writing too, or it would read as ended whenever no rank had it open.
+        self.reports = os.open(self.directory / records.REPORTS, os.O_RDWR | os.O_NONBLOCK)
+        if account:
+            os.fchown(self.reports, account.uid, account.gid)
+
+    def post(self, notices: str) -> None:
+        records.replace_file(self.directory / records.NOTICES, notices.encode(), public=True)
+
+
+def remove(directory: str) -> None:
+    if directory:
+        shutil.rmtree(directory, ignore_errors=True)

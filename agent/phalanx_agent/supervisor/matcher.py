@@ -1,0 +1,86 @@
+"""The supervisor's child that runs a job's `--step-pattern` over its output, as the job's account.
+
+It has one piece of output at a time, and answers each with a step or with nothing. So the supervisor never
+waits for it, and a pattern that cannot keep up loses only the oldest lines.
+"""
+
+import contextlib
+import os
+import socket
+from collections import defaultdict
+from collections.abc import Callable
+
+from phalanx_agent.supervisor import accounts, processes, records
+from phalanx_agent.supervisor.descriptors import READ_BYTES, Descriptors
+from phalanx_agent.supervisor.progress import LINE_MAX, StepPattern
+
+PIECE_BYTES = 2 * READ_BYTES  # More than the longest line, and less than a socket's buffer.
+BACKLOG_BYTES = 1 << 20
+_NO_STEP, _TOO_SLOW = b"none", b"slow"
+
+
+class Matcher:
+    def __init__(
+        self,
+        pattern: str,
+        account: accounts.Account | None,
+        descriptors: Descriptors,
+        on_step: Callable[[int, int], None],
+        remark: Callable[[str], None],
+    ) -> None:
+        self._descriptors, self._on_step, self._remark = descriptors, on_step, remark
+        self._lines: dict[int, records.Lines] = defaultdict(lambda: records.Lines(LINE_MAX))
+        self._backlogs: dict[int, bytes] = {}  # Of whole lines, by rank, in the order of their turns.
+        self.busy_with: int | None = None
+        self._child, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            end = theirs.fileno()
+            self.pid: int | None = processes.fork(_serve, pattern, account, os.getpid(), end, keep=[end])
+        self._child.setblocking(False)
+        descriptors.watch(self._child.fileno(), self._hear)
+
+    def feed(self, rank: int, data: bytes) -> None:
+        if self._child.fileno() not in self._descriptors:
+            return
+        if lines := self._lines[rank].feed(data.replace(b"\r", b"\n")):
+            backlog = self._backlogs.get(rank, b"") + b"\n".join([*lines, b""])
+            if len(backlog) > BACKLOG_BYTES:
+                backlog = backlog[-BACKLOG_BYTES // 2 :].partition(b"\n")[2]
+            self._backlogs[rank] = backlog
+            self._ask()
+
+    def _ask(self) -> None:
+        if self.busy_with is None and self._backlogs:
+            rank = next(iter(self._backlogs))
+            backlog = self._backlogs.pop(rank)
+            end = backlog.rfind(b"\n", 0, PIECE_BYTES) + 1
+            if end < len(backlog):
+                self._backlogs[rank] = backlog[end:]
+            with contextlib.suppress(OSError):  # It has died, which `_hear` is about to learn.
+                self._child.send(backlog[:end])
+                self.busy_with = rank
+
+    def _hear(self) -> None:
+        answer, rank, self.busy_with = b"", self.busy_with, None
+        with contextlib.suppress(OSError):
+            answer = self._child.recv(READ_BYTES)
+        if rank is not None and answer.isdigit():
+            self._on_step(rank, int(answer))
+        elif answer != _NO_STEP:
+            self._descriptors.drop(self._child.fileno())
+            why = "takes too long on this output" if answer == _TOO_SLOW else "has lost its process"
+            self._remark(f"--step-pattern {why}, and is ignored from here on")
+            return
+        self._ask()
+
+
+def _serve(text: str, account: accounts.Account | None, parent: int, descriptor: int) -> None:
+    accounts.become(account, parent)
+    pattern = StepPattern(text)
+    with contextlib.suppress(ConnectionError), socket.socket(fileno=descriptor) as supervisor:
+        try:
+            while piece := supervisor.recv(PIECE_BYTES):
+                step = pattern.last_step(piece)
+                supervisor.send(_NO_STEP if step is None else b"%d" % step)
+        except TimeoutError:
+            supervisor.send(_TOO_SLOW)

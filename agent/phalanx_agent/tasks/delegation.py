@@ -1,0 +1,72 @@
+"""Finding the cgroups under which the agent may make those of its tasks, and which limits they enforce.
+
+In version 2 a cgroup may hold processes or hand controllers to its children, but not both. So the agent and
+its supervisors live in a leaf, beside the tasks:
+
+    phalanx-agent.service/      hands down `memory` and `cpu`
+        phalanx-agent/          the agent and the supervisors
+        phalanx-ID-JOB.ATTEMPT/ a task's ranks
+
+The next agent must then be started in that leaf, since the kernel lets nothing into its parent. systemd does
+so only with `DelegateSubgroup=`, and otherwise fails to start the service for as long as any task lives.
+"""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from phalanx_agent.supervisor import cgroups, processes
+
+LEAF = "phalanx-agent"
+_V1_LIMITS = {"memory": "memory.limit_in_bytes", "cpu": "cpu.cfs_quota_us"}
+_SET_A_PARENT = "set cgroup_parent, as docs/accounts.md shows"
+
+
+@dataclass(frozen=True, slots=True)
+class Parents:
+    tree: Path | None = None
+    memory: Path | None = None
+    cpu: Path | None = None
+    obstacle: str = ""  # Why a limit is missing, with the remedy.
+
+
+def find(named: str) -> Parents:
+    """`named` is the administrator's choice of a cgroup of version 2, if there is one."""
+    tree, obstacle = None, ""
+    try:
+        if named and (tree := cgroups.directory(named)):
+            tree.mkdir(exist_ok=True)
+        elif (tree := cgroups.own_directory()) and tree.name == LEAF:
+            tree, named = tree.parent, LEAF
+        obstacle = _hand_down(tree, given=bool(named)) if tree else ""
+    except OSError as error:
+        obstacle = f"cannot prepare {tree}: {error.strerror}; check Delegate=yes and cgroup_parent"
+    handed = cgroups.read(tree, "cgroup.subtree_control") if tree else []
+    memory, cpu = (tree if name in handed else _of_version_1(name) for name in _V1_LIMITS)
+    obstacle = obstacle or "the agent may not use these controllers; run it as root, or with Delegate=yes"
+    return Parents(tree, memory, cpu, "" if memory and cpu else obstacle)
+
+
+def _hand_down(cgroup: Path, *, given: bool) -> str:
+    """Says what is in the way. All that is in a cgroup which was `given` to the agent is its own."""
+    offered, handed = (cgroups.read(cgroup, f"cgroup.{name}") for name in ("controllers", "subtree_control"))
+    if not (missing := [name for name in _V1_LIMITS if name in offered and name not in handed]):
+        return ""
+    if (cgroup / "cgroup.type").exists():  # The root has none, and is exempt from the rule.
+        members = cgroups.members(str(cgroup))
+        if not given and cgroup.suffix == ".service":
+            return f"systemd could not restart the agent; add DelegateSubgroup={LEAF}, or {_SET_A_PARENT}"
+        if not (given or set(members) <= set(processes.with_descendants([os.getpid()]))):
+            return f"other processes share {cgroup}; run the agent as a service, or {_SET_A_PARENT}"
+        for pid in members:
+            (cgroup / LEAF).mkdir(exist_ok=True)
+            with contextlib.suppress(ProcessLookupError):
+                cgroups.write(cgroup / LEAF, "cgroup.procs", pid)
+    cgroups.write(cgroup, "cgroup.subtree_control", " ".join(f"+{name}" for name in missing))
+    return ""
+
+
+def _of_version_1(controller: str) -> Path | None:
+    own = cgroups.own_directory(controller)
+    return own if own and (own / _V1_LIMITS[controller]).exists() else None

@@ -1,0 +1,101 @@
+"""Limits under version 2, against a stand-in for the kernel, since a host offers only one version."""
+
+import errno
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from phalanx_agent.supervisor import cgroups, limits
+from phalanx_agent.tasks import delegation
+
+STRANGER = 1
+
+
+class Kernel:
+    """It has one rule: a cgroup holds processes or hands down controllers, and never both."""
+
+    def __init__(self, root):
+        self.root, self.own = root, None
+
+    def make(self, path, *pids):
+        (cgroup := self.root / path).mkdir(parents=True)
+        (cgroup / "cgroup.type").write_text("domain")
+        (cgroup / "cgroup.controllers").write_text("cpu io memory pids")
+        (cgroup / "cgroup.procs").write_text(" ".join(map(str, pids)))
+        self.own = cgroup if os.getpid() in pids else self.own
+        return cgroup
+
+    def write(self, cgroup, name, value):
+        if cgroups.read(cgroup, "cgroup.subtree_control" if name == "cgroup.procs" else "cgroup.procs"):
+            raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
+        if name == "cgroup.procs":
+            for path in self.root.rglob(name):
+                path.write_text(" ".join(pid for pid in path.read_text().split() if pid != str(value)))
+            self.own = cgroup if value == os.getpid() else self.own
+        with (cgroup / name).open("a") as file:
+            file.write(f" {value}".replace("+", ""))
+
+
+@pytest.fixture
+def kernel(tmp_path, monkeypatch):
+    kernel = Kernel(tmp_path)
+    monkeypatch.setattr(cgroups, "write", kernel.write)
+    monkeypatch.setattr(cgroups, "own_directory", lambda controller="": None if controller else kernel.own)
+    monkeypatch.setattr(cgroups, "directory", lambda path: tmp_path / path.lstrip("/"))
+    return kernel
+
+
+def test_an_agent_alone_in_its_cgroup_steps_into_a_leaf_and_the_next_finds_the_same_parent(kernel):
+    container = kernel.make("container", os.getpid())
+
+    assert delegation.find("") == delegation.Parents(container, container, container)
+    assert kernel.own == container / delegation.LEAF
+    assert delegation.find("") == delegation.Parents(container, container, container)
+
+
+def test_supervisors_from_before_the_subgroup_are_moved_into_it(kernel):
+    service = kernel.make("agent.service", STRANGER)
+    leaf = kernel.make(f"agent.service/{delegation.LEAF}", os.getpid())
+
+    assert delegation.find("") == delegation.Parents(service, service, service)
+    assert STRANGER in cgroups.members(leaf)
+
+
+@pytest.mark.parametrize(
+    ("name", "others", "remedy"),
+    [("agent.service", [], "DelegateSubgroup=phalanx-agent"), ("session.scope", [STRANGER], "as a service")],
+)
+def test_a_cgroup_that_others_must_enter_is_left_as_it_is(kernel, name, others, remedy):
+    own = kernel.make(name, os.getpid(), *others)
+
+    found = delegation.find("")
+
+    assert (found.tree, found.memory, found.cpu, kernel.own) == (own, None, None, own)
+    assert remedy in found.obstacle
+
+
+def test_a_named_parent_leaves_the_service_free_to_restart(kernel):
+    service, tasks = kernel.make("a.slice/agent.service", os.getpid()), kernel.make("a.slice/tasks")
+
+    assert delegation.find("/a.slice/tasks") == delegation.Parents(tasks, tasks, tasks)
+    assert not cgroups.read(service, "cgroup.subtree_control")
+
+
+def test_limits_are_set_and_a_kill_is_told_from_one_for_the_whole_node(tmp_path):
+    cgroup, names = str(tmp_path), ("memory.max", "memory.swap.max", "cpu.max")
+    task = SimpleNamespace(node="n1", cgroups=[cgroup], memory_cgroup=cgroup, cpu_cgroup=cgroup)
+    launch = SimpleNamespace(cpus=12, memory_bytes=64 << 30)
+    for name in names:
+        (tmp_path / name).write_text("max")
+
+    def verdict(oom, oom_kill):
+        (tmp_path / "memory.events").write_text(f"low 0\nmax 9\noom {oom}\noom_kill {oom_kill}\n")
+        return limits.out_of_memory(task, launch)
+
+    assert limits.impose(task, launch) == []
+    assert [(tmp_path / name).read_text() for name in names] == [str(64 << 30), "0", "1200000 100000"]
+    (tmp_path / "memory.peak").write_text(str(3 << 29))
+    assert verdict(0, 0) == ""
+    assert "needed more than their 64 GiB" in verdict(1, 1)
+    assert "n1 itself ran out of memory, when it had used at most 1.5 GiB of its 64 GiB" in verdict(0, 1)
