@@ -186,6 +186,9 @@ def _absorb_result(state: State, attempt: Attempt, task: Task, result: TaskResul
     attempts.fail(state, attempt, task.node, cause, result.detail, at)
     # Reports race each other, so the failure that came first may be heard of last.
     is_first = attempt.first_failure is None or at < attempt.first_failure_at
+    if attempt.cause is Cause.OUT_OF_MEMORY:  # It may be noticed only after the crashes that it caused.
+        earlier = attempt.first_failure and attempt.tasks[attempt.first_failure.node].cause
+        is_first = cause is Cause.OUT_OF_MEMORY and (is_first or earlier is not cause)
     if result.rank is not None and (is_first or cause is Cause.LAUNCH_FAILED):
         attempt.first_failure = RankFailure(result.rank, task.node, result.exit_code, result.last_lines)
         attempt.first_failure_at = at
