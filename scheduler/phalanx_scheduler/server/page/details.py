@@ -97,8 +97,11 @@ def _job(
     return {
         "job": from_message(values.Job, view),
         "goodput": from_message(values.Goodput, accounts.goodput(state, job, attempts)),
-        "attempts": {
-            each.number: {"nodes": len(each.tasks), "checkpoint_at": each.checkpoint_at} for each in attempts
-        },
+        "attempts": {each.number: {"nodes": len(each.tasks), "saves": _saves(each)} for each in attempts},
         "events": notes,
     }
+
+
+def _saves(attempt: Attempt) -> list[tuple[float, int | None]]:
+    """Several nodes may tell of the same one."""
+    return list({round(at) if step is None else step: (at, step) for at, step in attempt.saves}.values())

@@ -3,11 +3,11 @@
 import contextlib
 import heapq
 import itertools
-from collections import Counter
 
 from phalanx_scheduler.core.queue import explain
 from phalanx_scheduler.core.queue.order import Order
 from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Job, JobState
 from phalanx_scheduler.server.page.reading import PRIVATE_CAUSES, Reader
 from phalanx_scheduler.store import EventFilter, StoreError
@@ -23,23 +23,18 @@ Row = dict[str, object]
 
 async def live(reader: Reader) -> dict[str, object]:
     """The largest jobs that run; the front of the queue; and then some that wait outside it."""
-    counts: Counter[str] = Counter()
     largest: list[tuple[int, int, int]] = []
     outside: list[tuple[int, int]] = []
     running: list[Row] = []
     waiting: list[Row] = []
 
-    def sort(state: State, job: Job) -> None:
-        if job.id in state.queue.jobs:
-            counts["waiting"] += 1
-        elif attempt := state.attempts.get(job.id):
-            counts["running"] += 1
-            keep = heapq.heappush if len(largest) < RUNNING_MAX else heapq.heappushpop
-            keep(largest, (attempt.gpus, len(attempt.tasks), -job.id))
-        elif not job.standing.state.ended:
-            counts["waiting"] += 1
-            if len(outside) < OUTSIDE_MAX:
-                outside.append((job.id, 0))
+    def weigh(_: State, attempt: Attempt) -> None:
+        keep = heapq.heappush if len(largest) < RUNNING_MAX else heapq.heappushpop
+        keep(largest, (attempt.gpus, len(attempt.tasks), -attempt.job_id))
+
+    def sift(state: State, job_id: int) -> None:
+        if job_id not in state.queue.jobs and job_id not in state.attempts:
+            outside.append((job_id, 0))
 
     def add_running(state: State, job_id: int) -> None:
         if attempt := state.attempts.get(job_id):
@@ -56,12 +51,17 @@ async def live(reader: Reader) -> dict[str, object]:
             since = job.standing.booked_until or job.submission.at
             waiting.append(_row(job) | {"reason": _reason(state, job), "since": since, "more": more})
 
-    await reader.each(await reader.once(lambda state: list(state.jobs.values())), sort)
+    attempts, ids, queued = await reader.once(
+        lambda state: (list(state.attempts.values()), list(state.jobs), len(state.queue.jobs))
+    )
+    outside_count = min(OUTSIDE_MAX, len(ids) - len(attempts) - queued)
+    await reader.each(attempts, weigh)
+    await reader.each(itertools.takewhile(lambda _: len(outside) < outside_count, ids), sift)
     await reader.each([-each for *_, each in sorted(largest, reverse=True)], add_running)
     await reader.each([*await reader.once(_front), *outside], add_waiting)
     return {
-        "running": {"count": counts["running"], "jobs": running},
-        "waiting": {"count": counts["waiting"], "jobs": waiting},
+        "running": {"count": len(attempts), "jobs": running},
+        "waiting": {"count": len(ids) - len(attempts), "jobs": waiting},
     }
 
 
@@ -96,7 +96,8 @@ class Ended:
 def _front(state: State) -> list[tuple[int, int]]:
     """The first few of each line of like jobs, the lines in turn. The last has the number of the rest."""
     queue, entries = state.queue, []
-    turns = Order(state).turns({account: queue.fronts(account) for account in queue.accounts})
+    share = max(1, LINES_MAX // max(1, len(queue.accounts)))  # Or one user could fill the list.
+    turns = Order(state).turns({account: queue.fronts(account)[:share] for account in queue.accounts})
     for _, line, _ in itertools.islice(turns, LINES_MAX):
         near_top = (place for place in line.places[:64] if queue.holds(line, place))  # Of a heap.
         *firsts, last = heapq.nsmallest(LINE_JOBS_MAX, near_top)

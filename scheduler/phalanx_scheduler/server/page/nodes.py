@@ -1,6 +1,5 @@
 """The map's data: a layout that seldom changes, and a column in its order for each thing that does."""
 
-import asyncio
 import hashlib
 import itertools
 import re
@@ -51,7 +50,7 @@ class Layouts:
         if self._latest and self._latest[0] == inventories:  # Quick, as they are mostly the very same values.
             layout = self._latest[1]
         else:
-            layout = await asyncio.to_thread(_lay_out, inventories)
+            layout = await reader.aside(lambda: _lay_out(inventories))
         self._latest = inventories, layout
         return layout
 

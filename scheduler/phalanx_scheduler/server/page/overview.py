@@ -10,7 +10,7 @@ from phalanx_scheduler.server.page import lists, nodes
 from phalanx_scheduler.server.page.reading import Reader, pack
 from phalanx_scheduler.server.telemetry import Telemetry
 
-FRESH_MIN_S = 1.0
+FRESH_MIN_S, STALE_MAX_S = 1.0, 10.0
 LOOP_SHARE = 0.05
 
 
@@ -31,11 +31,17 @@ class Overview:
         self._latest: Snapshot | None = None
 
     async def packed(self, known_layout: str) -> bytes:
+        latest = self._latest
+        # While one viewer waits for the next snapshot, the others make do with the last.
+        if latest is None or time.monotonic() >= latest.stale_at + STALE_MAX_S * self._making.locked():
+            latest = await self._fresh()
+        return latest.without_layout if known_layout == latest.layout_id else latest.with_layout
+
+    async def _fresh(self) -> Snapshot:
         async with self._making:
             if self._latest is None or time.monotonic() >= self._latest.stale_at:
                 self._latest = await self.make()
-            latest = self._latest
-        return latest.without_layout if known_layout == latest.layout_id else latest.with_layout
+            return self._latest
 
     async def make(self) -> Snapshot:
         reader, began = Reader(self._driver), time.monotonic()

@@ -26,13 +26,14 @@ class Reader:
         self.driver = driver
         self.spent_s = 0.0
 
+    async def aside(self, work: Callable[[], T]) -> T:
+        """On a thread. That still takes turns with the loop at the interpreter, so it counts as spent."""
+        return await asyncio.to_thread(self._timed, work)
+
     async def once(self, view: Callable[[State], T]) -> T:
         await asyncio.sleep(0)  # A lock that is free is taken without letting anything else run.
         async with self.driver.settled() as state:
-            began = time.thread_time()
-            result = view(state)
-            self.spent_s += time.thread_time() - began
-            return result
+            return self._timed(lambda: view(state))
 
     async def each(self, items: Iterable[T], visit: Callable[[State, T], None]) -> None:
         rest = iter(items)
@@ -47,6 +48,12 @@ class Reader:
 
         while await self.once(some):
             pass
+
+    def _timed(self, work: Callable[[], T]) -> T:
+        began = time.thread_time()
+        result = work()
+        self.spent_s += time.thread_time() - began
+        return result
 
 
 def pack(value: object) -> bytes:

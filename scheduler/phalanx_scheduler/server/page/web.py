@@ -3,7 +3,6 @@ that a stranger could use up: connections, bytes, time, and the loop itself.
 """
 
 import asyncio
-import contextlib
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Mapping
@@ -80,20 +79,27 @@ class WebServer:
                 self._connections[task] = None
 
     async def _serve(self, connection: socket.socket, peer: str) -> None:
+        try:
+            await self._connect(connection, peer)
+        except OSError:  # Timeouts and failed handshakes among them.
+            pass
+        except Exception as error:  # A bug must cost one connection, and not the page.
+            log.error("page-failed", error=repr(error))
+
+    async def _connect(self, connection: socket.socket, peer: str) -> None:
         loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(HEAD_BYTES_MAX)
-        with contextlib.suppress(OSError):  # Timeouts and failed handshakes among them.
-            async with asyncio.timeout(REQUEST_S):
-                transport, protocol = await loop.connect_accepted_socket(
-                    lambda: asyncio.StreamReaderProtocol(reader), connection, ssl=self._tls and self._tls()
-                )
-            writer = asyncio.StreamWriter(transport, protocol, reader, loop)
-            try:
-                await self._converse(reader, writer, peer)
-                writer.close()
-                async with asyncio.timeout(RESPONSE_S):
-                    await writer.wait_closed()
-            finally:
-                transport.abort()
+        async with asyncio.timeout(REQUEST_S):
+            transport, protocol = await loop.connect_accepted_socket(
+                lambda: asyncio.StreamReaderProtocol(reader), connection, ssl=self._tls and self._tls()
+            )
+        writer = asyncio.StreamWriter(transport, protocol, reader, loop)
+        try:
+            await self._converse(reader, writer, peer)
+            writer.close()
+            async with asyncio.timeout(RESPONSE_S):
+                await writer.wait_closed()
+        finally:
+            transport.abort()
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, peer: str) -> None:
         http = h11.Connection(h11.SERVER, HEAD_BYTES_MAX)

@@ -5,9 +5,15 @@ import { number } from "./words.js";
 
 const JOB_COLOURS = 7;
 const COOL_C = 30;
-const HOT_C = 90;
-// Matplotlib's magma, reversed. Its lightness falls steadily, so it needs no sense of hue.
-const HEAT = [[252, 240, 178], [254, 176, 120], [241, 96, 93], [183, 55, 121], [114, 31, 129]];
+const HOT_C = 95;
+// Its lightness falls steadily, so it needs no sense of hue.
+const HEAT = [
+  [253, 246, 210],
+  [253, 220, 150],
+  [250, 170, 90],
+  [222, 80, 60],
+  [125, 18, 85],
+];
 
 // Trouble has a shape as well as a colour, whichever way the map is coloured.
 export const GLYPHS = { lost: "×", suspect: "?", held: "!", unknown: "·" };
@@ -45,7 +51,11 @@ const HEAT_BY_DEGREE = Array.from({ length: HOT_C - COOL_C + 1 }, (_, degree) =>
 const entry = (...parts) => h("span", ...parts);
 const states = (cluster, wanted) =>
   wanted.map((state) => entry(stateSwatch(state), `${number(cluster.totals.states[state] ?? 0)} ${state}`));
-const troubles = (cluster) => states(cluster, Object.keys(GLYPHS).filter((state) => cluster.totals.states[state]));
+const troubles = (cluster) =>
+  states(
+    cluster,
+    Object.keys(GLYPHS).filter((state) => cluster.totals.states[state]),
+  );
 
 export const MODES = {
   job: {
@@ -59,7 +69,10 @@ export const MODES = {
       return cluster.state(node) === "ready" ? "idle" : cluster.state(node);
     },
     legend: (cluster) => [
-      entry([1, 2, 3].map((id) => swatch(jobColour(id))), "a colour for each job"),
+      entry(
+        [1, 2, 3].map((id) => swatch(jobColour(id))),
+        "a colour for each job",
+      ),
       entry(swatch("var(--idle)"), "idle"),
       troubles(cluster),
     ],
@@ -67,7 +80,11 @@ export const MODES = {
   health: {
     fill: (cluster, node, colour) => colour(cluster.state(node)),
     label: (cluster, node) => cluster.state(node),
-    legend: (cluster) => states(cluster, cluster.layout.states.filter((state) => cluster.totals.states[state])),
+    legend: (cluster) =>
+      states(
+        cluster,
+        cluster.layout.states.filter((state) => cluster.totals.states[state]),
+      ),
   },
   heat: {
     fill(cluster, node, colour) {
@@ -76,9 +93,15 @@ export const MODES = {
     },
     label: (cluster, node) => (cluster.nodes.celsius[node] ? `${cluster.nodes.celsius[node]} °C` : "–"),
     legend(cluster) {
-      const ramp = h("span.ramp", { style: `background: linear-gradient(90deg, ${HEAT.map((rgb) => `rgb(${rgb})`)})` });
+      const ramp = h("span.ramp", {
+        style: `background: linear-gradient(90deg, ${HEAT.map((rgb) => `rgb(${rgb})`)})`,
+      });
       return [
-        entry(`Hottest device${cluster.totals.simulated ? " (simulated)" : ""}: ${COOL_C} °C`, ramp, `${HOT_C} °C`),
+        entry(
+          `Hottest device${cluster.totals.simulated ? " (simulated)" : ""}: ${COOL_C} °C`,
+          ramp,
+          `${HOT_C} °C`,
+        ),
         entry(swatch("var(--idle)"), "no reading"),
         troubles(cluster),
       ];

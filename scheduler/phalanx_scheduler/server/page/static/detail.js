@@ -9,16 +9,25 @@ const NODES_NAMED = 3;
 
 const close = () => h("a.last", { href: "#" }, "Close");
 const simulated = (isSo) => isSo && h("span.badge", "simulated accelerators");
+// It has a fixed place in the card, so that it stays open when what is above it changes.
+const folded = (title, ...parts) => h("details", h("summary", title), parts);
 const known = (value, format) => (value === null || value === undefined ? null : format(value));
 
 export const message = (title, text) => [h("header", h("h2", title)), h("p.empty", text)];
 
-export function jobDetail(view, checkpoints) {
+export function jobDetail(view) {
   const { job, goodput } = view;
   const nodes = job.running_nodes || job.nodes;
   const heading = h("h2", h("span.quiet", `#${job.id} `), job.name);
   return [
-    h("header", swatch(jobColour(job.id)), heading, h("span.tag", job.state), simulated(goodput.simulated), close()),
+    h(
+      "header",
+      swatch(jobColour(job.id)),
+      heading,
+      h("span.tag", job.state),
+      simulated(goodput.simulated),
+      close(),
+    ),
     h(
       "div.body",
       facts({
@@ -33,11 +42,14 @@ export function jobDetail(view, checkpoints) {
       }),
       job.state !== "running" && job.reason && h("p", job.reason),
       job.concerns.map((concern) => h("p.bad", concern.text)),
-      timeline(view, checkpoints),
+      timeline(view),
       job.attempts.length > 0 &&
-        table(["Attempt", "Nodes", "Steps", "Saved", "Outcome"], job.attempts.map((each) => attemptRow(each, view))),
-      h("details", h("summary", job.command.length ? "Command and events" : "Events"), ownersPart(job), events(view.events)),
+        table(
+          ["Attempt", "Nodes", "Steps", "Saved", "Outcome"],
+          job.attempts.map((each) => attemptRow(each, view)),
+        ),
     ),
+    folded(job.command.length ? "Command and events" : "Events", ownersPart(job), events(view.events)),
   ];
 }
 
@@ -59,9 +71,12 @@ export function nodeDetail({ node, events: history }) {
       node.holds.map((hold) => h("p.bad", `Held by ${hold.owner}: ${hold.reason}`)),
       node.warning && h("p.bad", node.warning),
       node.devices.length > 0 &&
-        table(["Device", "Job", "Load", "Heat", "Power"], node.devices.map((each) => deviceRow(each, readings.get(each.id)))),
-      h("details", h("summary", "Events"), events(history)),
+        table(
+          ["Device", "Job", "Load", "Heat", "Power"],
+          node.devices.map((each) => deviceRow(each, readings.get(each.id))),
+        ),
     ),
+    folded("Events", events(history)),
   ];
 }
 
@@ -69,11 +84,19 @@ const linkToJob = (id) => h("a", { href: jobLink(id) }, `#${id}`);
 
 function deviceRow(device, reading = {}) {
   const heat = known(reading.temperature_celsius, (celsius) => `${Math.round(celsius)} °C`);
-  return [device.id, known(device.job_id, linkToJob), known(reading.utilization, percent), heat, known(reading.power_watts, power)];
+  return [
+    device.id,
+    known(device.job_id, linkToJob),
+    known(reading.utilization, percent),
+    heat,
+    known(reading.power_watts, power),
+  ];
 }
 
 function attemptRow(attempt, { attempts }) {
-  const named = attempt.nodes.slice(0, NODES_NAMED).map((name) => [h("a", { href: nodeLink(name) }, name), " "]);
+  const named = attempt.nodes
+    .slice(0, NODES_NAMED)
+    .map((name) => [h("a", { href: nodeLink(name) }, name), " "]);
   const others = attempts[attempt.number].nodes - named.length;
   const blame = attempt.blame ? ` (blame: ${attempt.blame})` : "";
   return [
@@ -89,9 +112,16 @@ function attemptRow(attempt, { attempts }) {
 function ownersPart(job) {
   const lines = job.attempts.findLast((attempt) => attempt.first_failure)?.first_failure.last_lines;
   return [
-    job.command.length > 0 && [h("pre", job.command.join(" ")), facts({ Directory: job.workdir, Checkpoints: job.checkpoint_dir })],
+    job.command.length > 0 && [
+      h("pre", job.command.join(" ")),
+      facts({ Directory: job.workdir, Checkpoints: job.checkpoint_dir }),
+    ],
     lines && [h("h3", "Last lines of the rank that failed first"), h("pre", lines)],
   ];
 }
 
-const events = (notes) => table(["When", "What", "Detail"], notes.map(({ at, kind, text }) => [moment(at), spaced(kind), text]));
+const events = (notes) =>
+  table(
+    ["When", "What", "Detail"],
+    notes.map(({ at, kind, text }) => [moment(at), spaced(kind), text]),
+  );

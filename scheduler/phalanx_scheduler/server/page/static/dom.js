@@ -18,21 +18,43 @@ export function show(parent, ...children) {
   const link = parent.contains(document.activeElement) && document.activeElement.getAttribute("href");
   patch(parent, [...h("div", children).childNodes]);
   if (link && document.activeElement.getAttribute("href") !== link) {
-    [...parent.querySelectorAll("a")].find((a) => a.getAttribute("href") === link)?.focus({ preventScroll: true });
+    [...parent.querySelectorAll("a")]
+      .find((a) => a.getAttribute("href") === link)
+      ?.focus({ preventScroll: true });
   }
 }
 
-export const swatch = (colour, kind = "") => h(`span.swatch${kind && "."}${kind}`, { style: `background-color: ${colour}` });
+export const swatch = (colour, kind = "") =>
+  h(`span.swatch${kind && "."}${kind}`, { style: `background-color: ${colour}` });
 
 export function table(titles, rows) {
   const cell = (content, at) => h(at === titles.length - 1 ? "td.wide" : "td", content ?? "–");
-  const head = h("thead", h("tr", titles.map((title) => h("th", title))));
-  return h("div.scrolls", h("table", head, h("tbody", rows.map((row) => h("tr", row.map(cell))))));
+  const head = h(
+    "thead",
+    h(
+      "tr",
+      titles.map((title) => h("th", title)),
+    ),
+  );
+  return h(
+    "div.scrolls",
+    h(
+      "table",
+      head,
+      h(
+        "tbody",
+        rows.map((row) => h("tr", row.map(cell))),
+      ),
+    ),
+  );
 }
 
 export function facts(pairs) {
   const known = Object.entries(pairs).filter(([, value]) => isGiven(value));
-  return h("dl.facts", known.map(([label, value]) => h("div", h("dt", label), h("dd", value))));
+  return h(
+    "dl.facts",
+    known.map(([label, value]) => h("div", h("dt", label), h("dd", value))),
+  );
 }
 
 const isGiven = (value) => value !== false && value !== null && value !== undefined && value !== "";
@@ -56,7 +78,8 @@ function patch(parent, wanted) {
       for (const name of old.getAttributeNames()) {
         if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
       }
-      for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) set(old, name, value);
+      for (const { name, value } of fresh.attributes)
+        if (old.getAttribute(name) !== value) set(old, name, value);
       patch(old, [...fresh.childNodes]);
     }
   });

@@ -39,14 +39,24 @@ export class Floor {
     layout.racks.forEach(({ path, size }, at) => {
       const columns = columnsFor(size, scale, width);
       const across = columns * (scale.width + scale.gap) - scale.gap + 2 * scale.pad;
-      const down = Math.ceil(size / columns) * (scale.height + scale.gap) - scale.gap + 2 * scale.pad + scale.title;
+      const down =
+        Math.ceil(size / columns) * (scale.height + scale.gap) - scale.gap + 2 * scale.pad + scale.title;
       const isNewGroup = hasHeadings && above[at] !== (above[at - 1] ?? "");
       if (x && (isNewGroup || x + across > width)) [x, y] = [0, this.height + space];
       if (isNewGroup) {
         this.headings.push({ text: above[at], y });
         y += HEADING;
       }
-      this.racks.push({ name: path.at(-1) ?? "no rack", x, y, width: across, height: down, columns, first, size });
+      this.racks.push({
+        name: path.at(-1) ?? "no rack",
+        x,
+        y,
+        width: across,
+        height: down,
+        columns,
+        first,
+        size,
+      });
       this.height = Math.max(this.height, y + down);
       x += across + space;
       first += size;

@@ -6,7 +6,6 @@ import { jobDetail, message, nodeDetail } from "./detail.js";
 import { $, show } from "./dom.js";
 import { ClusterMap } from "./map.js";
 import { showPanels } from "./panels.js";
-import { Checkpoints } from "./timeline.js";
 import { jobLink, moment, nodeLink } from "./words.js";
 
 const PRIVATE = ["cluster", "figures", "legend", "readout", "detail", "queue", "running", "unwell", "ended"];
@@ -20,6 +19,7 @@ function start() {
   stop();
   document.body.className = "";
   $("sign-in").hidden = true;
+  show($("refusal"));
   show($("link"), "Connecting");
   stopOverview = follow(() => `cluster?layout=${cluster?.layout_id ?? ""}`, onSnapshot, onTrouble);
   followChoice();
@@ -66,15 +66,17 @@ function followChoice() {
   stopDetail?.();
   map.choose({ node });
   if (job) {
-    const checkpoints = new Checkpoints();
     const onJob = (view) => {
-      checkpoints.learn(view);
-      show($("detail"), jobDetail(view, checkpoints));
+      show($("detail"), jobDetail(view));
       map.choose({ nodes: view.job.running_nodes ? view.job.attempts.at(-1).nodes : null });
     };
     stopDetail = follow(() => `jobs/${encodeURIComponent(job)}`, onJob, onError);
   } else if (node) {
-    stopDetail = follow(() => `nodes/${encodeURIComponent(node)}`, (view) => show($("detail"), nodeDetail(view)), onError);
+    stopDetail = follow(
+      () => `nodes/${encodeURIComponent(node)}`,
+      (view) => show($("detail"), nodeDetail(view)),
+      onError,
+    );
   }
   const hint = "Choose a job to see its attempts, checkpoints and faults, or a node to see its devices.";
   show($("detail"), job || node ? message(job ? `Job ${job}` : node, "Loading") : message("Timeline", hint));
@@ -125,7 +127,8 @@ addEventListener("hashchange", () => {
   else if (token.get()) {
     followChoice();
     if (cluster) showPanels(cluster);
-    if (location.hash && document.activeElement !== $("map")) $("detail").scrollIntoView({ block: "nearest" });
+    if (location.hash && document.activeElement !== $("map"))
+      $("detail").scrollIntoView({ block: "nearest" });
   }
 });
 

@@ -65,7 +65,9 @@ export class ClusterMap {
     const began = performance.now();
     const [cluster, mode] = [this.#cluster, $("modes").querySelector(":checked").value];
     const { numbers } = cluster.layout;
-    const lit = this.#chosen.nodes && new Set(this.#chosen.nodes.map((name) => numbers.get(name)));
+    // Fading would falsify the colours of health and heat.
+    const lit =
+      mode === "job" && this.#chosen.nodes && new Set(this.#chosen.nodes.map((name) => numbers.get(name)));
     const ringed = [this.#cursor, numbers.get(this.#chosen.node)].filter(Number.isInteger);
     paint(this.#canvas, this.#view.scrollTop, { cluster, floor: this.#floor, mode, lit, ringed });
     show($("legend"), MODES[mode].legend(cluster));
@@ -142,7 +144,8 @@ export class ClusterMap {
   #reveal(node) {
     if (node === undefined) return;
     const [view, { y }] = [this.#view, this.#floor.place(node)];
-    const isInView = y >= view.scrollTop && y + this.#floor.scale.height <= view.scrollTop + view.clientHeight;
+    const isInView =
+      y >= view.scrollTop && y + this.#floor.scale.height <= view.scrollTop + view.clientHeight;
     if (!isInView) view.scrollTop = y - view.clientHeight / 2;
   }
 }

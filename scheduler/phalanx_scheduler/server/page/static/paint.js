@@ -2,9 +2,12 @@
 
 import { GLYPHS, MODES, inkOn, palette } from "./colours.js";
 
-const DIMMED = 0.25;
+const DIMMED = 0.3;
+const DIMMED_TEXT = 0.75;
+// More would cover one another, so the nodes then just take their states' colours.
+const SMALL_BADGES_MAX = 500;
 
-/** `scene` has the cluster, its floor, the mode, the set of nodes that are `lit`, and those to be `ringed`. */
+/** `scene` has the cluster, its floor, the mode, and the nodes that are `lit` and `ringed`. */
 export function paint(canvas, top, scene) {
   const { floor } = scene;
   const pen = canvas.getContext("2d");
@@ -29,7 +32,11 @@ export function paint(canvas, top, scene) {
     }
   }
   pen.globalAlpha = 1;
-  for (const [node, place] of troubled) paintTrouble(kit, node, place);
+  const isCrowded = !floor.scale.text && troubled.length > SMALL_BADGES_MAX;
+  for (const [node, place] of troubled) {
+    if (isCrowded) paintSquare({ ...kit, mode: "health" }, node, place);
+    else paintTrouble(kit, node, place);
+  }
   for (const node of scene.ringed) paintRing(kit, floor.place(node));
 }
 
@@ -43,7 +50,11 @@ function paintFrames({ pen, floor, colour, family }, racks) {
   for (const rack of racks) {
     box(pen, colour("rack"), rack.x, rack.y, rack.width, rack.height, 7);
     pen.fillStyle = colour("quiet");
-    pen.fillText(shortened(pen, rack.name, rack.width - 2 * pad), rack.x + pad + 1, rack.y + pad + title / 2 - 3);
+    pen.fillText(
+      shortened(pen, rack.name, rack.width - 2 * pad),
+      rack.x + pad + 1,
+      rack.y + pad + title / 2 - 3,
+    );
   }
 }
 
@@ -61,14 +72,16 @@ function paintSled({ pen, floor, cluster, mode, colour }, node, { x, y }) {
   const middle = y + (hasPips ? 13 : height / 2) + 0.5;
   const right = x + width - 8 - (cluster.state(node) in GLYPHS ? 17 : 0);
   const labelWidth = pen.measureText(label).width;
+  const alpha = pen.globalAlpha < 1 ? DIMMED_TEXT : 1;
   box(pen, fill, x, y, width, height, 4);
-  pen.fillStyle = inkOn(fill);
+  pen.fillStyle = pen.globalAlpha < 1 ? colour("text") : inkOn(fill);
+  pen.globalAlpha = alpha;
   pen.fillText(label, right - labelWidth, middle);
   pen.fillText(shortened(pen, cluster.layout.names[node], right - labelWidth - x - 14), x + 8, middle);
   if (!hasPips) return;
-  const [pitch, alpha] = [(width - 14) / gpus, pen.globalAlpha];
+  const pitch = (width - 14) / gpus;
   for (let device = 0; device < gpus; device++) {
-    pen.globalAlpha = alpha * (device < cluster.nodes.used[node] ? 0.7 : 0.14);
+    pen.globalAlpha = alpha * (device < cluster.nodes.used[node] ? 0.6 : 0.12);
     pen.fillRect(x + 8 + device * pitch, y + height - 8, Math.max(pitch - 2, pitch / 2), 3);
   }
 }
@@ -88,7 +101,10 @@ function paintTrouble({ pen, floor, cluster, colour, family }, node, { x, y }) {
 }
 
 function paintRing({ pen, floor, colour }, { x, y }) {
-  for (const [stroke, thickness] of [["card", 4], ["text", 2]]) {
+  for (const [stroke, thickness] of [
+    ["card", 4],
+    ["text", 2],
+  ]) {
     pen.strokeStyle = colour(stroke);
     pen.lineWidth = thickness;
     pen.strokeRect(x - 2, y - 2, floor.scale.width + 4, floor.scale.height + 4);

@@ -10,26 +10,57 @@ export function showPanels(cluster) {
   const { totals, running, waiting, ended, now } = cluster;
   show($("cluster"), `cluster ${cluster.cluster_id.slice(0, 8)}`);
   $("simulated").hidden = !totals.simulated;
-  const some = totals.simulated < totals.gpus ? `${number(totals.simulated)} of ${number(totals.gpus)}` : "All";
+  const some =
+    totals.simulated < totals.gpus ? `${number(totals.simulated)} of ${number(totals.gpus)}` : "All";
   show($("simulated"), `${some} accelerators are simulated`);
-  show($("alarms"), cluster.alarms.map((text) => h("p.alarm", text)));
+  show(
+    $("alarms"),
+    cluster.alarms.map((text) => h("p.alarm", text)),
+  );
   show($("figures"), figures(cluster));
 
   const counted = waiting.jobs.reduce((sum, job) => sum + job.more, 0);
-  list("queue", "Queue", waiting.count, waiting.jobs.map((job) => waitingRow(job, now)), "Nothing waits.", counted);
-  list("running", "Running", running.count, running.jobs.map((job) => runningRow(job, now)), "Nothing runs.");
+  list(
+    "queue",
+    "Queue",
+    waiting.count,
+    waiting.jobs.map((job) => waitingRow(job, now)),
+    "Nothing waits.",
+    counted,
+  );
+  list(
+    "running",
+    "Running",
+    running.count,
+    running.jobs.map((job) => runningRow(job, now)),
+    "Nothing runs.",
+  );
   const unwell = Object.keys(GLYPHS).reduce((sum, state) => sum + (totals.states[state] ?? 0), 0);
   list("unwell", "Out of service", unwell, cluster.nodes.unwell.map(nodeRow));
-  list("ended", "Ended lately", ended.length, ended.map((job) => endedRow(job, now)));
+  list(
+    "ended",
+    "Ended lately",
+    ended.length,
+    ended.map((job) => endedRow(job, now)),
+  );
 }
 
 function figures({ totals, size, running, waiting, nodes }) {
-  const figure = (label, value, rest) => h("div.card", h("dt", label), h("dd", h("b", value), h("span.quiet", rest)));
-  const simulated = totals.simulated ? (totals.simulated < totals.gpus ? ", partly simulated" : ", simulated") : "";
+  const figure = (label, value, rest) =>
+    h("div.card", h("dt", label), h("dd", h("b", value), h("span.quiet", rest)));
+  const simulated = totals.simulated
+    ? totals.simulated < totals.gpus
+      ? ", partly simulated"
+      : ", simulated"
+    : "";
   return [
     figure("Nodes ready", number(totals.states.ready ?? 0), `of ${number(size)}`),
     totals.gpus > 0 &&
-      figure(`Accelerators in use${simulated}`, percent(totals.used / totals.gpus), `${number(totals.used)} of ${number(totals.gpus)}`),
+      figure(
+        `Accelerators in use${simulated}`,
+        percent(totals.used / totals.gpus),
+        `${number(totals.used)} of ${number(totals.gpus)}`,
+      ),
     figure("Jobs running", number(running.count), `${number(waiting.count)} waiting`),
     nodes.watts > 0 && figure(`Device power${simulated}`, power(nodes.watts)),
     totals.hottest > 0 && figure(`Hottest device${simulated}`, `${totals.hottest} °C`),
@@ -43,7 +74,9 @@ function list(id, title, total, rows, empty, counted = 0) {
   show(
     $(id),
     h("header", h("h2", title), h("span.tag", number(total))),
-    rows.length ? h("ol.rows", rows, rest > 0 && h("li", h("p.rest", `and ${number(rest)} more`))) : h("p.empty", empty),
+    rows.length
+      ? h("ol.rows", rows, rest > 0 && h("li", h("p.rest", `and ${number(rest)} more`)))
+      : h("p.empty", empty),
   );
 }
 
@@ -52,8 +85,13 @@ function row(href, line, why) {
   return h("li", h("a", { href, "aria-current": current }, h("div.line", line), why && h("div.why", why)));
 }
 
-const title = (job) => [h("span.quiet", `#${job.id}`), h("b", { title: job.name }, job.name), h("span.quiet", job.owner)];
-const size = (job) => (job.gpus ? count(job.gpus, job.simulated ? "simulated GPU" : "GPU") : count(job.nodes, "node"));
+const title = (job) => [
+  h("span.quiet", `#${job.id}`),
+  h("b", { title: job.name }, job.name),
+  h("span.quiet", job.owner),
+];
+const size = (job) =>
+  job.gpus ? count(job.gpus, job.simulated ? "simulated GPU" : "GPU") : count(job.nodes, "node");
 
 function waitingRow(job, now) {
   const more = job.more > 0 && h("div", `and ${number(job.more)} more like it`);
@@ -62,7 +100,11 @@ function waitingRow(job, now) {
 }
 
 function runningRow(job, now) {
-  const parts = [size(job), job.state !== "running" && job.state, job.step !== null && `step ${number(job.step)}`];
+  const parts = [
+    size(job),
+    job.state !== "running" && job.state,
+    job.step !== null && `step ${number(job.step)}`,
+  ];
   const concerns = job.concerns.map((kind) => [" · ", h("span.bad", spaced(kind))]);
   const line = [swatch(jobColour(job.id)), title(job), h("span.quiet.last", duration(now - job.since))];
   return row(jobLink(job.id), line, [parts.filter(Boolean).join(" · "), concerns]);
@@ -74,5 +116,9 @@ function endedRow(job, now) {
 }
 
 function nodeRow({ name, state, reason }) {
-  return row(nodeLink(name), [stateSwatch(state), h("b", name), h("span.quiet.last", state)], reason || SILENCES[state]);
+  return row(
+    nodeLink(name),
+    [stateSwatch(state), h("b", name), h("span.quiet.last", state)],
+    reason || SILENCES[state],
+  );
 }

@@ -4,23 +4,9 @@ import { h, swatch } from "./dom.js";
 import { duration, moment, number, spaced, unix } from "./words.js";
 
 const PHASES = ["queued", "starting", "useful", "saving", "redone", "hung", "recovering", "unreported"];
-const CHECKPOINTS_MAX = 200;
 const TICKS = 4;
 
-/** The scheduler knows each attempt's latest checkpoint, so the earlier ones are those that this tab saw. */
-export class Checkpoints {
-  seen = new Map();
-
-  learn({ job, attempts }) {
-    for (const { number: attempt, checkpoint_step: step } of job.attempts) {
-      const at = attempts[attempt].checkpoint_at;
-      if (at) this.seen.set(`${attempt} ${step ?? at}`, { attempt, at, step });
-    }
-    if (this.seen.size > CHECKPOINTS_MAX) this.seen.delete(this.seen.keys().next().value);
-  }
-}
-
-export function timeline(view, checkpoints) {
+export function timeline(view) {
   const { job, goodput } = view;
   const spans = goodput.timeline.map((span) => ({ ...span, start: unix(span.start) }));
   if (!spans.length) return null;
@@ -33,27 +19,34 @@ export function timeline(view, checkpoints) {
   spans.forEach((span, at) => {
     const attempt = span.attempt || (spans.slice(at).find((later) => later.attempt)?.attempt ?? 0);
     const title = `${span.phase} for ${duration(span.seconds)}${span.cause ? `: ${spaced(span.cause)}` : ""}`;
-    const style = `left: ${share(span.start - start)}; width: ${share(span.seconds)}; background-color: var(--${span.phase})`;
+    const place = `left: ${share(span.start - start)}; width: ${share(span.seconds)}`;
+    const style = `${place}; background-color: var(--${span.phase})`;
     lanes.set(attempt, [...(lanes.get(attempt) ?? []), h(`span.span.${span.phase}`, { style, title })]);
   });
-  for (const { attempt, at, kind, text } of marks(view, checkpoints)) {
+  for (const { attempt, at, kind, text } of marks(view)) {
     const title = `${moment(at)} ${text}`;
     const attributes = { style: `left: ${share(at - start)}`, title, role: "img", "aria-label": title };
     lanes.get(attempt)?.push(h(`span.mark.${kind}`, attributes));
   }
 
   const name = (attempt) => (attempt ? `Attempt ${attempt}` : job.ended_at ? "Waited" : "Waiting");
-  const ticks = Array.from({ length: TICKS + 1 }, (_, tick) => h("span", moment(start + (length * tick) / TICKS)));
+  const ticks = Array.from({ length: TICKS + 1 }, (_, tick) =>
+    h("span", moment(start + (length * tick) / TICKS)),
+  );
   const rows = [...lanes].map(([attempt, parts]) => [h("span.quiet", name(attempt)), h("div.lane", parts)]);
   return [h("div.timeline", rows, h("div.axis", ticks)), legend(goodput.seconds)];
 }
 
-function* marks({ job, events }, checkpoints) {
-  for (const { attempt, at, step } of checkpoints.seen.values()) {
-    yield { attempt, at, kind: "checkpoint", text: `checkpoint${step === null ? "" : ` of step ${number(step)}`}` };
+function* marks({ job, attempts, events }) {
+  for (const { number: attempt } of job.attempts) {
+    for (const [at, step] of attempts[attempt].saves) {
+      const text = step === null ? "checkpoint" : `checkpoint of step ${number(step)}`;
+      yield { attempt, at, kind: "checkpoint", text };
+    }
   }
   const faults = events.filter((event) => event.kind.startsWith("fault-"));
-  for (const { attempt, at, node, text } of faults) yield { attempt, at, kind: "fault", text: `${node}: ${text}` };
+  for (const { attempt, at, node, text } of faults)
+    yield { attempt, at, kind: "fault", text: `${node}: ${text}` };
   for (const { number: attempt, blame, cause, detail, ended_at: end } of job.attempts) {
     const isMarked = cause === "hardware-fault" && faults.some((fault) => fault.attempt === attempt);
     if ((blame === "job" || blame === "node") && !isMarked) {
@@ -66,7 +59,9 @@ function legend(seconds) {
   const phases = PHASES.filter((phase) => seconds[phase] > 0);
   return h(
     "div.legend",
-    phases.map((phase) => h("span", swatch(`var(--${phase})`, phase), `${phase} ${duration(seconds[phase])}`)),
+    phases.map((phase) =>
+      h("span", swatch(`var(--${phase})`, phase), `${phase} ${duration(seconds[phase])}`),
+    ),
     h("span", h("span.mark.checkpoint"), "checkpoint"),
     h("span", h("span.mark.fault"), "fault"),
   );

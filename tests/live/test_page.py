@@ -1,0 +1,295 @@
+"""The status page, in headless Chromium and over plain HTTP."""
+
+import asyncio
+import contextlib
+import http.client
+import json
+import socket
+import ssl
+import sys
+from urllib.parse import urlsplit
+
+import pytest
+
+from benchmarks.page import SECRET, StillCluster
+from benchmarks.queue import Bench
+from phalanx import endpoints
+from phalanx.errors import PhalanxError
+from phalanx_scheduler.server import page
+from phalanx_scheduler.server.access.certificates import Certificates
+from phalanx_scheduler.server.page import lists, web
+from tests.support.browser import Browser, Tab, find_chromium
+from tests.support.live import TRAINER, until
+from tests.support.needs import need
+
+MARKUP = "<img src=x onerror=window.hit=1><b>x</b>"
+COLOUR_OF_FIRST_NODE = (
+    "[...document.querySelector('canvas').getContext('2d').getImageData(12, 50, 1, 1).data]"
+)
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    need(find_chromium(), "Chromium is not installed")
+    with contextlib.closing(Browser(tmp_path_factory.mktemp("profile"))) as started:
+        yield started
+
+
+@pytest.fixture
+def open_tab(browser):
+    """Whatever a test does, the page may raise no error and ask no other server."""
+    tabs = []
+
+    def open_one(url, **options):
+        tabs.append((Tab(browser, url, **options), url.partition("#")[0]))
+        return tabs[-1][0]
+
+    yield open_one
+    for tab, origin in tabs:
+        with contextlib.closing(tab):
+            assert tab.complaints() == []
+            assert [url for url in tab.requests() if not url.startswith(origin) or "token" in url] == []
+
+
+@pytest.fixture(scope="module")
+def link(cluster):
+    return json.loads(cluster.cli("page", "--with-token", "--json").stdout)["url"]
+
+
+@pytest.fixture(scope="module")
+def port(link):
+    return urlsplit(link).port
+
+
+@pytest.fixture
+def admin(link):
+    return link.partition("#token=")[2]
+
+
+def fetch(port, path, token=None, method="GET"):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+        connection.request(method, path, headers={"Authorization": f"Bearer {token}"} if token else {})
+        response = connection.getresponse()
+        response.text = response.read().decode()
+        return response
+
+
+def end(cluster, *jobs):
+    for job in jobs:
+        cluster.client.cancel(job.id)
+    for job in jobs:
+        cluster.wait(job)
+
+
+def test_the_command_gives_the_token_only_when_asked(cluster, link, port):
+    assert cluster.cli("page").stdout == f"http://127.0.0.1:{port}/\n"
+    assert link.startswith(f"http://127.0.0.1:{port}/#token=")
+
+
+def test_jobs_appear_live_with_their_reasons_and_markup_stays_text(cluster, link, open_tab):
+    tab = open_tab(link)
+    tab.wait_for_text("#simulated", "All accelerators are simulated")
+    idle = tab.wait(f"performance.getEntriesByName('map').length && {COLOUR_OF_FIRST_NODE}")
+    assert tab.run("location.hash") == ""
+
+    running = cluster.submit("sh", "-c", "sleep 600", MARKUP, name=MARKUP, nodes=4, gpus_per_node=8)
+    waiting = [cluster.submit("true", name=MARKUP, nodes=2, gpus_per_node=8) for _ in range(5)]
+    paused = cluster.submit("true", name="later", after_ok=[running.id])
+    tab.wait_for_text("#running", MARKUP)
+    tab.wait_for_text("#queue", f"waits for job {running.id} to succeed")
+    for text in (MARKUP, "needs 2 nodes with 8 GPUs", f"behind job {waiting[0].id}", "and 2 more like it"):
+        tab.wait_for_text("#queue", text)
+    until(lambda: tab.run(COLOUR_OF_FIRST_NODE) != idle)
+
+    tab.click(f"#running a[href='#job={running.id}']")
+    tab.wait_for_text("#detail h2", MARKUP)
+    tab.click("#detail summary")
+    tab.wait_for_text("#detail pre", MARKUP)
+    tab.wait_for_text("#detail .badge", "simulated")
+    end(cluster, paused, *waiting, running)
+    tab.wait_for_text("#ended", MARKUP)
+    assert tab.run("[window.hit, document.querySelector('main img')]") == [None, None]
+    assert tab.run("document.querySelector('#detail details').open"), "an update must not undo a click"
+
+
+def test_a_timeline_shows_attempts_checkpoints_and_faults(cluster, link, open_tab):
+    job = cluster.submit(
+        *TRAINER, "--steps=100000", "--step-s=0.05", "--save-every=5", nodes=1, gpus_per_node=8
+    )
+    tab = open_tab(f"{link}&job={job.id}")
+    tab.wait("document.querySelectorAll('.lane .checkpoint').length > 2")
+    node = cluster.client.status(job.id).attempts[0].nodes[0]
+
+    cluster.bed.fault(node, "xid:79")
+
+    tab.wait_for_text(".timeline", "Attempt 2")
+    assert "Xid 79" in tab.wait("document.querySelector('.lane .fault')?.title")
+    tab.wait_for_text("#detail table", "(blame: node)")
+    tab.wait_for_text("#unwell", "Xid 79")
+    tab.click("#unwell a")
+    tab.wait_for_text("#detail", "Held by health")
+    end(cluster, job)
+    cluster.bed.fault(node, "clear")
+    cluster.client.retest(node)
+    until(lambda: cluster.node(node).state == "ready")
+
+
+def test_the_map_is_worked_from_the_keyboard_and_follows_the_theme(link, open_tab):
+    tab = open_tab(link)
+    tab.wait_for_text("#legend", "a colour for each job")
+    until(lambda: tab.press("Tab") or tab.run("document.activeElement.name === 'mode'"))
+    tab.press("ArrowRight")
+    tab.wait_for_text("#legend", "4 ready")
+    light = tab.run(COLOUR_OF_FIRST_NODE)
+    tab.prefer("dark")
+    until(lambda: tab.run(COLOUR_OF_FIRST_NODE) != light)
+    tab.press("ArrowRight")
+    tab.wait_for_text("#legend", "Hottest device (simulated)")
+
+    tab.press("Tab", "Tab", "Tab", "ArrowDown", "ArrowDown", "ArrowRight")
+    tab.wait_for_text("#readout", "rack r2 · gpu04 · ready · 0 of 8 simulated H100 in use")
+    tab.press("Enter")
+    tab.wait_for_text("#detail", "8 of 8 H100 free")
+    tab.wait_for_text("#detail table", "°C")
+    tab.press("Escape")
+    tab.wait_for_text("#detail", "Choose a job")
+
+
+def test_the_page_asks_for_a_token_and_goes_blank_when_it_is_revoked(cluster, link, open_tab):
+    tab = open_tab(link.partition("#")[0])
+    tab.enter("#token", "a-guess")
+    tab.wait_for_text("#refusal", "does not accept this token")
+    tab.enter("#token", secret := cluster.client.add_token("grace"))
+    tab.wait_for_text("#figures", "Nodes ready")
+
+    cluster.client.revoke_tokens("grace")
+
+    tab.wait_for_text("#refusal", "does not accept this token")
+    assert tab.run("[sessionStorage.length, document.getElementById('figures').textContent]") == [0, ""]
+    assert secret not in cluster.bed.log_path("scheduler").read_text()
+    until(lambda: [each for each in cluster.client.audit(who="grace") if each.call == "ViewPage"])
+
+
+def test_only_users_and_administrators_get_data(cluster, port, admin):
+    joining = cluster.client.add_token("joiner", role="join")
+    expiring = cluster.client.add_token("visitor", lifetime="1s")
+    until(lambda: fetch(port, "/api/cluster", expiring).status == 401)
+
+    for path in ("/api/cluster", "/api/jobs/1", "/api/nodes/gpu01", f"/api/cluster?token={admin}"):
+        assert [fetch(port, path, token).status for token in (None, "a-guess", joining)] == [401, 401, 403]
+    assert fetch(port, "/api/nodes/gpu01", admin).status == 200
+
+
+def test_another_users_job_comes_without_command_directories_or_output(cluster, port, admin):
+    other = cluster.client.add_token("alan")
+    crashed = cluster.submit(sys.executable, "-c", "exit('hush' + '-output')", "hush-argument")
+    unlaunched = cluster.submit("/hush-directory/train")
+    for job in (crashed, unlaunched):
+        cluster.wait(job)
+
+    for job, secrets in ((crashed, ["hush-output", "hush-argument"]), (unlaunched, ["hush-directory"])):
+        own = fetch(port, f"/api/jobs/{job.id}", admin).text
+        assert all(secret in own for secret in (*secrets, str(cluster.work)))
+        node = json.loads(own)["job"]["attempts"][0]["nodes"][0]
+        for path in (f"/api/jobs/{job.id}", f"/api/nodes/{node}", "/api/cluster"):
+            seen = fetch(port, path, other)
+            assert seen.status == 200
+            assert "hush" not in seen.text and str(cluster.work) not in seen.text
+
+
+def test_a_user_is_held_to_the_rate_limit(start_cluster):
+    limited = start_cluster(nodes=1, scheduler_settings=("limits.calls_per_second=1",))
+    port, secret = limited.client.info().page_port, limited.client.add_token("ada")
+
+    until(lambda: fetch(port, "/api/cluster", secret).status == 429)
+
+
+def test_bad_requests_are_refused_and_the_server_goes_on(port, admin):
+    for path in (
+        "/../serving.py",
+        "/routes.py",
+        "/api/jobs/999999",
+        f"/api/jobs/{'9' * 30}",
+        "/api/nodes/%00%ff",
+    ):
+        assert fetch(port, path, admin).status == 404
+    assert fetch(port, "/api/cluster", admin, "POST").status == 405
+    for request, status in (
+        (b"\x16\x03\x01 nonsense\r\n\r\n", 400),
+        (b"GET / HTTP/1.1\r\nHost: a\r\nContent-Length: 1000000000\r\n\r\n", 400),
+        (b"GET / HTTP/1.1\r\nHost: " + b"a" * web.HEAD_BYTES_MAX, 431),
+        (b"HEAD / HTTP/1.0\r\n\r\n", 200),
+    ):
+        with socket.create_connection(("127.0.0.1", port), timeout=60) as connection:
+            connection.sendall(request)
+            assert connection.makefile("rb").read().startswith(f"HTTP/1.1 {status}".encode())
+
+    assert "default-src 'none'; script-src 'self';" in fetch(port, "/").headers["Content-Security-Policy"]
+
+
+def test_idle_connections_give_way_and_then_time_out(monkeypatch):
+    monkeypatch.setattr(web, "CONNECTIONS_MAX", 3)
+    with StillCluster(Bench(1).state).serving() as (port, _), contextlib.ExitStack() as stack:
+        idle = [stack.enter_context(socket.create_connection(("127.0.0.1", port), 10)) for _ in range(3)]
+        assert fetch(port, "/").status == 200
+        assert idle[0].recv(1) == b""
+
+        monkeypatch.setattr(web, "REQUEST_S", 0.1)
+        with socket.create_connection(("127.0.0.1", port), 10) as slow:
+            slow.sendall(b"GET / HT")
+            assert slow.recv(1) == b""
+
+
+async def test_https_takes_up_a_renewed_certificate_and_the_port_is_given_back(tmp_path):
+    certificates, still = Certificates(tmp_path), StillCluster(Bench(1).state)
+    certificates.make_authority()
+    certificates.make_server(())
+    trust = ssl.create_default_context(cadata=certificates.authority())
+
+    async def serial():
+        reader, writer = await asyncio.open_connection(host, port, ssl=trust)
+        with contextlib.closing(writer):
+            writer.write(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")
+            assert await reader.readline() == b"HTTP/1.1 200 OK\r\n"
+            return writer.get_extra_info("peercert")["serialNumber"]
+
+    with endpoints.choose("127.0.0.1:0", None) as (host, port):
+        arguments = (f"{host}:{port}", still, still, None, still, certificates)
+        async with page.serving(*arguments):
+            first = await serial()
+            certificates.make_server(())
+            assert (renewed := await serial()) != first
+            with pytest.raises(PhalanxError, match="--page"):
+                async with page.serving(*arguments):
+                    pass
+        async with page.serving(*arguments):
+            (tmp_path / "server.pem").write_text("damaged")
+            assert await serial() == renewed
+
+
+def test_sixteen_thousand_nodes_stay_usable_and_an_outage_is_shown(open_tab):
+    bench = Bench(16_000)
+    for _ in range(2 * lists.RUNNING_MAX):
+        bench.submit()
+    bench.settle()
+
+    with StillCluster(bench.state).serving() as (port, _):
+        tab = open_tab(f"http://127.0.0.1:{port}/#token={SECRET}")
+        tab.wait_for_text("#figures", "of 16,000")
+        tab.wait_for_text("#running", "and 100 more")
+        assert tab.run("document.querySelectorAll('*').length") < 2000
+        assert tab.run("(map => map.scrollHeight <= map.clientHeight)(document.getElementById('map'))")
+
+        tab.enter("#find input", "n15999")
+        tab.wait_for_text("#detail", "rack r999")
+        tab.run("document.getElementById('map').focus()")
+        tab.press(*"+" * 9, "ArrowLeft")
+        tab.wait_for_text("#readout", "n15983")
+        assert tab.run("document.getElementById('map').scrollTop") > 10_000
+
+        first = json.loads(fetch(port, "/api/cluster", SECRET).text)
+        assert "layout" not in json.loads(
+            fetch(port, f"/api/cluster?layout={first['layout_id']}", SECRET).text
+        )
+
+    tab.wait_for_text("#link", "the scheduler does not answer")
