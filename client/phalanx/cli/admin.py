@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from phalanx import home
+from phalanx.cli.daemons import StoreUrl, read_store
 from phalanx.cli.output import AsJson, connect, print_json, remark
 from phalanx.errors import InputError, PhalanxError
 
@@ -38,8 +39,9 @@ def restore(
     state_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The default is the scheduler's in PHALANX_HOME.")
     ] = None,
+    store: StoreUrl = None,
 ) -> None:
-    """Put a backup in place, on the scheduler's host and while the scheduler is stopped.
+    """Put a backup in place, on the scheduler's host and while the scheduler and any standby are stopped.
 
     Jobs that were submitted after the backup are forgotten, and their processes are killed.
     """
@@ -49,10 +51,12 @@ def restore(
         raise InputError(f"{file} is not a file; name one that `phalanx backup` wrote")
     testbed, real = home.directory() / "testbed" / "scheduler", home.directory() / "scheduler"
     directory = state_dir or (testbed if testbed.exists() and not real.exists() else real)
+    database = read_store(store)
     try:
-        restored = backup.restore(file, directory, time.time())
+        restored = backup.restore(file, directory, time.time(), database)
     except StoreError as error:
         raise PhalanxError(str(error)) from None
-    remark(f"restored {directory} with {restored.live_jobs} live jobs; ids go on from {restored.next_job_id}")
+    place = database.name if database else directory
+    remark(f"restored {place} with {restored.live_jobs} live jobs; ids go on from {restored.next_job_id}")
     if restored.set_aside:
         remark(f"the state that was there is now in {restored.set_aside}")

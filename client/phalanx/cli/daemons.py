@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from phalanx_agent.node import Config
     from phalanx_agent.telemetry.hardware import Hardware
     from phalanx_proto.protocol import Switch
+    from phalanx_scheduler.store.postgres import Address
 
 StateDir = Annotated[
     Path | None, typer.Option(metavar="DIR", help="On a local disk. The default is in PHALANX_HOME.")
@@ -29,6 +30,18 @@ Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE
 Insecure = Annotated[
     bool, typer.Option("--insecure", help="Allow a network other than loopback, unencrypted.")
 ]
+
+
+StoreUrl = Annotated[
+    str | None,
+    typer.Option(
+        "--store",
+        metavar="URL",
+        envvar="PHALANX_STORE",
+        help="A database for the state: postgresql://USER@HOST/NAME. Keep a password off the command line.",
+    ),
+]
+LEASE_MIN_S, LEASE_MAX_S = 1, 600
 
 
 def scheduler(
@@ -48,6 +61,11 @@ def scheduler(
     insecure: Insecure = False,
     metrics: Metrics = "127.0.0.1:0",
     state_dir: StateDir = None,
+    store: StoreUrl = None,
+    lease: Annotated[
+        str,
+        typer.Option(metavar="DURATION", help="With --store: how long a standby waits for a silent leader."),
+    ] = "3s",
     settings_file: SettingsFile = None,
     overrides: Overrides = None,
 ) -> None:
@@ -55,11 +73,11 @@ def scheduler(
 
     It uses TLS if `phalanx init` has set up its state directory, and issues admin.token and node.token there
     if they are missing. If PHALANX_HOME names no cluster yet, it will name this one. SIGHUP or `phalanx
-    reload` reads the settings again.
+    reload` reads the settings again. Of several with the same --store, one leads and the others stand by.
     """
     from phalanx import endpoints
     from phalanx.cli import hosting
-    from phalanx.inputs import settings
+    from phalanx.inputs import fields, settings
     from phalanx_proto.broker import BrokerError
     from phalanx_scheduler.model.settings import Settings
     from phalanx_scheduler.server import daemon
@@ -68,6 +86,10 @@ def scheduler(
 
     read_settings = functools.partial(settings.load, Settings, settings_file, overrides or [])
     read_settings()
+    database = read_store(store)
+    with fields.prefixed("--lease"):
+        if not LEASE_MIN_S <= (lease_s := fields.duration(lease)) <= LEASE_MAX_S:
+            raise InputError(f"must be from {LEASE_MIN_S}s to {LEASE_MAX_S}s, not {lease}")
     directory = scheduler_directory(state_dir)
     public = home.read(directory) if certificates.Certificates(directory).exist else None
     listen = listen or _usual_listen(public)
@@ -87,30 +109,46 @@ def scheduler(
         endpoints.choose(page, last.get("page_port")) as (page_host, page_port),
     ):
 
-        def on_ready(serving: daemon.Serving) -> None:
-            address = f"{'127.0.0.1' if host in ('0.0.0.0', '[::]') else host}:{serving.port}"
+        def on_up(outlook: daemon.Outlook) -> None:
+            address = f"{'127.0.0.1' if host in ('0.0.0.0', '[::]') else host}:{port}"
             token = keyring.read_or_issue(directory / keyring.ADMIN_FILE)
             ours = (
                 replace(public, token=token)
                 if public
                 else home.Credentials(address, token, insecure=insecure)
             )
-            if (home.read(home.directory()) or ours).token == ours.token:
+            known = home.read(home.directory())
+            names_a_standby = known and not public and address in known.address.split(",") and database
+            if (known or ours).token == ours.token and not names_a_standby:
                 home.write(home.directory(), ours)
             hosting.serve_metrics(
-                serving.metrics,
+                outlook.metrics,
                 metrics,
                 directory,
-                serving.targets,
+                outlook.targets,
                 address=address,
-                port=serving.port,
+                port=port,
                 page_port=page_port,
             )
 
-        hosting.run(
-            daemon.serve(directory, f"{host}:{port}", f"{page_host}:{page_port}", read_settings, on_ready),
-            (StoreError, daemon.ListenError, BrokerError),
+        config = daemon.Config(
+            directory, f"{host}:{port}", f"{page_host}:{page_port}", read_settings, database, lease_s
         )
+        hosting.run(daemon.serve(config, on_up), (StoreError, daemon.ListenError, BrokerError))
+
+
+def read_store(url: str | None) -> "Address | None":
+    """Takes the password out of the environment, which the site's commands inherit."""
+    os.environ.pop("PHALANX_STORE", None)
+    if not url:
+        return None
+    from phalanx_scheduler.store import StoreError
+
+    try:
+        from phalanx_scheduler.store.postgres import Address
+    except StoreError as error:
+        raise PhalanxError(str(error)) from None
+    return Address.read(url, os.environ.pop("PGPASSWORD", None))
 
 
 def scheduler_directory(state_dir: Path | None) -> Path:

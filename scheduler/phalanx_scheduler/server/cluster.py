@@ -135,9 +135,7 @@ class ClusterCalls:
         try:
             with tempfile.TemporaryDirectory(prefix="backup-", dir=self._directory) as scratch:
                 copy = Path(scratch, FILE_NAME)
-                await asyncio.to_thread(
-                    backup.copy, self._directory / FILE_NAME, copy, self._driver.clock.now()
-                )
+                await asyncio.to_thread(backup.copy, self._driver.store, copy, self._driver.clock.now())
                 with copy.open("rb") as file:
                     while data := await asyncio.to_thread(file.read, 1 << 20):
                         yield pb.BackupResponse(data=data)

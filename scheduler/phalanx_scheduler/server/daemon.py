@@ -1,18 +1,22 @@
-"""The scheduler process: open the state, serve until cancelled, and close it again."""
+"""The scheduler process: open the state, and serve whenever it leads, until it is cancelled."""
 
 import asyncio
+import concurrent.futures
 import contextlib
+import functools
 import gc
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import grpc
 import structlog
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
+from prometheus_client import ProcessCollector
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import CollectorRegistry
 
 from phalanx.errors import InputError
@@ -20,8 +24,9 @@ from phalanx_proto.transport import SERVER_OPTIONS
 from phalanx_proto.v1 import agents_pb2_grpc, scheduler_pb2_grpc
 from phalanx_scheduler.core.site import circuits
 from phalanx_scheduler.core.state import State
+from phalanx_scheduler.cost.site import Site
 from phalanx_scheduler.model.settings import Settings
-from phalanx_scheduler.server import errands, page, reloading
+from phalanx_scheduler.server import errands, leadership, page, reloading
 from phalanx_scheduler.server.access.certificates import Certificates
 from phalanx_scheduler.server.access.guard import Guard
 from phalanx_scheduler.server.access.keyring import Keyring
@@ -34,7 +39,10 @@ from phalanx_scheduler.server.probes import Probes
 from phalanx_scheduler.server.targets import targets
 from phalanx_scheduler.server.telemetry import Telemetry
 from phalanx_scheduler.server.users import SchedulerService
-from phalanx_scheduler.store import Store, StoreError
+from phalanx_scheduler.store import Store, StoreError, files
+
+if TYPE_CHECKING:
+    from phalanx_scheduler.store.postgres import Address
 
 SERVICES = ("phalanx.v1.Scheduler", "phalanx.v1.Agents")
 PRUNE_EVERY_S = 60.0
@@ -51,101 +59,159 @@ class ListenError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Serving:
-    port: int
-    metrics: CollectorRegistry
-    targets: Callable[[], object]
+class Config:
+    directory: Path
+    listen: str
+    page_listen: str
+    read_settings: Callable[[], Settings]
+    database: "Address | None"  # With none, the state is in the directory.
+    lease_s: float
 
 
-async def serve(
-    directory: Path,
-    listen: str,
-    page_listen: str,
-    read_settings: Callable[[], Settings],
-    on_ready: Callable[[Serving], None],
-) -> None:
-    settings = read_settings()
-    site = reloading.read_site(settings)
-    certificates = Certificates(directory) if Certificates(directory).exist else None
-    with contextlib.closing(Store.open(directory)) as store:
-        metrics = Metrics(store.ledger())
-        driver = Driver(store, settings, site, metrics)
-        keyring = Keyring(store, directory, driver.clock.now())
-        driver.on_tokens, guard = keyring.learn, Guard(driver, keyring)
-        metrics.registry.register(
-            AtScrapeTime(
-                _reader(
-                    driver, lambda state: metrics.of_state(state, driver.failure is not None, certificates)
-                )
-            )
-        )
-        telemetry, listener = Telemetry(), None
-        if settings.mqtt.url:
-            from phalanx_scheduler.server.mqtt import (
-                Listener,  # Those with no broker do not pay for its client.
-            )
+class Outlook:
+    """What the metrics port shows. It stays open from one term to the next."""
 
-            listener = Listener(settings.mqtt, driver, telemetry)
-            metrics.registry.register(
-                AtScrapeTime(lambda: broker_gauges(listener.connected, listener.malformed))
-            )
+    def __init__(self) -> None:
+        self.metrics = CollectorRegistry()
+        self.metrics.register(AtScrapeTime(self._collect))
+        self._of_standby = ProcessCollector(registry=None)
+        self._term: tuple[CollectorRegistry, Callable[[], object]] | None = None
 
-        server = grpc.aio.server(interceptors=[guard], options=SERVER_OPTIONS)
-        logs, probes = LogRelay(driver), Probes(driver)
-        agents_pb2_grpc.add_AgentsServicer_to_server(
-            AgentsService(driver, keyring, logs, probes, telemetry), server
-        )
-        users = SchedulerService(
-            driver, keyring, certificates, telemetry, logs, probes, directory, read_settings
-        )
-        scheduler_pb2_grpc.add_SchedulerServicer_to_server(users, server)
-        healthy = health.aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(healthy, server)
-        reflection.enable_server_reflection((*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
+    def targets(self) -> object:
+        with contextlib.suppress(concurrent.futures.CancelledError):  # The term has just ended.
+            if term := self._term:
+                return term[1]()
+        return []
+
+    @contextlib.contextmanager
+    def showing(self, metrics: CollectorRegistry, read_targets: Callable[[], object]) -> Iterator[None]:
+        self._term = metrics, read_targets
         try:
-            port = (
-                server.add_secure_port(listen, certificates.for_grpc())
-                if certificates
-                else server.add_insecure_port(listen)
-            )
-        except RuntimeError:
-            raise ListenError(
-                f"cannot listen on {listen}: it is in use, or not an address of this machine"
-            ) from None
+            yield
+        finally:
+            self._term = None
 
-        async def report_health() -> None:
-            statuses = health_pb2.HealthCheckResponse
-            while True:
-                for service in ("", *SERVICES):
-                    await healthy.set(service, statuses.NOT_SERVING if driver.failure else statuses.SERVING)
-                await asyncio.sleep(1)
-
-        gc.freeze()  # What is loaded by now stays, so the collector need not walk it again and again.
-        async with contextlib.AsyncExitStack() as serving:
-            await serving.enter_async_context(
-                page.serving(page_listen, driver, keyring, guard, telemetry, certificates)
-            )
-            users.page_port = int(page_listen.rpartition(":")[2])
-            await server.start()
-            serving.push_async_callback(server.stop, None)
-            on_ready(Serving(port, metrics.registry, _reader(driver, targets)))
-            log.info("serving", port=port, cluster=driver.state.cluster_id, epoch=driver.state.epoch)
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(driver.run())
-                tasks.create_task(report_health())
-                tasks.create_task(errands.run(driver))
-                tasks.create_task(reconciler.run(driver, directory, circuits.wanted))
-                tasks.create_task(_prune_history(driver))
-                tasks.create_task(_reload_on_hangup(driver, read_settings))
-                if certificates:
-                    tasks.create_task(_warn_of_expiry(driver, certificates))
-                if listener:
-                    tasks.create_task(listener.run())
+    def _collect(self) -> list[Metric]:
+        leader = functools.partial(GaugeMetricFamily, "phalanx_leader", "1 on the leader, 0 on a standby.")
+        with contextlib.suppress(concurrent.futures.CancelledError):
+            if term := self._term:
+                return [leader(1), *term[0].collect()]
+        return [leader(0), *self._of_standby.collect()]
 
 
-async def _reload_on_hangup(driver: Driver, read_settings: Callable[[], Settings]) -> None:
-    asked = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, asked.set)
+async def serve(config: Config, on_up: Callable[[Outlook], None]) -> None:
+    """`on_up` is called once: when it serves, or with PostgreSQL when it is ready to."""
+    read = _read(config)
+    outlook, hung_up = Outlook(), asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
+    announce = functools.cache(lambda: on_up(outlook))
+
+    async def term(store: Store) -> None:
+        nonlocal read
+        if config.database:  # A standby may have waited for months.
+            try:
+                read = await asyncio.to_thread(_read, config)
+            except InputError as error:
+                log.error("reload-failed", error=str(error))
+        await _lead(config, store, *read, outlook, hung_up, announce)
+
+    with files.locked(config.directory):
+        if config.database:
+            await leadership.take_turns(config.directory, config.database, config.lease_s, term, announce)
+        else:
+            await leadership.lead_alone(config.directory, term)
+
+
+def _read(config: Config) -> tuple[Settings, Site]:
+    return (settings := config.read_settings()), reloading.read_site(settings)
+
+
+async def _lead(
+    config: Config,
+    store: Store,
+    settings: Settings,
+    site: Site,
+    outlook: Outlook,
+    hung_up: asyncio.Event,
+    on_serving: Callable[[], None],
+) -> None:
+    directory, listen, page_listen = config.directory, config.listen, config.page_listen
+    read_settings = config.read_settings
+    certificates = Certificates(directory) if Certificates(directory).exist else None
+    metrics = Metrics(await leadership.off_loop(store.ledger))
+    driver = await leadership.off_loop(Driver, store, settings, site, metrics)
+    keyring = await leadership.off_loop(Keyring, store, directory, driver.clock.now())
+    driver.on_tokens, guard = keyring.learn, Guard(driver, keyring)
+    metrics.registry.register(
+        AtScrapeTime(
+            _reader(driver, lambda state: metrics.of_state(state, driver.failure is not None, certificates))
+        )
+    )
+    telemetry, listener = Telemetry(), None
+    if settings.mqtt.url:
+        from phalanx_scheduler.server.mqtt import (
+            Listener,  # Those with no broker do not pay for its client.
+        )
+
+        listener = Listener(settings.mqtt, driver, telemetry)
+        metrics.registry.register(AtScrapeTime(lambda: broker_gauges(listener.connected, listener.malformed)))
+
+    server = grpc.aio.server(interceptors=[guard], options=SERVER_OPTIONS)
+    logs, probes = LogRelay(driver), Probes(driver)
+    agents_pb2_grpc.add_AgentsServicer_to_server(
+        AgentsService(driver, keyring, logs, probes, telemetry), server
+    )
+    users = SchedulerService(driver, keyring, certificates, telemetry, logs, probes, directory, read_settings)
+    scheduler_pb2_grpc.add_SchedulerServicer_to_server(users, server)
+    healthy = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(healthy, server)
+    reflection.enable_server_reflection((*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
+    try:
+        port = (
+            server.add_secure_port(listen, certificates.for_grpc())
+            if certificates
+            else server.add_insecure_port(listen)
+        )
+    except RuntimeError:
+        raise ListenError(
+            f"cannot listen on {listen}: it is in use, or not an address of this machine"
+        ) from None
+
+    async def report_health() -> None:
+        statuses = health_pb2.HealthCheckResponse
+        while True:
+            for service in ("", *SERVICES):
+                await healthy.set(service, statuses.NOT_SERVING if driver.failure else statuses.SERVING)
+            await asyncio.sleep(1)
+
+    gc.freeze()  # What is loaded by now stays, so the collector need not walk it again and again.
+    async with contextlib.AsyncExitStack() as serving:
+        serving.callback(gc.unfreeze)
+        await serving.enter_async_context(
+            page.serving(page_listen, driver, keyring, guard, telemetry, certificates)
+        )
+        users.page_port = int(page_listen.rpartition(":")[2])
+        await server.start()
+        serving.push_async_callback(server.stop, None)
+        serving.enter_context(outlook.showing(metrics.registry, _reader(driver, targets)))
+        on_serving()
+        log.info("serving", port=port, cluster=driver.state.cluster_id, epoch=driver.state.epoch)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(driver.run())
+            tasks.create_task(report_health())
+            tasks.create_task(errands.run(driver))
+            tasks.create_task(reconciler.run(driver, directory, circuits.wanted))
+            tasks.create_task(_prune_history(driver))
+            tasks.create_task(_reload_on_hangup(driver, read_settings, hung_up))
+            if certificates:
+                tasks.create_task(_warn_of_expiry(driver, certificates))
+            if listener:
+                tasks.create_task(listener.run())
+
+
+async def _reload_on_hangup(
+    driver: Driver, read_settings: Callable[[], Settings], asked: asyncio.Event
+) -> None:
     while await asked.wait():
         asked.clear()
         try:

@@ -3,6 +3,9 @@
 While a commit is under way the core is ahead of the disk, so readers wait their turn in `settled()`.
 A failed commit throws the core away. Until a write succeeds again, reads are served from what is on disk
 and every change is refused; running jobs go on, and their agents keep the results.
+
+Once another scheduler may be leading, `run` raises DeposedError, which ends everything that uses the driver.
+Whoever asks in the meantime is cancelled at once, and so gets no answer, not even a refusal.
 """
 
 import asyncio
@@ -25,7 +28,7 @@ from phalanx_scheduler.model.access import AuditEntry, Token
 from phalanx_scheduler.model.errands import Errand
 from phalanx_scheduler.model.settings import Settings
 from phalanx_scheduler.server.metrics import Metrics
-from phalanx_scheduler.store import Store, StoreError
+from phalanx_scheduler.store import DeposedError, Store, StoreError
 from phalanx_scheduler.store.durable import decide, open_cluster
 
 WAITING_MAX = 10_000
@@ -87,6 +90,9 @@ class Driver:
                 try:
                     async with self._turn:
                         await self._handle(batch)
+                except DeposedError as error:
+                    self.failure = error
+                    raise
                 except StoreError:
                     await self._wait_for_store()
 
@@ -98,6 +104,7 @@ class Driver:
         self, event: Event, read: Callable[[Reply], T], record: Callable[[Reply], Record] | None = None
     ) -> T:
         """Wait until the event is on disk. `read` sees the reply before the core moves on."""
+        self._cancel_if_deposed()
         if self.failure:
             raise StoreError(str(self.failure))
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
@@ -124,15 +131,29 @@ class Driver:
     @contextlib.asynccontextmanager
     async def settled(self) -> AsyncIterator[State]:
         async with self._turn:
+            self._cancel_if_deposed()
             yield self._cluster.state
 
     async def on_disk(self, work: Callable[..., T], *arguments: Any) -> T:
         """Use the store, off the loop. The caller holds its turn."""
+        try:
+            return await self._on_disk(work, *arguments)
+        except DeposedError:
+            raise asyncio.CancelledError from None
+
+    def _cancel_if_deposed(self) -> None:
+        try:
+            self.store.confirm()
+        except DeposedError:
+            raise asyncio.CancelledError from None
+
+    async def _on_disk(self, work: Callable[..., T], *arguments: Any) -> T:
         done = asyncio.get_running_loop().run_in_executor(self._disk, work, *arguments)
         try:
             return await asyncio.shield(done)
         except asyncio.CancelledError:
-            await asyncio.wait([done])  # The turn must not pass on while the thread still has the store.
+            # The turn must not pass on while the thread still has the store.
+            await asyncio.gather(done, return_exceptions=True)
             raise
 
     @contextlib.contextmanager
@@ -169,7 +190,10 @@ class Driver:
                     outcome.tokens += tokens
             if outcome.has_changes:
                 with self._metrics.commit_seconds.time():
-                    await self.on_disk(self.store.commit, outcome)
+                    await self._on_disk(self.store.commit, outcome)
+            self.store.confirm()  # Last, as a pause may come at any point, even with nothing to write.
+        except DeposedError:
+            raise
         except StoreError as error:
             await self._discard_core(error, batch)
             raise
@@ -202,7 +226,7 @@ class Driver:
         for outbox in self.outboxes.values():
             outbox.put_nowait(None)
         self._cluster = Cluster(
-            await self.on_disk(self.store.load), self.settings, self.site, self.clock.now()
+            await self._on_disk(self.store.load), self.settings, self.site, self.clock.now()
         )
 
     async def _wait_for_store(self) -> None:
@@ -210,11 +234,15 @@ class Driver:
             await asyncio.sleep(STORE_RETRY_S)
             self._refuse([self._waiting.get_nowait() for _ in range(self._waiting.qsize())])
             async with self._turn:
-                with contextlib.suppress(StoreError):
-                    self._cluster = await self.on_disk(
+                try:
+                    self._cluster = await self._on_disk(
                         open_cluster, self.store, self.settings, self.site, self.clock.now()
                     )
                     self.failure = None
+                except DeposedError:
+                    raise
+                except StoreError:
+                    continue
         log.info("store-recovered", epoch=self.state.epoch)
 
     def _refuse(self, batch: list[tuple[Event, _Asker | None]]) -> None:

@@ -1,6 +1,9 @@
-"""Keeping the core's state, so that a restart forgets nothing that was acknowledged."""
+"""Keeping the core's state, so that a restart forgets nothing that was acknowledged.
 
-from phalanx_scheduler.store.database import StoreError
-from phalanx_scheduler.store.sqlite import EventFilter, Store
+`records` reads and writes it, in SQL that both `sqlite` and `postgres` understand.
+"""
 
-__all__ = ["EventFilter", "Store", "StoreError"]
+from phalanx_scheduler.store.database import DeposedError, StoreError
+from phalanx_scheduler.store.records import EventFilter, Store
+
+__all__ = ["DeposedError", "EventFilter", "Store", "StoreError"]

@@ -1,13 +1,16 @@
 """The state directory."""
 
+import contextlib
 import fcntl
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from phalanx_scheduler.store.database import StoreError
 
 
-def lock_directory(directory: Path) -> int:
+@contextlib.contextmanager
+def locked(directory: Path) -> Iterator[None]:
     """The kernel lifts the lock when its holder dies, however it dies."""
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -21,7 +24,10 @@ def lock_directory(directory: Path) -> int:
         raise StoreError(
             f"a scheduler is already using {directory}; stop it first, or choose another"
         ) from None
-    return lock
+    try:
+        yield
+    finally:
+        os.close(lock)
 
 
 def publish(source: Path, target: Path) -> None:

@@ -1,0 +1,15 @@
+"""The state in PostgreSQL, where a standby can reach it. Only those who use it need psycopg."""
+
+from phalanx_scheduler.store.database import StoreError
+
+try:
+    import psycopg  # noqa: F401
+except ImportError as error:
+    raise StoreError(
+        "PostgreSQL needs psycopg; install Phalanx with its extra, as in `pip install 'phalanx[postgres]'`"
+    ) from error
+
+from phalanx_scheduler.store.postgres.address import Address
+from phalanx_scheduler.store.postgres.lease import Lease
+
+__all__ = ["Address", "Lease"]

@@ -1,0 +1,342 @@
+"""The state as records in tables, whichever database has them.
+
+It holds current records, not a log to replay, so a change of policy cannot change history. A job's
+submission, which can be large, is written apart from what changes. Every write begins by locking the
+cluster's row and finding its own epoch there, so a scheduler that has been succeeded can change nothing.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from msgspec import DecodeError, Struct, json
+
+from phalanx_proto.protocol import Switch
+from phalanx_scheduler.core.outcome import Note, Outcome, Snapshot
+from phalanx_scheduler.core.site.records import Copy
+from phalanx_scheduler.cost.learning import Correction
+from phalanx_scheduler.model.access import AuditEntry, Token
+from phalanx_scheduler.model.attempts import Attempt
+from phalanx_scheduler.model.jobs import Job, Standing, Submission
+from phalanx_scheduler.model.ledger import Amount, Heading
+from phalanx_scheduler.model.nodes import Node, Window
+from phalanx_scheduler.model.sharing import Use
+from phalanx_scheduler.store import schema
+from phalanx_scheduler.store.database import Database, DeposedError, StoreError, damaged
+
+T = TypeVar("T")
+
+_HEADING = '"user", team, accelerator, simulated, phase, cause'
+_CHARGE = f"""
+INSERT INTO ledger VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (hour, {_HEADING}) DO UPDATE SET
+    gpu_s = ledger.gpu_s + excluded.gpu_s,
+    energy_kwh = ledger.energy_kwh + excluded.energy_kwh,
+    cost = coalesce(ledger.cost + excluded.cost, ledger.cost, excluded.cost)
+"""
+_PUT_JOB = """
+INSERT INTO jobs VALUES (?, ?, ?) ON CONFLICT (id) DO UPDATE SET
+    ended_at = excluded.ended_at, record = excluded.record
+"""
+_JOBS = "SELECT id, submissions.record, jobs.record FROM jobs JOIN submissions USING (id)"
+_LATEST_ATTEMPTS = """
+attempts WHERE (job_id, number) IN (
+    SELECT id, (SELECT max(number) FROM attempts WHERE job_id = id) FROM jobs WHERE ended_at IS NULL
+) ORDER BY job_id
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class EventFilter:
+    after_id: int = 0
+    before_id: int | None = None
+    newest: bool = False
+    since: float | None = None
+    job_id: int | None = None
+    node: str = ""
+    kind: str = ""
+
+
+class _StateAlone(Struct):
+    state: str
+
+
+class Store:
+    """Not for two threads at once, but it may be handed from one to another."""
+
+    def __init__(self, db: Database, epoch: int) -> None:
+        self._db, self._epoch = db, epoch
+
+    def close(self) -> None:
+        self._db.close()
+
+    def confirm(self) -> None:
+        """Raises DeposedError if another scheduler may have taken over. It does no I/O."""
+        self._db.confirm()
+
+    # What the core needs.
+
+    def advance_epoch(self) -> None:
+        if self.backup_at() is not None:
+            raise StoreError(
+                f"{self._db.name} is a backup that was copied into place; use `phalanx restore` instead"
+            )
+        with self._fenced():
+            self._db.change("UPDATE cluster SET epoch = epoch + 1")
+        self._epoch += 1
+
+    def load(self) -> Snapshot:
+        [(cluster_id, epoch, next_job_id)] = self._db.rows("SELECT id, epoch, next_job_id FROM cluster")
+        if epoch != self._epoch:  # Or a core could give orders in its successor's name.
+            raise self._deposed()
+        return Snapshot(
+            cluster_id,
+            epoch,
+            next_job_id,
+            nodes=self._records(Node, "nodes ORDER BY name"),
+            jobs=self._jobs("WHERE ended_at IS NULL ORDER BY id"),
+            attempts=self._records(Attempt, _LATEST_ATTEMPTS),
+            corrections=self._records(Correction, "corrections ORDER BY kind"),
+            uses=self._records(Use, 'uses ORDER BY team, "user"'),
+            windows=self._records(Window, "windows ORDER BY id"),
+            power_limits={
+                Switch(*where): watts for *where, watts in self._db.rows("SELECT * FROM power_limits")
+            },
+            copies=[Copy(*row) for row in self._db.rows("SELECT * FROM copies")],
+        )
+
+    def commit(self, outcome: Outcome) -> None:
+        with self._fenced():
+            self._put(
+                "INSERT INTO submissions VALUES (?, ?, ?, ?)",
+                [
+                    (
+                        job.id,
+                        job.submission.owner,
+                        job.submission.request_id or None,
+                        json.encode(job.submission),
+                    )
+                    for job in outcome.submitted
+                ],
+            )
+            self._put(
+                "UPDATE submissions SET record = ? WHERE id = ?",
+                [(json.encode(job.submission), job.id) for job in outcome.revised],
+            )
+            self._put(
+                _upsert("uses", "team", '"user"'),
+                [(*account, json.encode(use)) for account, use in outcome.uses.items()],
+            )
+            self._put("DELETE FROM windows WHERE id = ?", [(window_id,) for window_id in outcome.windows])
+            self._put(
+                "INSERT INTO windows VALUES (?, ?)",
+                [(each.id, json.encode(each)) for each in outcome.windows.values() if each],
+            )
+            limits = [(where.level, where.name, watts) for where, watts in outcome.power_limits.items()]
+            self._put("DELETE FROM power_limits WHERE level = ? AND name = ?", [row[:2] for row in limits])
+            self._put(
+                "INSERT INTO power_limits VALUES (?, ?, ?)", [row for row in limits if row[2] is not None]
+            )
+            self._put("DELETE FROM copies WHERE dataset = ? AND site = ?", list(outcome.copies))
+            self._put(
+                "INSERT INTO copies VALUES (?, ?)", [each for each, kept in outcome.copies.items() if kept]
+            )
+            self._put(_CHARGE, [(hour, *heading, *amount) for hour, heading, amount in outcome.charges])
+            self._put("UPDATE cluster SET next_job_id = ?", [(job.id + 1,) for job in outcome.submitted[-1:]])
+            self._put(
+                _PUT_JOB,
+                [(job.id, job.standing.ended_at, json.encode(job.standing)) for job in outcome.jobs.values()],
+            )
+            self._put(
+                _upsert("attempts", "job_id", "number"),
+                [(*key, json.encode(attempt)) for key, attempt in outcome.attempts.items()],
+            )
+            self._put(
+                _upsert("nodes", "name"),
+                [(name, json.encode(node)) for name, node in outcome.nodes.items() if node],
+            )
+            self._put(
+                "DELETE FROM nodes WHERE name = ?",
+                [(name,) for name, node in outcome.nodes.items() if not node],
+            )
+            self._put(
+                _upsert("tokens", "digest"),
+                [(t.digest, json.encode(t)) for t in outcome.tokens],
+            )
+            self._append(
+                "audit",
+                [(e.at, e.who, json.encode(e)) for e in outcome.audit],
+            )
+            self._put(
+                _upsert("corrections", "kind"),
+                [
+                    (json.encode(kind).decode(), json.encode(each))
+                    for kind, each in outcome.corrections.items()
+                ],
+            )
+            self._append(
+                "events",
+                [(n.at, n.kind, n.text, n.job_id, n.attempt, n.node) for n in outcome.notes],
+            )
+
+    # History.
+
+    def job(self, job_id: int) -> Job | None:
+        return next(iter(self._jobs("WHERE id = ?", job_id)), None)
+
+    def job_for_request(self, owner: str, request_id: str) -> Job | None:
+        return next(iter(self._jobs("WHERE owner = ? AND request_id = ?", owner, request_id)), None)
+
+    def jobs_after(self, job_id: int, most: int) -> list[Job]:
+        return self._jobs("WHERE id > ? ORDER BY id LIMIT ?", job_id, most)
+
+    def attempts(self, job_id: int, most: int) -> list[Attempt]:
+        """The latest ones, oldest first."""
+        return self._attempts("WHERE job_id = ? ORDER BY number DESC LIMIT ?", job_id, most)[::-1]
+
+    def attempt(self, job_id: int, number: int) -> Attempt | None:
+        return next(iter(self._attempts("WHERE job_id = ? AND number = ?", job_id, number)), None)
+
+    def ledger(self, first_hour: int = 0, last_hour: int = 2**40) -> list[tuple[Heading, Amount]]:
+        rows = self._db.rows(
+            f"SELECT {_HEADING}, sum(gpu_s), sum(energy_kwh), sum(cost) "
+            f"FROM ledger WHERE hour BETWEEN ? AND ? GROUP BY {_HEADING} ORDER BY {_HEADING}",
+            first_hour,
+            last_hour,
+        )
+        return [(Heading(*row[:6])._replace(simulated=bool(row[3])), Amount(*row[6:])) for row in rows]
+
+    def states(self, first_id: int, last_id: int) -> dict[int, str]:
+        rows = self._db.rows(
+            "SELECT id, record FROM jobs WHERE id BETWEEN ? AND ? ORDER BY id", first_id, last_id
+        )
+        return {job_id: self._decode(record, _StateAlone).state for job_id, record in rows}
+
+    def events(self, wanted: EventFilter, most: int) -> list[tuple[int, Note]]:
+        """With their ids, from the end at which the filter begins."""
+        conditions = {
+            "id > ?": wanted.after_id,
+            "id < ?": wanted.before_id,
+            "at >= ?": wanted.since,
+            "job_id = ?": wanted.job_id,
+            "node = ?": wanted.node or None,
+            f"substr(kind, 1, {len(wanted.kind)}) = ?": wanted.kind or None,
+        }
+        given = {condition: value for condition, value in conditions.items() if value is not None}
+        order = "DESC" if wanted.newest else "ASC"
+        query = f"SELECT * FROM events WHERE {' AND '.join(given)} ORDER BY id {order} LIMIT ?"
+        return [(event_id, Note(*note)) for event_id, *note in self._db.rows(query, *given.values(), most)]
+
+    def prune(self, before: float, keep_jobs: int, most: int) -> int:
+        """Forgets up to `most` ended jobs, and as many events, that are past the limits. Says how many."""
+        with self._fenced():
+            excess = self._value("SELECT count(*) FROM jobs WHERE ended_at IS NOT NULL") - keep_jobs
+            oldest = self._db.rows(
+                "SELECT id, ended_at FROM jobs WHERE ended_at IS NOT NULL ORDER BY 2 LIMIT ?", most
+            )
+            ids = [
+                (job_id,) for n, (job_id, ended_at) in enumerate(oldest) if n < excess or ended_at < before
+            ]
+            for rows in ("jobs WHERE id", "submissions WHERE id", "attempts WHERE job_id"):
+                self._put(f"DELETE FROM {rows} = ?", ids)
+            events = self._db.change(
+                "DELETE FROM events WHERE id < (SELECT min(id) FROM events) + ? "
+                "AND (at < ? OR id <= (SELECT max(id) FROM events) - ?)",
+                most,
+                before,
+                10 * keep_jobs,
+            )
+            return max(len(ids), events)
+
+    # Access.
+
+    def tokens(self) -> list[Token]:
+        return self._records(Token, "tokens")
+
+    def audit(self, who: str, before_id: int | None, most: int) -> list[tuple[int, AuditEntry]]:
+        """Newest first, with their ids."""
+        query = (
+            f"SELECT id, record FROM audit WHERE id < ? {'AND who = ?' * bool(who)} ORDER BY id DESC LIMIT ?"
+        )
+        rows = self._db.rows(query, 2**63 - 1 if before_id is None else before_id, *[who] * bool(who), most)
+        return [(entry_id, self._decode(record, AuditEntry)) for entry_id, record in rows]
+
+    def prune_audit(self, before: float, most: int) -> int:
+        with self._fenced():
+            statement = "DELETE FROM audit WHERE id < (SELECT min(id) FROM audit) + ? AND at < ?"
+            return self._db.change(statement, most, before)
+
+    # Backups and upgrades.
+
+    def copy_to(self, target: Path) -> None:
+        """Any thread may call it, and commits go on meanwhile."""
+        self._db.copy_to(target)
+
+    def format(self) -> int:
+        return self._db.format()
+
+    def migrate(self) -> None:
+        with self._fenced():
+            schema.migrate(self._db, self.format(), schema.latest())
+
+    def backup_at(self) -> float | None:
+        moment: float | None = self._value("SELECT backup_at FROM cluster")
+        return moment
+
+    def leave_backup(self, epoch: int, next_job_id: int) -> None:
+        with self._fenced():
+            self._db.change(
+                "UPDATE cluster SET epoch = ?, next_job_id = ?, backup_at = NULL", epoch, next_job_id
+            )
+        self._epoch = epoch
+
+    @contextlib.contextmanager
+    def _fenced(self) -> Iterator[None]:
+        with self._db.transaction():
+            if not self._db.change("UPDATE cluster SET epoch = epoch WHERE epoch = ?", self._epoch):
+                raise self._deposed()
+            yield
+
+    def _deposed(self) -> DeposedError:
+        return DeposedError(f"{self._db.name} has passed from epoch {self._epoch} to another scheduler")
+
+    def _jobs(self, where: str, *values: object) -> list[Job]:
+        return [
+            Job(job_id, self._decode(submission, Submission), self._decode(standing, Standing))
+            for job_id, submission, standing in self._db.rows(f"{_JOBS} {where}", *values)
+        ]
+
+    def _attempts(self, where: str, *values: object) -> list[Attempt]:
+        return self._records(Attempt, f"attempts {where}", *values)
+
+    def _records(self, kind: type[T], table: str, *values: object) -> list[T]:
+        return [self._decode(row[0], kind) for row in self._db.rows(f"SELECT record FROM {table}", *values)]
+
+    def _decode(self, record: bytes, kind: type[T]) -> T:
+        try:
+            return json.decode(record, type=kind)
+        except (DecodeError, UnicodeDecodeError) as error:
+            raise damaged(self._db.name, str(error)) from error
+
+    def _value(self, query: str) -> Any:
+        return self._db.rows(query)[0][0]
+
+    def _put(self, statement: str, rows: Sequence[Sequence[object]]) -> None:
+        if rows:
+            self._db.put(statement, rows)
+
+    def _append(self, table: str, rows: Sequence[Sequence[object]]) -> None:
+        """Numbered here, since a database's own sequence leaves gaps, and pruning counts by id."""
+        if rows:
+            first = self._value(f"SELECT coalesce(max(id), 0) + 1 FROM {table}")
+            numbered = [(number, *row) for number, row in enumerate(rows, first)]
+            self._db.put(f"INSERT INTO {table} VALUES (?{', ?' * len(rows[0])})", numbered)
+
+
+def _upsert(table: str, *key: str) -> str:
+    """For a table that has its key, and then a record."""
+    return (
+        f"INSERT INTO {table} VALUES ({'?, ' * len(key)}?) "
+        f"ON CONFLICT ({', '.join(key)}) DO UPDATE SET record = excluded.record"
+    )
