@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint proto clean
+.PHONY: demo test lint proto dashboards clean
 
 demo: .venv/.installed
 	@$(BIN)/phalanx demo
@@ -21,6 +21,9 @@ proto: .venv-proto/.installed
 	PATH="$(CURDIR)/.venv-proto/bin:$$PATH" python -m grpc_tools.protoc -I proto \
 		--python_out=proto --grpc_python_out=proto --mypy_out=quiet:proto --mypy_grpc_out=quiet:proto \
 		proto/phalanx_proto/v1/*.proto
+
+dashboards: .venv/.installed-test
+	$(BIN)/python -m deploy.grafana.generate
 
 clean:
 	rm -rf .venv .venv-proto dist
