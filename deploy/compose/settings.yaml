@@ -1,0 +1,3 @@
+mqtt:
+  url: mqtt://mosquitto
+cluster_file: /config/cluster.yaml
