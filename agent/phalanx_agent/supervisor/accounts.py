@@ -3,6 +3,7 @@
 Only the supervisor stays root. Each of its children calls `become` before it touches anything of the job's.
 """
 
+import contextlib
 import os
 import pwd
 from dataclasses import dataclass
@@ -64,6 +65,14 @@ def find(name: str, policy: Policy | None, node: str) -> Account | None:
         )
     groups = tuple(os.getgrouplist(name, entry.pw_gid))
     return Account(name, entry.pw_uid, entry.pw_gid, groups, entry.pw_dir, policy.allow_setuid)
+
+
+def warm_up() -> tuple[()]:
+    """The first look-up in a process loads the name services, which a start should not wait for."""
+    if os.geteuid() == 0:
+        with contextlib.suppress(KeyError, OSError):
+            os.getgrouplist(pwd.getpwuid(0).pw_name, 0)
+    return ()
 
 
 def become(account: Account | None, parent: int) -> None:

@@ -33,7 +33,7 @@ from phalanx_agent.supervisor import (
     steward,
     traces,
 )
-from phalanx_agent.supervisor.accounts import Account
+from phalanx_agent.supervisor.accounts import Account, warm_up
 from phalanx_agent.supervisor.contact import Contact
 from phalanx_agent.supervisor.descriptors import READ_BYTES, Descriptors
 from phalanx_agent.supervisor.inquest import Inquest
@@ -61,7 +61,7 @@ def prepare() -> tuple[Spare, Spare]:
     """What can be done before the task is known."""
     os.setsid()
     processes.become_subreaper()
-    return Spare(steward.serve), ranks.spare()
+    return Spare(steward.serve, warm_up), ranks.spare()
 
 
 def supervise(spare_steward: Spare, spare_rank: Spare, directory: Path, listener: int) -> None:
