@@ -17,10 +17,12 @@ from phalanx_scheduler import catalogue
 from phalanx_scheduler.core.events import Tick
 from phalanx_scheduler.model.access import AuditEntry
 from phalanx_scheduler.model.settings import Settings
+from phalanx_scheduler.server import leadership
 from phalanx_scheduler.server.driver import Driver, Record
 from phalanx_scheduler.server.metrics import Metrics
 from phalanx_scheduler.server.status import nothing
 from phalanx_scheduler.store import DeposedError, sqlite
+from phalanx_scheduler.store.postgres import Address
 from tests.support.live import LiveCluster, until
 from tests.support.postgres import PASSWORD, Postgres
 from tests.support.standby import Pair, spawn
@@ -184,6 +186,19 @@ async def test_a_commit_that_outlasts_the_lease_is_not_acknowledged():
     later = asyncio.create_task(driver.ask(Tick(), nothing))
     await asyncio.wait([later])
     assert (later.cancelled(), asking.cancel()) == (True, True)
+
+
+async def test_a_leader_that_is_told_to_stop_as_it_is_deposed_does_stop(postgres, tmp_path):
+    async def term(_):
+        daemon.cancel()
+        with contextlib.suppress(asyncio.CancelledError):  # As a task group does that has an error to raise.
+            await asyncio.Event().wait()
+        raise DeposedError("the lease has run out")
+
+    address = Address.read(postgres.new_database())
+    daemon = asyncio.create_task(leadership.take_turns(tmp_path, address, 600, term, lambda: None))
+    await asyncio.wait([daemon], timeout=60)
+    assert daemon.cancelled()
 
 
 def test_a_cluster_moves_to_postgres_and_is_restored_there_under_a_running_job(start_cluster, postgres):

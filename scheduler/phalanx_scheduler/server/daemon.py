@@ -139,7 +139,11 @@ async def _lead(
     read_settings = config.read_settings
     certificates = Certificates(directory) if Certificates(directory).exist else None
     metrics = Metrics(await leadership.off_loop(store.ledger))
-    driver = await leadership.off_loop(Driver, store, settings, site, metrics)
+    gc.disable()  # Loading makes no garbage, and looking for it would take a third of the time.
+    try:
+        driver = await leadership.off_loop(Driver, store, settings, site, metrics)
+    finally:
+        gc.enable()
     keyring = await leadership.off_loop(Keyring, store, directory, driver.clock.now())
     driver.on_tokens, guard = keyring.learn, Guard(driver, keyring)
     metrics.registry.register(

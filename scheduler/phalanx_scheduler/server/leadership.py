@@ -6,6 +6,7 @@ the store just as a new process would. So an outage of the database needs no pat
 
 import asyncio
 import contextlib
+import gc
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -47,10 +48,15 @@ async def take_turns(
         while True:
             await _stand_by(lease)
             try:
-                await _lead(lease, directory, term)
+                await asyncio.create_task(_lead(lease, directory, term))
             except* DeposedError as errors:
                 log.warning("stepped-down", reason=str(errors.exceptions[0]))
+            # A paused leader may find SIGTERM waiting too, and a task group prefers to raise the error. The
+            # term has a task of its own so that the group's own cancellations are not counted here.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise asyncio.CancelledError
             await asyncio.sleep(REST_S)
+            gc.collect()  # Or the next term would freeze what is left of this one.
 
 
 async def off_loop(work: Callable[..., T], *arguments: Any) -> T:

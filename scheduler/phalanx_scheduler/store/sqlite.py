@@ -147,6 +147,11 @@ class SQLite:
         try:
             yield
         except sqlite3.OperationalError as error:
+            if str(error).startswith(("no such table", "no such column")):
+                raise StoreError(
+                    f"{self.name} does not have this release's tables ({error}); use the release that wrote "
+                    "it, or another state directory (`phalanx down --erase` clears a testbed's)"
+                ) from error
             raise StoreError(
                 f"cannot use {self.name}: {error}; free some space on its disk, or make it writable"
             ) from error

@@ -61,7 +61,7 @@ class Postgres:
 
     def rows(self, query: str, *values: object) -> list[Any]:
         with self._cursor() as cursor:
-            return [_decoded(row) for row in cursor.execute(_marked(query), _encoded(values))]
+            return [_decoded(row) for row in cursor.execute(_marked(query), _encoded(values), binary=True)]
 
     def change(self, statement: str, *values: object) -> int:
         with self._cursor() as cursor:
