@@ -64,7 +64,7 @@ class _Fitter:
         barred = frozenset[str]().union(
             *(each.nodes for each in self._closed), *(each.nodes for each in self._windows)
         )
-        caps = power.caps(state, job, least, power.below(state, self._reserved_watts()))
+        caps = power.caps_on_free(state, job, least, power.below(state, self._reserved_watts()))
         for nodes in self._sizes(least, barred, caps):
             shape = least.shape if nodes == least.shape.nodes else replace(least.shape, nodes=nodes)
             right = quotas.right(state, job, shape, board)

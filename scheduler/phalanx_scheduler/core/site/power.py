@@ -65,6 +65,20 @@ def caps(state: State, job: Job, way: Way, more: dict[str, float] | None = None)
     return _caps(state, job, way, {key: booked[key] + more.get(key, 0.0) for key in limits(state)})
 
 
+def caps_on_free(state: State, job: Job, way: Way, more: dict[str, float]) -> dict[str, int]:
+    """Only those of `caps` that bear on the nodes that have room now, which are usually few."""
+    budgets, booked = limits(state), state.fleet.meter.booked
+    if not (budgets and (each := device_watts(job, way) * way.shape.gpus_per_node)):
+        return {}
+    wanted, found = max(way.shape.nodes, job.most_nodes), {}
+    for domain, count in state.fleet.free.tally(way.shape).counts.items():
+        if count and (limit := budgets.get(key := domain.key)):
+            nodes = (limit.watts - booked[key] - more.get(key, 0.0) + ROUNDING_WATTS) / each
+            if nodes < count and nodes < wanted:
+                found[key] = int(nodes) if nodes > 0 else 0
+    return found
+
+
 def caps_when_idle(state: State, job: Job, way: Way) -> dict[str, int]:
     return _caps(state, job, way, state.fleet.meter.idle)
 
