@@ -37,7 +37,7 @@ ASKS = {
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--trials", type=figures.count, default=2000)
+    parser.add_argument("--trials", type=figures.count, default=1000)
 
 
 def run(options: argparse.Namespace) -> None:

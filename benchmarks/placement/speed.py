@@ -49,7 +49,7 @@ SCENES = {
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", choices=SCENES, action="append")
-    parser.add_argument("--jobs", type=figures.count, default=2000, help="of up to 64 nodes")
+    parser.add_argument("--jobs", type=figures.count, default=1000, help="of up to 64 nodes")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -99,7 +99,7 @@ class Churn:
         self.small.clear()
         while len(self.small) < jobs:
             self._step()
-            if self._draw.random() < 0.1:
+            if self._draw.random() < 0.2:
                 self.large.append(self._place(LARGE, self._per_node, start=False))
 
     def _step(self) -> None:
