@@ -162,3 +162,14 @@ def test_a_spent_budget_pauses_the_job_with_its_work_saved_until_it_is_raised(si
 )
 def test_what_can_never_run_is_refused_with_the_reason(sim, keys, said):
     assert said in refusal(sim, **keys)
+
+
+def test_an_elastic_job_takes_the_pool_where_it_gets_more_nodes():
+    sim = World(
+        cluster="""
+        nodes:
+          - {name: small, names: a1, accelerator: H100, price: 2}
+          - {name: large, names: "b[1-4]", accelerator: H100, price: 2}
+        """
+    )
+    assert len(sim.placement(sim.start(nodes=4, min_nodes=1, **WHOLE))) == 4

@@ -177,4 +177,4 @@ def test_a_lost_node_can_be_removed_from_under_a_reservation_and_stays_gone(sim)
     sim.scheduler.start()
     sim.run(3)
     assert "n1" not in sim.scheduler.cluster.state.fleet.members
-    assert (sim.state(waiting), "there is no such node" in sim.why(blocked).reason) == ("running", True)
+    assert (sim.state(waiting), "has no node 'n1'" in sim.why(blocked).reason) == ("running", True)

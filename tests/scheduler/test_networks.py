@@ -163,3 +163,20 @@ def test_nothing_is_launched_until_its_circuits_are_made(down_s, attempts):
     sim.run(2)
     job = sim.acknowledged[job]
     assert (sim.state(job), len(sim.attempts(job))) == ("running", attempts)
+
+
+def test_ports_are_kept_for_the_job_that_waits_for_them():
+    sim = World(cluster=PODS)
+    sim.start(nodes=2, nodelist=("g1", "g5"), gpus_per_node=8, steps=20)
+    waiting = sim.start(nodes=2, nodelist=("g2", "g3"), gpus_per_node=8)
+    later = sim.start(nodes=2, nodelist=("g4", "g6"), gpus_per_node=8)
+    assert "ports" in sim.why(later).reason
+    sim.run(15)
+    assert (sim.state(waiting), sim.state(later)) == ("running", "queued")
+
+
+def test_the_spares_of_an_optical_slice_are_a_whole_cube():
+    sim = World(cluster=CUBES)
+    occupy(sim, "t17", gpus=4)
+    job = sim.start(slice="4x4x4", spares=16)
+    assert sorted(sim.job(job).standing.spares) == [f"t{n}" for n in range(33, 49)]

@@ -3,9 +3,17 @@
 import pytest
 
 from phalanx_scheduler.core import events
+from tests.simulation import site
 from tests.simulation.world import World
 
 WHOLE = {"gpus_per_node": 8}
+RENTED = """
+nodes:
+  - names: "r[1-4]"
+    accelerator: H100
+    levels: {rack: 4}
+    grow: {command: up, release_command: down, idle: 5s}
+"""
 
 
 def world(**keys):
@@ -96,3 +104,52 @@ def test_a_release_confirms_that_a_lost_task_is_dead():
     sim.nodes["r1"].power_off()
     sim.run(15)
     assert (sim.state(job), len(sim.attempts(job))) == ("running", 2)
+
+
+def test_a_pool_grows_no_further_than_its_power_allows():
+    sim = World(cluster=f"{RENTED}\npower: {{rack: 12kW}}")
+    first = sim.start(array=(0, 1, 2, 3), **WHOLE)
+    sim.run(60)
+    assert (sim.state(first), on(sim), len(sim.provider.errands)) == ("running", ["r1"], 1)
+
+
+def test_a_job_goes_on_when_a_provider_takes_every_node_at_once():
+    sim = World(cluster=RENTED)
+    job = sim.start(nodes=2, **WHOLE)
+    sim.run(5)
+    for name in on(sim):
+        sim.nodes[name].power_off()
+    sim.run(90)
+    assert (sim.state(job), len(sim.attempts(job))) == ("running", 2)
+
+
+def test_a_name_that_never_boots_or_a_faulty_node_is_replaced():
+    sim = world(least=1)
+    sim.run(4)
+    sim.nodes["r1"].break_device()
+    sim.nodes["r1"].boot = lambda: None
+    job = sim.start(nodes=2, **WHOLE)
+    sim.run(90)
+    assert (sim.state(job), "r1" in on(sim)) == ("running", False)
+
+
+def test_a_job_far_back_in_the_queue_still_grows_a_pool():
+    sim = world()
+    sim.start(**WHOLE)
+    for owner in range(70):
+        sim.submit(owner=f"u{owner}", objective="cost", **WHOLE)
+    job = sim.start(owner="last", **WHOLE)
+    sim.run(5)
+    assert sim.placement(job) == ["r1"]
+
+
+def test_a_pool_that_leaves_the_file_is_forgotten_or_said_to_be_left_on():
+    sim = world()
+    sim.start(pool="rented", **WHOLE)
+    sim.run(4)
+    sim.ask(
+        events.SettingsChanged(sim.scheduler.settings, site.read("nodes: [{names: h1, accelerator: H100}]"))
+    )
+    sim.run(1)
+    assert sorted(sim.scheduler.cluster.state.fleet.members) == ["h1", "r1"]
+    assert sim.notes("pool-dropped")[0].text == "r1 may be on, and will no longer be released"

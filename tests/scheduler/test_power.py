@@ -94,3 +94,25 @@ def test_nobody_is_preempted_for_nodes_that_have_no_power():
     sim.run(31)
     sim.start(nodes=4, priority=1, **WHOLE)
     assert sim.state(victim) == "running"
+
+
+def test_a_job_that_holds_only_the_power_is_preempted_for_it():
+    sim = world("{row: 23kW}")
+    victim = sim.start(nodelist=("g1",), preemptible=True, **WHOLE)
+    sim.run(31)
+    job = sim.start(nodelist=("g4",), priority=1, **WHOLE)
+    sim.run(2)
+    assert (sim.state(victim), sim.state(job)) == ("queued", "running")
+
+
+def test_a_job_that_was_shed_for_outgrowing_its_booking_is_not_let_in_at_the_old_one():
+    sim = world(queue=QueueSettings(power_settle_s=2))
+    job = sim.start(save_every=2, **WHOLE)
+    draw(sim, job, 300)
+    sim.run(5)
+    sim.ask(events.PowerLimitSet(Switch("row", "row1"), 20_000))
+    sim.nodes["g1"].kill_supervisors()
+    sim.run(0.5)
+    draw(sim, job, 690)
+    sim.run(10)
+    assert (sim.state(job), len(sim.attempts(job))) == ("queued", 2)

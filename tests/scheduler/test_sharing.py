@@ -139,3 +139,11 @@ def test_time_spent_running_does_not_make_a_victims_turn_firm():
     second = sim.start(owner="cy", priority=1, **WHOLE)
     sim.run(6)
     assert (sim.state(victim), sim.state(second)) == ("queued", "running")
+
+
+def test_one_user_does_not_take_every_reservation():
+    sim = World(queue=QueueSettings(reservations=2))
+    sim.start(owner="bo", nodes=6, **WHOLE)
+    first, _ = sim.start(nodes=1, **WHOLE), sim.start(nodes=2, **WHOLE)
+    other = sim.start(owner="bo", nodes=3, **WHOLE)
+    assert [each.job_id for each in sim.scheduler.cluster.state.board.reservations] == [first, other]

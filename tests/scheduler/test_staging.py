@@ -1,5 +1,7 @@
 """Data gravity."""
 
+from dataclasses import replace
+
 import pytest
 
 from phalanx_proto.workload import Workload
@@ -97,3 +99,15 @@ def test_a_failed_staging_is_shown_and_tried_again(sim):
 def test_a_job_is_refused_where_its_data_may_not_go(sim):
     spec = JobSpec(("train",), "/", pool="far", data=("private",))
     assert "private may not leave east" in sim.refusal(events.JobSubmitted("ada", "", spec))
+
+
+def test_a_job_gives_up_on_a_staging_that_keeps_failing(sim):
+    sim.provider.failures["stage"] = "ended with status 1"
+    job = sim.start(data=("small",), gpus_per_node=8, workload=replace(JOB["workload"], steps=200))
+    sim.run(300)
+    assert sim.placement(job) == ["e1"]
+
+
+def test_no_fee_is_paid_beyond_the_budget(sim):
+    job = sim.start(data=("dear",), pool="far", budget=10)
+    assert ("53.69 is beyond its budget" in sim.why(job).reason, sim.provider.errands) == (True, [])

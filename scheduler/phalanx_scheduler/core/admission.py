@@ -166,6 +166,8 @@ def _unknown_name(state: State, spec: JobSpec) -> str | None:
 
 def why_nowhere(state: State, job: Submission) -> str:
     spec = job.spec
+    if problem := _unknown_name(state, spec):
+        return problem
     if ruled_out := state.ways.survey(job).ruled_out:
         alike = {why: [name for name in ruled_out if ruled_out[name] == why] for why in ruled_out.values()}
         reasons = [f"not on {words.some_of(names)}, as {why}" for why, names in alike.items()]

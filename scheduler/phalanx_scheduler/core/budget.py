@@ -15,5 +15,6 @@ def review(state: State, attempt: Attempt) -> None:
     if is_spent(state, job := state.jobs[attempt.job_id]):
         job.standing.pause_requested = True
         state.save_job(job)
-        why = f"paused when it had spent a budget of {job.spec.budget:g}"
+        how = "stopped" if job.spec.no_restart else "paused"
+        why = f"{how} when it had spent a budget of {job.spec.budget:g}"
         attempts.stop_after_save(state, attempt, Cause.PAUSED, why)

@@ -199,8 +199,8 @@ class Cluster:
         state = self.state
         if settings.beat_s != state.settings.beat_s:
             state.owed_orders.update(state.fleet.members)
-        state.settings, state.site, state.promised = settings, site, {}
-        layout.apply(state)
+        before, state.settings, state.site, state.promised = state.site, settings, site, {}
+        layout.apply(state, before)
         state.outcome.circuits_changed = True
         state.shares.half_life_s = settings.queue.usage_half_life_s
         for team in settings.teams.values():

@@ -88,6 +88,10 @@ class Member:
         return NodeState.HELD if self.node.holds or self.leftovers or self.testing else NodeState.READY
 
     @property
+    def host_watts(self) -> float:
+        return HOST_SHARE * self.device_watts * len(self.node.inventory.devices)
+
+    @property
     def is_away(self) -> bool:
         """It does not answer just now, but nothing else is against it. So it is after a restart of ours."""
         is_quiet = self.state in (NodeState.UNKNOWN, NodeState.SUSPECT)
@@ -176,6 +180,7 @@ class Fleet:
             capacity.put(name, member.node.inventory.path, None)
         for names in (
             self.away,
+            self.off,
             self.silent,
             self.lost,
             self.capped,
@@ -198,7 +203,7 @@ class Fleet:
         self.meter.put(
             name,
             self.known.chains[name],
-            HOST_SHARE * member.device_watts * whole.total.gpus * (node.supply is not Supply.OFF),
+            member.host_watts * (node.supply is not Supply.OFF),
             sum(each.booked_watts * len(each.tasks[name].devices) for each in member.attempts.values()),
         )
         for names, belongs in (

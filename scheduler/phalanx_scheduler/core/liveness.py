@@ -153,7 +153,10 @@ def _work_brake(state: State) -> None:
     silent, expected = len(fleet.silent), len(fleet.members) - len(fleet.lost) - len(fleet.off)
     was_on = brake.on
     if silent >= settings.brake_nodes and silent > settings.brake_share * expected:
-        if brake.since_s is None or silent == expected:  # While nobody is heard, its time does not run.
+        # While nobody is heard, its time does not run. But a provider may well take all its nodes at once.
+        if brake.since_s is None or (
+            silent == expected and not all(pools.is_rented(state, n) for n in fleet.silent)
+        ):
             brake.since_s = state.listened_s
         brake.on = state.listened_s - brake.since_s < settings.brake_s
     else:

@@ -3,6 +3,7 @@
 from phalanx_scheduler.core import holds, liveness, recovery
 from phalanx_scheduler.core.fleet import Member
 from phalanx_scheduler.core.outcome import Refusal, Why
+from phalanx_scheduler.core.site import pools
 from phalanx_scheduler.core.state import State
 
 
@@ -15,16 +16,17 @@ def remove(state: State, nodes: tuple[str, ...]) -> Refusal | None:
             return Refusal(
                 Why.UNSUITABLE, f"{member.name} still holds job {min(member.attempts)}; drain it first"
             )
-        if (pool := state.site.pool(member.pool, "")) and pool.growth:
+        if pools.is_rented(state, member.name):
             return Refusal(
-                Why.UNSUITABLE, f"{member.name} is of a pool that grows; take it out of the cluster file"
+                Why.UNSUITABLE,
+                f"{member.name} is of a pool that grows; take it out of the cluster file when off",
             )
     for member in members:
-        _forget(state, member)
+        forget(state, member)
     return None
 
 
-def _forget(state: State, member: Member) -> None:
+def forget(state: State, member: Member) -> None:
     """The administrator's word is taken for it that nothing runs there any more."""
     name = member.name
     liveness.blame_for_good(state, member)

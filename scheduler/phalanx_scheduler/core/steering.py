@@ -15,7 +15,9 @@ from phalanx_scheduler.core.events import (
 )
 from phalanx_scheduler.core.outcome import Refusal, Why
 from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model.checks import spec_problem
 from phalanx_scheduler.model.jobs import EXIT_CANCELLED, Job, JobSpec, JobState, Submission
+from phalanx_scheduler.placement import ways
 
 WHILE_RUNNING = frozenset({"name", "priority", "time_limit_s", "deadline_s", "budget"})
 CHANGEABLE = WHILE_RUNNING | {
@@ -132,6 +134,14 @@ def _revised(state: State, jobs: list[Job], changes: Changes) -> Iterator[Submis
         if isinstance(spec, Refusal):
             yield spec
             return
+        if job.id in state.attempts:  # It has its nodes, whatever has become of their pool.
+            problem = spec_problem(spec)
+            yield (
+                Refusal(Why.INVALID, problem)
+                if problem
+                else replace(job.submission, spec=spec, needs=ways.needs(spec))
+            )
+            continue
         if checked is None or checked[0] != spec:
             checked = spec, admission.check(state, job.submission.owner, spec)
         found = checked[1]

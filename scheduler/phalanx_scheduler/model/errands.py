@@ -34,8 +34,9 @@ class Trouble:
 
     text: str = ""
     failures: int = 0
+    since: float = 0.0
     until: float = 0.0
 
     def add(self, text: str, now: float) -> None:
         self.text, self.until = text, now + min(RETRY_MAX_S, RETRY_S * 2 ** min(self.failures, 30))
-        self.failures += 1
+        self.since, self.failures = self.since or now, self.failures + 1

@@ -58,6 +58,9 @@ class Network:
         ports = {} if jobs is None else {port: job for port, job in self.ports.items() if job not in jobs}
         return replace(self, ports=ports)
 
+    def with_ports(self, reserved: dict[str, int]) -> "Network":
+        return replace(self, ports=self.ports | reserved) if reserved else self
+
     def carry(self, job_id: int, flows: dict[str, float], circuits: tuple[Circuit, ...]) -> None:
         for key, flow in flows.items():
             self.flows[key] = self.flows.get(key, 0.0) + flow

@@ -103,7 +103,7 @@ class SiteCalls:
 
 def _pool(state: State, pool: Pool) -> pb.Pool:
     members = [state.fleet.members[name] for name in pool.names if name in state.fleet.members]
-    trouble = state.pools.troubles.get(pool.name)
+    trouble = state.pools.troubles.get(pool.name) or state.pools.release_troubles.get(pool.name)
     return pb.Pool(
         name=pool.name,
         accelerator=pool.system.accelerator.name,

@@ -32,6 +32,7 @@ class Reservation:
     under: Path = ()
     rough: set[str] = field(default_factory=set)  # The nodes whose time is a guess.
     victims: tuple[int, ...] = ()
+    ports: tuple[str, ...] = ()
     watts: float = 0.0  # What the job will draw on each.
 
 

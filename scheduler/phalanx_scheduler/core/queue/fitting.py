@@ -8,7 +8,7 @@ from typing import NamedTuple
 from phalanx_proto.protocol import Cause
 from phalanx_scheduler.core import maintenance
 from phalanx_scheduler.core.queue import backfill, quotas, quoting
-from phalanx_scheduler.core.queue.board import Board, Purpose
+from phalanx_scheduler.core.queue.board import Board
 from phalanx_scheduler.core.queue.offer import Offer
 from phalanx_scheduler.core.queue.quotas import Right
 from phalanx_scheduler.core.site import power, staging
@@ -52,6 +52,9 @@ class _Fitter:
         others = (each for each in board.reservations if each.job_id != job.id)
         self._closed = [each for each in others if gone_at > backfill.needed_at(state, each)]
         self._windows, self._later_windows = maintenance.in_the_way(state, job)
+        self._network = state.network.with_ports(
+            {port: each.job_id for each in self._closed for port in each.ports}
+        )
         self._kept = (*job.standing.keep, *job.standing.spares)
 
     def largest(self, least: Way) -> Fit | None:
@@ -64,7 +67,7 @@ class _Fitter:
         barred = frozenset[str]().union(
             *(each.nodes for each in self._closed), *(each.nodes for each in self._windows)
         )
-        caps = power.caps_on_free(state, job, least, power.below(state, self._reserved_watts()))
+        caps = power.caps_on_free(state, job, least, power.reserved(state, self._closed))
         for nodes in self._sizes(least, barred, caps):
             shape = least.shape if nodes == least.shape.nodes else replace(least.shape, nodes=nodes)
             right = quotas.right(state, job, shape, board)
@@ -90,12 +93,6 @@ class _Fitter:
             len({free.chains[node][-1] for node in nodes}),
             sum(free.chains[node][-1].nodes[node].free.gpus for node in nodes),
         )
-
-    def _reserved_watts(self) -> Iterator[tuple[str, float]]:
-        """Or small jobs elsewhere in a rack would use up the power for the nodes that a large one has."""
-        for each in self._closed:
-            due_at = each.at if each.purpose is Purpose.PREEMPTING else self._state.now
-            yield from ((node, each.watts) for node, at in each.nodes.items() if each.watts and at <= due_at)
 
     def _sizes(self, least: Way, barred: frozenset[str], caps: dict[str, int]) -> range:
         state, job, shape = self._state, self._job, least.shape
@@ -130,7 +127,7 @@ class _Fitter:
                     len(without),
                     Candidates(fleet.free, way.shape, without=without, caps=caps),
                 )
-                if offer := self._best(way, way.propose(candidates, state.network, self._kept)):
+                if offer := self._best(way, way.propose(candidates, self._network, self._kept)):
                     return offer, scruples
         return None
 

@@ -43,6 +43,8 @@ def _by_choice(state: State, job: Job, prospect: Prospect) -> str | None:
     way, reservation = prospect.way, prospect.reservation
     if copies := staging.missing(state, job, way):
         text = f"waits for {words.some_of(each.dataset for each in copies)} to be staged to {copies[0].site}"
+        if staging.is_too_dear(state, job, way):
+            return f"{text}; the fee of {prospect.quote.egress_cost:,.2f} is beyond its budget"
         if trouble := staging.trouble(state, job, way):
             return f"{text}; the command {trouble}, and will be tried again"
     elif reservation and reservation.purpose is Purpose.BOOTING:
@@ -98,6 +100,8 @@ def _out_of_service(state: State, job: Job, ways: list[Way]) -> str | None:
     for way in ways:
         if trouble := state.pools.troubles.get(way.name):
             return f"pool {way.name} cannot grow for now: {trouble.text}"
+    if any(way.pool and way.pool.growth for way in ways) and power.limits(state):
+        return "its pool has too few nodes on, and no more that its limits and the budgets of power allow"
     rest = "off, silent or held" if any(way.pool and way.pool.growth for way in ways) else "silent or held"
     return f"only {max(_most(usable, way, away) for way in ways)} such in service, the rest being {rest}"
 
@@ -147,6 +151,16 @@ def _though_free(state: State, job: Job, way: Way, board: Board) -> str:
     blockers = (each for each in others if any(node in free for node in each.nodes))
     if blocker := next(blockers, None):
         return f"the room that is free is {_KEPT[blocker.purpose].format(blocker.job_id)}"
+    if keeper := next((each for each in others if each.ports), None):
+        return f"the optical ports that are free are {_KEPT[keeper.purpose].format(keeper.job_id)}"
+    if not way.first(
+        Candidates(
+            state.fleet.free, way.shape, caps=power.caps(state, job, way, power.reserved(state, others))
+        ),
+        network,
+    ):
+        keeper = next(each for each in others if each.watts)
+        return f"the power that is free is {_KEPT[keeper.purpose].format(keeper.job_id)}"
     for window in maintenance.in_the_way(state, job)[0]:
         if any(node in free for node in window.nodes):
             return maintenance.describe(state, window)

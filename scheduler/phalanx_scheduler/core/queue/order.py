@@ -8,6 +8,7 @@ Age can lift a job to the highest priority that is waiting but not past it, so t
 
 import bisect
 import heapq
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from enum import IntEnum
 
@@ -42,13 +43,14 @@ class Order:
         left = dict(fronts)
         heap = [(self.rank(state.jobs[each[0][0].job_id]), account, 0) for account, each in left.items()]
         heapq.heapify(heap)
+        blocked = Counter[Account]()
         starts = 0  # A rank is stale only if a job has started since it was worked out.
         while heap:
             rank, account, ranked_at = heap[0]
             place, line = left[account][0]
             job = state.jobs[place.job_id]
             if ranked_at < starts:
-                heapq.heapreplace(heap, (self.rank(job), account, starts))
+                heapq.heapreplace(heap, (self.rank(job, blocked[account]), account, starts))
                 continue
             yield job, line, rank
             rest = left[account] = left[account][1:]
@@ -56,12 +58,16 @@ class Order:
                 starts, self._loads, self._within = starts + 1, {}, {}
                 if line.size:
                     bisect.insort(rest, (line.places[0], line), key=lambda front: front[0])
+            else:
+                blocked[account] += 1
             if rest:
-                heapq.heapreplace(heap, (self.rank(state.jobs[rest[0][0].job_id]), account, starts))
+                rank = self.rank(state.jobs[rest[0][0].job_id], blocked[account])
+                heapq.heapreplace(heap, (rank, account, starts))
             else:
                 heapq.heappop(heap)
 
-    def rank(self, job: Job) -> Rank:
+    def rank(self, job: Job, blocked: int = 0) -> Rank:
+        """`blocked` counts its user's jobs that could not start, or one user would have every reservation."""
         state, account, priority = self._state, job.account, job.spec.priority
         shares, settings = state.shares, state.settings
         if state.now < job.standing.claim_until:
@@ -77,7 +83,7 @@ class Order:
             group_load = shares.load(shares.group(account), state.now) / weight(state, account.team)
             self._loads[account] = group_load, shares.load(shares.user(account), state.now)
         tier = Tier.IN_QUOTA if state.promised and self._is_within_quota(job) else Tier.REST
-        return tier, -priority, *self._loads[account], job.submission.at, job.id
+        return tier, -priority, blocked, *self._loads[account], job.submission.at, job.id
 
     def _is_within_quota(self, job: Job) -> bool:
         key = job.submission.team, job.shape, job.submission.needs

@@ -141,8 +141,6 @@ class _Trial:
             for node in dict.fromkeys(held)
             if node in usable and node not in free and (victims := self._cheapest_on(node)) is not None
         }
-        if not options:
-            return None
         if self._way.is_loose:
             found = min(self._under_each_switch(options), key=lambda each: each.loss, default=None)
             if not power.limits(state) or (found and self._place(found.nodes, frozenset(found.victims))):
@@ -155,7 +153,7 @@ class _Trial:
         for node in everywhere:
             if (under := domain_of(state, shape, node)) is not None:
                 domains.setdefault(under, {})[node] = everywhere[node]
-        idle = free_by_domain(state, shape, self._taken)
+        idle = free_by_domain(state, shape, self._taken) if domains else {}
         for under, options in domains.items():
             wanted = shape.nodes - len(idle.get(under, ()))
             if 0 < wanted <= len(options) and (victims := self._cover(options, wanted)) is not None:
@@ -165,6 +163,8 @@ class _Trial:
     def _on_particular_nodes(self, options: dict[str, Victims]) -> Eviction | None:
         free, gains = self._state.fleet.free, Counter(options.values())
         idle = list(Candidates(free, self._shape, without=self._taken).nodes(free.root))
+        if len(idle) + len(options) < self._shape.nodes:
+            return None
         in_order = sorted(
             options,
             key=lambda node: (self._loss(options[node]) / gains[options[node]], sorted(options[node])),
@@ -177,9 +177,14 @@ class _Trial:
             victims = victims_on(nodes)
             return (victims, placed) if (placed := self._place(nodes, victims)) else None
 
-        if (found := earliest(idle + in_order, self._shape.nodes, attempt)) is None:
-            return None
-        victims, nodes = attempt(found[1]) or found  # Others than those on its nodes may hold ports or power.
+        if found := earliest(idle + in_order, self._shape.nodes, attempt):
+            victims, nodes = attempt(found[1]) or found
+        else:  # Jobs that are on none of its nodes may hold the ports or the power.
+            victims = frozenset(sorted(self._may_stop, key=self._losses.__getitem__)[:VICTIMS_RETRIED])
+            if not (
+                nodes := self._place(idle + [node for node in options if options[node] <= victims], victims)
+            ):
+                return None
         for job_id in sorted(victims, key=lambda each: (-self._losses[each], each))[:VICTIMS_RETRIED]:
             fewer = victims - {job_id}
             if placed := self._place(idle + [node for node in options if options[node] <= fewer], fewer):

@@ -50,6 +50,8 @@ class Quoter:
         ideal_step_s = way.run.ideal_step_s * self._factor if way.run else None
         steps = spec.workload.steps if spec.workload and way.run else 0
         run_s = _run_s(state, job, ideal_step_s, simulated=simulated)
+        if spec.min_nodes and not way.run:  # The same work, on fewer nodes.
+            run_s *= job.most_nodes / shape.nodes
         staging_s, fees = staging.price(state, job, way)
         self._base = Quote(
             shape.pool or "",

@@ -87,7 +87,10 @@ def _plan(state: State, job: Job, way: Way, taken: set[str], caps: dict[str, int
         shape.nodes,
         lambda nodes: way.first(Candidates(fleet.usable, shape, among=nodes, caps=caps), network),
     )
-    return _timed(state, reservation, shape, proposal.nodes) if proposal else None
+    if proposal is None:
+        return None
+    reservation.ports = tuple(port for circuit in proposal.circuits for port in circuit)
+    return _timed(state, reservation, shape, proposal.nodes)
 
 
 def _as_room_appears(state: State, job: Job, usable: Candidates, taken: set[str]) -> Iterator[str]:

@@ -6,6 +6,8 @@ fits the free room are still looked at. So a pass costs by the kinds of job that
 number.
 """
 
+import itertools
+import math
 from collections import Counter
 from collections.abc import Iterable
 
@@ -23,6 +25,7 @@ from phalanx_scheduler.model.nodes import NodeState
 
 IDLE_PASS_S = 60.0  # Waiting jobs age, and use fades.
 LOOKS_PER_RESERVATION = 4
+SHAPES_SENT_FOR = 64
 CLAIM_SLACK_S = 60.0
 
 # Jobs that wish for different accelerators or pools do not use up each other's reservations.
@@ -41,7 +44,7 @@ def schedule(state: State) -> None:
 def restore(state: State) -> None:
     """The board is not stored, but what was freed for a job is still its own after a restart."""
     for job in (state.jobs[each] for each in sorted(state.queue.claimants)):
-        if nodes := job.standing.freed:
+        if (nodes := job.standing.freed) and all(node in state.fleet.members for node in nodes):
             there = {each for node in nodes for each in state.fleet.members[node].attempts}
             victims = tuple(sorted(there & state.stopping))
             at = state.now + max((state.stop_s(state.jobs[each]) for each in victims), default=0)
@@ -118,6 +121,24 @@ class _Pass:
             lines = (line for line in hopeful.lines(state, self._board) if line not in blocked)
             for job, _, _ in order.turns(_fronts(lines)):
                 self._try(job)
+            self._send_for_the_rest()
+
+    def _send_for_the_rest(self) -> None:
+        """A job need not be near the front of the queue for a pool to grow for it, or its data to come."""
+        state, board = self._state, self._board
+        if not (state.site.datasets or any(pool.growth for pool in state.site.pools)):
+            return
+        for lines in list(itertools.islice(state.queue.shapes.values(), SHAPES_SENT_FOR)):
+            for job in [state.jobs[place.job_id] for place in sorted(line.places[0] for line in lines)]:
+                if job.id in self._seen:
+                    continue
+                prospect = choosing.now(state, job, board) or choosing.later(state, job, board)
+                if not isinstance(prospect, Prospect):
+                    break
+                _pursue(state, job, prospect)
+                if not (prospect.reservation and prospect.reservation.purpose is Purpose.BOOTING):
+                    break
+                self._reserve(job, (Tier.REST, math.inf), prospect.reservation)
 
     def _consider(self, job: Job, rank: Rank) -> bool:
         """Says whether it started."""

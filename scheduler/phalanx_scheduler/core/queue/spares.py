@@ -43,12 +43,35 @@ def top_up(state: State, job: Job, board: Board, also_taken: Board) -> None:
         and (way := state.way_of(attempt))
     ):
         taken = {*board.by_node, *also_taken.taken_from(job.id)}
-        nodes = [*have, *_nearest(state, job, attempt, way, taken, job.spec.spares - len(have))]
+        idle = [
+            *have,
+            *_nearest(
+                state,
+                job,
+                attempt,
+                way,
+                taken,
+                len(state.fleet.members) if way.fabric.rigid else job.spec.spares,
+            ),
+        ]
+        nodes = list(dict.fromkeys([*_stand_ins(state, attempt, way, idle), *idle]))[: job.spec.spares]
         while len(nodes) > len(have) and not quotas.right(
             state, job, replace(way.shape, nodes=len(nodes)), board
         ):
             nodes.pop()
+        if not set(nodes).issuperset(have):
+            board.remove(job.id)
         _set(state, job, nodes, board)
+
+
+def _stand_ins(state: State, attempt: Attempt, way: Way, idle: list[str]) -> list[str]:
+    """On a rigid fabric, those that it would move onto if it lost a node. They may be a whole cube."""
+    if not way.fabric.rigid:
+        return []
+    own = list(attempt.tasks)
+    candidates = Candidates(state.fleet.usable, way.shape, among=own[1:] + idle)
+    proposal = way.first(candidates, state.network.without([attempt.job_id]), tuple(own))
+    return [node for node in proposal.nodes if node not in attempt.tasks] if proposal else []
 
 
 def give_way(state: State, job: Job, board: Board, *, all_of_them: bool = False) -> list[int]:

@@ -2,14 +2,15 @@
 
     off -> booting -> on -> releasing -> off
 
-A node that does not come in time, is lost or was reclaimed is released too, so that none is paid for and
-forgotten. Each step is stored before its command runs, and a new core runs the commands of the unfinished
+A node that does not come in time, or is lost, faulty or reclaimed, is released too, so that none is paid for
+and forgotten. Each step is stored before its command runs, and a new core runs the commands of the unfinished
 again.
 """
 
 from phalanx_scheduler.core import holds, recovery
 from phalanx_scheduler.core.fleet import CAPPED, Member
 from phalanx_scheduler.core.outcome import Refusal
+from phalanx_scheduler.core.site import power
 from phalanx_scheduler.core.site.records import Order
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.cost.site import Growth, Pool
@@ -19,6 +20,8 @@ from phalanx_scheduler.model.nodes import Hold, Leave, Owner, Supply
 
 NODES_PER_COMMAND = 500  # Their names must fit in one variable.
 NODES_PER_SECOND = 2000  # That are looked over.
+
+_SPOILT = CAPPED | {Owner.RECLAIM}
 
 
 def reclaim(state: State, nodes: tuple[str, ...]) -> Refusal | None:
@@ -33,6 +36,11 @@ def reclaim(state: State, nodes: tuple[str, ...]) -> Refusal | None:
     return None
 
 
+def is_rented(state: State, node: str) -> bool:
+    pool = state.site.pool(state.site.pool_name(node), "")
+    return pool is not None and pool.growth is not None
+
+
 def by_supply(state: State, pool: Pool) -> dict[Supply, list[Member]]:
     found: dict[Supply, list[Member]] = {each: [] for each in Supply}
     for member in map(state.fleet.members.__getitem__, pool.names):
@@ -43,6 +51,7 @@ def by_supply(state: State, pool: Pool) -> dict[Supply, list[Member]]:
 def on_offer(state: State, pool: Pool, members: dict[Supply, list[Member]]) -> tuple[list[str], int]:
     """The nodes that are off, and how many of them may be asked for now."""
     off = [member.name for member in members[Supply.OFF] if not member.node.holds]
+    off.sort(key=lambda name: state.pools.failed_at.get(name, 0.0))
     if pool.growth is None or state.now < state.pools.troubles.get(pool.name, Trouble()).until:
         return off, 0
     most = len(pool.names) if pool.growth.most is None else pool.growth.most
@@ -57,57 +66,67 @@ def grow(state: State, pool: Pool, nodes: list[str]) -> None:
 def came_on(state: State, member: Member) -> None:
     if member.node.supply is Supply.BOOTING:
         state.pools.troubles.pop(member.pool, None)
+    state.pools.failed_at.pop(member.name, None)
     member.used_at = state.now
     _move(state, member, Supply.ON)
 
 
 def ended(state: State, key: str, failure: str) -> None:
-    order = state.pools.orders.pop(key)
+    order, fleet = state.pools.orders.pop(key), state.fleet
     pool, doing = state.site.pool(order.pool, ""), Supply.BOOTING if order.grows else Supply.RELEASING
-    members = [each for name in order.nodes if (each := state.fleet.members[name]).node.supply is doing]
-    if failure:
-        _fail(state, order.pool, f"its command to {'grow' if order.grows else 'release'} {failure}")
+    members = [
+        each for each in filter(None, map(fleet.members.get, order.nodes)) if each.node.supply is doing
+    ]
+    if failure and order.grows and pool:
+        _give_up(state, pool, members, f"its command to grow {failure}")
+    elif failure:
         state.pools.ordered.difference_update(each.name for each in members)
-        if order.grows and pool:
-            _order(state, pool, members, Supply.RELEASING)
+        _fail(state, state.pools.release_troubles, order.pool, f"its command to release {failure}")
     elif not order.grows:
+        state.pools.release_troubles.pop(order.pool, None)
         for member in members:
-            for owner in (*CAPPED, Owner.RECLAIM):  # What comes next under this name is another machine.
+            for owner in _SPOILT:  # What comes next under this name is another machine.
                 member.node.holds.pop(owner, None)
             recovery.set_leftovers(state, member, set())
             _move(state, member, Supply.OFF)
 
 
 def mind(state: State) -> None:
-    pools = [pool for pool in state.site.pools if pool.growth]
-    state.pools.due_at = state.now + max(1.0, sum(len(pool.names) for pool in pools) / NODES_PER_SECOND)
-    for pool in pools:
-        assert pool.growth is not None
-        members, trouble = by_supply(state, pool), state.pools.troubles.get(pool.name, Trouble())
-        if state.now >= trouble.until:
-            for supply in (Supply.BOOTING, Supply.RELEASING):
+    growing, pools = [(pool, pool.growth) for pool in state.site.pools if pool.growth], state.pools
+    pools.due_at = state.now + max(1.0, sum(len(pool.names) for pool, _ in growing) / NODES_PER_SECOND)
+    for pool, growth in growing:
+        members = by_supply(state, pool)
+        for supply, troubles in (
+            (Supply.BOOTING, pools.troubles),
+            (Supply.RELEASING, pools.release_troubles),
+        ):
+            if state.now >= (until := troubles.get(pool.name, Trouble()).until):
                 _order(
-                    state,
-                    pool,
-                    [each for each in members[supply] if each.name not in state.pools.ordered],
-                    supply,
+                    state, pool, [each for each in members[supply] if each.name not in pools.ordered], supply
                 )
-        elif state.queue.jobs:
-            state.board.wake(trouble.until)
-        timeout_s = pool.growth.timeout_s
-        if late := [each for each in members[Supply.BOOTING] if state.now >= each.node.supply_at + timeout_s]:
+            elif state.queue.jobs:
+                state.board.wake(until)
+        if late := [
+            each for each in members[Supply.BOOTING] if state.now >= each.node.supply_at + growth.timeout_s
+        ]:
             names = words.some_of(each.name for each in late)
-            _fail(state, pool.name, f"{names} did not come within {words.duration(timeout_s)}")
-        _order(state, pool, late + _unwanted(state, pool.growth, members[Supply.ON]), Supply.RELEASING)
-        off, most = on_offer(state, pool, members)
-        lacking = pool.growth.least - len(members[Supply.ON]) - len(members[Supply.BOOTING])
-        grow(state, pool, off[: max(0, min(most, lacking))])
+            _give_up(state, pool, late, f"{names} did not come within {words.duration(growth.timeout_s)}")
+        _order(state, pool, _unwanted(state, growth, members[Supply.ON]), Supply.RELEASING)
+        (off, most), headroom = on_offer(state, pool, members), power.Headroom(state, {})
+        lacking = growth.least - len(members[Supply.ON]) - len(members[Supply.BOOTING])
+        grow(state, pool, [name for name in off[: max(0, min(most, lacking))] if headroom.take(name, 0.0)])
+
+
+def _give_up(state: State, pool: Pool, members: list[Member], why: str) -> None:
+    state.pools.failed_at.update((each.name, state.now) for each in members)
+    _fail(state, state.pools.troubles, pool.name, why)
+    _order(state, pool, members, Supply.RELEASING)
 
 
 def _unwanted(state: State, growth: Growth, on: list[Member]) -> list[Member]:
     """A node that was drained stays: someone may be looking into it."""
     empty = [each for each in on if not (each.attempts or each.awaited_by or Owner.ADMIN in each.node.holds)]
-    gone = {each.name: each for each in empty if each.node.lost or Owner.RECLAIM in each.node.holds}
+    gone = {each.name: each for each in empty if each.node.lost or not _SPOILT.isdisjoint(each.node.holds)}
     idle = [
         each
         for each in reversed(empty)
@@ -146,6 +165,6 @@ def _move(state: State, member: Member, supply: Supply) -> None:
         state.save_node(member)
 
 
-def _fail(state: State, pool: str, text: str) -> None:
-    state.pools.troubles.setdefault(pool, Trouble()).add(text, state.now)
+def _fail(state: State, troubles: dict[str, Trouble], pool: str, text: str) -> None:
+    troubles.setdefault(pool, Trouble()).add(text, state.now)
     state.note("pool-failed", f"{pool}: {text}")

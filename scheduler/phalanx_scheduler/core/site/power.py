@@ -10,11 +10,13 @@ from collections.abc import Iterable
 from phalanx_proto.protocol import Switch, Usage
 from phalanx_scheduler.core.events import PowerLimitSet
 from phalanx_scheduler.core.outcome import Refusal, Why
+from phalanx_scheduler.core.queue.board import Purpose, Reservation
 from phalanx_scheduler.core.site.records import Limit
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model import words
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Job
+from phalanx_scheduler.model.nodes import Supply
 from phalanx_scheduler.placement.ways import Way
 
 MARGIN = 1.1
@@ -92,6 +94,38 @@ def below(state: State, draws: Iterable[tuple[str, float]]) -> dict[str, float]:
     return sums
 
 
+def reserved(state: State, reservations: Iterable[Reservation]) -> dict[str, float]:
+    """Or small jobs elsewhere in a rack would use up the power for the nodes that a large one has."""
+    draws = (
+        (node, each.watts)
+        for each in reservations
+        if each.watts
+        for node, at in each.nodes.items()
+        if at <= state.now or each.purpose is not Purpose.WAITING
+    )
+    return below(state, draws)
+
+
+class Headroom:
+    """Power that is taken on paper, a node at a time."""
+
+    def __init__(self, state: State, taken: dict[str, float]) -> None:
+        self._state, self._taken = state, taken
+
+    def take(self, node: str, watts: float) -> bool:
+        """With its host's, if it is off. Says whether there was so much."""
+        fleet, budgets, taken = self._state.fleet, limits(self._state), self._taken
+        watts += fleet.members[node].host_watts * (fleet.members[node].node.supply is Supply.OFF)
+        keys = [domain.key for domain in fleet.known.chains[node] if domain.key in budgets]
+        if any(
+            fleet.meter.booked[k] + taken.get(k, 0.0) + watts > budgets[k].watts + ROUNDING_WATTS
+            for k in keys
+        ):
+            return False
+        taken.update((key, taken.get(key, 0.0) + watts) for key in keys)
+        return True
+
+
 def freed_by(state: State, job_ids: Iterable[int]) -> dict[str, float]:
     """Negative."""
     attempts = (state.attempts[each] for each in job_ids)
@@ -115,7 +149,8 @@ def observe(state: State, attempt: Attempt, node: str, usage: Usage | None) -> N
     if peak > attempt.booked_watts or (has_settled and MARGIN * wanted < attempt.booked_watts):
         attempt.booked_watts = math.ceil(wanted / 5) * 5  # Or each watt of a ramp would be a write.
         job = state.jobs[attempt.job_id]
-        if has_settled or wanted > state.fleet.members[node].device_watts:
+        expected = job.standing.watts.get(attempt.accelerator, state.fleet.members[node].device_watts)
+        if has_settled or wanted > expected:
             job.standing.watts[attempt.accelerator] = attempt.booked_watts
             state.save_job(job)
         state.save_attempt(attempt)

@@ -50,5 +50,9 @@ class Pools:
     orders: dict[str, Order] = field(default_factory=dict)  # By the errand's key.
     orders_made: int = 0
     ordered: set[str] = field(default_factory=set)  # The nodes that are on their way, by this core's order.
-    troubles: dict[str, Trouble] = field(default_factory=dict)  # By pool.
+    troubles: dict[str, Trouble] = field(default_factory=dict)  # With growing, by pool.
+    release_troubles: dict[str, Trouble] = field(default_factory=dict)
+    failed_at: dict[str, float] = field(
+        default_factory=dict
+    )  # The nodes that did not come when last asked for.
     due_at: float = 0.0

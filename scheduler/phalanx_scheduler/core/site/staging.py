@@ -37,7 +37,8 @@ def price(state: State, job: Job, way: Way) -> tuple[float, float]:
     routes = [_route(state, each) for each in copies if each not in arriving]
     ahead = [each for each in arriving.values() if routes or each.copy in copies]
     waits = [max(each.due_at - state.now, OVERDUE_SHARE * (state.now - each.due_at)) for each in ahead]
-    waits += [each.until - state.now for each in _troubles(state, copies)]
+    # A command that fails is expected to go on failing for as long again.
+    waits += [max(each.until - state.now, state.now - each.since) for each in _troubles(state, copies)]
     return max([0.0, *waits]) + sum(each.seconds for each in routes), sum(each.fee for each in routes)
 
 
@@ -45,7 +46,13 @@ def trouble(state: State, job: Job, way: Way) -> str:
     return next((each.text for each in _troubles(state, missing(state, job, way))), "")
 
 
+def is_too_dear(state: State, job: Job, way: Way) -> bool:
+    return job.spec.budget is not None and job.standing.cost + price(state, job, way)[1] > job.spec.budget
+
+
 def begin(state: State, job: Job, way: Way) -> None:
+    if is_too_dear(state, job, way):
+        return
     site, due_at = state.site, state.now + price(state, job, way)[0]
     for copy in missing(state, job, way):
         key = f"stage {copy.dataset} to {copy.site}"
