@@ -111,7 +111,11 @@ def mind(state: State) -> None:
         ]:
             names = words.some_of(each.name for each in late)
             _give_up(state, pool, late, f"{names} did not come within {words.duration(growth.timeout_s)}")
-        _order(state, pool, _unwanted(state, growth, members[Supply.ON]), Supply.RELEASING)
+        unwanted = _unwanted(state, growth, members[Supply.ON])
+        fresh = (each for each in unwanted if state.now < each.node.supply_at + growth.timeout_s)
+        if faulty := [each for each in fresh if each.name in state.fleet.capped]:
+            _give_up(state, pool, faulty, f"{words.some_of(each.name for each in faulty)} came with a fault")
+        _order(state, pool, [each for each in unwanted if each.node.supply is Supply.ON], Supply.RELEASING)
         (off, most), headroom = on_offer(state, pool, members), power.Headroom(state, {})
         lacking = growth.least - len(members[Supply.ON]) - len(members[Supply.BOOTING])
         grow(state, pool, [name for name in off[: max(0, min(most, lacking))] if headroom.take(name, 0.0)])
