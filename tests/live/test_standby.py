@@ -201,6 +201,18 @@ async def test_a_leader_that_is_told_to_stop_as_it_is_deposed_does_stop(postgres
     assert daemon.cancelled()
 
 
+async def test_a_leader_whose_loop_is_stuck_lets_its_lease_run_out(postgres, tmp_path, monkeypatch):
+    async def term(_):
+        until(lambda: postgres.sql("SELECT 1 FROM lease WHERE expires_at < clock_timestamp()", url))
+        raise SystemError("it has run out")
+
+    monkeypatch.setattr(leadership, "STALL_MAX_S", 0)
+    with pytest.raises(SystemError):
+        await leadership.take_turns(
+            tmp_path, Address.read(url := postgres.new_database()), 1, term, lambda: None
+        )
+
+
 def test_a_cluster_moves_to_postgres_and_is_restored_there_under_a_running_job(start_cluster, postgres):
     cluster, url = start_cluster(nodes=1, scheduler_settings=PATIENT), postgres.new_database()
     where = "--store", url, "--state-dir", cluster.bed.directory / "scheduler"
