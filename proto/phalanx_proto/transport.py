@@ -8,6 +8,7 @@ from typing import Any
 MESSAGE_BYTES_MAX = 512 << 20  # Orders for a node full of jobs, each as large as a job may be.
 REQUEST_BYTES_MAX = 4 << 20
 TOKEN_PREFIX = "phx_"  # So that one can be recognised, and kept out of a job's environment.
+SECRET_VARIABLES = ("PHALANX_TOKEN", "PHALANX_JOIN", "PHALANX_STORE")
 
 CHANNEL_OPTIONS: list[tuple[str, int]] = [
     # gRPC's own back-off grows to two minutes, long after a scheduler has come back.

@@ -8,10 +8,9 @@ import threading
 from collections.abc import Sequence
 
 from phalanx_agent.telemetry.source import SourceError
+from phalanx_proto.transport import SECRET_VARIABLES
 
 REAP_S = 1.0
-
-_SECRETS = ("PHALANX_TOKEN",)
 
 
 class OneChild:
@@ -39,7 +38,7 @@ class OneChild:
                     stdout=subprocess.PIPE,
                     stderr=stderr,
                     pass_fds=pass_fds,
-                    env={name: value for name, value in os.environ.items() if name not in _SECRETS},
+                    env={name: value for name, value in os.environ.items() if name not in SECRET_VARIABLES},
                     start_new_session=True,
                 )
             except OSError as error:

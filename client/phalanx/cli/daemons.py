@@ -12,6 +12,7 @@ import typer
 
 from phalanx import home
 from phalanx.errors import InputError, PhalanxError
+from phalanx_proto.transport import SECRET_VARIABLES
 
 if TYPE_CHECKING:
     from phalanx_agent.node import Config
@@ -224,7 +225,7 @@ def agent(
         directory=directory,
         settings=loaded,
     )
-    for secret in ("PHALANX_TOKEN", "PHALANX_JOIN"):
+    for secret in SECRET_VARIABLES:
         os.environ.pop(secret, None)
     hosting.configure_logs()
     serving = daemon.serve(

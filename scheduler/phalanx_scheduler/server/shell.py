@@ -15,13 +15,12 @@ import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from phalanx_proto.transport import SECRET_VARIABLES
 from phalanx_scheduler.model.words import duration
 
 WORDS_KEPT_BYTES = 4096
 FAILURE_MAX_CHARS = 200
 REAP_S = 1.0
-
-_SECRETS = ("PHALANX_TOKEN",)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +45,8 @@ async def run(
                 stdin=stdin if request else subprocess.DEVNULL,
                 stdout=answer.inlet,
                 stderr=words.inlet,
-                env={name: value for name, value in os.environ.items() if name not in _SECRETS} | dict(env),
+                env={name: value for name, value in os.environ.items() if name not in SECRET_VARIABLES}
+                | dict(env),
                 start_new_session=True,
             )
             status = await _supervise(process, timeout_s)

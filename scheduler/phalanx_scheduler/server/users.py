@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from phalanx_proto.convert import from_message, to_message
-from phalanx_proto.transport import TOKEN_PREFIX
+from phalanx_proto.transport import SECRET_VARIABLES, TOKEN_PREFIX
 from phalanx_proto.v1 import scheduler_pb2 as pb
 from phalanx_proto.v1 import scheduler_pb2_grpc
 from phalanx_scheduler.core import admission, events, steering
@@ -267,7 +267,7 @@ def _submission(request_id: str, spec: JobSpec) -> events.JobSubmitted:
     env = {
         name: value
         for name, value in spec.env.items()
-        if name != "PHALANX_TOKEN" and not _TOKEN.search(value)
+        if name not in SECRET_VARIABLES and not _TOKEN.search(value)
     }
     return events.JobSubmitted(caller.name, request_id, replace(spec, env=env), unix_user=caller.unix_user)
 
