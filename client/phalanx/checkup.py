@@ -70,6 +70,10 @@ def _scheduler(credentials: home.Credentials, info: Info) -> Finding:
 
 def _certificates(credentials: home.Credentials, info: Info) -> Finding:
     if not (info.certificate_expires_at and info.authority_expires_at):
+        if credentials.authority:
+            return Finding(
+                "certificates", "failed", "the scheduler cannot read its own any more; see its log"
+            )
         if home.is_loopback(credentials.address):
             return Finding("certificates", "ok", "none is needed on loopback")
         return Finding("certificates", "warning", "traffic is not encrypted; see `phalanx init --help`")

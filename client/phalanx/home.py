@@ -17,6 +17,8 @@ FILE_BYTES_MAX = 1 << 20
 ADDRESSES_MAX = 8
 SITE_FILE = "/etc/phalanx/client.json"
 
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----\s[\w+/=\s]{200,}-----END CERTIFICATE-----")
+
 
 @dataclass(frozen=True, slots=True)
 class Credentials:
@@ -116,6 +118,8 @@ def read_file(path: Path) -> Credentials | None:
             )
     if not (found := Credentials(**given)).address and not found.token:
         raise InputError(f'{path} must hold an "address" or a "token"; mend it or delete it')
+    if found.authority and not _CERTIFICATE.search(found.authority):
+        raise InputError(f'{path}: "authority" is not a whole certificate; get the file anew')
     try:
         if found.address:
             addresses(found.address)
@@ -139,7 +143,7 @@ def _given_authority() -> str:
         return ""
     from phalanx.inputs import textfile
 
-    if "BEGIN CERTIFICATE" not in (text := textfile.read_text(Path(name), limit_bytes=FILE_BYTES_MAX)):
+    if not _CERTIFICATE.search(text := textfile.read_text(Path(name), limit_bytes=FILE_BYTES_MAX)):
         raise InputError(f"PHALANX_CA names {name}, which holds no certificate; name the scheduler's ca.pem")
     return text
 
@@ -168,7 +172,9 @@ def write_json(path: Path, values: dict[str, Any], mode: int = 0o600) -> None:
     fresh = path.with_name(f"{path.name}.{os.getpid()}")
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with open(os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "w") as file:
+        fresh.unlink(missing_ok=True)
+        with open(os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
+            os.fchmod(file.fileno(), mode)
             json.dump({"format": FORMAT, **values}, file, indent=2)
             if "token" in values:  # It may be the only copy.
                 file.flush()

@@ -10,7 +10,7 @@ import pytest
 from grpc import StatusCode
 
 import phalanx
-from phalanx import home
+from phalanx import home, invitation
 from phalanx_proto.transport import CHANNEL_OPTIONS, authorization, digest, new_token
 from phalanx_proto.v1 import agents_pb2, agents_pb2_grpc, scheduler_pb2
 from tests.support.live import until
@@ -165,11 +165,17 @@ def test_no_token_is_stored_logged_or_given_to_a_job(cluster, user):
     flo, token = user("flo")
     job = flo.wait(
         flo.submit(
-            command=["env"], workdir=cluster.work, env={"MY_COPY": f"Bearer {token}", "KEPT": "yes"}
+            command=["env"],
+            workdir=cluster.work,
+            env={
+                "MY_COPY": f"Bearer {token}",
+                "INVITED": invitation.write(home.Credentials("head:1", token)),
+                "KEPT": "yes",
+            },
         ).id
     )
     assert "KEPT=yes" in (seen := cluster.output(job))
-    assert token not in seen
+    assert not [each for each in (token, invitation.PREFIX) if each in seen]
     assert subprocess.run(["grep", "-rlF", token, cluster.bed.directory], capture_output=True).stdout == b""
 
 

@@ -14,6 +14,7 @@ import pytest
 from phalanx import endpoints, home, invitation
 from phalanx_scheduler.server.access.certificates import Certificates
 from tests.support.live import until
+from tests.support.needs import need
 
 
 class Hosts:
@@ -100,7 +101,7 @@ def test_a_user_needs_only_a_token_and_the_sites_file(hosts):
     me = hosts.json("head", "tokens")
     account = next(each["name"] for each in me if each["role"] == "admin")
     token = hosts.run("head", "adduser", "ada", "--unix-user", account).stdout
-    refused(hosts.run("ada", "login", stdin=token), 1, "no cluster is set up")
+    refused(hosts.run("ada", "login", stdin=token), 2, "to say where the cluster is")
     (hosts.root / "site.json").write_bytes((hosts.state / "client.json").read_bytes())
     try:
         refused(hosts.run("ada", "login", stdin="wrong"), 1, "does not accept")
@@ -195,3 +196,11 @@ def test_the_doctor_finds_storage_that_a_node_does_not_share(hosts):
     """This path is another directory for each process."""
     result = hosts.run("head", "doctor", "--storage", "/proc/self/cwd")
     assert (result.returncode, "n1: the file is not there" in result.stdout) == (1, True), result.stdout
+
+
+def test_what_root_renews_stays_the_schedulers_own(tmp_path):
+    need(os.geteuid() == 0, "only root can give a file away")
+    os.chown(tmp_path, 65534, 65534)
+    (certificates := Certificates(tmp_path)).make_authority()
+    certificates.make_server(["head"])
+    assert {each.stat().st_uid for each in tmp_path.iterdir()} == {65534}

@@ -1,15 +1,17 @@
 """The commands that let users and nodes in, shut them out, and show what they did."""
 
 import getpass
+import os
 import sys
 from dataclasses import replace
 from typing import Annotated
 
 import typer
 
-from phalanx import home
+from phalanx import home, invitation
 from phalanx.cli.output import AsJson, connect, count, local, print_json, print_table, remark
 from phalanx.errors import InputError
+from phalanx_proto.transport import TOKEN_PREFIX
 
 Lifetime = typer.Option("--for", metavar="DURATION", help="After this it expires.")
 
@@ -54,12 +56,22 @@ def invite(
 
 def login() -> None:
     """Read a token or an invitation from standard input, try it, and keep it in PHALANX_HOME."""
-    from phalanx import Client, invitation
+    from phalanx import Client
 
     text = getpass.getpass("token: ") if sys.stdin.isatty() else sys.stdin.read(invitation.BYTES_MAX)
     if not (text := text.strip().lstrip("\ufeff")):
         raise InputError("no token was given; paste the one from your administrator")
     before = home.read(home.directory()) or home.Credentials()
+    if not (
+        invitation.is_one(text)
+        or before.address
+        or os.environ.get("PHALANX_ADDRESS")
+        or home.site_file().exists()
+    ):
+        raise InputError(
+            f"there is no {home.site_file()} to say where the cluster is; ask for that file, "
+            "or for an invitation (`phalanx adduser --invitation`)"
+        )
     kept = invitation.read(text) if invitation.is_one(text) else replace(before, token=text)
     with Client._using(kept if invitation.is_one(text) else home.find(token=text)) as client:
         caller = client.info().caller
@@ -100,6 +112,8 @@ def revoke(
     ] = False,
 ) -> None:
     """Revoke all the tokens of a name, at once. A user's jobs go on."""
+    if name.startswith((TOKEN_PREFIX, invitation.PREFIX)):
+        raise InputError("give the token's name, and not the token; `phalanx tokens` lists the names")
     with connect() as client:
         revoked = client.revoke_tokens(name, node=node)
     remark(f"revoked {count(revoked, 'token')}")
@@ -132,6 +146,4 @@ def audit(
 
 
 def _invitation(token: str) -> str:
-    from phalanx import invitation
-
     return invitation.write(replace(home.find(), token=token))

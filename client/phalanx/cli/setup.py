@@ -86,8 +86,8 @@ def renew(
 
 def _certify(certificates: "Certificates", directory: Path, address: str) -> home.Credentials:
     public = home.Credentials(address, authority=certificates.authority())
-    home.write(directory, public)
     certificates.make_server(home.split_address(each)[0] for each in public.route.addresses)
+    home.write(directory, public)
     return public
 
 

@@ -20,7 +20,7 @@ def some_of(names: Iterable[str], most: int = 8) -> str:
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     names = list(known)
-    close = difflib.get_close_matches(name, names[:1000], n=1)
+    close = difflib.get_close_matches(name[:256], names[:1000], n=1)
     hint = f"did you mean {close[0]!r}?" if close else f"it has {some_of(names)}"
     return f"this cluster has no {kind} {name[:80]!r}; {hint}"
 

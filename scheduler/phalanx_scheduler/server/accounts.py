@@ -77,7 +77,9 @@ def teams(state: State) -> pb.ListTeamsResponse:
                 attempt.gpus
             )
     used = {name: use.as_of(state.now, shares.half_life_s) for name, use in shares.groups.items()}
-    names = sorted({*state.settings.teams, *waiting, *running, *(name for name in used if used[name] >= 1)})
+    names = sorted(
+        {*state.settings.teams, *waiting, *running, *(name for name in used if used[name] >= ROUNDING_S)}
+    )
     known = {name: state.settings.teams.get(name) or Team() for name in names}
     weights, use = sum(team.weight for team in known.values()), sum(used.values())
     return pb.ListTeamsResponse(

@@ -23,6 +23,9 @@ from phalanx_scheduler.server.probes import Probes
 from phalanx_scheduler.server.status import Context, commit, forbid, nothing, refuse
 from phalanx_scheduler.server.telemetry import Telemetry
 
+SECONDS_MAX = 1e12
+READING_MAX = 1e6
+
 
 class AgentsService(agents_pb2_grpc.AgentsServicer):
     def __init__(
@@ -113,14 +116,29 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
 
 
 def _is_sound(report: pb.Report) -> bool:
-    """A faulty agent must not get a NaN into the store, which could not read it back."""
-    return all(
-        task.HasField("id")
-        and math.isfinite(task.result_age_s + task.progress.checkpoint_age_s)
-        and math.isfinite(task.progress.save_s + task.progress.startup_s)
-        and math.isfinite(
-            task.progress.pace.longest_step_s + task.progress.pace.step_s + task.usage.power_watts
+    """A faulty agent must not get a NaN or an infinity into the store, which could not read it back.
+
+    A figure that is merely absurd may be a job's or a sensor's, and is dropped.
+    """
+    for task in report.tasks:
+        progress, pace, usage = task.progress, task.progress.pace, task.usage
+        seconds = (
+            *(
+                task.result_age_s,
+                progress.checkpoint_age_s,
+                progress.save_s,
+                progress.startup_s,
+                progress.age_s,
+            ),
+            *(progress.last_step_s, progress.saving_s, progress.still_s, pace.step_s, pace.longest_step_s),
+            *(pace.compute_s, pace.slowest_compute_s, pace.input_s),
         )
-        and math.isfinite(task.progress.age_s + task.progress.last_step_s + task.progress.saving_s)
-        for task in report.tasks
-    )
+        if not (task.HasField("id") and math.isfinite(total_s := sum(map(abs, seconds)))):
+            return False
+        if total_s > SECONDS_MAX:
+            task.ClearField("progress")
+            task.result_age_s = 0.0
+        readings = (usage.utilization, usage.clock_mhz, usage.lowest_clock_mhz, usage.power_watts)
+        if not all(0 <= each <= READING_MAX for each in readings):
+            task.ClearField("usage")
+    return True

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from pathlib import Path
 
+from phalanx import invitation
 from phalanx_proto.convert import from_message, to_message
 from phalanx_proto.transport import SECRET_VARIABLES, TOKEN_PREFIX
 from phalanx_proto.v1 import scheduler_pb2 as pb
@@ -35,7 +36,7 @@ from phalanx_scheduler.store.durable import with_history
 ATTEMPTS_SHOWN = 100
 REQUEST_ID_MAX = 128
 
-_TOKEN = re.compile(f"{TOKEN_PREFIX}[0-9a-f]{{48}}")
+_TOKEN = re.compile(f"{TOKEN_PREFIX}[0-9a-f]{{48}}|{invitation.PREFIX}[\\w-]{{40}}")
 _Steering = events.CancelRequested | events.PauseRequested | events.ResumeRequested | events.UpdateRequested
 
 
@@ -149,9 +150,8 @@ class SchedulerService(ClusterCalls, SiteCalls, AccessCalls, scheduler_pb2_grpc.
         async with self._driver.settled() as state:
             if request.HasField("spec"):
                 event = _submission("", from_message(JobSpec, request.spec))
-                jobs = admission.prepare(
-                    state, await self._driver.on_disk(with_history, state, self._driver.store, event)
-                )
+                known = await self._driver.on_disk(with_history, state, self._driver.store, event)
+                jobs = known if isinstance(known, Refusal) else admission.prepare(state, known)
                 if isinstance(jobs, Refusal):
                     await refuse(context, jobs.why, jobs.message)
             else:
@@ -273,4 +273,7 @@ def _submission(request_id: str, spec: JobSpec) -> events.JobSubmitted:
 
 
 def _changes(message: pb.Changes) -> events.Changes:
-    return events.Changes(from_message(JobSpec, message.spec), tuple(message.fields))
+    fields = tuple(dict.fromkeys(message.fields))[
+        : len(steering.CHANGEABLE) + 1
+    ]  # With more, one is refused.
+    return events.Changes(from_message(JobSpec, message.spec), fields)

@@ -5,13 +5,15 @@ from dataclasses import replace
 from phalanx_scheduler.core import admission
 from phalanx_scheduler.core.cluster import Cluster, Reply
 from phalanx_scheduler.core.events import Event, JobSubmitted, Tick
-from phalanx_scheduler.core.outcome import Outcome
+from phalanx_scheduler.core.outcome import Outcome, Refusal, Why
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.cost.site import Site
 from phalanx_scheduler.model.checks import AFTER_MAX
 from phalanx_scheduler.model.jobs import JobState
 from phalanx_scheduler.model.settings import Settings
 from phalanx_scheduler.store import Store
+
+AWAITED_MAX = 50_000
 
 
 def open_cluster(store: Store, settings: Settings, site: Site, now: float) -> Cluster:
@@ -27,14 +29,17 @@ def decide(cluster: Cluster, store: Store, events: list[Event], now: float) -> t
     return replies, cluster.take_outcome()
 
 
-def with_history(state: State, store: Store, event: JobSubmitted) -> JobSubmitted:
+def with_history(state: State, store: Store, event: JobSubmitted) -> JobSubmitted | Refusal:
     """With what has become of the jobs that it depends on, some of which only the store remembers."""
     ended: dict[int, int | None] = {}
-    for job_id in (*event.spec.after_ok, *event.spec.after_any)[: AFTER_MAX + 1]:
+    awaited = 0
+    for job_id in dict.fromkeys((*event.spec.after_ok, *event.spec.after_any)[: AFTER_MAX + 1]):
         if (job := state.jobs.get(job_id) or state.outcome.jobs.get(job_id) or store.job(job_id)) is None:
             continue
         element = job.submission.element
         last_id = job_id + element.size - 1 if element and element.array_id == job_id else job_id
+        if (awaited := awaited + last_id - job_id + 1) > AWAITED_MAX:
+            return Refusal(Why.INVALID, f"a job may wait for {AWAITED_MAX:,} jobs of arrays; wait in stages")
         uncommitted = {
             each: state.outcome.jobs[each].standing.state
             for each in range(job_id, last_id + 1)
@@ -52,5 +57,6 @@ def _handle(cluster: Cluster, store: Store, event: Event, now: float) -> Reply:
         # A retried submission may be of a job that has ended since.
         if job := store.job_for_request(event.owner, event.request_id):
             return admission.resubmitted(job, event)
-        event = with_history(cluster.state, store, event)
+        known = with_history(cluster.state, store, event)
+        return known if isinstance(known, Refusal) else cluster.handle(known, now)
     return cluster.handle(event, now)

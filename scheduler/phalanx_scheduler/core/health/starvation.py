@@ -15,8 +15,11 @@ IDLE = 0.03
 
 def review(state: State, attempt: Attempt) -> None:
     vitals, settings = state.vitals[attempt.job_id], state.settings.health
-    excused = "straggler" in vitals.concerns or any(report.saving for report in vitals.progress.values())
-    text = None if excused or not vitals.usage else _diagnose(state, attempt, vitals)
+    if any(report.saving for report in vitals.progress.values()):
+        if vitals.starved_since_s is not None:  # A save counts neither for it nor against it.
+            vitals.starved_since_s += state.listened_s - vitals.reviewed_s
+        return
+    text = None if "straggler" in vitals.concerns or not vitals.usage else _diagnose(state, attempt, vitals)
     if text is None:
         vitals.starved_since_s = None
     elif vitals.starved_since_s is None:

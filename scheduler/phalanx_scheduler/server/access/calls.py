@@ -1,9 +1,11 @@
 """The calls that add, list and revoke tokens, and read the audit trail."""
 
+import contextlib
 import re
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 
+from phalanx.errors import InputError
 from phalanx_proto.convert import enum_number, from_message, timestamp, to_message
 from phalanx_proto.v1 import scheduler_pb2 as pb
 from phalanx_scheduler.core import events
@@ -27,7 +29,9 @@ class AccessCalls:
     page_port = 0
 
     async def GetInfo(self, request: pb.GetInfoRequest, context: Context) -> pb.Info:
-        expiry = self._certificates.expiry() if self._certificates else None
+        expiry = None
+        with contextlib.suppress(InputError):  # The log tells of a damaged file.
+            expiry = self._certificates.expiry() if self._certificates else None
         async with self._driver.settled() as state:
             return pb.Info(
                 version=version("phalanx"),

@@ -46,7 +46,7 @@ _WHOSE = {
     Role.USER: "a user's",
     Role.ADMIN: "an administrator's",
     Role.NODE: "a node's own",
-    Role.JOIN: "a joining",
+    Role.JOIN: "a joining node's",
 }
 
 

@@ -108,8 +108,12 @@ def read_or_issue(path: Path) -> str:
 
 
 def write_privately(path: Path, content: bytes) -> None:
-    fresh = path.with_name(f"{path.name}.new")
-    with open(os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+    """For the directory's owner, since root may renew the certificate of a scheduler that is not root."""
+    fresh, folder = path.with_name(f"{path.name}.new"), path.parent.stat()
+    fresh.unlink(missing_ok=True)
+    with open(os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        if os.geteuid() == 0:
+            os.fchown(file.fileno(), folder.st_uid, folder.st_gid)
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
