@@ -1,5 +1,7 @@
 """Scale-up domains, crowded uplinks, tori and optical circuits, through the whole core."""
 
+from dataclasses import replace
+
 import pytest
 
 from phalanx_proto.workload import Split, Transformer, Workload
@@ -180,3 +182,14 @@ def test_the_spares_of_an_optical_slice_are_a_whole_cube():
     occupy(sim, "t17", gpus=4)
     job = sim.start(slice="4x4x4", spares=16)
     assert sorted(sim.job(job).standing.spares) == [f"t{n}" for n in range(33, 49)]
+
+
+def test_inside_a_node_a_task_gets_the_best_linked_devices():
+    sim = World(racks=(1,), gpus=4)
+    node, bridged = sim.nodes["n1"], [{0, 2}, {1, 3}]
+    node.stop_agent()
+    links = tuple(2 if {one, other} in bridged else 1 for one in range(4) for other in range(4))
+    node.inventory = replace(node.inventory, links=links)
+    node.start_agent()
+    sim.run(1)
+    assert sim.attempts(sim.start(gpus_per_node=2))[0].tasks["n1"].devices == ("n1-gpu0", "n1-gpu2")
