@@ -18,6 +18,7 @@ from phalanx_agent.supervisor.accounts import Policy
 from phalanx_agent.supervisor.processes import is_alive
 from phalanx_agent.tasks.forks import Forks
 from tests.agent.test_stalls import Task
+from tests.support.accounts import as_nobody, with_groups
 from tests.support.live import LiveCluster, until
 from tests.support.needs import need
 
@@ -49,9 +50,8 @@ class Site(LiveCluster):
             *flags,
         ]
         process = subprocess.Popen(
-            [*command, f"--state-dir={directory}"],
+            [*with_groups(0, 4), *command, f"--state-dir={directory}"],
             env=self.env | {"SECRET": SECRET},
-            extra_groups=[0, 4],
             umask=0o77,
         )
         try:
@@ -109,7 +109,7 @@ def site():
 
 
 def may_run(path):
-    return subprocess.run(["/bin/sh", "-c", f"test -x {path}"], user="nobody").returncode == 0
+    return subprocess.run([*as_nobody(), "/bin/sh", "-c", f"test -x {path}"]).returncode == 0
 
 
 def enforces(site, what):

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import psycopg
 
+from tests.support.accounts import as_nobody
 from tests.support.live import until
 from tests.support.needs import need
 
@@ -41,11 +42,11 @@ class Postgres:
         self._directory = Path(
             tempfile.mkdtemp(prefix="phalanx-postgres-", dir=MEMORY if in_memory else None)
         )
-        self._as_owner = {"cwd": self._directory}
+        self._as_owner = []
         if os.geteuid() == 0:  # As which it refuses to run.
             nobody = pwd.getpwnam("nobody")
             os.chown(self._directory, nobody.pw_uid, nobody.pw_gid)
-            self._as_owner |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            self._as_owner = as_nobody()
         # Bound but not listening: nobody else is given the port, and while the server is down it refuses.
         self._reservation = socket.socket()
         self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -59,7 +60,10 @@ class Postgres:
         with contextlib.ExitStack() as on_failure:
             on_failure.push(self)
             made = subprocess.run(
-                [self._programs / "initdb", *flags.split()], capture_output=True, text=True, **self._as_owner
+                [*self._as_owner, self._programs / "initdb", *flags.split()],
+                capture_output=True,
+                text=True,
+                cwd=self._directory,
             )
             assert made.returncode == 0, made.stderr
             self.start()
@@ -98,7 +102,10 @@ class Postgres:
         log = self._directory / "log"
         with log.open("w") as output:
             self._process = subprocess.Popen(
-                [self._programs / "postgres", *flags.split()], stdout=output, stderr=output, **self._as_owner
+                [*self._as_owner, self._programs / "postgres", *flags.split()],
+                stdout=output,
+                stderr=output,
+                cwd=self._directory,
             )
         until(lambda: "ready to accept connections" in log.read_text() or self._process.poll() is not None)
         assert self._process.poll() is None, log.read_text()
