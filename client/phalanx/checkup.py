@@ -161,6 +161,7 @@ def _storage(client: Client, info: Info, nodes: list[str], directory: Path) -> F
     if info.caller.role != "admin" or not nodes:
         return Finding("storage", "skipped", "it needs an administrator's token, and a node that answers")
     nonce, failures = os.urandom(32), {}
+    digest = hashlib.sha256(nonce).hexdigest()
     try:
         with tempfile.TemporaryDirectory(
             prefix=".phalanx-doctor-", dir=directory, ignore_cleanup_errors=True
@@ -170,10 +171,7 @@ def _storage(client: Client, info: Info, nodes: list[str], directory: Path) -> F
                 for answer in client._probe_storage(
                     nodes[at : at + PROBED_AT_ONCE], probe, getpass.getuser()
                 ):
-                    is_shared = (
-                        answer.digest == hashlib.sha256(nonce).hexdigest()
-                        and Path(f"{probe}.{answer.node}").exists()
-                    )
+                    is_shared = answer.digest == digest and Path(f"{probe}.{answer.node}").exists()
                     failures[answer.node] = answer.failure or (
                         "" if is_shared else "what it wrote is not seen here"
                     )

@@ -30,6 +30,10 @@ class Token:
     def is_valid(self, now: float) -> bool:
         return self.revoked_at is None and (self.expires_at is None or now < self.expires_at)
 
+    def acts_for(self, owner: str) -> bool:
+        """Whether it may steer that user's jobs, and see all of them."""
+        return self.role is Role.ADMIN or self.name == owner
+
 
 @dataclass(frozen=True, slots=True)
 class AuditEntry:

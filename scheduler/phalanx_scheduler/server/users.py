@@ -257,8 +257,7 @@ class SchedulerService(ClusterCalls, SiteCalls, AccessCalls, scheduler_pb2_grpc.
 
 
 def _may_steer(job: Job) -> bool:
-    caller = audit.caller()
-    return caller.role is Role.ADMIN or caller.name == job.submission.owner
+    return audit.caller().acts_for(job.submission.owner)
 
 
 def _submission(request_id: str, spec: JobSpec) -> events.JobSubmitted:

@@ -40,7 +40,7 @@ class Reservation:
 class Board:
     reservations: list[Reservation] = field(default_factory=list)
     by_node: dict[str, Reservation] = field(default_factory=dict)
-    quotas: dict[str, list[Reservation]] = field(default_factory=dict)  # By team.
+    quotas: dict[str, Reservation] = field(default_factory=dict)  # By team. Each has one at most.
     no_room: set[tuple[object, ...]] = field(default_factory=set)  # Room only shrinks within a pass.
     reasons: dict[int, str] = field(default_factory=dict)  # By job, as they are asked for.
     wake_at: float = math.inf  # When time alone may change something.
@@ -48,7 +48,7 @@ class Board:
     def add(self, reservation: Reservation) -> None:
         self.reservations.append(reservation)
         if reservation.purpose is Purpose.QUOTA:
-            self.quotas.setdefault(reservation.team, []).append(reservation)
+            self.quotas[reservation.team] = reservation
         self.by_node.update(dict.fromkeys(reservation.nodes, reservation))
 
     def remove(self, job_id: int) -> None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from phalanx_scheduler.core.queue import fitting, quotas, quoting, reserving, supplying
-from phalanx_scheduler.core.queue.board import Board, Purpose, Reservation
+from phalanx_scheduler.core.queue.board import Board, Reservation
 from phalanx_scheduler.core.queue.endings import GUESS_MIN_S
 from phalanx_scheduler.core.queue.offer import Offer, Prospect
 from phalanx_scheduler.core.queue.quotas import Right
@@ -85,10 +85,8 @@ def _prospect(state: State, job: Job, way: Way, board: Board, old: Reservation |
     if reservation:
         at, is_rough = reservation.at, bool(reservation.rough) or is_stuck
     else:
-        kept = [each for each in board.reservations if each.purpose is not Purpose.SPARES and each.shape]
-        ahead = [
-            each.at for each in kept if each.shape and (each.shape.pool, each.shape.accelerator) == way.kind
-        ]
+        shapes = ((each.shape, each.at) for each in board.reservations if each.shape)
+        ahead = [at for shape, at in shapes if (shape.pool, shape.accelerator) == way.kind]
         if not ahead or Candidates(state.fleet.usable, way.shape).total < way.shape.nodes:
             return None
         at, is_rough = max(ahead) + state.shares.usual_run_s(job.account), True

@@ -30,7 +30,7 @@ def lines(state: State, board: Board) -> Iterator[Line]:
 
     for (shape, needs), alike in state.queue.shapes.items():
         ways = state.ways.of(state.jobs[next(iter(alike)).places[0].job_id].submission) if needs else []
-        until = max((horizon(way.shape) for way in ways), default=horizon(shape))
+        until = max(map(horizon, [way.shape for way in ways] or [shape]))
         if until == math.inf:
             yield from alike
         elif until > state.now:

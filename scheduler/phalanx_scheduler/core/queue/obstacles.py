@@ -47,7 +47,7 @@ def _by_choice(state: State, job: Job, prospect: Prospect) -> str | None:
             return f"{text}; the fee of {prospect.quote.egress_cost:,.2f} is beyond its budget"
         if trouble := staging.trouble(state, job, way):
             return f"{text}; the command {trouble}, and will be tried again"
-    elif reservation and reservation.purpose is Purpose.BOOTING:
+    elif reservation and prospect.boots:
         coming = [node for node, at in reservation.nodes.items() if at > state.now]
         text = f"waits for pool {way.name} to start {words.some_of(coming)}"
     elif prospect.passed_over:
@@ -75,12 +75,11 @@ def _quota(state: State, job: Job, way: Way, board: Board) -> str:
     )
     if (settings := state.settings.teams.get(team)) is None or settings.borrow:
         return f"{whose}, and a job with --no-restart cannot borrow"
-    ahead = (
-        quotas.keepers(state, job, name, board)
-        if used + way.shape.nodes * way.shape.gpus_per_node <= quota
-        else []
-    )
-    return f"{whose}, and the rest is kept for job {ahead[0][0]}" if ahead else f"{whose}, and may not borrow"
+    if used + way.shape.nodes * way.shape.gpus_per_node <= quota and quotas.kept_from(
+        state, job, name, board
+    ):
+        return f"{whose}, and the rest is kept for job {board.quotas[team].job_id}"
+    return f"{whose}, and may not borrow"
 
 
 def _out_of_service(state: State, job: Job, ways: list[Way]) -> str | None:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from phalanx_scheduler.core.queue.board import Reservation
+from phalanx_scheduler.core.queue.board import Purpose, Reservation
 from phalanx_scheduler.model.quotes import Quote
 from phalanx_scheduler.placement.proposals import Proposal
 from phalanx_scheduler.placement.ways import Way
@@ -23,3 +23,8 @@ class Prospect(NamedTuple):
     quote: Quote
     reservation: Reservation | None  # None while its data is on its way, or others have reserved the pool.
     passed_over: Quote | None = None  # What it could have now.
+
+    @property
+    def boots(self) -> bool:
+        """Its pool must turn nodes on for it."""
+        return self.reservation is not None and self.reservation.purpose is Purpose.BOOTING

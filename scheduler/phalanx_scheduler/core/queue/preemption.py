@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from phalanx_proto.protocol import Cause, Intent
 from phalanx_scheduler.core.queue import choosing, quotas, quoting
-from phalanx_scheduler.core.queue.board import Board, Purpose
+from phalanx_scheduler.core.queue.board import Board
 from phalanx_scheduler.core.queue.offer import Prospect
 from phalanx_scheduler.core.queue.reserving import domain_of, free_by_domain, out_of_reach
 from phalanx_scheduler.core.site import power, staging
@@ -70,7 +70,7 @@ def is_worth_it(state: State, job: Job, eviction: Eviction, prospect: Prospect |
     if prospect is None:
         return True
     if prospect.way.kind == eviction.way.kind:
-        return not (prospect.reservation and prospect.reservation.purpose is Purpose.BOOTING)
+        return not prospect.boots
     return quoting.goal(state, job).prefers(_quote(state, job, eviction), prospect.quote)
 
 

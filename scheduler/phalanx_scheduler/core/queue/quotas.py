@@ -24,8 +24,7 @@ def right(state: State, job: Job, shape: Shape, board: Board) -> Right | None:
     gpus, name = shape.nodes * shape.gpus_per_node, shape.accelerator
     if not gpus or name not in state.promised:
         return Right.COMMON
-    kept = sum(gpus for _, gpus in keepers(state, job, name, board)) if board.quotas else 0
-    if over_quota(state, job.submission.team, name) + kept + gpus <= 0:
+    if over_quota(state, job.submission.team, name) + kept_from(state, job, name, board) + gpus <= 0:
         return Right.OWN
     return Right.BORROWED if _may_borrow(state, job, name, gpus) else None
 
@@ -37,14 +36,13 @@ def is_within(state: State, job: Job) -> bool:
     )
 
 
-def keepers(state: State, job: Job, accelerator: str, board: Board) -> list[tuple[int, int]]:
-    """The jobs of its team that wait for the cap ahead of it, each with how much it needs."""
-    return [
-        (each.job_id, each.shape.nodes * each.shape.gpus_per_node)
-        for each in board.quotas.get(job.submission.team, ())
-        if each.job_id != job.id and each.shape and each.shape.accelerator == accelerator
-        if backfill.ends_at(state, job) > backfill.needed_at(state, each)
-    ]
+def kept_from(state: State, job: Job, accelerator: str, board: Board) -> int:
+    """The part of its team's cap that a job ahead of it waits for."""
+    kept = board.quotas.get(job.submission.team)
+    if not (kept and kept.shape and kept.job_id != job.id and kept.shape.accelerator == accelerator):
+        return 0
+    is_gone_in_time = backfill.ends_at(state, job) <= backfill.needed_at(state, kept)
+    return 0 if is_gone_in_time else kept.shape.nodes * kept.shape.gpus_per_node
 
 
 def reserve(state: State, job: Job, board: Board) -> Reservation | None:

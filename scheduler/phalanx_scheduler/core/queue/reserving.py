@@ -69,7 +69,7 @@ def _plan(state: State, job: Job, way: Way, taken: set[str], caps: dict[str, int
     usable = Candidates(fleet.usable, shape, without=taken, caps=caps)
     if usable.total < shape.nodes:
         return None
-    watts = power.device_watts(job, way) * shape.gpus_per_node
+    watts = power.node_watts(job, way)
     reservation = Reservation(job.id, Purpose.WAITING, {}, shape=shape, watts=watts)
     in_order = _as_room_appears(state, job, usable, taken)
     if way.is_loose and not caps:

@@ -136,7 +136,7 @@ class _Pass:
                 if not isinstance(prospect, Prospect):
                     break
                 _pursue(state, job, prospect)
-                if not (prospect.reservation and prospect.reservation.purpose is Purpose.BOOTING):
+                if not prospect.boots:
                     break
                 self._reserve(job, (Tier.REST, math.inf), prospect.reservation)
 
@@ -227,7 +227,7 @@ class _Pass:
             job.standing.freed = tuple(eviction.nodes)
             state.queue.claimants.add(job.id)
             state.save_job(job)
-        watts = power.device_watts(job, eviction.way) * eviction.way.shape.gpus_per_node
+        watts = power.node_watts(job, eviction.way)
         return Reservation(
             job.id, Purpose.PREEMPTING, dict.fromkeys(eviction.nodes, at), at, victims=going, watts=watts
         )
@@ -236,13 +236,12 @@ class _Pass:
 def _pursue(state: State, job: Job, prospect: Prospect) -> None:
     """Send for the data or the nodes that it waits for, and remember the bargain for its price."""
     way, quote, standing = prospect.way, prospect.quote, job.standing
-    is_booting = prospect.reservation is not None and prospect.reservation.purpose is Purpose.BOOTING
     is_new = standing.awaited is None or (standing.awaited.pool, standing.awaited.accelerator) != way.kind
-    if is_new and (is_booting or prospect.passed_over or quote.staging_s):
+    if is_new and (prospect.boots or prospect.passed_over or quote.staging_s):
         standing.awaited, standing.passed_over = quote, prospect.passed_over
         state.save_job(job)
     staging.begin(state, job, way)
-    if is_booting and prospect.reservation and way.pool:
+    if prospect.boots and prospect.reservation and way.pool:
         pools.grow(state, way.pool, list(prospect.reservation.nodes))
 
 

@@ -31,7 +31,7 @@ def plan(state: State, job: Job, way: Way, board: Board) -> Reservation | None:
 
     suitable, watts = (
         Candidates(fleet.known, shape, without=taken),
-        power.device_watts(job, way) * shape.gpus_per_node,
+        power.node_watts(job, way),
     )
     headroom = power.Headroom(state, power.reserved(state, board.reservations))
     in_order = [node for node in due if node in suitable and headroom.take(node, watts)]

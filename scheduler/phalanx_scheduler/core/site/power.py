@@ -59,18 +59,19 @@ def device_watts(job: Job, way: Way) -> float:
     )
 
 
+def node_watts(job: Job, way: Way) -> float:
+    return device_watts(job, way) * way.shape.gpus_per_node
+
+
 def caps(state: State, job: Job, way: Way, more: dict[str, float] | None = None) -> dict[str, int]:
     """How many of its nodes may go below the switches that are short, with `more` watts booked there."""
-    booked = state.fleet.meter.booked
-    if not more:
-        return _caps(state, job, way, booked)
-    return _caps(state, job, way, {key: booked[key] + more.get(key, 0.0) for key in limits(state)})
+    return _caps(state, job, way, state.fleet.meter.booked, more or {})
 
 
 def caps_on_free(state: State, job: Job, way: Way, more: dict[str, float]) -> dict[str, int]:
     """Only those of `caps` that bear on the nodes that have room now, which are usually few."""
     budgets, booked = limits(state), state.fleet.meter.booked
-    if not (budgets and (each := device_watts(job, way) * way.shape.gpus_per_node)):
+    if not (budgets and (each := node_watts(job, way))):
         return {}
     wanted, found = max(way.shape.nodes, job.most_nodes), {}
     for domain, count in state.fleet.free.tally(way.shape).counts.items():
@@ -82,7 +83,7 @@ def caps_on_free(state: State, job: Job, way: Way, more: dict[str, float]) -> di
 
 
 def caps_when_idle(state: State, job: Job, way: Way) -> dict[str, int]:
-    return _caps(state, job, way, state.fleet.meter.idle)
+    return _caps(state, job, way, state.fleet.meter.idle, {})
 
 
 def below(state: State, draws: Iterable[tuple[str, float]]) -> dict[str, float]:
@@ -160,16 +161,18 @@ def observe(state: State, attempt: Attempt, node: str, usage: Usage | None) -> N
         state.fleet.changed |= bool(limits(state))
 
 
-def _caps(state: State, job: Job, way: Way, booked: dict[str, float]) -> dict[str, int]:
+def _caps(
+    state: State, job: Job, way: Way, booked: dict[str, float], more: dict[str, float]
+) -> dict[str, int]:
     budgets, domains = limits(state), state.fleet.known.by_key
-    if not (budgets and (each := device_watts(job, way) * way.shape.gpus_per_node)):
+    if not (budgets and (each := node_watts(job, way))):
         return {}
     wanted = max(way.shape.nodes, job.most_nodes)
     needed = wanted * each - ROUNDING_WATTS
     return {
         key: max(0, nodes)
         for key, limit in budgets.items()
-        if (spare := limit.watts - booked[key]) < needed
+        if (spare := limit.watts - (booked[key] + more.get(key, 0.0))) < needed
         and (nodes := int((spare + ROUNDING_WATTS) / each)) < domains[key].size
     }
 

@@ -10,7 +10,7 @@ from phalanx.errors import NotFoundError
 from phalanx_proto.convert import from_message
 from phalanx_scheduler.core.outcome import Note
 from phalanx_scheduler.core.state import State
-from phalanx_scheduler.model.access import Role, Token
+from phalanx_scheduler.model.access import Token
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Job
 from phalanx_scheduler.server import accounts, views
@@ -41,7 +41,7 @@ class Details:
                 )
             stored = await driver.on_disk(driver.store.attempts, job_id, ATTEMPTS_MAX)
             notes = await self._notes(EventFilter(job_id=job_id, newest=True))
-            is_own = caller.role is Role.ADMIN or caller.name == job.submission.owner
+            is_own = caller.acts_for(job.submission.owner)
             return _job(state, job, stored, notes, is_own=is_own) | {"now": driver.clock.now()}
 
         return await self._packed((job_id, caller.role, caller.name), view)
