@@ -13,6 +13,10 @@ import time
 
 import torch
 import torch.distributed as dist
+
+# Imported later, as DDP would, this keeps the process group in its default arguments. Gloo's threads then
+# outlive `destroy_process_group`, and now and then one aborts the process as Python exits.
+import torch.distributed.nn
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
