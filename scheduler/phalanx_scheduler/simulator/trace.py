@@ -1,0 +1,32 @@
+"""What happened on a real cluster: its jobs, and its faults."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class TracedJob:
+    id: str
+    submit_s: float  # From the first submission.
+    run_s: float  # Undisturbed. No policy sees this.
+    gpus: int | None  # In all. None where a trace counts only whole nodes.
+    nodes: int | None = None
+    cpus: int | None = None  # In all. It matters only to a job with no accelerator.
+    user: str = ""
+    team: str = ""
+    time_limit_s: float | None = None
+    priority: int = 0
+    preemptible: bool | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Outage:
+    start_s: float
+    end_s: float  # Infinite for a node that never came back.
+
+
+@dataclass(frozen=True, slots=True)
+class FaultTrace:
+    """A history for each node that was watched, including those that never failed."""
+
+    histories: dict[str, tuple[Outage, ...]]  # Each is in order, with no overlap.
+    span_s: float
