@@ -4,7 +4,6 @@ import asyncio
 import concurrent.futures
 import contextlib
 import functools
-import gc
 import signal
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -26,7 +25,7 @@ from phalanx_scheduler.core.site import circuits
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.cost.site import Site
 from phalanx_scheduler.model.settings import Settings
-from phalanx_scheduler.server import errands, leadership, page, reloading
+from phalanx_scheduler.server import collector, errands, leadership, page, reloading
 from phalanx_scheduler.server.access.certificates import Certificates
 from phalanx_scheduler.server.access.guard import Guard
 from phalanx_scheduler.server.access.keyring import Keyring
@@ -115,7 +114,7 @@ async def serve(config: Config, on_up: Callable[[Outlook], None]) -> None:
                 log.error("reload-failed", error=str(error))
         await _lead(config, store, *read, outlook, hung_up, announce)
 
-    with files.locked(config.directory):
+    with files.locked(config.directory), collector.brief_pauses():
         if config.database:
             await leadership.take_turns(config.directory, config.database, config.lease_s, term, announce)
         else:
@@ -139,12 +138,9 @@ async def _lead(
     read_settings = config.read_settings
     certificates = Certificates(directory) if Certificates(directory).exist else None
     metrics = Metrics(await leadership.off_loop(store.ledger))
-    gc.disable()  # Loading makes no garbage, and looking for it would take a third of the time.
-    try:
+    with collector.loading():
         driver = await leadership.off_loop(Driver, store, settings, site, metrics)
-    finally:
-        gc.enable()
-    keyring = await leadership.off_loop(Keyring, store, directory, driver.clock.now())
+        keyring = await leadership.off_loop(Keyring, store, directory, driver.clock.now())
     driver.on_tokens, guard = keyring.learn, Guard(driver, keyring)
     metrics.registry.register(
         AtScrapeTime(
@@ -188,9 +184,7 @@ async def _lead(
                 await healthy.set(service, statuses.NOT_SERVING if driver.failure else statuses.SERVING)
             await asyncio.sleep(1)
 
-    gc.freeze()  # What is loaded by now stays, so the collector need not walk it again and again.
     async with contextlib.AsyncExitStack() as serving:
-        serving.callback(gc.unfreeze)
         await serving.enter_async_context(
             page.serving(page_listen, driver, keyring, guard, telemetry, certificates)
         )

@@ -6,7 +6,6 @@ the store just as a new process would. So an outage of the database needs no pat
 
 import asyncio
 import contextlib
-import gc
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import structlog
 
+from phalanx_scheduler.server import collector
 from phalanx_scheduler.store import DeposedError, Store, StoreError, backup, sqlite
 from phalanx_scheduler.store.schema import NewerFormatError
 
@@ -56,7 +56,7 @@ async def take_turns(
             if (task := asyncio.current_task()) and task.cancelling():
                 raise asyncio.CancelledError
             await asyncio.sleep(REST_S)
-            gc.collect()  # Or the next term would freeze what is left of this one.
+            collector.sweep()  # Or the next term would freeze what is left of this one.
 
 
 async def off_loop(work: Callable[..., T], *arguments: Any) -> T:
