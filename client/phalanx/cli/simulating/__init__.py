@@ -1,0 +1,1 @@
+"""What `phalanx simulate` reads and prints."""

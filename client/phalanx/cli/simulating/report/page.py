@@ -1,0 +1,71 @@
+"""The document, from top to bottom."""
+
+from collections.abc import Sequence
+from importlib import resources
+
+from phalanx.cli.output import count
+from phalanx.cli.simulating.report.headline import headline
+from phalanx.cli.simulating.report.losses import losses
+from phalanx.cli.simulating.report.markup import Html, note, section, tag
+from phalanx.cli.simulating.report.timeline import timeline
+from phalanx.cli.simulating.report.waits import by_size, distribution
+from phalanx_scheduler.simulator.results import Fact, Study
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_META = Html(
+    '<meta charset="utf-8">\n'
+    '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+    f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
+)
+
+
+def render(study: Study) -> str:
+    """To be written as UTF-8."""
+    style = Html(resources.files(__package__).joinpath("report.css").read_text(encoding="utf-8"))
+    head = tag("head", _META, tag("title", f"{study.title} (simulated)"), tag("style", style))
+    main = tag(
+        "main",
+        _header(study),
+        *_findings(study),
+        _facts("Inputs", study.inputs, id_="inputs"),
+        _facts("Assumptions", study.assumptions, id_="assumptions"),
+        class_="many" if len(study.results) > 3 else None,
+    )
+    return f"<!doctype html>\n{tag('html', head, tag('body', main), lang='en').source}\n"
+
+
+def _header(study: Study) -> Html:
+    jobs = max((result.jobs for result in study.results), default=0)
+    policies = [
+        Fact(result.name, f"settings for the {result.policy} policy")
+        for result in study.results
+        if result.name != result.policy
+    ]
+    return tag(
+        "header",
+        tag("h1", study.title),
+        note(f"Phalanx replayed {count(jobs, 'job')} on {count(study.gpus, 'GPU')}."),
+        *(note(tag("bdi", each.label), f": {each.text}.") for each in policies),
+        tag(
+            "p",
+            tag("b", "Everything here is simulated. "),
+            "No job ran and no GPU was measured. The figures come from replaying a trace on a virtual clock, "
+            "and are only as good as the ",
+            tag("a", "inputs", href="#inputs"),
+            " and ",
+            tag("a", "assumptions", href="#assumptions"),
+            " at the end.",
+            class_="notice",
+        ),
+    )
+
+
+def _findings(study: Study) -> list[Html]:
+    if not (results := study.results):
+        return [section("Summary", note("Nothing was replayed."))]
+    return [headline(results), losses(results), distribution(results), by_size(results), timeline(study)]
+
+
+def _facts(heading: str, facts: Sequence[Fact], id_: str) -> Html:
+    rows = [tag("div", tag("dt", fact.label), tag("dd", fact.text)) for fact in facts]
+    return tag("section", tag("h2", heading), tag("dl", *rows) if rows else note("None."), id_=id_)
