@@ -52,7 +52,7 @@ def result(name="phalanx", **changes):
 
 def idle(name="idle"):
     spreads = dict.fromkeys(["wait", "first_wait", "completion"], NO_TIME)
-    zeros = dict.fromkeys(["finished", "span_s", "gpu_hours", "goodput", "utilisation", "energy_kwh"], 0)
+    zeros = dict.fromkeys(["jobs", "finished", "span_s", "gpu_hours", "utilisation", "energy_kwh"], 0)
     lists = {"by_size": [], "wait_percentiles_s": [], "timeline": []}
     return result(name, unfinished={"never fitted": 100}, lost_gpu_hours={}, **spreads, **zeros, **lists)
 
@@ -119,14 +119,14 @@ def test_the_best_is_marked_and_the_rest_compare_with_the_first():
     slow = result("slow", wait=Spread(1800, 0, 9000), goodput=0.95)
     page = Page(study(result(), quick, slow))
     assert page.row("Mean") == ["10m00s", f"*5m00s {MINUS}50%", f"30m00s 3{TIMES}"]
-    assert page.row("Goodput") == ["90.0%", f"85.0% {MINUS}5.0 points", "*95.0% +5.0 points"]
+    assert page.row("Goodput") == ["90.0%", f"85.0% {MINUS}5.0 pts", "*95.0% +5.0 pts"]
     assert page.row("Preemptions") == ["*0", "7 +7", "*0 same"]
-    assert page.row("Utilisation") == ["80.0%", "90.0% +10.0 points", "80.0% same"]
+    assert page.row("Utilisation") == ["80.0%", "90.0% +10.0 pts", "80.0% same"]
 
 
 def test_a_difference_too_small_to_show_wins_nothing():
     page = Page(study(result(), result("other", goodput=0.90001)))
-    assert page.row("Goodput") == ["90.0%", "90.0% same"]
+    assert page.row("Goodput") == ["90.0%", "90.0% similar"]
 
 
 def test_a_result_that_did_nothing_wins_nothing():
@@ -136,6 +136,12 @@ def test_a_result_that_did_nothing_wins_nothing():
     assert page.row("Unfinished") == ["*0", "100 +100"]
     assert "idle left 100 jobs unfinished: never fitted (100)" in page.text
     assert "did not finish the same jobs" in page.text
+
+
+def test_jobs_that_all_ran_out_of_time_still_waited():
+    page = Page(study(result(finished=0, unfinished={"reached their time limit": 100})))
+    assert page.row("Mean") == ["10m00s"]
+    assert page.root.find(".//svg[@aria-label='Distribution of waits']") is not None
 
 
 def test_cost_is_shown_only_where_there_is_one():
@@ -168,6 +174,13 @@ def test_every_text_is_shown_and_none_is_obeyed():
     assert "<em" not in page.source
     assert page.root.find(".//h1").text == text
     assert page.root.find(".//svg[@role='img'][@b]") is None
+
+
+def test_a_long_name_is_given_whole_only_once():
+    name = "settings/" * 20 + "daly.yaml"
+    text = Page(study(result(), result(name))).text
+    assert text.count(name) == 1
+    assert text.count("daly.yaml") > 5
 
 
 def test_a_name_that_is_not_text_can_still_be_written():

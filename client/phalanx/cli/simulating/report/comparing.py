@@ -4,6 +4,7 @@ A mark must not claim more than the figures show. So those that read the same sh
 read the same has none, and a result with nothing to measure cannot win with a zero.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -64,7 +65,7 @@ def _relative(measure: Measure, value: float | None) -> str:
     if value is None or first is None:
         return ""
     if measure.write(value) == measure.write(first):
-        return "same"
+        return "same" if math.isclose(value, first) else "similar"
     if measure.write_gap or first <= 0:
         return words.difference(value - first, (measure.write_gap or measure.write)(abs(value - first)))
     return words.ratio(value, first)

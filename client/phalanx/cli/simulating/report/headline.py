@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from phalanx.cli.output import count, money
 from phalanx.cli.simulating.report.comparing import Measure, group, heading
 from phalanx.cli.simulating.report.markup import Html, note, section, table, tag
+from phalanx.cli.simulating.report.series import label
 from phalanx.cli.simulating.report.words import amount, percent
 from phalanx.inputs.units import format_duration
 from phalanx_scheduler.simulator.results import Result, Spread
@@ -21,7 +22,8 @@ def headline(results: Sequence[Result]) -> Html:
             "A wait is all of a job's time with no nodes, including that between attempts. Half of the jobs "
             "take no longer than p50, and 99% no longer than p99. Utilisation is the share of the cluster's "
             "GPU-hours that jobs held, and goodput the share of those that was useful. Fairness is Jain's "
-            "index, in which 1 is perfectly even."
+            "index of the share of their time for which jobs held nodes; 1 is perfectly even. A job that was "
+            "admitted and did not finish counts until it ended."
         ),
     )
 
@@ -32,15 +34,15 @@ def _measures(results: Sequence[Result]) -> dict[str, list[Measure]]:
 
     def spread(read: Callable[[Result], Spread]) -> list[Measure]:
         return [
-            Measure("Mean", each(lambda one: read(one).mean_s if one.finished else None), format_duration),
-            Measure("p50", each(lambda one: read(one).p50_s if one.finished else None), format_duration),
-            Measure("p99", each(lambda one: read(one).p99_s if one.finished else None), format_duration),
+            Measure("Mean", each(lambda one: read(one).mean_s if one.jobs else None), format_duration),
+            Measure("p50", each(lambda one: read(one).p50_s if one.jobs else None), format_duration),
+            Measure("p99", each(lambda one: read(one).p99_s if one.jobs else None), format_duration),
         ]
 
     among = " or ".join(sorted({result.fairness_among for result in results}))
-    fairness = each(lambda one: one.fairness if one.finished else None)
+    fairness = each(lambda one: one.fairness if one.jobs else None)
     goodput = each(lambda one: one.goodput if one.gpu_hours else None)
-    first_wait = each(lambda one: one.first_wait.mean_s if one.finished else None)
+    first_wait = each(lambda one: one.first_wait.mean_s if one.jobs else None)
     return {
         "Wait": [
             *spread(lambda one: one.wait),
@@ -75,7 +77,7 @@ def _how_to_read(first: Result) -> Html:
         tag("strong", "marked"),
         ", unless all read the same. Utilisation has no best, since wasted hours raise it too. Small figures "
         "compare with ",
-        tag("bdi", first.name),
+        tag("bdi", label(first)),
         ". Each result is one replay, so a small difference may be chance.",
     )
 
@@ -87,9 +89,9 @@ def _unfinished(results: Sequence[Result]) -> list[Html]:
         if reasons or not result.finished:
             left = count(sum(result.unfinished.values()), "job")
             text = f" left {left} unfinished: {'; '.join(reasons)}." if reasons else " finished no job."
-            lines.append(tag("li", tag("bdi", result.name), text))
+            lines.append(tag("li", tag("bdi", label(result)), text))
     unequal = len({result.finished for result in results}) > 1
-    warning = tag("p", "The results did not finish the same jobs, which flatters those that did less.")
+    warning = tag("p", "These did not finish the same jobs. Doing less can make a result look better.")
     return (
         [tag("div", warning if unequal else "", tag("ul", *lines), class_="notice")]
         if lines or unequal
@@ -98,7 +100,7 @@ def _unfinished(results: Sequence[Result]) -> list[Html]:
 
 
 def _points(gap: float) -> str:
-    return f"{gap * 100:.1f} points" if gap >= 0.0005 else f"{gap * 100:.1g} points"
+    return f"{gap * 100:.1f} pts" if gap >= 0.0005 else f"{gap * 100:.1g} pts"
 
 
 def _index(value: float) -> str:

@@ -7,9 +7,10 @@ from phalanx.cli.output import count
 from phalanx.cli.simulating.report.headline import headline
 from phalanx.cli.simulating.report.losses import losses
 from phalanx.cli.simulating.report.markup import Html, note, section, tag
+from phalanx.cli.simulating.report.series import label, named
 from phalanx.cli.simulating.report.timeline import timeline
 from phalanx.cli.simulating.report.waits import by_size, distribution
-from phalanx_scheduler.simulator.results import Fact, Study
+from phalanx_scheduler.simulator.results import Fact, Result, Study
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _META = Html(
@@ -36,16 +37,10 @@ def render(study: Study) -> str:
 
 def _header(study: Study) -> Html:
     jobs = max((result.jobs for result in study.results), default=0)
-    policies = [
-        Fact(result.name, f"settings for the {result.policy} policy")
-        for result in study.results
-        if result.name != result.policy
-    ]
     return tag(
         "header",
         tag("h1", study.title),
         note(f"Phalanx replayed {count(jobs, 'job')} on {count(study.gpus, 'GPU')}."),
-        *(note(tag("bdi", each.label), f": {each.text}.") for each in policies),
         tag(
             "p",
             tag("b", "Everything here is simulated. "),
@@ -57,7 +52,19 @@ def _header(study: Study) -> Html:
             " at the end.",
             class_="notice",
         ),
+        _names(study.results),
     )
+
+
+def _names(results: Sequence[Result]) -> Html:
+    """In full and with their policies, where the labels below do not say it all."""
+    if all(label(result) == result.policy for result in results):
+        return Html("")
+    lines = (
+        tag("li", named(index, result, whole=True), " ", tag("small", f"(policy: {result.policy})"))
+        for index, result in enumerate(results)
+    )
+    return tag("ul", *lines, class_="legend")
 
 
 def _findings(study: Study) -> list[Html]:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from phalanx.cli.simulating.report.markup import Html, tag
 from phalanx_scheduler.simulator.results import Result
 
+_LABEL_HEAD_CHARS = 10
+_LABEL_TAIL_CHARS = 20
 _SHAPES = [
     "M-4.5 0a4.5 4.5 0 1 0 9 0a4.5 4.5 0 1 0-9 0",
     "M-4-4h8v8h-8z",
@@ -19,17 +21,24 @@ def style(index: int) -> str:
     return f"series-{index % len(_SHAPES)}"
 
 
+def label(result: Result) -> str:
+    """Cut in the middle, as paths tend to differ at their ends. The top of the page has the whole name."""
+    if len(result.name) <= _LABEL_HEAD_CHARS + 1 + _LABEL_TAIL_CHARS:
+        return result.name
+    return result.name[:_LABEL_HEAD_CHARS] + "\N{HORIZONTAL ELLIPSIS}" + result.name[-_LABEL_TAIL_CHARS:]
+
+
 def marker(index: int, x: str, y: str, hint: str = "") -> Html:
     shape = tag("path", tag("title", hint) if hint else "", d=_SHAPES[index % len(_SHAPES)])
     return tag("svg", shape, x=x, y=y, class_=f"marker {style(index)}")
 
 
-def named(index: int, result: Result, *, lined: bool = False) -> Html:
+def named(index: int, result: Result, *, lined: bool = False, whole: bool = False) -> Html:
     line = tag("path", d="M0 7H44", class_=f"line {style(index)}") if lined else ""
     key = tag(
         "svg", line, marker(index, "50%", "7"), width=44 if lined else 12, height=14, aria_hidden="true"
     )
-    return tag("span", key, tag("bdi", result.name), class_="named")
+    return tag("span", key, tag("bdi", result.name if whole else label(result)), class_="named")
 
 
 def legend(results: Sequence[Result], *, lined: bool = False) -> Html:

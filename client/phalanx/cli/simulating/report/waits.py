@@ -11,7 +11,7 @@ from phalanx.inputs.units import format_duration
 from phalanx_scheduler.simulator.results import Result, SizeClass
 
 _Sizes = dict[str, list[SizeClass | None]]  # For each size, smallest first, what each result has.
-_NOTHING = "No job finished, so there is nothing to show."
+_NOTHING = "No job was admitted, so there is nothing to show."
 _MARKER_PX = 10
 
 
@@ -20,7 +20,7 @@ def distribution(results: Sequence[Result]) -> Html:
     curves = {
         index: result.wait_percentiles_s
         for index, result in enumerate(results)
-        if result.finished and result.wait_percentiles_s
+        if result.jobs and result.wait_percentiles_s
     }
     if not curves:
         return section(title, note(_NOTHING))
@@ -33,7 +33,7 @@ def distribution(results: Sequence[Result]) -> Html:
         marks.append(
             plot.path(((wait_s, nth) for nth, wait_s in enumerate(waits_s)), f"line {series.style(index)}")
         )
-        hint = f"{results[index].name}: the longest wait is {format_duration(waits_s[-1])}"
+        hint = f"{series.label(results[index])}: the longest wait is {format_duration(waits_s[-1])}"
         marks.append(series.marker(index, *plot.at(waits_s[-1], 100), hint))
     return section(
         title,
@@ -83,7 +83,7 @@ def _dots(
         series.marker(
             index,
             *plot.at(read(each), band - 0.5 + (index + 1) / lanes),
-            f"{results[index].name}: {format_duration(read(each))}",
+            f"{series.label(results[index])}: {format_duration(read(each))}",
         )
         for band, classes in enumerate(sizes.values())
         for index, each in enumerate(classes)

@@ -25,7 +25,7 @@ def difference(change: float, written: str) -> str:
 def ratio(value: float, first: float) -> str:
     """Of a positive `first`. Only nothing at all is 100% less."""
     if value >= 2 * first:
-        return amount(value / first) + _TIMES
+        return amount(round(value / first, 1)) + _TIMES
     change = abs(value / first - 1)
     if value > 0 and change > 0.999:
         return f"over {_MINUS}99.9%"
