@@ -19,7 +19,7 @@ def refused(done, status, *words):
 def test_help_lists_every_command(cluster):
     shown = cluster.cli("--help").stdout
 
-    assert all(command.__name__ in shown for panel in PANELS.values() for command in panel)
+    assert all(path.partition(".")[2] in shown for panel in PANELS.values() for path in panel)
 
 
 def test_submit_prints_only_the_id_and_tells_the_layout_aside(cluster):

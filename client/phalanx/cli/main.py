@@ -1,5 +1,6 @@
 """The list of commands, and the one place where an error becomes a message and an exit status."""
 
+import importlib
 import io
 import os
 import sys
@@ -8,60 +9,38 @@ from typing import Annotated, Any
 
 import typer
 
-from phalanx.cli import (
-    access,
-    admin,
-    daemons,
-    diagnose,
-    doctor,
-    estimate,
-    events,
-    goodput,
-    jobs,
-    maintenance,
-    migrate,
-    nodes,
-    page,
-    plan,
-    queue,
-    report,
-    setup,
-    site,
-    status,
-    steering,
-    submit,
-    testbed,
-    topology,
-)
 from phalanx.cli.output import remark
 from phalanx.errors import InputError, PhalanxError
 
 EXIT_FAILED, EXIT_BAD_INPUT, EXIT_OWN_ERROR, EXIT_INTERRUPTED, EXIT_BROKEN_PIPE = 1, 2, 125, 130, 141
 
-PANELS: dict[str, list[Callable[..., None]]] = {
-    "Try it": [testbed.demo, testbed.up, testbed.down, testbed.fault],
+# Each is a function of a module in this package. Only the module of the command that is run gets imported.
+PANELS = {
+    "Try it": ["testbed.demo", "testbed.up", "testbed.down", "testbed.fault"],
     "Jobs": [
-        *(submit.submit, submit.run, queue.jobs, status.status, queue.why, jobs.wait, jobs.logs),
-        *(steering.cancel, steering.pause, steering.resume, steering.update, steering.resubmit),
-        *(jobs.checkpoint, jobs.checkpoints),
+        *("submit.submit", "submit.run", "queue.jobs", "status.status", "queue.why", "jobs.wait"),
+        *("jobs.logs", "steering.cancel", "steering.pause", "steering.resume", "steering.update"),
+        *("steering.resubmit", "jobs.checkpoint", "jobs.checkpoints"),
     ],
-    "Where the time goes": [goodput.goodput, report.report, queue.teams, page.page],
+    "Where the time goes": ["goodput.goodput", "report.report", "queue.teams", "page.page"],
     "The cluster": [
-        *(nodes.nodes, nodes.node, events.events, nodes.drain, nodes.undrain, nodes.retest),
-        *(diagnose.diagnose, maintenance.maintenance, admin.reload, admin.backup, admin.restore),
+        *("nodes.nodes", "nodes.node", "events.events", "nodes.drain", "nodes.undrain", "nodes.retest"),
+        *("diagnose.diagnose", "maintenance.maintenance", "admin.reload", "admin.backup", "admin.restore"),
     ],
-    "Pools, power, data and circuits": [site.pools, site.reclaim, site.power, site.datasets, site.circuits],
-    "Planning": [plan.plan, estimate.estimate, plan.accelerators, topology.topology],
+    "Pools, power, data and circuits": [
+        *("site.pools", "site.reclaim", "site.power", "site.datasets", "site.circuits"),
+    ],
+    "Planning": ["plan.plan", "estimate.estimate", "plan.accelerators", "topology.topology"],
     "Setting up, and letting in": [
-        *(setup.init, setup.renew, access.invite, access.adduser, access.login, access.tokens),
-        *(access.revoke, access.remove, access.audit, doctor.doctor, migrate.migrate),
+        *("setup.init", "setup.renew", "access.invite", "access.adduser", "access.login", "access.tokens"),
+        *("access.revoke", "access.remove", "access.audit", "doctor.doctor", "migrate.migrate"),
     ],
-    "Daemons": [daemons.scheduler, daemons.agent],
+    "Daemons": ["daemons.scheduler", "daemons.agent"],
 }
-SUBCOMMANDS: dict[str, dict[str, Any]] = {
-    "maintenance": {"add": maintenance.add, "remove": maintenance.remove},
-    "power": {"set": site.set_limit, "unset": site.unset_limit},
-    "datasets": {"forget": site.forget},
+SUBCOMMANDS = {
+    "maintenance": {"add": "maintenance.add", "remove": "maintenance.remove"},
+    "power": {"set": "site.set_limit", "unset": "site.unset_limit"},
+    "datasets": {"forget": "site.forget"},
 }
 
 
@@ -119,18 +98,25 @@ def _app(first: list[str]) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_top)
-    commands = [(panel, command) for panel, listed in PANELS.items() for command in listed]
-    for panel, command in [entry for entry in commands if [entry[1].__name__] == first] or commands:
-        if command.__name__ in SUBCOMMANDS:
-            group = typer.Typer(callback=command, invoke_without_command=True)
-            for name, subcommand in SUBCOMMANDS[command.__name__].items():
-                group.command(name)(subcommand)
-            app.add_typer(group, name=command.__name__, rich_help_panel=panel)
+    commands = {path.partition(".")[2]: (panel, path) for panel, paths in PANELS.items() for path in paths}
+    for name in first if commands.keys() & first else commands:
+        panel, path = commands[name]
+        if name in SUBCOMMANDS:
+            group = typer.Typer(callback=_load(path), invoke_without_command=True)
+            for subcommand, its_path in SUBCOMMANDS[name].items():
+                group.command(subcommand)(_load(its_path))
+            app.add_typer(group, name=name, rich_help_panel=panel)
         else:
-            app.command(rich_help_panel=panel)(command)
+            app.command(rich_help_panel=panel)(_load(path))
     if first == ["testbed-pool"]:
-        app.command(hidden=True)(testbed.testbed_pool)
+        app.command(hidden=True)(_load("testbed.testbed_pool"))
     return app
+
+
+def _load(path: str) -> Callable[..., None]:
+    module, _, name = path.partition(".")
+    command: Callable[..., None] = getattr(importlib.import_module(f"phalanx.cli.{module}"), name)
+    return command
 
 
 def _show_version(asked: bool) -> None:
