@@ -70,6 +70,7 @@ from phalanx_scheduler.model.settings import Settings
 
 TICK_S = 0.25
 """The longest that the driver may go without a Tick. A longer gap is taken for a pause of our own."""
+SOONEST_TICK_S = 0.001
 
 Reply = Job | Window | Refusal | None
 
@@ -189,11 +190,30 @@ class Cluster:
         return outcome
 
     def next_tick_in_s(self) -> float:
+        return max(SOONEST_TICK_S, min(TICK_S, self._next_timer_in_s()))
+
+    def next_deadline(self) -> float:
+        """For a driver on a virtual clock, which has no need to tick in between."""
+        state = self.state
+        due_at = min(
+            state.now + min(self._next_timer_in_s(), state.review_timers.next_due() - state.listened_s),
+            state.board.wake_at,
+            state.windows_due_at,
+            pools.next_due_at(state),
+        )
+        return max(state.now + SOONEST_TICK_S, due_at)
+
+    def listen_until(self, now: float) -> None:
+        """Such a driver never pauses, so all of a gap is time in which it listened."""
+        self.state.listened_s += now - self.state.now
+        self.state.now = now
+
+    def _next_timer_in_s(self) -> float:
         state = self.state
         listening = min(
-            timers.next_due() for timers in (state.stop_timers, state.probe_timers, state.node_timers)
+            state.stop_timers.next_due(), state.probe_timers.next_due(), state.node_timers.next_due()
         )
-        return max(0.001, min(TICK_S, listening - state.listened_s, state.job_timers.next_due() - state.now))
+        return min(listening - state.listened_s, state.job_timers.next_due() - state.now)
 
     def _reconfigure(self, settings: Settings, site: Site) -> None:
         state = self.state

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, fields
+from enum import StrEnum
 
 from phalanx_proto.broker import Broker
 
@@ -52,14 +53,28 @@ class HealthSettings:
             raise ValueError("hang_factor and straggler_ratio must be more than 1")
 
 
+class Turns(StrEnum):
+    FAIR = "fair"
+    FIFO = "fifo"  # By priority and arrival, and none goes ahead of a job that is blocked.
+
+
+class Placing(StrEnum):
+    PRICED = "priced"
+    COMPACT = "compact"  # Best fit under the lowest switch, whatever the workload.
+    FIRST_FIT = "first-fit"
+
+
 @dataclass(frozen=True, slots=True)
 class QueueSettings:
     """`docs/queue.md` explains these."""
 
+    turns: Turns = Turns.FAIR
     ageing_s: float = 3600.0  # The wait that is worth a point of priority.
     firm_after_s: float = 4 * 3600.0
     usage_half_life_s: float = 7 * DAY_S
     backfill: bool = True
+    guests: bool = True
+    trial_s: float = 0.0
     reservations: int = 16
     min_run_s: float = 30.0
     recovery_claim_s: float = 120.0
@@ -67,7 +82,7 @@ class QueueSettings:
     power_settle_s: float = 300.0  # After this long, a job's measured draw is believed.
 
     def __post_init__(self) -> None:
-        _require_positive(self, or_zero=("min_run_s", "recovery_claim_s", "maintenance_lead_s"))
+        _require_positive(self, or_zero=("trial_s", "min_run_s", "recovery_claim_s", "maintenance_lead_s"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +148,7 @@ class Settings:
     history_jobs: int = 1_000_000
 
     cluster_file: str = ""
+    placing: Placing = Placing.PRICED
     queue: QueueSettings = field(default_factory=QueueSettings)
     limits: Limits = field(default_factory=Limits)
     teams: dict[str, Team] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """The nodes that could each take one task of a shape, counted by switch. Good until the capacity changes."""
 
 import copy
+import heapq
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain, repeat
@@ -81,6 +82,10 @@ class Candidates:
             yield from self.attached(domain)
             for child in domain.children:
                 yield from self.nodes(child)
+
+    def first(self, domain: Domain) -> list[str]:
+        """As many as the shape needs, by name."""
+        return heapq.nsmallest(self.shape.nodes, self.names(domain))
 
     def names(self, domain: Domain) -> set[str]:
         """Not to be changed."""

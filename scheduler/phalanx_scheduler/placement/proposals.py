@@ -78,6 +78,7 @@ class Request(NamedTuple):
     network: Network
     pattern: Pattern = Pattern()
     prefer: tuple[str, ...] = ()  # Its earlier nodes, in rank order, and its spares.
+    first_fit: bool = False  # In a tree, the first nodes that have room will do.
 
 
 class Fabric(Protocol):

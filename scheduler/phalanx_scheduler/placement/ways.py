@@ -46,11 +46,16 @@ class Way:
         return not self.fabric.rigid and self.shape.segment == 1
 
     def propose(
-        self, candidates: Candidates, network: Network, prefer: tuple[str, ...] = ()
+        self,
+        candidates: Candidates,
+        network: Network,
+        prefer: tuple[str, ...] = (),
+        *,
+        first_fit: bool = False,
     ) -> Iterator[Proposal]:
         if candidates.total >= self.shape.nodes:
             pattern = self.run.pattern if self.run else Pattern()
-            yield from self.fabric.propose(Request(candidates, network, pattern, prefer))
+            yield from self.fabric.propose(Request(candidates, network, pattern, prefer, first_fit))
 
     def first(
         self, candidates: Candidates, network: Network, prefer: tuple[str, ...] = ()

@@ -27,7 +27,7 @@ def ends_at(state: State, job: Job) -> float:
 
 def gone_at(state: State, job: Job) -> float:
     """By ending or by yielding."""
-    yields_at = (
-        state.now + state.settings.queue.min_run_s + state.stop_s(job) if job.spec.preemptible else math.inf
-    )
+    settings = state.settings.queue
+    is_guest = job.spec.preemptible and settings.guests
+    yields_at = state.now + settings.min_run_s + state.stop_s(job) if is_guest else math.inf
     return min(ends_at(state, job), yields_at)

@@ -14,6 +14,7 @@ from phalanx_scheduler.core.queue.quotas import Right
 from phalanx_scheduler.core.site import power, staging
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.jobs import Job
+from phalanx_scheduler.model.settings import Placing
 from phalanx_scheduler.placement.candidates import Candidates
 from phalanx_scheduler.placement.compact import Search
 from phalanx_scheduler.placement.pricing import TOLERANCE
@@ -127,7 +128,9 @@ class _Fitter:
                     len(without),
                     Candidates(fleet.free, way.shape, without=without, caps=caps),
                 )
-                if offer := self._best(way, way.propose(candidates, self._network, self._kept)):
+                first_fit = state.settings.placing is Placing.FIRST_FIT
+                proposals = way.propose(candidates, self._network, self._kept, first_fit=first_fit)
+                if offer := self._best(way, proposals):
                     return offer, scruples
         return None
 
@@ -140,7 +143,8 @@ class _Fitter:
             quoting.goal(self._state, self._job),
         )
         best, runner_up = Offer(way, first, quoter.of(first)), None
-        more = min(PROPOSALS_MAX, max(4, NODES_WEIGHED_MAX // way.shape.nodes)) if way.run else 0
+        is_priced = way.run and self._state.settings.placing is Placing.PRICED
+        more = min(PROPOSALS_MAX, max(4, NODES_WEIGHED_MAX // way.shape.nodes)) if is_priced else 0
         for proposal in itertools.islice(proposals, more):
             quote = quoter.of(proposal)
             if goal.prefers(quote, best.quote):

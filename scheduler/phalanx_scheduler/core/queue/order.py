@@ -17,6 +17,7 @@ from phalanx_scheduler.core.queue.board import Rank
 from phalanx_scheduler.core.queue.lines import Line, Place
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.jobs import Account, Job, Shape
+from phalanx_scheduler.model.settings import Turns
 
 
 class Tier(IntEnum):
@@ -72,6 +73,8 @@ class Order:
         shares, settings = state.shares, state.settings
         if state.now < job.standing.claim_until:
             return Tier.CLAIM, -priority, job.id
+        if settings.queue.turns is Turns.FIFO:
+            return Tier.REST, *state.queue.place_for(job)
         if is_first(state, job):
             since = max(job.standing.booked_until or job.submission.at, shares.user(account).served_at)
             if state.now - since >= settings.queue.firm_after_s and _is_under_its_share(state, account):

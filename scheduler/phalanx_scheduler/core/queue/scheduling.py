@@ -22,6 +22,7 @@ from phalanx_scheduler.core.site import pools, power, staging
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.jobs import Account, Job, Shape
 from phalanx_scheduler.model.nodes import NodeState
+from phalanx_scheduler.model.settings import Turns
 
 IDLE_PASS_S = 60.0  # Waiting jobs age, and use fades.
 LOOKS_PER_RESERVATION = 4
@@ -108,6 +109,8 @@ class _Pass:
         while fronts:
             for job, line, rank in order.turns(fronts):
                 if not self._consider(job, rank):
+                    if state.settings.queue.turns is Turns.FIFO:
+                        return
                     blocked.add(line)
                     looks[wish := _wish(job.shape)] += 1
                     if self._reserved[wish] >= most or looks[wish] >= LOOKS_PER_RESERVATION * most:

@@ -7,6 +7,8 @@ and forgotten. Each step is stored before its command runs, and a new core runs 
 again.
 """
 
+import math
+
 from phalanx_scheduler.core import holds, recovery
 from phalanx_scheduler.core.fleet import CAPPED, Member
 from phalanx_scheduler.core.outcome import Refusal
@@ -18,6 +20,7 @@ from phalanx_scheduler.model import words
 from phalanx_scheduler.model.errands import Errand, Trouble
 from phalanx_scheduler.model.nodes import Hold, Leave, Owner, Supply
 
+RELAXED_S = 60.0
 NODES_PER_COMMAND = 500  # Their names must fit in one variable.
 NODES_PER_SECOND = 2000  # That are looked over.
 
@@ -91,8 +94,16 @@ def ended(state: State, key: str, failure: str) -> None:
             _move(state, member, Supply.OFF)
 
 
+def next_due_at(state: State) -> float:
+    """For a driver that does not look every second. A node is then released up to a minute late."""
+    return state.pools.due_at + RELAXED_S
+
+
 def mind(state: State) -> None:
     growing, pools = [(pool, pool.growth) for pool in state.site.pools if pool.growth], state.pools
+    if not growing:
+        pools.due_at = math.inf
+        return
     pools.due_at = state.now + max(1.0, sum(len(pool.names) for pool, _ in growing) / NODES_PER_SECOND)
     for pool, growth in growing:
         members = by_supply(state, pool)

@@ -74,6 +74,9 @@ class Tree:
 
     def _sets(self, request: Request) -> Iterator[list[str]]:
         candidates, shape = request.candidates, request.candidates.shape
+        if request.first_fit and shape.segment == 1:
+            roomy = (each for each in candidates.allowed() if candidates.count(each) >= shape.nodes)
+            yield from filter(candidates.keep_to_caps, (candidates.first(each) for each in roomy))
         search = Search(candidates, request.prefer, shape.segment)
         compact = search.best()
         yield from (nodes for _, nodes in compact)

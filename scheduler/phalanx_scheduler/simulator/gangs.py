@@ -1,0 +1,159 @@
+"""The attempts on the virtual nodes: they follow the core's orders, and tell it what a supervisor would."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+from phalanx_proto.protocol import Assignment, Cause, Intent, Orders, Progress, TaskId, TaskResult, TaskStatus
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model.attempts import Attempt
+from phalanx_scheduler.simulator.assumptions import Assumptions
+from phalanx_scheduler.simulator.clock import Clock
+from phalanx_scheduler.simulator.nodes import Node, Nodes
+from phalanx_scheduler.simulator.submitting import Course
+from phalanx_scheduler.simulator.training import Training
+
+STEPS_PER_S = 1000
+_FINISHED = TaskResult(Cause.COMPLETED)
+_YIELDED = TaskResult(Cause.COMPLETED, told_to_stop=True)
+_KILLED = TaskResult(Cause.INTERRUPTED, told_to_stop=True)
+_CRASHED = TaskResult(Cause.RANK_FAILED, "lost a peer", rank=0, exit_code=1)
+
+
+@dataclass(slots=True, eq=False)
+class Gang:
+    id: TaskId
+    course: Course
+    nodes: list[Node] = field(default_factory=list)  # Those on which it lives.
+    training: Training | None = None  # Once all of them have it.
+    began_at: float = 0.0
+    resumed: float = 0.0
+    request: int = 0  # The latest to save.
+    stops_when_saved: bool = False
+    plans: int = 0  # What was set on the clock by an earlier plan is void.
+    is_over: bool = False
+
+
+class Gangs:
+    def __init__(
+        self, state: State, clock: Clock, nodes: Nodes, courses: dict[int, Course], assumed: Assumptions
+    ) -> None:
+        self.by_job: dict[int, Gang] = {}
+        self._state, self._clock, self._nodes, self._courses = state, clock, nodes, courses
+        self._assumed = assumed
+        self._rack_nodes = max(Counter(node.inventory.path for node in nodes.by_name.values()).values())
+
+    def obey(self, node: Node, orders: Orders) -> None:
+        node.orders_version = orders.version
+        for order in orders.tasks:
+            job_id = order.id.job_id
+            gang = self.by_job.get(job_id) or self.by_job.setdefault(
+                job_id, Gang(order.id, self._courses[job_id])
+            )
+            if order.launch and job_id not in node.jobs:
+                node.jobs[job_id] = None
+                gang.nodes.append(node)
+                if len(gang.nodes) == order.launch.nodes:
+                    self._begin(gang, order)
+            if order.intent is not Intent.RUN or gang.training:
+                self._instruct(gang, order)
+
+    def kill_node(self, node: Node) -> None:
+        """Its ranks die with it, and their peers crash."""
+        gangs = [self.by_job[job_id] for job_id in node.jobs]
+        node.jobs.clear()
+        for gang in gangs:
+            gang.nodes.remove(node)
+            if gang.training:
+                gang.training.advance(self._clock.now)
+        self._nodes.fall_silent(node, [self._status(gang) for gang in gangs])
+        for gang in gangs:
+            self._end(gang, _CRASHED)
+
+    def _begin(self, gang: Gang, order: Assignment) -> None:
+        now, course, assumed = self._clock.now, gang.course, self._assumed
+        startup_s = min(assumed.startup_s, course.traced.run_s)
+        gang.began_at, gang.resumed = now, course.saved
+        gang.training = Training(
+            work=course.traced.run_s - startup_s,
+            saved=course.saved,
+            slowdown=self._slowdown(gang, self._state.attempts[gang.id.job_id]) if len(gang.nodes) > 1 else 1,
+            save_s=assumed.save_s,
+            interval_s=order.save_interval_s,
+            at=now,
+            ready_at=now + startup_s,
+        )
+        status = self._status(gang)
+        for node in gang.nodes:
+            self._nodes.tell(node, status)
+        self._plan(gang, gang.training)
+
+    def _slowdown(self, gang: Gang, attempt: Attempt) -> float:
+        if self._assumed.workload and (quote := attempt.quote):
+            return 1 + quote.network_s / quote.run_s
+        racks = len({node.inventory.path for node in gang.nodes})
+        return 1 + self._assumed.spread_penalty * (racks > math.ceil(len(gang.nodes) / self._rack_nodes))
+
+    def _instruct(self, gang: Gang, order: Assignment) -> None:
+        training, stops = gang.training, order.intent is Intent.SAVE_THEN_STOP
+        if training is None or gang.is_over or not (stops or order.intent is Intent.RUN):
+            self._clock.at(self._clock.now, self._end, gang, _KILLED)
+            return
+        is_asked = gang.course.listens and order.save_request > gang.request
+        if is_asked or order.save_interval_s != training.interval_s:
+            training.advance(self._clock.now)
+            training.is_asked |= is_asked
+            training.interval_s, gang.request = order.save_interval_s, order.save_request
+            gang.stops_when_saved = stops
+            self._plan(gang, training)
+
+    def _plan(self, gang: Gang, training: Training) -> None:
+        """The saves of a job that does not listen are no news until it ends."""
+        gang.plans += 1
+        if gang.course.listens and (saved_at := training.next_saved_at) < math.inf:
+            self._clock.at(saved_at, self._saved, gang, training, gang.plans)
+        else:
+            self._clock.at(training.ends_at, self._finished, gang, gang.plans)
+
+    def _saved(self, gang: Gang, training: Training, plan: int) -> None:
+        if plan != gang.plans:
+            return
+        training.advance(self._clock.now)
+        if gang.stops_when_saved:
+            self._end(gang, _YIELDED)
+        else:
+            self._plan(gang, training)
+            self._nodes.tell(gang.nodes[0], self._status(gang))
+
+    def _finished(self, gang: Gang, plan: int) -> None:
+        if plan == gang.plans:
+            self._end(gang, _FINISHED)
+
+    def _end(self, gang: Gang, result: TaskResult) -> None:
+        if gang.training and not gang.is_over:
+            gang.training.advance(self._clock.now)
+        gang.is_over, gang.plans = True, gang.plans + 1
+        nodes, gang.nodes, status = gang.nodes, [], self._status(gang, result)
+        for node in nodes:
+            del node.jobs[gang.id.job_id]
+            self._nodes.tell(node, status)
+
+    def _status(self, gang: Gang, result: TaskResult | None = None) -> TaskStatus:
+        if (training := gang.training) is None:
+            return TaskStatus(gang.id, result=result, ended=result is not None)
+        now, has_saved, has_stepped = self._clock.now, training.saves > 0, training.computing_s > 0
+        progress = Progress(
+            step=int(training.done * STEPS_PER_S) if has_stepped else None,
+            resumed_step=int(gang.resumed * STEPS_PER_S),
+            saves=training.saves,
+            checkpoint_step=int(training.saved * STEPS_PER_S) if has_saved else None,
+            checkpoint_age_s=now - training.saved_at if has_saved else 0.0,
+            save_s=training.save_s if has_saved else None,
+            startup_s=training.ready_at - gang.began_at,
+            listening=gang.course.listens,
+            finished=result is _FINISHED,
+            age_s=now - gang.began_at,
+            last_step_s=training.at - gang.began_at if has_stepped else None,
+            saving_s=training.saving_s,
+        )
+        return TaskStatus(gang.id, True, progress, result, result is not None)

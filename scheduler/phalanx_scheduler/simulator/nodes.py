@@ -1,0 +1,59 @@
+"""Virtual nodes, as the core hears them.
+
+A beat a second from each would be most of the work, and would say nothing. So the core is set to a beat that
+never falls due, and a node speaks only when it has news. A node that is about to die gives one last beat at
+the true rate, and from there the core's own liveness takes its course.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from phalanx_proto.protocol import Hello, Inventory, Report, TaskStatus
+from phalanx_scheduler.core.cluster import Cluster
+from phalanx_scheduler.core.events import AgentAttached, AgentDetached, AgentReported
+from phalanx_scheduler.simulator.clock import Clock
+
+NO_BEAT_S = 1e11
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    name: str
+    inventory: Inventory
+    is_wanted: bool  # A pool that grows has its nodes off until it asks for them.
+    is_down: bool = False
+    session: int = 0  # 0 while it is off or down.
+    orders_version: int = 0
+    jobs: dict[int, None] = field(default_factory=dict)
+
+
+class Nodes:
+    def __init__(self, cluster: Cluster, clock: Clock, nodes: list[Node], beat_s: float) -> None:
+        self.by_name = {node.name: node for node in nodes}
+        self.by_session: dict[int, Node] = {}
+        self._cluster, self._clock, self._beat_s = cluster, clock, beat_s
+        self._numbers: Iterator[int] = itertools.count(1)
+
+    def boot(self, node: Node) -> None:
+        if node.is_wanted and not (node.is_down or node.session):
+            now, session = self._clock.now, next(self._numbers)
+            node.session, node.orders_version, self.by_session[session] = session, 0, node
+            report = Report(next(self._numbers), True, (), 0, 0.0)
+            hello = Hello(node.name, node.name, str(session), "", 0, node.inventory, report, now)
+            self._cluster.handle(AgentAttached(session, hello), now)
+
+    def tell(self, node: Node, *statuses: TaskStatus, beat_s: float = 0.0) -> None:
+        report = Report(next(self._numbers), False, statuses, node.orders_version, beat_s)
+        self._cluster.handle(AgentReported(node.session, node.name, report), self._clock.now)
+
+    def fall_silent(self, node: Node, statuses: list[TaskStatus]) -> None:
+        self.tell(node, *statuses, beat_s=self._beat_s)
+        del self.by_session[node.session]
+        node.session = 0
+
+    def shut_down(self, node: Node) -> None:
+        node.is_wanted = False
+        if session := node.session:
+            self.fall_silent(node, [])
+            self._cluster.handle(AgentDetached(session, node.name), self._clock.now)

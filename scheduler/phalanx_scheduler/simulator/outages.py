@@ -1,0 +1,86 @@
+"""When each node is down. That follows from the seed alone, so every policy meets the same faults."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from phalanx_scheduler.simulator.trace import FaultTrace, Outage
+
+
+class Faults(Protocol):
+    @property
+    def per_node_s(self) -> float:
+        """The mean rate."""
+
+    def outages(self, nodes: int, seed: int) -> list[Iterator[Outage]]:
+        """For each node, in order of time."""
+
+
+@dataclass(frozen=True, slots=True)
+class AtRandom:
+    per_node_s: float
+    repair_s: float
+
+    def outages(self, nodes: int, seed: int) -> list[Iterator[Outage]]:
+        return [self._of_one(f"{seed} {node}") for node in range(nodes)]
+
+    def _of_one(self, name: str) -> Iterator[Outage]:
+        at = 0.0
+        for number in itertools.count() if self.per_node_s else ():
+            # Seeded anew each time, since a generator for each of 16,000 nodes would take 40 MB.
+            at += random.Random(f"{name} {number}").expovariate(self.per_node_s)
+            yield Outage(at, at := at + self.repair_s)
+
+
+@dataclass(frozen=True, slots=True)
+class FromTrace:
+    """Each node relives one of the trace's, round and round from a random day.
+
+    They share that day, so that faults which came together still do. A larger cluster takes the trace again,
+    from another.
+    """
+
+    trace: FaultTrace
+
+    @property
+    def per_node_s(self) -> float:
+        histories = self.trace.histories.values()
+        return sum(map(len, histories)) / (len(histories) * self.trace.span_s)
+
+    def outages(self, nodes: int, seed: int) -> list[Iterator[Outage]]:
+        draw, histories = random.Random(f"{seed} faults"), list(self.trace.histories.values())
+        found: list[Iterator[Outage]] = []
+        while len(found) < nodes:
+            begins_s = draw.uniform(0, self.trace.span_s)
+            drawn = draw.sample(histories, min(len(histories), nodes - len(found)))
+            found += (self._repeated(history, begins_s) for history in drawn)
+        return found
+
+    def _repeated(self, history: tuple[Outage, ...], begins_s: float) -> Iterator[Outage]:
+        span_s = self.trace.span_s
+        for lap in itertools.count() if history else ():
+            shift_s = lap * span_s - begins_s
+            for each in history:
+                if (end_s := min(each.end_s, span_s) + shift_s) >= 0:
+                    yield Outage(max(0.0, each.start_s + shift_s), end_s)
+
+
+@dataclass(frozen=True, slots=True)
+class AsGiven:
+    """A trace of this very cluster: its nodes fail by name, at their own times, and once."""
+
+    trace: FaultTrace
+    names: tuple[str, ...]
+
+    @property
+    def per_node_s(self) -> float:
+        return sum(map(len, self.trace.histories.values())) / (len(self.names) * self.trace.span_s)
+
+    def outages(self, nodes: int, seed: int) -> list[Iterator[Outage]]:
+        return [iter(self.trace.histories.get(name, ())) for name in self.names]
+
+
+NONE = AtRandom(0.0, math.inf)

@@ -1,0 +1,34 @@
+"""The policies to compare. Each is a setting of the one core, and none has code of its own."""
+
+from dataclasses import dataclass
+
+from phalanx_scheduler.model.settings import HealthSettings, Placing, QueueSettings, Settings, Turns
+
+SLURM_RECOVERY_S = 18.0  # From a node's death to the requeued job's start, with Slurm tuned for it.
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    name: str
+    kind: str
+    settings: Settings
+    knows_progress: bool  # It hears of steps and saves, advises an interval, and can ask for a save.
+
+
+def _unaware(name: str, turns: Turns, placing: Placing) -> Policy:
+    settings = Settings(
+        patience_min_s=SLURM_RECOVERY_S,
+        patience_max_s=SLURM_RECOVERY_S,
+        probe_s=SLURM_RECOVERY_S,
+        placing=placing,
+        queue=QueueSettings(turns=turns, guests=False, trial_s=0, recovery_claim_s=0),
+        health=HealthSettings(observe_only=True),
+    )
+    return Policy(name, name, settings, knows_progress=False)
+
+
+POLICIES = {
+    "phalanx": Policy("phalanx", "phalanx", Settings(), knows_progress=True),
+    "slurm": _unaware("slurm", Turns.FAIR, Placing.COMPACT),
+    "fifo": _unaware("fifo", Turns.FIFO, Placing.FIRST_FIT),
+}

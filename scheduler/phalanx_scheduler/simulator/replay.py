@@ -1,0 +1,146 @@
+"""The loop of a replay: jump to the next thing that happens, tell the core, and carry out what it decides."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from phalanx_scheduler.core.cluster import Cluster
+from phalanx_scheduler.core.events import JobSubmitted, Tick
+from phalanx_scheduler.core.outcome import Outcome, Snapshot
+from phalanx_scheduler.cost.site import Site
+from phalanx_scheduler.model.attempts import Attempt
+from phalanx_scheduler.model.jobs import Job
+from phalanx_scheduler.model.settings import DAY_S
+from phalanx_scheduler.simulator import fleet, outages
+from phalanx_scheduler.simulator.assumptions import Assumptions
+from phalanx_scheduler.simulator.books import Books
+from phalanx_scheduler.simulator.clock import EPOCH, Clock
+from phalanx_scheduler.simulator.gangs import Gangs
+from phalanx_scheduler.simulator.measuring import measure
+from phalanx_scheduler.simulator.nodes import NO_BEAT_S, Node, Nodes
+from phalanx_scheduler.simulator.policies import Policy
+from phalanx_scheduler.simulator.provider import Provider
+from phalanx_scheduler.simulator.results import Result
+from phalanx_scheduler.simulator.submitting import ANYONE, Course, Submitter
+from phalanx_scheduler.simulator.trace import Outage, TracedJob
+
+GIVE_UP_AFTER_S = 365 * DAY_S  # With nothing running and no job to come.
+
+
+@dataclass(frozen=True, slots=True)
+class Scenario:
+    jobs: Sequence[TracedJob]  # In order of submission.
+    site: Site  # Its nodes have names.
+    assumed: Assumptions = Assumptions()  # noqa: RUF009
+    faults: outages.Faults = outages.NONE
+    load: float = 1.0  # Jobs come this many times as fast.
+    seed: int = 0
+
+
+class Replay:
+    def __init__(self, scenario: Scenario, policy: Policy) -> None:
+        self.on_attempt: Callable[[TracedJob, Attempt], None] = lambda job, attempt: (
+            None
+        )  # When it has ended.
+        self._scenario, self._policy, self._clock = scenario, policy, Clock()
+        site, settings = scenario.site, policy.settings
+        unlimited = replace(settings.limits, jobs_per_user=len(scenario.jobs) + 1)
+        quiet = replace(settings, beat_s=NO_BEAT_S, limits=unlimited)
+        self.cluster = Cluster(Snapshot("replay", 1), quiet, site, EPOCH)
+
+        on_call = {name for pool in site.pools if pool.growth for name in pool.names}
+        nodes = [Node(name, each, name not in on_call) for name, each in fleet.inventories(site).items()]
+        beat_s = max(settings.beat_s, len(nodes) / settings.beats_per_second)
+        largest = max((node.inventory for node in nodes), key=lambda each: len(each.devices))
+        self._courses: dict[int, Course] = {}
+        self._nodes = Nodes(self.cluster, self._clock, nodes, beat_s)
+        self._gangs = Gangs(self.cluster.state, self._clock, self._nodes, self._courses, scenario.assumed)
+        self._provider = Provider(self.cluster, self._clock, self._nodes)
+        self._submitter = Submitter(
+            policy, scenario.assumed, largest, scenario.faults.per_node_s, scenario.seed
+        )
+        self._books = Books(sum(len(node.inventory.devices) for node in nodes))
+        self._arrived = 0
+
+        for node, history in zip(nodes, scenario.faults.outages(len(nodes), scenario.seed), strict=True):
+            self._nodes.boot(node)
+            self._await_outage(node, history)
+        self._await_job()
+
+    @property
+    def jobs_over(self) -> int:
+        return self._arrived - len(self._courses)
+
+    def run(self) -> Result:
+        while self.step():
+            pass
+        return self.result()
+
+    def step(self) -> bool:
+        """One instant. Says whether there is more."""
+        clock, cluster = self._clock, self.cluster
+        now = min(clock.next_at, cluster.next_deadline())
+        if self._arrived == len(self._scenario.jobs) and not self._gangs.by_job:
+            last_at = max(self._books.last_at, self._arrival(self._arrived - 1) if self._arrived else EPOCH)
+            if not self._courses or now > last_at + GIVE_UP_AFTER_S:
+                return False
+        clock.now = now
+        cluster.listen_until(now)
+        clock.run_due()
+        cluster.handle(Tick(), now)
+        self._carry_out(cluster.take_outcome())
+        return True
+
+    def result(self) -> Result:
+        for _ in self._courses:
+            self._books.unfinished["still waiting after a year in which nothing ran"] += 1
+        return measure(self._policy, self._books)
+
+    def _carry_out(self, outcome: Outcome) -> None:
+        for attempt in outcome.ended_attempts:
+            course, gang = self._courses[attempt.job_id], self._gangs.by_job.pop(attempt.job_id, None)
+            self._books.attempt_ended(course, attempt, gang.training if gang else None)
+            self.on_attempt(course.traced, attempt)
+        for job in outcome.jobs.values():
+            if job.standing.ended_at is not None and (ended := self._courses.pop(job.id, None)):
+                self._books.job_ended(ended, job)
+        if outcome.errands or outcome.circuits_changed:
+            self._provider.serve(outcome)
+        for session, orders in outcome.orders.items():
+            if node := self._nodes.by_session.get(session):
+                self._gangs.obey(node, orders)
+
+    def _arrival(self, index: int) -> float:
+        return EPOCH + self._scenario.jobs[index].submit_s / self._scenario.load
+
+    def _await_job(self) -> None:
+        if self._arrived < len(self._scenario.jobs):
+            self._clock.at(self._arrival(self._arrived), self._submit)
+
+    def _submit(self) -> None:
+        traced = self._scenario.jobs[self._arrived]
+        spec, course = self._submitter.prepare(traced)
+        reply = self.cluster.handle(JobSubmitted(traced.user or ANYONE, "", spec), self._clock.now)
+        if isinstance(reply, Job):
+            self._courses[reply.id] = course
+        else:
+            self._books.refused(reply)
+        self._arrived += 1
+        self._await_job()
+
+    def _await_outage(self, node: Node, history: Iterator[Outage]) -> None:
+        if outage := next(history, None):
+            self._clock.at(max(self._clock.now, EPOCH + outage.start_s), self._fail, node, outage, history)
+
+    def _fail(self, node: Node, outage: Outage, history: Iterator[Outage]) -> None:
+        node.is_down, back_at = True, max(self._clock.now, EPOCH + outage.end_s)
+        self._books.down.add(self._clock.now, back_at, len(node.inventory.devices))
+        if node.session:
+            self._gangs.kill_node(node)
+        if back_at < math.inf:
+            self._clock.at(back_at, self._repair, node, history)
+
+    def _repair(self, node: Node, history: Iterator[Outage]) -> None:
+        node.is_down = False
+        self._nodes.boot(node)
+        self._await_outage(node, history)

@@ -1,0 +1,98 @@
+"""From a traced job to what its owner would submit. Only its nodes ever see its duration."""
+
+import math
+import random
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from phalanx_proto.protocol import Inventory
+from phalanx_scheduler.cost.checkpointing import daly_interval_s
+from phalanx_scheduler.model.jobs import JobSpec
+from phalanx_scheduler.simulator.assumptions import Assumptions
+from phalanx_scheduler.simulator.policies import Policy
+from phalanx_scheduler.simulator.trace import TracedJob
+
+ANYONE = "anyone"  # Owns the jobs of a trace that names no users.
+NEVER_S = 1e8
+
+
+@dataclass(slots=True)
+class Course:
+    """A job, from its submission to its end."""
+
+    traced: TracedJob
+    gpus: int
+    listens: bool
+    saved: float = 0.0  # Of its work.
+    held_s: float = 0.0
+    first_placed_at: float | None = None
+    restarts_for: str = "startup"  # What its next start-up is lost to.
+
+
+def layout(job: TracedJob, gpus_per_node: int) -> tuple[int, int]:
+    """Its nodes, and its accelerators on each. A total that they cannot share evenly is rounded up."""
+    if job.gpus is None:
+        return job.nodes or 1, gpus_per_node
+    nodes = max(math.ceil(job.gpus / gpus_per_node), min(job.nodes or 1, job.gpus or job.nodes or 1))
+    return nodes, math.ceil(job.gpus / nodes)
+
+
+class Submitter:
+    def __init__(
+        self, policy: Policy, assumed: Assumptions, largest: Inventory, faults_per_node_s: float, seed: int
+    ) -> None:
+        self._policy, self._assumed, self._largest, self._rate = policy, assumed, largest, faults_per_node_s
+        self._draw = random.Random(f"{seed} jobs")
+        self._spec = lru_cache(4096)(self._make_spec)
+
+    def prepare(self, job: TracedJob) -> tuple[JobSpec, Course]:
+        assumed, (nodes, gpus) = self._assumed, layout(job, len(self._largest.devices))
+        willingness = self._draw.random()  # One draw, so that the jobs which listen are those that yield.
+        listens = self._policy.knows_progress and willingness < assumed.listening
+        preemptible = willingness < assumed.preemptible if job.preemptible is None else job.preemptible
+        cpus = None if gpus else min(self._largest.cpus, math.ceil((job.cpus or 1) / nodes))
+        team = self._policy.settings.teams.get(job.team)
+        is_member = team is not None and (not team.members or job.user in team.members)
+        limit_s = job.time_limit_s or assumed.time_limit_s
+        spec = self._spec(
+            nodes, gpus, cpus, job.team * is_member, job.priority, limit_s, listens, preemptible
+        )
+        return spec, Course(job, nodes * gpus, listens)
+
+    def _make_spec(
+        self,
+        nodes: int,
+        gpus: int,
+        cpus: int | None,
+        team: str,
+        priority: int,
+        limit_s: float | None,
+        listens: bool,
+        preemptible: bool,
+    ) -> JobSpec:
+        work = self._assumed.workload if nodes > 1 and gpus else None
+        if work:  # With no number of steps, which would give its duration away.
+            batch = math.ceil(work.global_batch / (nodes * gpus)) * nodes * gpus
+            work = replace(work, steps=0, global_batch=batch)
+        return JobSpec(
+            ("train",),
+            "/",
+            nodes=nodes,
+            gpus_per_node=gpus,
+            cpus_per_node=cpus,
+            priority=priority,
+            time_limit_s=limit_s,
+            grace_s=max(30.0, 2 * self._assumed.save_s),
+            checkpoint_interval_s=None if listens else self._own_interval_s(nodes),
+            hang_timeout_s=0,
+            workload=work,
+            team=team,
+            preemptible=preemptible,
+        )
+
+    def _own_interval_s(self, nodes: int) -> float:
+        if self._assumed.checkpoint_interval_s:
+            return self._assumed.checkpoint_interval_s
+        if not self._rate:
+            return NEVER_S
+        return min(NEVER_S, max(1.0, daly_interval_s(self._assumed.save_s, 1 / (nodes * self._rate))))

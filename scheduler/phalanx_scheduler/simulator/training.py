@@ -1,0 +1,90 @@
+"""What an attempt gets done. It starts up, and then computes and saves in turn until its work is over.
+
+Nothing happens step by step: `advance` works out in one go what a stretch of time has brought.
+"""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Training:
+    """Work is in seconds on a good placement. All else is in seconds of the clock."""
+
+    work: float
+    saved: float
+    slowdown: float
+    save_s: float
+    interval_s: float
+    at: float  # What follows is as of then.
+    ready_at: float  # The end of its start-up.
+
+    unsaved_s: float = 0.0  # Computing since the last save.
+    save_left_s: float | None = None
+    is_asked: bool = False
+    saves: int = 0
+    saved_at: float = 0.0
+    saving_s: float = 0.0
+    computing_s: float = 0.0
+
+    @property
+    def done(self) -> float:
+        return self.saved + self.unsaved_s / self.slowdown
+
+    @property
+    def ends_at(self) -> float:
+        begins_at, left_s = max(self.at, self.ready_at), self._left_s
+        if self.save_left_s is not None:
+            return (
+                begins_at + self.save_left_s + left_s + self._saves_in(left_s, self.interval_s) * self.save_s
+            )
+        return begins_at + left_s + self._saves_in(left_s, self._until_save_s) * self.save_s
+
+    @property
+    def next_saved_at(self) -> float:
+        """Infinite if its work is over first."""
+        begins_at = max(self.at, self.ready_at)
+        if self.save_left_s is not None:
+            return begins_at + self.save_left_s
+        wait_s = self._until_save_s
+        return begins_at + wait_s + self.save_s if wait_s < self._left_s else math.inf
+
+    def advance(self, now: float) -> None:
+        now = min(now, self.ends_at)
+        if (saved_at := self.next_saved_at) <= now:
+            self._compute(0.0 if self.save_left_s is not None else self._until_save_s)
+            self._saved(saved_at, 1, self.save_s if self.save_left_s is None else self.save_left_s)
+            period_s = self.interval_s + self.save_s
+            if more := min(int((now - saved_at) // period_s), self._saves_in(self._left_s, self.interval_s)):
+                self._compute(more * self.interval_s)
+                self._saved(saved_at + more * period_s, more, more * self.save_s)
+        passed_s, self.at = max(0.0, now - max(self.at, self.ready_at)), max(self.at, now)
+        if self.save_left_s is None:
+            self._compute(computed_s := min(passed_s, self._until_save_s, self._left_s))
+            passed_s -= computed_s
+            if passed_s > 0 and self._left_s > 1e-3:
+                self.save_left_s = self.save_s
+        if self.save_left_s is not None:
+            self.save_left_s -= passed_s
+            self.saving_s += passed_s
+
+    @property
+    def _left_s(self) -> float:
+        return max(0.0, (self.work - self.saved) * self.slowdown - self.unsaved_s)
+
+    @property
+    def _until_save_s(self) -> float:
+        return 0.0 if self.is_asked else max(0.0, self.interval_s - self.unsaved_s)
+
+    def _saves_in(self, computing_s: float, first_s: float) -> int:
+        return math.ceil((computing_s - first_s) / self.interval_s) if first_s < computing_s else 0
+
+    def _compute(self, seconds: float) -> None:
+        self.unsaved_s += seconds
+        self.computing_s += seconds
+
+    def _saved(self, at: float, saves: int, saving_s: float) -> None:
+        self.saved, self.unsaved_s, self.save_left_s, self.is_asked = self.done, 0.0, None, False
+        self.at = self.saved_at = at
+        self.saves += saves
+        self.saving_s += saving_s
