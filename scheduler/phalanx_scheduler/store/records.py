@@ -23,8 +23,10 @@ from phalanx_scheduler.model.jobs import Job, Standing, Submission
 from phalanx_scheduler.model.ledger import Amount, Heading
 from phalanx_scheduler.model.nodes import Node, Window
 from phalanx_scheduler.model.sharing import Use
-from phalanx_scheduler.store import schema
+from phalanx_scheduler.store import alike, schema
 from phalanx_scheduler.store.database import Database, DeposedError, StoreError, damaged
+
+LOAD_PAGE = 500
 
 T = TypeVar("T")
 
@@ -95,7 +97,7 @@ class Store:
             epoch,
             next_job_id,
             nodes=self._records(Node, "nodes ORDER BY name"),
-            jobs=self._jobs("WHERE ended_at IS NULL ORDER BY id"),
+            jobs=self._live_jobs(),
             attempts=self._records(Attempt, _LATEST_ATTEMPTS),
             corrections=self._records(Correction, "corrections ORDER BY kind"),
             uses=self._records(Use, 'uses ORDER BY team, "user"'),
@@ -300,6 +302,16 @@ class Store:
 
     def _deposed(self) -> DeposedError:
         return DeposedError(f"{self._db.name} has passed from epoch {self._epoch} to another scheduler")
+
+    def _live_jobs(self) -> list[Job]:
+        """A page at a time, since all the records at once would take more memory than the jobs."""
+        jobs, submissions = list[Job](), alike.Submissions()
+        where = "WHERE ended_at IS NULL AND id > ? ORDER BY id LIMIT ?"
+        while page := self._jobs(where, jobs[-1].id if jobs else 0, LOAD_PAGE):
+            for job in page:
+                submissions.share(job.submission)
+            jobs += page
+        return jobs
 
     def _jobs(self, where: str, *values: object) -> list[Job]:
         return [

@@ -1,0 +1,31 @@
+"""Holding once what jobs have in common.
+
+A job's environment takes more memory than all the rest of it, and is nearly that of its owner's last job.
+"""
+
+from phalanx_scheduler.model.jobs import Shape, Submission
+
+
+class Environments:
+    def __init__(self) -> None:
+        self._latest: dict[str, dict[str, str]] = {}  # By owner.
+
+    def shared(self, owner: str, env: dict[str, str]) -> dict[str, str]:
+        """An equal one, which nobody may change."""
+        latest = self._latest.get(owner, {})
+        if env == latest:
+            return latest
+        self._latest[owner] = {
+            name: known if (known := latest.get(name)) == value else value for name, value in env.items()
+        }
+        return self._latest[owner]
+
+
+class Submissions:
+    def __init__(self) -> None:
+        self._environments, self._shapes = Environments(), dict[Shape, Shape]()
+
+    def share(self, fresh: Submission) -> None:
+        """In place, though it is frozen: it stays equal, and a copy costs as much as reading it."""
+        object.__setattr__(fresh, "shape", self._shapes.setdefault(fresh.shape, fresh.shape))
+        object.__setattr__(fresh.spec, "env", self._environments.shared(fresh.owner, fresh.spec.env))
