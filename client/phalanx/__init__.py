@@ -13,7 +13,14 @@ TYPE_CHECKING = False  # Importing `typing` would slow the start of every rank.
 if TYPE_CHECKING:
     from phalanx.async_client import AsyncClient
     from phalanx.client import Client
-    from phalanx.errors import AccessError, InputError, NotFoundError, PhalanxError, UnavailableError
+    from phalanx.errors import (
+        AccessError,
+        BatchError,
+        InputError,
+        NotFoundError,
+        PhalanxError,
+        UnavailableError,
+    )
     from phalanx.values import (
         Attempt,
         AuditEntry,
@@ -41,6 +48,7 @@ __all__ = [
     "AsyncClient",
     "Attempt",
     "AuditEntry",
+    "BatchError",
     "Client",
     "Dataset",
     "Event",

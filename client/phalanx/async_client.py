@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -60,6 +60,11 @@ class AsyncClient:
 
     async def submit(self, *, request_id: str | None = None, **keys: object) -> Job:
         return from_message(Job, await self._call(self._stub.SubmitJob, calls.submission(keys, request_id)))
+
+    async def submit_many(self, jobs: Iterable[Mapping[str, object]]) -> list[int]:
+        from phalanx import batches
+
+        return batches.ids([await self._call(self._stub.SubmitJobs, each) for each in batches.requests(jobs)])
 
     async def status(self, job_id: int) -> Job:
         return from_message(

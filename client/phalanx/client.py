@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -80,6 +80,12 @@ class Client:
     def submit(self, *, request_id: str | None = None, **keys: object) -> Job:
         """Takes a job file's keys. A `request_id` that is used again returns its first job."""
         return from_message(Job, self._call(self._stub.SubmitJob, calls.submission(keys, request_id)))
+
+    def submit_many(self, jobs: Iterable[Mapping[str, object]]) -> list[int]:
+        """Takes `submit`'s keys for each job, and returns their ids. If any is refused: `BatchError`."""
+        from phalanx import batches
+
+        return batches.ids(self._call(self._stub.SubmitJobs, each) for each in batches.requests(jobs))
 
     def status(self, job_id: int) -> Job:
         return from_message(Job, self._call(self._stub.GetJob, pb.GetJobRequest(id=calls.job_id(job_id))))

@@ -13,6 +13,22 @@ class NotFoundError(InputError):
     """No such job, attempt, rank or node."""
 
 
+class BatchError(InputError):
+    """Some jobs of a batch were refused. The others are in the queue."""
+
+    def __init__(self, ids: list[int | None], refusals: dict[int, str]) -> None:
+        super().__init__(ids, refusals)
+        self.ids = ids  # One for each job that was given, or None for one that was refused.
+        self.refusals = refusals  # Why, by the job's place among them.
+
+    def __str__(self) -> str:
+        first = min(self.refusals)
+        return (
+            f"the scheduler refused {len(self.refusals):,} of {len(self.ids):,} jobs, and queued the rest; "
+            f"jobs[{first}]: {self.refusals[first]}"
+        )
+
+
 class AccessError(PhalanxError):
     """The token is missing or wrong, or does not allow this."""
 

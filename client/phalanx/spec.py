@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -85,6 +85,12 @@ def check_flags(
 
 def build(keys: Mapping[str, Any]) -> "types_pb2.JobSpec":
     """Takes what `read` gave. The job gets this process's directory, umask and environment."""
+    inherited = {} if keys.get("clean_env") else inherited_environment()
+    return build_bare({**keys, "env": inherited | keys.get("env", {})}, own_umask())
+
+
+def build_bare(keys: Mapping[str, Any], umask: int) -> "types_pb2.JobSpec":
+    """With none of this process's environment, which the jobs of a batch send once between them."""
     from phalanx_proto import convert  # `plan` reads job files too, and has no use for protobuf.
     from phalanx_proto.v1 import types_pb2, workload_pb2
 
@@ -101,26 +107,26 @@ def build(keys: Mapping[str, Any]) -> "types_pb2.JobSpec":
         values.update(procs_per_node=None, proc_per_gpu=True)
     if "workload" in values:
         values["workload"] = convert.to_message(workload_pb2.Workload, values["workload"])
-    inherited = {} if values.pop("clean_env", False) else _inherited_environment()
-    values["env"] = inherited | values.get("env", {})
+    values.pop("clean_env", None)
     if _SURROGATE.search(workdir):
         raise InputError(f"the name of the directory {workdir!r} is not UTF-8; give another workdir")
-    return types_pb2.JobSpec(**values, umask=_umask())
+    return types_pb2.JobSpec(**values, umask=umask)
 
 
-def _inherited_environment() -> dict[str, str]:
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name and not _NOT_INHERITED.fullmatch(name) and not _SURROGATE.search(name + value)
-    }
+def inherited_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if _is_inherited(name, value)}
 
 
-def _umask() -> int:
+@lru_cache(maxsize=1024)
+def _is_inherited(name: str, value: str) -> bool:
+    return bool(name) and not _NOT_INHERITED.fullmatch(name) and not _SURROGATE.search(name + value)
+
+
+def own_umask() -> int:
     try:
-        with open("/proc/self/status", "rb") as status:  # os.umask() would change it under other threads.
-            return next(int(line.split()[1], 8) for line in status if line.startswith(b"Umask:"))
-    except (OSError, StopIteration):
+        with open("/proc/self/status", "rb", 0) as status:  # os.umask() would change it under other threads.
+            return int(status.read(256).partition(b"\nUmask:")[2].split()[0], 8)
+    except (OSError, IndexError):
         return 0o022
 
 

@@ -13,7 +13,7 @@ A dataclass may leave out fields of its message, but every field that it has mus
 import dataclasses
 import types
 from collections.abc import Callable
-from datetime import UTC
+from datetime import UTC, datetime, timedelta
 from functools import cache
 from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
@@ -25,10 +25,12 @@ M = TypeVar("M", bound=Message)
 Convert = Callable[[Any], Any]
 
 _TIMESTAMP = "google.protobuf.Timestamp"
+_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
-def from_message(cls: type[T], message: Message) -> T:
-    value: T = _reader(cast(Any, cls), message.DESCRIPTOR)(message)
+def from_message(cls: type[T], message: Message, **given: object) -> T:
+    """Fields that are `given` take the place of the message's."""
+    value: T = _reader(cast(Any, cls), message.DESCRIPTOR)(message, **given)
     return value
 
 
@@ -41,35 +43,42 @@ def enum_number(enum: Any, word: str | None) -> Any:
 
 
 def timestamp(unix_s: float | None) -> Timestamp | None:
-    if unix_s is None:
-        return None
-    seconds, micros = divmod(round(unix_s * 1e6), 1_000_000)
-    return Timestamp(seconds=seconds, nanos=micros * 1000)
+    return None if unix_s is None else set_time(Timestamp(), unix_s)
+
+
+def set_time(stamp: Timestamp, unix_s: float) -> Timestamp:
+    stamp.seconds, micros = divmod(round(unix_s * 1e6), 1_000_000)
+    stamp.nanos = micros * 1000
+    return stamp
 
 
 @cache
-def _reader(cls: Any, descriptor: Any) -> Convert:
-    plan = [
-        (field.name, field.has_presence, _read_value(hint, field)) for field, hint in _fields(cls, descriptor)
-    ]
+def _reader(cls: Any, descriptor: Any) -> Callable[..., Any]:
+    """Most fields are empty, so it starts from a blank and visits only those that are set."""
+    plan = {field: (field.name, _read_value(hint, field)) for field, hint in _fields(cls, descriptor)}
+    required = (field.name for field in dataclasses.fields(cls) if field.default is dataclasses.MISSING)
+    blank: dict[str, Any] = dict.fromkeys(required)
+    for field, (name, convert) in plan.items():
+        if not field.has_presence and (value := convert(field.default_value)) is not None:
+            blank[name] = value
+    maps = [name for name, value in blank.items() if isinstance(value, dict)]
 
-    unset = {field.name: None for field in dataclasses.fields(cls) if field.default is dataclasses.MISSING}
-
-    def read(message: Message) -> Any:
-        present = {
-            name: value
-            for name, has_presence, convert in plan
-            if not has_presence or message.HasField(name)
-            if (value := convert(getattr(message, name))) is not None
-        }
-        return cls(**(unset | present))
+    def read(message: Message, **given: object) -> Any:
+        values = blank.copy()
+        for name in maps:
+            values[name] = {}
+        for field, value in message.ListFields():
+            if (step := plan.get(field)) and (step[1] is _same or (value := step[1](value)) is not None):
+                values[step[0]] = value
+        values.update(given)
+        return cls(**values)
 
     return read
 
 
 def _read_value(hint: Any, field: Any) -> Convert:
     if get_origin(hint) is dict:
-        return dict
+        return lambda entries: {key: entries[key] for key in entries}  # Quicker than dict() is on a map.
     if get_origin(hint) is tuple:
         item = _read_value(get_args(hint)[0], field)
         return lambda values: tuple(map(item, values))
@@ -78,7 +87,7 @@ def _read_value(hint: Any, field: Any) -> Convert:
     if not field.message_type:
         return _same
     if field.message_type.full_name == _TIMESTAMP:
-        return lambda stamp: stamp.ToDatetime(UTC)
+        return lambda stamp: _EPOCH + timedelta(0, stamp.seconds, stamp.nanos // 1000)
     return _reader(hint, field.message_type)
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 MESSAGE_BYTES_MAX = 512 << 20  # Orders for a node full of jobs, each as large as a job may be.
 REQUEST_BYTES_MAX = 4 << 20
+BATCH_JOBS_MAX = 500
+BATCH_BYTES_MAX = 32 << 20  # Of its jobs as they are stored, each with the environment that they share.
 TOKEN_PREFIX = "phx_"  # So that one can be recognised, and kept out of a job's environment.
 SECRET_VARIABLES = ("PHALANX_TOKEN", "PHALANX_JOIN", "PHALANX_STORE")
 

@@ -23,7 +23,7 @@ METHODS = [
 USERS = """
     SubmitJob ResubmitJob CancelJob PauseJob ResumeJob UpdateJob RequestCheckpoint StreamLogs GetJob
     WatchJob ListJobs ExplainJob GetGoodput GetReport ListTeams ListNodes GetNode ListEvents ListWindows
-    ListPools ListPowerBudgets ListDatasets ListCircuits ListCorrections GetInfo
+    ListPools ListPowerBudgets ListDatasets ListCircuits ListCorrections GetInfo SubmitJobs
 """
 ADMINS = """
     DrainNodes UndrainNodes RetestNodes ReclaimNodes RemoveNodes ProbeStorage AddWindow RemoveWindow
@@ -208,6 +208,11 @@ def test_limits_on_jobs_rate_and_size(start_cluster):
         with pytest.raises(phalanx.UnavailableError, match="too many calls"):
             for _ in range(1000):
                 hal.jobs()
+    with phalanx.Client(cluster.client.address, cluster.client.add_token("ivy"), retry_s=0) as ivy:
+        with pytest.raises(phalanx.BatchError, match="refused 500 of 500 jobs"):
+            ivy.submit_many([{"command": ["true"], "nodes": 2}] * 500)
+        with pytest.raises(phalanx.UnavailableError, match="too many calls"):
+            ivy.jobs()
     assert cluster.client.jobs() == []
     with (
         grpc.insecure_channel(cluster.client.address) as channel,

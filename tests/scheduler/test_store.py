@@ -152,8 +152,8 @@ def test_only_unfinished_jobs_are_loaded_but_all_are_remembered(place):
         waiting, ended = add_job(store, 1), add_job(store, 2**40, ended_at=1_800_000_000.125)
     with place.opened() as store:
         assert (store.load().jobs, store.load().next_job_id) == ([waiting], 2**40 + 1)
-        assert store.job_for_request("ada", f"request-{2**40}") == ended
-        assert store.job_for_request("bob", "request-1") is None
+        assert store.jobs_for_requests("ada", [f"request-{2**40}", "other"]) == [ended]
+        assert store.jobs_for_requests("bob", ["request-1"]) == []
         assert store.states(1, 2**40) == {1: "queued", 2**40: "succeeded"}
 
 
@@ -227,7 +227,7 @@ def test_any_text_is_kept_as_it_is(store):
     odd = ["a\0", "a\1b", "a\1", "a", "%s ? ' \\0 \U0001f600"]
     jobs = [add_job(store, number, request_id=text) for number, text in enumerate(odd, 1)]
     store.commit(Outcome(notes=(notes := [Note(0, "odd", text, node=text) for text in odd])))
-    assert [store.job_for_request("ada", text) for text in odd] == jobs
+    assert [store.jobs_for_requests("ada", [text]) for text in odd] == [[job] for job in jobs]
     assert [note for text in odd for _, note in store.events(EventFilter(node=text), 10)] == notes
     assert store.audit("\0", None, 1) == store.events(EventFilter(kind="\0"), 1) == []
 
@@ -309,7 +309,7 @@ def test_a_migration_takes_a_backup_first_which_the_old_release_can_restore(plac
     monkeypatch.setattr(schema, "MIGRATIONS", [add_labels])
     with place.opened() as store:
         kept = backup.upgrade(store, place.directory, now=5)
-        assert (store.format(), store.job_for_request("lovelace", "request-1").id) == (2, 1)
+        assert (store.format(), store.jobs_for_requests("lovelace", ["request-1"])[0].id) == (2, 1)
         assert backup.upgrade(store, place.directory, now=6) is None
         backup.copy(store, place.directory / "new.db", now=7)
     with contextlib.closing(sqlite.SQLite(place.directory / "new.db")) as file:
@@ -322,7 +322,7 @@ def test_a_migration_takes_a_backup_first_which_the_old_release_can_restore(plac
         place = Place(place.directory, request.getfixturevalue("postgres").new_database())
     place.restore(kept, now=8)
     with place.opened() as store:
-        assert (store.format(), store.job_for_request("ada", "request-1").id) == (1, 1)
+        assert (store.format(), store.jobs_for_requests("ada", ["request-1"])[0].id) == (1, 1)
 
 
 def test_an_old_backup_is_migrated_as_it_is_restored(place, monkeypatch, tmp_path):
@@ -332,7 +332,7 @@ def test_an_old_backup_is_migrated_as_it_is_restored(place, monkeypatch, tmp_pat
     monkeypatch.setattr(schema, "MIGRATIONS", [add_labels])
     place.restore(tmp_path / "old.db", now=1)
     with place.opened() as store:
-        assert (store.format(), store.job_for_request("lovelace", "request-1").id) == (2, 1)
+        assert (store.format(), store.jobs_for_requests("lovelace", ["request-1"])[0].id) == (2, 1)
 
 
 def test_migrations_happen_all_or_not_at_all_and_not_without_a_backup(place, monkeypatch):
@@ -345,7 +345,7 @@ def test_migrations_happen_all_or_not_at_all_and_not_without_a_backup(place, mon
         schema.MIGRATIONS.pop()
         with pytest.raises(StoreError, match="missing"):
             backup.upgrade(store, place.directory / "missing", now=0)
-        assert (store.format(), store.job_for_request("ada", "request-1").id) == (1, 1)
+        assert (store.format(), store.jobs_for_requests("ada", ["request-1"])[0].id) == (1, 1)
         assert backup.upgrade(store, place.directory, now=0)
 
 

@@ -39,6 +39,11 @@ class SchedulerStub(object):
                 request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.SubmitJobRequest.SerializeToString,
                 response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Job.FromString,
                 _registered_method=True)
+        self.SubmitJobs = channel.unary_unary(
+                '/phalanx.v1.Scheduler/SubmitJobs',
+                request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.SubmitJobsRequest.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.SubmitJobsResponse.FromString,
+                _registered_method=True)
         self.GetJob = channel.unary_unary(
                 '/phalanx.v1.Scheduler/GetJob',
                 request_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.GetJobRequest.SerializeToString,
@@ -246,6 +251,15 @@ class SchedulerServicer(object):
 
     def SubmitJob(self, request, context):
         """Queues a job. One that the known nodes could never hold is refused, with the numbers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SubmitJobs(self, request, context):
+        """Queues up to 500 jobs, in order, at far less cost than a call for each. Each is accepted or refused by
+        itself, as by SubmitJob, but a priority that the caller may not give, or a request_id that is too long,
+        refuses them all. Towards the limit on calls, every ten jobs count as one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -536,6 +550,11 @@ def add_SchedulerServicer_to_server(servicer, server):
                     request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.SubmitJobRequest.FromString,
                     response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.Job.SerializeToString,
             ),
+            'SubmitJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.SubmitJobs,
+                    request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.SubmitJobsRequest.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_scheduler__pb2.SubmitJobsResponse.SerializeToString,
+            ),
             'GetJob': grpc.unary_unary_rpc_method_handler(
                     servicer.GetJob,
                     request_deserializer=phalanx__proto_dot_v1_dot_scheduler__pb2.GetJobRequest.FromString,
@@ -764,6 +783,33 @@ class Scheduler(object):
             '/phalanx.v1.Scheduler/SubmitJob',
             phalanx__proto_dot_v1_dot_scheduler__pb2.SubmitJobRequest.SerializeToString,
             phalanx__proto_dot_v1_dot_scheduler__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SubmitJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.Scheduler/SubmitJobs',
+            phalanx__proto_dot_v1_dot_scheduler__pb2.SubmitJobsRequest.SerializeToString,
+            phalanx__proto_dot_v1_dot_scheduler__pb2.SubmitJobsResponse.FromString,
             options,
             channel_credentials,
             insecure,

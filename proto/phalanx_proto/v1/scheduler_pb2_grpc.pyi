@@ -37,6 +37,15 @@ class SchedulerStub:
     ]
     """Queues a job. One that the known nodes could never hold is refused, with the numbers."""
 
+    SubmitJobs: grpc.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.SubmitJobsRequest,
+        phalanx_proto.v1.scheduler_pb2.SubmitJobsResponse,
+    ]
+    """Queues up to 500 jobs, in order, at far less cost than a call for each. Each is accepted or refused by
+    itself, as by SubmitJob, but a priority that the caller may not give, or a request_id that is too long,
+    refuses them all. Towards the limit on calls, every ten jobs count as one.
+    """
+
     GetJob: grpc.UnaryUnaryMultiCallable[
         phalanx_proto.v1.scheduler_pb2.GetJobRequest,
         phalanx_proto.v1.scheduler_pb2.Job,
@@ -283,6 +292,15 @@ class SchedulerAsyncStub:
         phalanx_proto.v1.scheduler_pb2.Job,
     ]
     """Queues a job. One that the known nodes could never hold is refused, with the numbers."""
+
+    SubmitJobs: grpc.aio.UnaryUnaryMultiCallable[
+        phalanx_proto.v1.scheduler_pb2.SubmitJobsRequest,
+        phalanx_proto.v1.scheduler_pb2.SubmitJobsResponse,
+    ]
+    """Queues up to 500 jobs, in order, at far less cost than a call for each. Each is accepted or refused by
+    itself, as by SubmitJob, but a priority that the caller may not give, or a request_id that is too long,
+    refuses them all. Towards the limit on calls, every ten jobs count as one.
+    """
 
     GetJob: grpc.aio.UnaryUnaryMultiCallable[
         phalanx_proto.v1.scheduler_pb2.GetJobRequest,
@@ -532,6 +550,17 @@ class SchedulerServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.Job, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.Job]]:
         """Queues a job. One that the known nodes could never hold is refused, with the numbers."""
+
+    @abc.abstractmethod
+    def SubmitJobs(
+        self,
+        request: phalanx_proto.v1.scheduler_pb2.SubmitJobsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[phalanx_proto.v1.scheduler_pb2.SubmitJobsResponse, collections.abc.Awaitable[phalanx_proto.v1.scheduler_pb2.SubmitJobsResponse]]:
+        """Queues up to 500 jobs, in order, at far less cost than a call for each. Each is accepted or refused by
+        itself, as by SubmitJob, but a priority that the caller may not give, or a request_id that is too long,
+        refuses them all. Towards the limit on calls, every ten jobs count as one.
+        """
 
     @abc.abstractmethod
     def GetJob(

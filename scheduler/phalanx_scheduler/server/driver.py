@@ -104,12 +104,18 @@ class Driver:
         self, event: Event, read: Callable[[Reply], T], record: Callable[[Reply], Record] | None = None
     ) -> T:
         """Wait until the event is on disk. `read` sees the reply before the core moves on."""
+        return await (await self.enqueue(event, read, record))
+
+    async def enqueue(
+        self, event: Event, read: Callable[[Reply], T], record: Callable[[Reply], Record] | None
+    ) -> asyncio.Future[T]:
+        """As `ask`, but it leaves the waiting to the caller, whose events can then share a commit."""
         self._cancel_if_deposed()
         if self.failure:
             raise StoreError(str(self.failure))
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         await self._waiting.put((event, (future, read, record)))
-        return await future
+        return future
 
     def audit(self, entry: AuditEntry) -> None:
         """Of a call that changed nothing. It is written with the next batch."""

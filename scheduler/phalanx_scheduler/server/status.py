@@ -1,7 +1,7 @@
 """Taking a call to the core, and its refusals and the store's failures back, as gRPC status codes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import grpc
@@ -9,7 +9,7 @@ import grpc
 from phalanx_scheduler.core.cluster import Reply
 from phalanx_scheduler.core.events import Event
 from phalanx_scheduler.core.outcome import Refusal, Why
-from phalanx_scheduler.model.access import Role, Token
+from phalanx_scheduler.model.access import AuditEntry, Role, Token
 from phalanx_scheduler.server.access import audit
 from phalanx_scheduler.server.driver import Driver, Record
 from phalanx_scheduler.store import StoreError
@@ -34,22 +34,41 @@ async def commit(
 
     The audit trail gets a line, unless the caller is a node. `tokens` are written if it is accepted.
     """
-    entry = audit.current.get().entry(context, driver.clock.now(), "")
+    [result] = await commit_each(driver, context, [event], read, tokens)
+    if isinstance(result, Refusal):
+        await refuse(context, result.why, result.message)
+    return result
 
-    def record(reply: Reply) -> Record:
+
+async def commit_each(
+    driver: Driver,
+    context: Context,
+    events: Sequence[Event],
+    read: Callable[[Reply], T],
+    tokens: Sequence[Token] = (),
+) -> list[T | Refusal]:
+    """As `commit`, in order, but a refusal is returned and stops none of the others."""
+    call = audit.current.get().entry(context, driver.clock.now(), "")
+
+    def record(event: Event, reply: Reply) -> Record:
         subject, refusal = audit.describe(event, reply)
-        return Record(replace(entry, subject=subject, refusal=refusal), () if refusal else tokens)
+        entry = AuditEntry(call.at, call.who, call.role, call.peer, call.call, subject, refusal)
+        return Record(entry, () if refusal else tokens)
 
     def read_unless_refused(reply: Reply) -> T | Refusal:
         return reply if isinstance(reply, Refusal) else read(reply)
 
+    answers = []
     try:
-        result = await driver.ask(event, read_unless_refused, None if entry.role == Role.NODE else record)
+        for event in events:
+            recorder = None if call.role == Role.NODE else partial(record, event)
+            answers.append(await driver.enqueue(event, read_unless_refused, recorder))
+        return [await answer for answer in answers]
     except StoreError as error:
         await refuse_for_store(context, error)
-    if isinstance(result, Refusal):
-        await refuse(context, result.why, result.message)
-    return result
+    finally:
+        for answer in answers:  # Or asyncio would log each failure that nobody has looked at.
+            answer.cancel()
 
 
 def note(driver: Driver, context: Context, subject: str = "", refusal: str = "") -> None:

@@ -1,16 +1,15 @@
 """The `Scheduler` service, with the part of it that is about jobs."""
 
-import itertools
+import bisect
 import re
-from collections.abc import AsyncIterator, Callable
-from dataclasses import replace
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 
 from phalanx import invitation
 from phalanx_proto.convert import from_message, to_message
-from phalanx_proto.transport import SECRET_VARIABLES, TOKEN_PREFIX
+from phalanx_proto.transport import BATCH_BYTES_MAX, BATCH_JOBS_MAX, SECRET_VARIABLES, TOKEN_PREFIX
 from phalanx_proto.v1 import scheduler_pb2 as pb
-from phalanx_proto.v1 import scheduler_pb2_grpc
+from phalanx_proto.v1 import scheduler_pb2_grpc, types_pb2
 from phalanx_scheduler.core import admission, events, steering
 from phalanx_scheduler.core.cluster import Reply
 from phalanx_scheduler.core.outcome import Refusal, Why
@@ -23,18 +22,30 @@ from phalanx_scheduler.server import accounts, views
 from phalanx_scheduler.server.access import audit
 from phalanx_scheduler.server.access.calls import AccessCalls
 from phalanx_scheduler.server.access.certificates import Certificates
+from phalanx_scheduler.server.access.guard import Guard
 from phalanx_scheduler.server.access.keyring import Keyring
 from phalanx_scheduler.server.cluster import ClusterCalls
 from phalanx_scheduler.server.driver import Driver
 from phalanx_scheduler.server.logs import NODES_MAX, LogRelay
 from phalanx_scheduler.server.probes import Probes
 from phalanx_scheduler.server.site import SiteCalls
-from phalanx_scheduler.server.status import Context, commit, forbid, note, nothing, page_size, refuse
+from phalanx_scheduler.server.status import (
+    Context,
+    commit,
+    commit_each,
+    forbid,
+    note,
+    nothing,
+    page_size,
+    refuse,
+)
 from phalanx_scheduler.server.telemetry import Telemetry
+from phalanx_scheduler.store.alike import Environments
 from phalanx_scheduler.store.durable import with_history
 
 ATTEMPTS_SHOWN = 100
 REQUEST_ID_MAX = 128
+JOBS_PER_CALL = 10  # So many in a batch cost about as much as one call.
 
 _TOKEN = re.compile(f"{TOKEN_PREFIX}[0-9a-f]{{48}}|{invitation.PREFIX}[\\w-]{{40}}")
 _Steering = events.CancelRequested | events.PauseRequested | events.ResumeRequested | events.UpdateRequested
@@ -45,6 +56,7 @@ class SchedulerService(ClusterCalls, SiteCalls, AccessCalls, scheduler_pb2_grpc.
         self,
         driver: Driver,
         keyring: Keyring,
+        guard: Guard,
         certificates: Certificates | None,
         telemetry: Telemetry,
         logs: LogRelay,
@@ -54,11 +66,28 @@ class SchedulerService(ClusterCalls, SiteCalls, AccessCalls, scheduler_pb2_grpc.
     ) -> None:
         super().__init__(driver, probes, telemetry, directory, read_settings)
         self._keyring, self._certificates = keyring, certificates
+        self._guard = guard
         self._logs = logs
+        self._environments = Environments()
 
     async def SubmitJob(self, request: pb.SubmitJobRequest, context: Context) -> pb.Job:
-        return await self._submit(
-            _submission(request.request_id, from_message(JobSpec, request.spec)), context
+        return await self._submit(self._submission(request.request_id, request.spec), context)
+
+    async def SubmitJobs(self, request: pb.SubmitJobsRequest, context: Context) -> pb.SubmitJobsResponse:
+        if (count := len(request.jobs)) > BATCH_JOBS_MAX:
+            await refuse(context, Why.INVALID, f"a batch may have {BATCH_JOBS_MAX} jobs, not {count:,}")
+        if count * pb.SubmitJobsRequest(env=request.env).ByteSize() > BATCH_BYTES_MAX:
+            text = f"a batch's environments may have {BATCH_BYTES_MAX >> 20} MiB; send fewer jobs at once"
+            await refuse(context, Why.INVALID, text)
+        self._guard.charge(audit.caller(), count / JOBS_PER_CALL)
+        env = _without_secrets(request.env)
+        batch = [self._submission(job.request_id, job.spec, env) for job in request.jobs]
+        for event in batch:
+            await self._vet(event, context)
+        replies = await commit_each(self._driver, context, batch, lambda job: job)
+        return pb.SubmitJobsResponse(
+            ids=[reply.id if isinstance(reply, Job) else 0 for reply in replies],
+            refusals={at: reply.message for at, reply in enumerate(replies) if isinstance(reply, Refusal)},
         )
 
     async def ResubmitJob(self, request: pb.ResubmitJobRequest, context: Context) -> pb.Job:
@@ -78,10 +107,21 @@ class SchedulerService(ClusterCalls, SiteCalls, AccessCalls, scheduler_pb2_grpc.
             events.JobSubmitted(first.owner, request.request_id, spec, unix_user=first.unix_user), context
         )
 
-    async def _submit(self, event: events.JobSubmitted, context: Context) -> pb.Job:
+    def _submission(
+        self, request_id: str, message: types_pb2.JobSpec, shared_env: dict[str, str] | None = None
+    ) -> events.JobSubmitted:
+        caller, env = audit.caller(), (shared_env or {}) | _without_secrets(message.env)
+        message.ClearField("env")
+        spec = from_message(JobSpec, message, env=self._environments.shared(caller.name, env))
+        return events.JobSubmitted(caller.name, request_id, spec, unix_user=caller.unix_user)
+
+    async def _vet(self, event: events.JobSubmitted, context: Context) -> None:
         await self._mind_priority(event.spec.priority, context)
         if len(event.request_id) > REQUEST_ID_MAX:
             await refuse(context, Why.INVALID, f"request_id may have at most {REQUEST_ID_MAX} characters")
+
+    async def _submit(self, event: events.JobSubmitted, context: Context) -> pb.Job:
+        await self._vet(event, context)
 
         def view(job: Reply) -> pb.Job:
             assert isinstance(job, Job)
@@ -107,13 +147,13 @@ class SchedulerService(ClusterCalls, SiteCalls, AccessCalls, scheduler_pb2_grpc.
                 stored = await self._driver.on_disk(self._driver.store.jobs_after, after, size + 1)
                 jobs = [state.jobs.get(job.id, job) for job in stored]
             else:
-                jobs = list(
-                    itertools.islice((job for job in state.jobs.values() if job.id > after), size + 1)
-                )
-            return pb.ListJobsResponse(
-                jobs=[views.job_summary(state, job) for job in jobs[:size]],
-                next_page_token=str(jobs[size - 1].id) if len(jobs) > size else "",
-            )
+                ids = list(state.jobs)  # They are in order.
+                first = bisect.bisect(ids, after)
+                jobs = [state.jobs[job_id] for job_id in ids[first : first + size + 1]]
+            page = pb.ListJobsResponse(next_page_token=str(jobs[size - 1].id) if len(jobs) > size else "")
+            for job in jobs[:size]:
+                views.job_summary(state, job, page.jobs.add())
+            return page
 
     async def WatchJob(self, request: pb.WatchJobRequest, context: Context) -> AsyncIterator[pb.Job]:
         with self._driver.watching(request.id) as changed:
@@ -149,7 +189,7 @@ class SchedulerService(ClusterCalls, SiteCalls, AccessCalls, scheduler_pb2_grpc.
     async def ExplainJob(self, request: pb.ExplainJobRequest, context: Context) -> pb.Explanation:
         async with self._driver.settled() as state:
             if request.HasField("spec"):
-                event = _submission("", from_message(JobSpec, request.spec))
+                event = self._submission("", request.spec)
                 known = await self._driver.on_disk(with_history, state, self._driver.store, event)
                 jobs = known if isinstance(known, Refusal) else admission.prepare(state, known)
                 if isinstance(jobs, Refusal):
@@ -260,15 +300,12 @@ def _may_steer(job: Job) -> bool:
     return audit.caller().acts_for(job.submission.owner)
 
 
-def _submission(request_id: str, spec: JobSpec) -> events.JobSubmitted:
+def _without_secrets(variables: Mapping[str, str]) -> dict[str, str]:
     """No token goes into a job's environment, whatever its variable is called."""
-    caller = audit.caller()
-    env = {
-        name: value
-        for name, value in spec.env.items()
-        if name not in SECRET_VARIABLES and not _TOKEN.search(value)
-    }
-    return events.JobSubmitted(caller.name, request_id, replace(spec, env=env), unix_user=caller.unix_user)
+    env = {name: variables[name] for name in variables if name not in SECRET_VARIABLES}
+    if not _TOKEN.search("\n".join(env.values())):
+        return env
+    return {name: value for name, value in env.items() if not _TOKEN.search(value)}
 
 
 def _changes(message: pb.Changes) -> events.Changes:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from phalanx_proto.convert import enum_number, timestamp, to_message
+from phalanx_proto.convert import enum_number, set_time, timestamp, to_message
 from phalanx_proto.v1 import scheduler_pb2 as pb
 from phalanx_proto.v1 import types_pb2
 from phalanx_scheduler.core import ledger
@@ -15,31 +15,36 @@ from phalanx_scheduler.model.reputation import score
 
 CLOCK_ERROR_MAX_S = 5.0
 
+_JOB_STATES = {state: enum_number(pb.JobState, state) for state in JobState}
 
-def job_summary(state: State, job: Job) -> pb.Job:
+
+def job_summary(state: State, job: Job, into: pb.Job | None = None) -> pb.Job:
+    """A list has thousands, so it can be written in place, and skips what a waiting job cannot have."""
+    view = pb.Job() if into is None else into
+    submission, standing, spec, shape = job.submission, job.standing, job.spec, job.shape
+    view.id, view.name, view.owner, view.team = job.id, job.name, submission.owner, submission.team
+    view.state = _JOB_STATES[standing.state]
+    view.reason = explain.reason(state, job) if standing.state is JobState.QUEUED else standing.reason
+    view.priority, view.preemptible = spec.priority, spec.preemptible
+    view.nodes, view.min_nodes = job.most_nodes, shape.nodes
+    view.gpus_per_node, view.procs_per_node = shape.gpus_per_node, job.procs_per_node
+    set_time(view.submitted_at, submission.at)
+    if spec.time_limit_s is not None:
+        view.time_limit_s = spec.time_limit_s
+    if element := submission.element:
+        view.array_id, view.array_index, view.array_size = element.array_id, element.index, element.size
+    if standing.attempts_made or standing.ended_at is not None:
+        view.MergeFrom(_course(state, job))
+    return view
+
+
+def _course(state: State, job: Job) -> pb.Job:
+    """The part of a summary that only a job which has run or ended has."""
     standing, attempt = job.standing, state.attempts.get(job.id)
-    element = job.submission.element
     concerns = state.vitals[job.id].concerns if attempt else {}
     return pb.Job(
-        id=job.id,
-        name=job.name,
-        owner=job.submission.owner,
-        state=enum_number(pb.JobState, standing.state),
-        reason=explain.reason(state, job) if standing.state is JobState.QUEUED else standing.reason,
         exit_code=standing.exit_code,
-        priority=job.spec.priority,
-        nodes=job.most_nodes,
-        min_nodes=job.shape.nodes,
         running_nodes=len(attempt.tasks) if attempt else 0,
-        team=job.submission.team,
-        preemptible=job.spec.preemptible,
-        time_limit_s=job.spec.time_limit_s,
-        array_id=element.array_id if element else None,
-        array_index=element.index if element else None,
-        array_size=element.size if element else None,
-        gpus_per_node=job.shape.gpus_per_node,
-        procs_per_node=job.procs_per_node,
-        submitted_at=timestamp(job.submission.at),
         ended_at=timestamp(standing.ended_at),
         run_s=standing.run_s + (max(0.0, state.now - attempt.placed_at) if attempt else 0.0),
         step=standing.step,

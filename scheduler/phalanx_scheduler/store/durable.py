@@ -9,7 +9,7 @@ from phalanx_scheduler.core.outcome import Outcome, Refusal, Why
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.cost.site import Site
 from phalanx_scheduler.model.checks import AFTER_MAX
-from phalanx_scheduler.model.jobs import JobState
+from phalanx_scheduler.model.jobs import Job, JobState
 from phalanx_scheduler.model.settings import Settings
 from phalanx_scheduler.store import Store
 
@@ -24,7 +24,8 @@ def open_cluster(store: Store, settings: Settings, site: Site, now: float) -> Cl
 
 def decide(cluster: Cluster, store: Store, events: list[Event], now: float) -> tuple[list[Reply], Outcome]:
     """Handle a batch of events. Nothing of the result may be sent before the outcome is committed."""
-    replies = [_handle(cluster, store, event, now) for event in events]
+    earlier = _earlier_jobs(store, events)
+    replies = [_handle(cluster, store, earlier, event, now) for event in events]
     cluster.handle(Tick(), now)
     return replies, cluster.take_outcome()
 
@@ -52,10 +53,24 @@ def with_history(state: State, store: Store, event: JobSubmitted) -> JobSubmitte
     return replace(event, ended=ended) if ended else event
 
 
-def _handle(cluster: Cluster, store: Store, event: Event, now: float) -> Reply:
+def _earlier_jobs(store: Store, events: list[Event]) -> dict[tuple[str, str], Job]:
+    """By owner and request id. A retried submission may be of a job that has ended since."""
+    requests: dict[str, list[str]] = {}
+    for event in events:
+        if isinstance(event, JobSubmitted):
+            requests.setdefault(event.owner, []).append(event.request_id)
+    return {
+        (owner, job.submission.request_id): job
+        for owner, request_ids in requests.items()
+        for job in store.jobs_for_requests(owner, request_ids)
+    }
+
+
+def _handle(
+    cluster: Cluster, store: Store, earlier: dict[tuple[str, str], Job], event: Event, now: float
+) -> Reply:
     if isinstance(event, JobSubmitted):
-        # A retried submission may be of a job that has ended since.
-        if job := store.job_for_request(event.owner, event.request_id):
+        if job := earlier.get((event.owner, event.request_id)):
             return admission.resubmitted(job, event)
         known = with_history(cluster.state, store, event)
         return known if isinstance(known, Refusal) else cluster.handle(known, now)

@@ -187,8 +187,9 @@ class Store:
     def job(self, job_id: int) -> Job | None:
         return next(iter(self._jobs("WHERE id = ?", job_id)), None)
 
-    def job_for_request(self, owner: str, request_id: str) -> Job | None:
-        return next(iter(self._jobs("WHERE owner = ? AND request_id = ?", owner, request_id)), None)
+    def jobs_for_requests(self, owner: str, request_ids: Sequence[str]) -> list[Job]:
+        marks = ", ".join("?" * len(request_ids))
+        return self._jobs(f"WHERE owner = ? AND request_id IN ({marks})", owner, *request_ids)
 
     def jobs_after(self, job_id: int, most: int) -> list[Job]:
         return self._jobs("WHERE id > ? ORDER BY id LIMIT ?", job_id, most)

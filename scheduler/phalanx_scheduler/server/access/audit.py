@@ -58,4 +58,5 @@ def _shown(value: object) -> str:
 
 
 def _line(text: str) -> str:
-    return "".join(each if each.isprintable() else "?" for each in text[:TEXT_MAX])
+    text = text[:TEXT_MAX]
+    return text if text.isprintable() else "".join(each if each.isprintable() else "?" for each in text)

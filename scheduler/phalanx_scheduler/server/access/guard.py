@@ -19,7 +19,7 @@ _FOR_USERS = (
     *("SubmitJob", "ResubmitJob", "CancelJob", "PauseJob", "ResumeJob", "UpdateJob", "RequestCheckpoint"),
     *("StreamLogs", "GetJob", "WatchJob", "ListJobs", "ExplainJob", "GetGoodput", "GetReport", "ListTeams"),
     *("ListNodes", "GetNode", "ListEvents", "ListWindows", "ListPools", "ListPowerBudgets", "ListDatasets"),
-    *("ListCircuits", "ListCorrections", "GetInfo"),
+    *("ListCircuits", "ListCorrections", "GetInfo", "SubmitJobs"),
 )
 _FOR_ADMINS = (
     *(
@@ -99,13 +99,17 @@ class Guard(grpc.aio.ServerInterceptor):
     def excess(self, token: Token) -> str | None:
         """Counts a user's call, unless it is one too many."""
         limits, now = self._driver.settings.limits, self._driver.clock.now()
-        paid_until = max(now, self._paid_until.get(token.name, now))
-        if paid_until > now + BURST_S:
+        if self._paid_until.get(token.name, now) > now + BURST_S:
             return f"too many calls: a user may make {limits.calls_per_second:,} a second"
         if self._keyring.open_calls(token) >= limits.open_calls:
             return f"too many calls: a user may have {limits.open_calls:,} open at once"
-        self._paid_until[token.name] = paid_until + 1 / limits.calls_per_second
+        self.charge(token, 1)
         return None
+
+    def charge(self, token: Token, calls: float) -> None:
+        """For a call that has been let in. What it runs over by, the user's next one waits for."""
+        paid_until = max(self._driver.clock.now(), self._paid_until.get(token.name, 0.0))
+        self._paid_until[token.name] = paid_until + calls / self._driver.settings.limits.calls_per_second
 
     def _until_revoked(self, token: Token, behaviour: Any) -> Any:
         async def stream(request: Any, context: Any) -> None:

@@ -1,0 +1,45 @@
+"""Submitting many jobs: cutting them into calls that the scheduler takes, and gathering its answers."""
+
+import os
+from collections.abc import Iterable, Mapping
+
+from phalanx import spec
+from phalanx.errors import BatchError
+from phalanx.inputs import fields
+from phalanx_proto.transport import BATCH_BYTES_MAX, BATCH_JOBS_MAX, REQUEST_BYTES_MAX
+from phalanx_proto.v1 import scheduler_pb2 as pb
+
+_FRAMING_BYTES = 8  # At most, round each job of a request.
+
+
+def requests(jobs: Iterable[Mapping[str, object]]) -> list[pb.SubmitJobsRequest]:
+    """All are made before any is sent, so that a wrong key in the last job submits none."""
+    inherited, umask = spec.inherited_environment(), spec.own_umask()
+    found: list[pb.SubmitJobsRequest] = []
+    was_clean, jobs_left, bytes_left = False, 0, 0
+    for place, given in enumerate(jobs):
+        with fields.prefixed(f"jobs[{place}]"):
+            keys = dict(given)
+            request_id = fields.text(keys.pop("request_id", None) or os.urandom(16).hex())
+            values = spec.read(keys)
+            job = pb.SubmitJobRequest(spec=spec.build_bare(values, umask), request_id=request_id)
+        is_clean, size = values.get("clean_env", False), job.ByteSize() + _FRAMING_BYTES
+        if not jobs_left or size > bytes_left or is_clean != was_clean:
+            found.append(pb.SubmitJobsRequest(env={} if is_clean else inherited))
+            env_bytes = found[-1].ByteSize()
+            jobs_left = min(BATCH_JOBS_MAX, BATCH_BYTES_MAX // max(1, env_bytes))
+            was_clean, bytes_left = is_clean, REQUEST_BYTES_MAX - env_bytes
+        found[-1].jobs.append(job)
+        jobs_left, bytes_left = jobs_left - 1, bytes_left - size
+    return found
+
+
+def ids(responses: Iterable[pb.SubmitJobsResponse]) -> list[int]:
+    found: list[int] = []
+    refusals: dict[int, str] = {}
+    for response in responses:
+        refusals |= {len(found) + place: text for place, text in sorted(response.refusals.items())}
+        found += response.ids
+    if refusals:
+        raise BatchError([job_id or None for job_id in found], refusals)
+    return found
