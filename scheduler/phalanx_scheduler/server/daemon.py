@@ -5,10 +5,10 @@ import concurrent.futures
 import contextlib
 import functools
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import grpc
 import structlog
@@ -22,19 +22,19 @@ from phalanx.errors import InputError
 from phalanx_proto.transport import SERVER_OPTIONS
 from phalanx_proto.v1 import agents_pb2_grpc, scheduler_pb2_grpc
 from phalanx_scheduler.core.site import circuits
-from phalanx_scheduler.core.state import State
 from phalanx_scheduler.cost.site import Site
 from phalanx_scheduler.model.settings import Settings
-from phalanx_scheduler.server import collector, errands, leadership, page, reloading
+from phalanx_scheduler.server import collector, errands, gauges, leadership, page, reloading
 from phalanx_scheduler.server.access.certificates import Certificates
 from phalanx_scheduler.server.access.guard import Guard
 from phalanx_scheduler.server.access.keyring import Keyring
 from phalanx_scheduler.server.agents import AgentsService
 from phalanx_scheduler.server.driver import Driver
 from phalanx_scheduler.server.logs import LogRelay
-from phalanx_scheduler.server.metrics import AtScrapeTime, Metrics, broker_gauges
+from phalanx_scheduler.server.metrics import AtScrapeTime, Metrics
 from phalanx_scheduler.server.optics import reconciler
 from phalanx_scheduler.server.probes import Probes
+from phalanx_scheduler.server.reading import Reader
 from phalanx_scheduler.server.targets import targets
 from phalanx_scheduler.server.telemetry import Telemetry
 from phalanx_scheduler.server.users import SchedulerService
@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from phalanx_scheduler.store.postgres import Address
 
 SERVICES = ("phalanx.v1.Scheduler", "phalanx.v1.Agents")
+SCRAPE_S = 10.0
 PRUNE_EVERY_S = 60.0
 PRUNE_BATCH = 500
 WARN_EVERY_S = 3600.0
@@ -143,9 +144,7 @@ async def _lead(
         keyring = await leadership.off_loop(Keyring, store, directory, driver.clock.now())
     driver.on_tokens, guard = keyring.learn, Guard(driver, keyring)
     metrics.registry.register(
-        AtScrapeTime(
-            _reader(driver, lambda state: metrics.of_state(state, driver.failure is not None, certificates))
-        )
+        AtScrapeTime(_from_thread(driver, lambda reader: gauges.read(reader, metrics.booked, certificates)))
     )
     telemetry, listener = Telemetry(), None
     if settings.mqtt.url:
@@ -154,7 +153,9 @@ async def _lead(
         )
 
         listener = Listener(settings.mqtt, driver, telemetry)
-        metrics.registry.register(AtScrapeTime(lambda: broker_gauges(listener.connected, listener.malformed)))
+        metrics.registry.register(
+            AtScrapeTime(lambda: gauges.of_broker(listener.connected, listener.malformed))
+        )
 
     server = grpc.aio.server(interceptors=[guard], options=SERVER_OPTIONS)
     logs, probes = LogRelay(driver), Probes(driver)
@@ -191,7 +192,7 @@ async def _lead(
         users.page_port = int(page_listen.rpartition(":")[2])
         await server.start()
         serving.push_async_callback(server.stop, None)
-        serving.enter_context(outlook.showing(metrics.registry, _reader(driver, targets)))
+        serving.enter_context(outlook.showing(metrics.registry, _from_thread(driver, targets)))
         on_serving()
         log.info("serving", port=port, cluster=driver.state.cluster_id, epoch=driver.state.epoch)
         async with asyncio.TaskGroup() as tasks:
@@ -241,12 +242,15 @@ async def _prune_history(driver: Driver) -> None:
         await asyncio.sleep(0.05 if pruned == PRUNE_BATCH else min(PRUNE_EVERY_S, settings.history_s))
 
 
-def _reader(driver: Driver, view: Callable[[State], T]) -> Callable[[], T]:
+def _from_thread(driver: Driver, view: Callable[[Reader], Coroutine[Any, Any, T]]) -> Callable[[], T]:
     """A scrape arrives on a thread of its own, and the core may be read only on the loop."""
     loop = asyncio.get_running_loop()
 
-    async def read() -> T:
-        async with driver.settled() as state:
-            return view(state)
+    def read() -> T:
+        reading = asyncio.run_coroutine_threadsafe(view(Reader(driver)), loop)
+        try:
+            return reading.result(SCRAPE_S)
+        finally:
+            reading.cancel()
 
-    return lambda: asyncio.run_coroutine_threadsafe(read(), loop).result(timeout=10)
+    return read

@@ -1,30 +1,21 @@
 """The scheduler's Prometheus metrics. Those that are read off the state are in `gauges`."""
 
-import contextlib
 from collections.abc import Callable, Iterable
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from phalanx.errors import InputError
 from phalanx_proto.protocol import Cause, Severity
-from phalanx_scheduler.core import ledger
 from phalanx_scheduler.core.outcome import Outcome
-from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import BLAME_FOR, Phase
 from phalanx_scheduler.model.jobs import JobState
 from phalanx_scheduler.model.ledger import Amount, Heading, wait
-from phalanx_scheduler.server import accounts, gauges
-from phalanx_scheduler.server.access.certificates import Certificates
-from phalanx_scheduler.server.gauges import gauge, single
-
-LEDGER_SERIES_MAX = 2000
 
 
 class Metrics:
     def __init__(self, booked: Iterable[tuple[Heading, Amount]]) -> None:
-        self._booked = dict(booked)
+        self.booked = dict(booked)
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.commit_seconds = Histogram(
@@ -71,7 +62,7 @@ class Metrics:
             if job.standing.state.ended:
                 self._ended.labels(job.standing.state).inc()
         for _, heading, amount in outcome.charges:
-            self._booked[heading] = self._booked.get(heading, Amount()).plus(amount)
+            self.booked[heading] = self.booked.get(heading, Amount()).plus(amount)
         for note in outcome.notes:
             if note.kind.startswith("fault-"):
                 self._faults.labels(note.kind.removeprefix("fault-")).inc()
@@ -86,44 +77,6 @@ class Metrics:
                 gpus = sum(len(task.devices) for task in attempt.tasks.values())
                 self._unsaved.labels(attempt.cause).inc(gpus * attempt.unsaved_s(attempt.ended_at or 0))
 
-    def of_state(self, state: State, store_failed: bool, certificates: Certificates | None) -> list[Metric]:
-        failed = single("store_failed", "1 while the state cannot be written.", store_failed)
-        found = [*gauges.read(state), failed, *self.ledger(state)]
-        with contextlib.suppress(InputError):  # The daemon's log tells of a damaged file.
-            expiry: dict[tuple[str, ...], float] = (
-                {(name,): at for name, at in certificates.expiry()._asdict().items()} if certificates else {}
-            )
-            found.append(gauge("certificate_expiry_timestamp_seconds", "When it expires.", ["of"], expiry))
-        return found
-
-    def ledger(self, state: State) -> list[Metric]:
-        """Gauges, since a running job's useful time may yet turn out to be lost."""
-        entries = [*self._booked.items(), *ledger.running(state)]
-        # Past the cap, users are summed over, and then teams.
-        for by in (("user", "team", "phase", "cause"), ("team", "phase", "cause"), ("phase", "cause")):
-            if len(sums := accounts.grouped(entries, by)) <= LEDGER_SERIES_MAX:
-                break
-        labels = ["user", "team", "phase", "cause", "simulated"]
-        rows: dict[tuple[str, ...], Amount] = {
-            (h.user, h.team, h.phase, h.cause, str(h.simulated).lower()): amount for h, amount in sums.items()
-        }
-        costs = {key: amount.cost for key, amount in rows.items() if amount.cost is not None}
-        return [
-            gauge(
-                "ledger_gpu_seconds",
-                "Accelerator time.",
-                labels,
-                {key: a.gpu_s for key, a in rows.items()},
-            ),
-            gauge(
-                "ledger_joules",
-                "Energy, at the meter.",
-                labels,
-                {key: a.energy_kwh * 3.6e6 for key, a in rows.items()},
-            ),
-            gauge("ledger_cost", "In the site's currency.", labels, costs),
-        ]
-
 
 class AtScrapeTime(Collector):
     def __init__(self, read: Callable[[], list[Metric]]) -> None:
@@ -131,10 +84,3 @@ class AtScrapeTime(Collector):
 
     def collect(self) -> Iterable[Metric]:
         return self._read()
-
-
-def broker_gauges(connected: bool, malformed: int) -> list[Metric]:
-    return [
-        single("mqtt_connected", "1 while the scheduler is connected to its broker.", connected),
-        CounterMetricFamily("phalanx_mqtt_malformed", "Messages that could not be read.", malformed),
-    ]

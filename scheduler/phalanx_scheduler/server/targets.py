@@ -4,18 +4,20 @@ from phalanx import home
 from phalanx.errors import InputError
 from phalanx_scheduler.core.fleet import Member
 from phalanx_scheduler.core.state import State
+from phalanx_scheduler.server.reading import Reader
 
 
-def targets(state: State) -> list[dict[str, object]]:
+async def targets(reader: Reader) -> list[dict[str, object]]:
     """A lost node stays, so that Prometheus shows it as down. One that its pool has turned off does not."""
-    return [
-        {
-            "targets": [member.node.agent.metrics_address],
-            "labels": {"node": name, "switch": "/".join(map(str, member.node.inventory.path))},
-        }
-        for name, member in state.fleet.members.items()
-        if name not in state.fleet.off and _can_be_scraped(member)
-    ]
+    found: list[dict[str, object]] = []
+
+    def add(state: State, member: Member) -> None:
+        if member.name not in state.fleet.off and _can_be_scraped(member):
+            labels = {"node": member.name, "switch": "/".join(map(str, member.node.inventory.path))}
+            found.append({"targets": [member.node.agent.metrics_address], "labels": labels})
+
+    await reader.each(await reader.once(lambda state: list(state.fleet.members.values())), add)
+    return found
 
 
 def _can_be_scraped(member: Member) -> bool:

@@ -15,7 +15,7 @@ from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Job
 from phalanx_scheduler.server import accounts, views
 from phalanx_scheduler.server.driver import Driver
-from phalanx_scheduler.server.page.reading import PRIVATE_CAUSES, pack
+from phalanx_scheduler.server.page.sending import PRIVATE_CAUSES, pack
 from phalanx_scheduler.server.telemetry import Telemetry
 from phalanx_scheduler.store import EventFilter
 

@@ -9,7 +9,8 @@ from phalanx_scheduler.core.queue.order import Order
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Job, JobState
-from phalanx_scheduler.server.page.reading import PRIVATE_CAUSES, Reader
+from phalanx_scheduler.server.page.sending import PRIVATE_CAUSES
+from phalanx_scheduler.server.reading import Reader
 from phalanx_scheduler.store import EventFilter, StoreError
 
 RUNNING_MAX = 100

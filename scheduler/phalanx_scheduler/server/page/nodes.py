@@ -12,7 +12,7 @@ from phalanx_scheduler.core.fleet import Member
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.nodes import NodeState
 from phalanx_scheduler.model.topology import Path
-from phalanx_scheduler.server.page.reading import Reader
+from phalanx_scheduler.server.reading import Reader
 from phalanx_scheduler.server.telemetry import Telemetry
 
 UNWELL_MAX = 50

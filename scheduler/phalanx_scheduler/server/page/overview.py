@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.server.driver import Driver
 from phalanx_scheduler.server.page import lists, nodes
-from phalanx_scheduler.server.page.reading import Reader, pack
+from phalanx_scheduler.server.page.sending import pack
+from phalanx_scheduler.server.reading import Reader
 from phalanx_scheduler.server.telemetry import Telemetry
 
 FRESH_MIN_S, STALE_MAX_S = 1.0, 10.0

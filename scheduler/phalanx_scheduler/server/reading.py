@@ -1,20 +1,14 @@
-"""Reading much of the core without holding up its work, and packing what was read."""
+"""Reading much of the core without holding up its work."""
 
 import asyncio
-import gzip
 import time
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-import msgspec
-
-from phalanx_proto.protocol import Cause
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.server.driver import Driver
 
-SLICE_S = 0.003
-# What is said of such an end may quote the job's command or its directories.
-PRIVATE_CAUSES = frozenset({Cause.LAUNCH_FAILED, Cause.LAUNCH_REFUSED, Cause.FENCED})
+SLICE_S, SLICE_MAX_S = 0.003, 0.03
 
 T = TypeVar("T")
 
@@ -36,10 +30,11 @@ class Reader:
             return self._timed(lambda: view(state))
 
     async def each(self, items: Iterable[T], visit: Callable[[State, T], None]) -> None:
-        rest = iter(items)
+        rest, asked_at = iter(items), time.perf_counter()
 
         def some(state: State) -> bool:
-            until = time.perf_counter() + SLICE_S
+            # As long as it waited for its turn, or it would never finish beside a busy core.
+            until = (now := time.perf_counter()) + min(max(SLICE_S, now - asked_at), SLICE_MAX_S)
             for item in rest:
                 visit(state, item)
                 if time.perf_counter() > until:
@@ -47,14 +42,10 @@ class Reader:
             return False
 
         while await self.once(some):
-            pass
+            asked_at = time.perf_counter()
 
     def _timed(self, work: Callable[[], T]) -> T:
         began = time.thread_time()
         result = work()
         self.spent_s += time.thread_time() - began
         return result
-
-
-def pack(value: object) -> bytes:
-    return gzip.compress(msgspec.json.encode(value), compresslevel=4)

@@ -1,0 +1,21 @@
+"""From figures by their labels to Prometheus's families."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from prometheus_client.core import GaugeMetricFamily, Metric
+
+NAME_CHARACTERS_MAX = 64
+
+Values = Mapping[Any, float]  # By a tuple of labels.
+
+
+def gauge(name: str, text: str, labels: Iterable[str], values: Values) -> Metric:
+    family = GaugeMetricFamily(f"phalanx_{name}", text, labels=list(labels))
+    for key, value in values.items():
+        family.add_metric([str(each).lower() if isinstance(each, bool) else str(each) for each in key], value)
+    return family
+
+
+def single(name: str, text: str, value: float) -> Metric:
+    return gauge(name, text, (), {(): value})

@@ -1,0 +1,163 @@
+"""The jobs by their state, each team's use and demand, and the largest that run."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any
+
+from prometheus_client.core import Metric
+
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.core.vitals import CONCERNS
+from phalanx_scheduler.model.attempts import Attempt
+from phalanx_scheduler.model.jobs import Account, Job, JobState
+from phalanx_scheduler.server import accounts
+from phalanx_scheduler.server.gauges.families import NAME_CHARACTERS_MAX, gauge
+from phalanx_scheduler.server.reading import Reader
+
+JOBS_MAX = 200
+TEAMS_MAX = 100
+OTHERS = "(others)"
+COUNTED_AT_ONCE = 2000
+
+_OF_A_JOB = {
+    "gpus": "Accelerators that it holds.",
+    "attempt": "The number of its running attempt.",
+    "step": "Its latest step.",
+    "checkpoint_step": "The step of its latest checkpoint.",
+    "step_seconds": "The length of a step on its slowest node.",
+    "unsaved_seconds": "The work that a failure now would lose.",
+    "goodput_ratio": "The useful share of the time in which it has held nodes.",
+    "utilization_ratio": "The mean of its accelerators' utilization.",
+}
+
+
+async def read(reader: Reader) -> list[Metric]:
+    jobs, attempts, waiting = await reader.once(
+        lambda state: (list(state.jobs.values()), list(state.attempts.values()), list(state.queue.accounts))
+    )
+    teams, running = _Teams(), _Running()
+    await reader.each(waiting, teams.count_waiting)
+    await reader.each(attempts, teams.count_running)
+    await reader.each(attempts, running.weigh)
+    await reader.each(running.largest(), running.describe)
+    return [
+        await _states(reader, jobs),
+        *await reader.once(lambda state: list(teams.gauges(state))),
+        *await reader.once(lambda _: list(running.gauges())),
+    ]
+
+
+async def _states(reader: Reader, jobs: list[Job]) -> Metric:
+    counts, state_of = Counter[JobState](), attrgetter("standing.state")
+    await reader.each(
+        range(0, len(jobs), COUNTED_AT_ONCE),
+        lambda _, first: counts.update(map(state_of, jobs[first : first + COUNTED_AT_ONCE])),
+    )
+    states = {(each,): counts[each] for each in JobState if not each.ended}
+    return gauge("jobs", "Jobs that have not ended.", ["state"], states)
+
+
+class _Teams:
+    def __init__(self) -> None:
+        self._waiting, self._wanted, self._since = Counter[str](), Counter[str](), dict[str, float]()
+        self._held = Counter[tuple[str, str, bool]]()
+
+    def count_waiting(self, state: State, account: Account) -> None:
+        team = account.team
+        for kind, line in state.queue.accounts.get(account, {}).items():  # Far fewer than the jobs in them.
+            self._waiting[team] += line.size
+            self._wanted[team] += line.size * kind.shape.nodes * kind.shape.gpus_per_node
+            first = state.jobs[line.places[0].job_id]
+            at = first.standing.booked_until or first.submission.at
+            self._since[team] = min(at, self._since.get(team, at))
+
+    def count_running(self, _: State, attempt: Attempt) -> None:
+        self._held[attempt.team, attempt.accelerator, attempt.simulated] += attempt.gpus
+
+    def gauges(self, state: State) -> Iterator[Metric]:
+        waiting, wanted, since, held = self._waiting, self._wanted, self._since, self._held
+        weights = Counter(dict.fromkeys(("", *state.settings.teams), 0))
+        weights.update(wanted)
+        for (team, _, _), count in held.items():
+            weights[team] += count
+        named = dict(weights.most_common(TEAMS_MAX))
+        rows: dict[str, dict[Any, float]] = defaultdict(lambda: defaultdict(float))
+        for team in weights:
+            key = (team if team in named else OTHERS,)
+            rows["jobs"][key] += waiting[team]
+            rows["gpus"][key] += wanted[team]
+            rows["oldest"][key] = max(rows["oldest"][key], state.now - since.get(team, state.now))
+        for (team, *kind), count in (+held).items():
+            rows["held"][team if team in named else OTHERS, *kind] += count
+        quotas = {
+            (name, accelerator): quota
+            for name, team in state.settings.teams.items()
+            for accelerator, quota in team.quota.items()
+            if name in named
+        }
+
+        yield gauge("queued_jobs", "Jobs that wait for nothing but their turn.", ["team"], rows["jobs"])
+        yield gauge("queued_gpus", "The fewest accelerators that they ask for.", ["team"], rows["gpus"])
+        yield gauge(
+            "queued_longest_seconds",
+            "The longest wait of one that is first among its like.",
+            ["team"],
+            rows["oldest"],
+        )
+        yield gauge("team_gpus", "Accelerators in use.", ["team", "accelerator", "simulated"], rows["held"])
+        yield gauge("team_quota_gpus", "Accelerators that are promised.", ["team", "accelerator"], quotas)
+
+
+class _Running:
+    def __init__(self) -> None:
+        self._largest: list[tuple[int, int]] = []  # A heap.
+        self._concerns = Counter[str]()
+        self._rows: dict[str, dict[Any, float]] = defaultdict(dict)
+
+    def weigh(self, state: State, attempt: Attempt) -> None:
+        # Of one size the oldest, so that an array of short jobs does not churn the series.
+        keep = heapq.heappush if len(self._largest) < JOBS_MAX else heapq.heappushpop
+        keep(self._largest, (attempt.gpus, -attempt.job_id))
+        if (vitals := state.vitals.get(attempt.job_id)) and vitals.concerns:
+            self._concerns.update(vitals.concerns.keys())
+
+    def largest(self) -> list[int]:
+        return [-negated for _, negated in sorted(self._largest, reverse=True)]
+
+    def describe(self, state: State, job_id: int) -> None:
+        if (attempt := state.attempts.get(job_id)) is None:
+            return
+        job, rows = state.jobs[job_id], self._rows
+        simulated = attempt.simulated and attempt.gpus > 0
+        key = (str(job.id), job.name[:NAME_CHARACTERS_MAX], job.submission.owner, simulated)
+        goodput = accounts.goodput(state, job, ())
+        figures = _figures(state, attempt)
+        figures["goodput_ratio"] = goodput.goodput if goodput.HasField("goodput") else None
+        for name, figure in figures.items():
+            if figure is not None:
+                rows[name][key] = figure
+        rows["phase"] |= {(*key, phase): seconds for phase, seconds in goodput.seconds.items() if seconds}
+
+    def gauges(self) -> Iterator[Metric]:
+        labels = ["job_id", "name", "user", "simulated"]
+        for name, text in _OF_A_JOB.items():
+            yield gauge(f"job_{name}", text, labels, self._rows[name])
+        yield gauge("job_phase_seconds", "Its life so far.", [*labels, "phase"], self._rows["phase"])
+        concerns = {(kind,): self._concerns[kind] for kind in CONCERNS}
+        yield gauge("job_concerns", "Running jobs with something amiss.", ["kind"], concerns)
+
+
+def _figures(state: State, attempt: Attempt) -> dict[str, float | None]:
+    vitals, standing = state.vitals[attempt.job_id], state.jobs[attempt.job_id].standing
+    loads = [usage.utilization for usage in vitals.usage.values()]
+    return {
+        "gpus": attempt.gpus,
+        "attempt": attempt.number,
+        "step": attempt.step,
+        "checkpoint_step": standing.checkpoint_step,
+        "step_seconds": max((p.pace.step_s for p in vitals.progress.values() if p.pace), default=None),
+        "unsaved_seconds": attempt.unsaved_s(state.now),
+        "utilization_ratio": sum(loads) / len(loads) if loads else None,
+    }

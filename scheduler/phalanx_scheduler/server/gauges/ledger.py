@@ -1,0 +1,53 @@
+"""The ledger as gauges, since a running job's useful time may yet turn out to be lost."""
+
+import copy
+from collections.abc import Collection, Mapping
+
+from prometheus_client.core import Metric
+
+from phalanx_scheduler.core import ledger
+from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model.attempts import Attempt
+from phalanx_scheduler.model.ledger import Amount, Heading
+from phalanx_scheduler.server import accounts
+from phalanx_scheduler.server.gauges.families import gauge
+from phalanx_scheduler.server.reading import Reader
+
+SERIES_MAX = 2000
+
+_Entry = tuple[Heading, Amount]
+
+
+async def read(reader: Reader, booked: Mapping[Heading, Amount]) -> list[Metric]:
+    narrowed, attempts = await reader.once(lambda state: (copy.copy(state), list(state.attempts.values())))
+    running: list[tuple[Attempt, _Entry]] = []
+
+    def price(_: State, attempt: Attempt) -> None:
+        if attempt.ended_at is None:
+            narrowed.attempts = {attempt.job_id: attempt}
+            running.extend([(attempt, entry) for entry in ledger.running(narrowed)])
+
+    def with_booked(_: State) -> list[_Entry]:
+        """An attempt that has ended meanwhile has been booked, and must not count twice."""
+        return [*booked.items(), *(entry for attempt, entry in running if attempt.ended_at is None)]
+
+    await reader.each(attempts, price)
+    entries = await reader.once(with_booked)
+    return await reader.aside(lambda: _gauges(ledger.summed(entries).items()))
+
+
+def _gauges(entries: Collection[_Entry]) -> list[Metric]:
+    # Past the cap, users are summed over, and then teams.
+    for by in (("user", "team", "phase", "cause"), ("team", "phase", "cause"), ("phase", "cause")):
+        if len(sums := accounts.grouped(entries, by)) <= SERIES_MAX:
+            break
+    labels = ["user", "team", "phase", "cause", "simulated"]
+    rows = {(h.user, h.team, h.phase, h.cause, h.simulated): amount for h, amount in sums.items()}
+    seconds = {key: amount.gpu_s for key, amount in rows.items()}
+    joules = {key: amount.energy_kwh * 3.6e6 for key, amount in rows.items()}
+    costs = {key: amount.cost for key, amount in rows.items() if amount.cost is not None}
+    return [
+        gauge("ledger_gpu_seconds", "Accelerator time.", labels, seconds),
+        gauge("ledger_joules", "Energy, at the meter.", labels, joules),
+        gauge("ledger_cost", "In the site's currency.", labels, costs),
+    ]
