@@ -162,7 +162,9 @@ async def _lead(
     agents_pb2_grpc.add_AgentsServicer_to_server(
         AgentsService(driver, keyring, logs, probes, telemetry), server
     )
-    users = SchedulerService(driver, keyring, certificates, telemetry, logs, probes, directory, read_settings)
+    users = SchedulerService(
+        driver, keyring, guard, certificates, telemetry, logs, probes, directory, read_settings
+    )
     scheduler_pb2_grpc.add_SchedulerServicer_to_server(users, server)
     healthy = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(healthy, server)
