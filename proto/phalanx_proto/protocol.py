@@ -6,6 +6,8 @@ This module loads neither protobuf nor gRPC, so the pure cores and the superviso
 from dataclasses import dataclass
 from enum import StrEnum
 
+from phalanx_proto.records import record
+
 
 class Cause(StrEnum):
     COMPLETED = "completed"
@@ -43,8 +45,10 @@ class Intent(StrEnum):
     KILL = "kill"
 
     def exceeds(self, other: "Intent") -> bool:
-        order = list(Intent)
-        return order.index(self) > order.index(other)
+        return _SEVERITY[self] > _SEVERITY[other]
+
+
+_SEVERITY = {intent: place for place, intent in enumerate(Intent)}
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -70,7 +74,7 @@ class Inventory:
     links: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Reading:
     device: str
     utilization: float | None = None
@@ -131,14 +135,14 @@ class Fault:
         return code + (self.device and f" on {self.device}") + (self.meaning and f": {self.meaning}")
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Health:
     faults: tuple[Fault, ...] = ()
     testing: bool = False
     retested: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Launch:
     command: tuple[str, ...]
     workdir: str
@@ -169,7 +173,7 @@ class Agent:
     enforces: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Assignment:
     id: TaskId
     intent: Intent
@@ -180,7 +184,7 @@ class Assignment:
     hung: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Orders:
     cluster_id: str
     epoch: int
@@ -193,7 +197,7 @@ class Orders:
     retest: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Pace:
     step_s: float
     longest_step_s: float
@@ -204,7 +208,7 @@ class Pace:
     slowest_device: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Progress:
     step: int | None = None
     resumed_step: int | None = None
@@ -225,7 +229,7 @@ class Progress:
     saving_s: float = 0.0
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Usage:
     utilization: float
     clock_mhz: float | None = None
@@ -244,7 +248,7 @@ class Stall:
     stack: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class TaskResult:
     cause: Cause | None  # None if a newer agent names a cause that this scheduler does not know.
     detail: str = ""
@@ -255,7 +259,7 @@ class TaskResult:
     stalls: tuple[Stall, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class TaskStatus:
     id: TaskId
     started: bool = False
@@ -266,7 +270,7 @@ class TaskStatus:
     usage: Usage | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Report:
     version: int
     whole: bool

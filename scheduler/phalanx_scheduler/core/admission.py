@@ -17,6 +17,7 @@ from phalanx_scheduler.placement.capacity import Capacity
 from phalanx_scheduler.placement.compact import Search
 
 REASONS_SHOWN = 5
+_NO_NODES: frozenset[str] = frozenset()  # Shared, as each empty one takes 216 bytes.
 
 
 def submit(state: State, event: JobSubmitted) -> Job | Refusal:
@@ -40,10 +41,9 @@ def submit(state: State, event: JobSubmitted) -> Job | Refusal:
 def prepare(state: State, event: JobSubmitted) -> list[Job] | Refusal:
     """The jobs that it would make."""
     spec, first_id = event.spec, state.next_job_id
-    first = check(state, event.owner, spec)
+    first = check(state, event.owner, spec, event.request_id, event.unix_user or event.owner)
     if isinstance(first, Refusal):
         return first
-    first = replace(first, unix_user=event.unix_user or event.owner)
     has, most = state.jobs_by_owner[event.owner], state.settings.limits.jobs_per_user
     if has + (len(spec.array) or 1) > most:
         text = f"{event.owner} has {words.count(has, 'job')} that have not ended, and may have {most:,}"
@@ -51,13 +51,8 @@ def prepare(state: State, event: JobSubmitted) -> list[Job] | Refusal:
     awaits = _awaited(state, event)
     if isinstance(awaits, Refusal):
         return awaits
-    others = replace(first, spec=replace(spec, array=()))
     jobs = []
-    for offset, index in enumerate(spec.array or (0,)):
-        element = Element(first_id, len(spec.array), index) if spec.array else None
-        submission = replace(
-            others if offset else replace(first, request_id=event.request_id), element=element
-        )
+    for offset, submission in enumerate(_elements(first, first_id) if spec.array else [first]):
         jobs.append(job := Job(first_id + offset, submission, Standing(awaits=list(awaits))))
         if holder := state.checkpoint_dirs.get(job.checkpoint_dir if spec.checkpoint_dir else ""):
             return Refusal(
@@ -68,7 +63,16 @@ def prepare(state: State, event: JobSubmitted) -> list[Job] | Refusal:
     return jobs
 
 
-def check(state: State, owner: str, spec: JobSpec) -> Submission | Refusal:
+def _elements(first: Submission, array_id: int) -> Iterator[Submission]:
+    indices = first.spec.array
+    others = replace(first, request_id="", spec=replace(first.spec, array=()))
+    for offset, index in enumerate(indices):
+        yield replace(others if offset else first, element=Element(array_id, len(indices), index))
+
+
+def check(
+    state: State, owner: str, spec: JobSpec, request_id: str = "", unix_user: str = ""
+) -> Submission | Refusal:
     if problem := spec_problem(spec):
         return Refusal(Why.INVALID, problem)
     if problem := _unknown_name(state, spec) or _team_problem(state, owner, spec.team):
@@ -76,7 +80,7 @@ def check(state: State, owner: str, spec: JobSpec) -> Submission | Refusal:
     own_teams = (name for name, team in state.settings.teams.items() if owner in team.members)
     team, needs = spec.team or next(own_teams, ""), ways.needs(spec)
     readings = [
-        Submission(owner, "", state.now, spec, shape, team, needs=needs)
+        Submission(owner, request_id, state.now, spec, shape, team, unix_user=unix_user, needs=needs)
         for shape in _shapes(state.fleet.known, spec)
     ]
     if (found := next((each for each in readings if state.ways.of(each)), None)) is None:
@@ -151,8 +155,10 @@ def _unknown_name(state: State, spec: JobSpec) -> str | None:
     for name in (*spec.nodelist, *spec.exclude):
         if name not in fleet.members:
             return words.unknown("node", name, fleet.members)
-    accelerators = {room.accelerator for room in fleet.known.root.rooms if room.accelerator}
-    if spec.accelerator and spec.accelerator.upper() not in accelerators:
+    rooms = fleet.known.root.rooms
+    if spec.accelerator and spec.accelerator.upper() not in (
+        accelerators := {r.accelerator for r in rooms} - {""}
+    ):
         return words.unknown("accelerator", spec.accelerator, accelerators)
     if spec.within and spec.within.lower() not in fleet.known.levels():
         return words.unknown("topology level", spec.within, fleet.known.levels())
@@ -187,8 +193,8 @@ def _shapes(known: Capacity, spec: JobSpec) -> Iterator[Shape]:
         memory_per_node_bytes=spec.memory_per_node_bytes,
         accelerator=spec.accelerator.upper(),
         within=spec.within.lower(),
-        nodelist=frozenset(spec.nodelist),
-        exclude=frozenset(spec.exclude),
+        nodelist=frozenset(spec.nodelist) or _NO_NODES,
+        exclude=frozenset(spec.exclude) or _NO_NODES,
         pool=spec.pool or None,
         segment=spec.segment or 1,
         slice=spec.slice_sides,

@@ -23,6 +23,7 @@ from phalanx_scheduler.model.attempts import BLAME_FOR, Attempt, Blame, Task, Ta
 from phalanx_scheduler.model.jobs import Job, JobState
 from phalanx_scheduler.model.topology import common_path
 from phalanx_scheduler.placement import devices
+from phalanx_scheduler.placement.capacity import Room
 
 
 def start(state: State, job: Job, offer: Offer) -> None:
@@ -75,7 +76,7 @@ def start(state: State, job: Job, offer: Offer) -> None:
 
 
 def _task(job: Job, member: Member, node_rank: int) -> Task:
-    demand = member.room().demand(job.shape)
+    demand = Room.whole(member.node.inventory).demand(job.shape)
     chosen = devices.choose(member.node.inventory, member.free_devices(), demand.gpus)
     return Task(member.name, node_rank, chosen, demand.cpus, demand.memory_bytes)
 
@@ -95,17 +96,20 @@ def resume(state: State, attempt: Attempt) -> None:
     for name in attempt.tasks:
         member = state.fleet.members[name]
         member.attempts[attempt.job_id] = attempt
-        state.fleet.refresh(member)
+        state.fleet.recount(member)
     if attempt.intent is not Intent.RUN:
         _set_stop_deadlines(state, attempt)
-    if job.spec.time_limit_s:
-        state.job_timers.set(attempt.job_id, state.now)
+    if limit_s := job.spec.time_limit_s:
+        state.job_timers.set(
+            attempt.job_id, attempt.placed_at + limit_s - job.standing.run_s - job.spec.grace_s
+        )
 
 
 def task_started(state: State, attempt: Attempt, task: Task) -> None:
     task.state, attempt.partly_started = TaskState.RUNNING, True
     state.save_attempt(attempt)
-    if attempt.intent is Intent.RUN and all(t.state is not TaskState.PENDING for t in attempt.tasks.values()):
+    tasks = reversed(attempt.tasks.values())  # The last is likely to be heard last, which ends the search.
+    if attempt.intent is Intent.RUN and all(each.state is not TaskState.PENDING for each in tasks):
         job = state.jobs[attempt.job_id]
         attempt.started_at, job.standing.has_run = state.now, True
         state.move(job, JobState.RUNNING)
@@ -283,7 +287,7 @@ def task_over(state: State, attempt: Attempt, task: Task, how: TaskState = TaskS
     task.state = how
     state.save_attempt(attempt)
     state.tell(attempt, task.node)
-    if not any(task.state.live for task in attempt.tasks.values()):
+    if not any(each.state.live for each in reversed(attempt.tasks.values())):
         _end(state, attempt)
 
 
@@ -316,7 +320,7 @@ def _end(state: State, attempt: Attempt) -> None:
         member.used_at = state.now
         if member.session:
             member.session.probes.pop(job.id, None)
-        state.fleet.refresh(member)
+        state.fleet.recount(member)
     state.outcome.ended_attempts.append(attempt)
     lemons.count(state, job, attempt)
     strikes.count(state, job, attempt)

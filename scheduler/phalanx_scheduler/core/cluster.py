@@ -99,7 +99,7 @@ class Cluster:
         # Those that have run before had their array's leave, and keep it.
         for job in sorted(snapshot.jobs, key=lambda job: not job.standing.attempts_made):
             gates.queue_when_ready(state, job)
-        for attempt in snapshot.attempts:
+        for attempt in sorted(snapshot.attempts, key=lambda each: each.placed_at):
             if attempt.ended_at is None:
                 attempts.resume(state, attempt)
                 continue

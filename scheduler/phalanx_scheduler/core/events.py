@@ -3,13 +3,14 @@
 from dataclasses import dataclass, field
 
 from phalanx_proto.protocol import Hello, Report, Switch
+from phalanx_proto.records import record
 from phalanx_scheduler.cost.site import Site
 from phalanx_scheduler.model.errands import Circuit
 from phalanx_scheduler.model.jobs import JobSpec
 from phalanx_scheduler.model.settings import Settings
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class JobSubmitted:
     owner: str
     request_id: str
@@ -147,7 +148,7 @@ class AgentAttached:
     hello: Hello
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class AgentReported:
     session: int
     node: str

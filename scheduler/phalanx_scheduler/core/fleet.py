@@ -8,7 +8,7 @@ from phalanx_scheduler.cost.money import HOST_SHARE
 from phalanx_scheduler.model.attempts import Attempt, Task
 from phalanx_scheduler.model.nodes import Hold, Node, NodeState, Owner, Supply
 from phalanx_scheduler.model.reputation import Reputation
-from phalanx_scheduler.placement.capacity import Capacity, Resources, Room
+from phalanx_scheduler.placement.capacity import Capacity, Room
 
 CAPPED = frozenset({Owner.HEALTH, Owner.STRAGGLER, Owner.FAILURES, Owner.COOLANT})
 WARY_AFTER_STRIKES = 2
@@ -120,33 +120,34 @@ class Member:
     def wanted(self, task_id: TaskId) -> Attempt | None:
         """The attempt, if this task of it should be on the node."""
         attempt = self.attempts.get(task_id.job_id)
-        if attempt and attempt.number == task_id.attempt and attempt.tasks[self.name].state.live:
+        if attempt and attempt.number == task_id.attempt and attempt.tasks[self.node.name].state.live:
             return attempt
         return None
 
     def free_devices(self) -> list[str]:
-        taken = {device for task in self.tasks() for device in task.devices} | self.broken
+        name, taken = self.node.name, set(self.broken)
+        for attempt in self.attempts.values():
+            taken.update(attempt.tasks[name].devices)
         return [device for device in self.node.inventory.devices if device not in taken]
 
     def room(self) -> Room:
-        whole, tasks = Room.whole(self.node.inventory, self.pool), self.tasks()
-        free = Resources(
-            len(self.free_devices()),
-            whole.total.cpus - sum(task.cpus for task in tasks),
-            whole.total.memory_bytes - sum(task.memory_bytes for task in tasks),
-        )
-        out_of_ports = len(tasks) >= self.node.inventory.port_count // 2  # Then no CPU is on offer.
-        return whole._replace(free=free._replace(cpus=min(0, free.cpus)) if out_of_ports else free)
+        name, inventory = self.node.name, self.node.inventory
+        cpus, memory_bytes, taken = inventory.cpus, inventory.memory_bytes, set(self.broken)
+        for attempt in self.attempts.values():
+            task = attempt.tasks[name]
+            cpus, memory_bytes = cpus - task.cpus, memory_bytes - task.memory_bytes
+            taken.update(task.devices)
+        if len(self.attempts) >= inventory.port_count // 2:  # Out of ports, so no CPU is on offer.
+            cpus = min(0, cpus)
+        gpus = len(inventory.devices) - len(taken.intersection(inventory.devices))
+        return Room.of(inventory, self.pool, gpus, cpus, memory_bytes)
 
     def lease_port(self) -> int:
         """The first of a pair. They are used in turn, so that one is not reused while it lingers."""
         inventory = self.node.inventory
         pairs = inventory.port_count // 2
-        taken = {
-            attempt.master_port
-            for attempt in self.attempts.values()
-            if not attempt.tasks[self.name].node_rank
-        }
+        name = self.node.name
+        taken = {each.master_port for each in self.attempts.values() if not each.tasks[name].node_rank}
         for _ in range(pairs):
             self.next_port = (self.next_port + 1) % pairs
             if inventory.first_port + 2 * self.next_port not in taken:
@@ -191,6 +192,21 @@ class Fleet:
             names.discard(name)
         del self.members[name]
 
+    def recount(self, member: Member) -> None:
+        """The part of `refresh` that is enough when only its attempts have changed."""
+        name = member.node.name
+        self.touched.add(name)
+        if name in self.free.chains:
+            self.changed |= self.free.put(name, member.node.inventory.path, member.room())
+        self._meter(member)
+
+    def _meter(self, member: Member) -> None:
+        name, watts = member.node.name, 0.0
+        for attempt in member.attempts.values():
+            watts += attempt.booked_watts * len(attempt.tasks[name].devices)
+        idle_watts = member.host_watts * (member.node.supply is not Supply.OFF)
+        self.meter.put(name, self.known.chains[name], idle_watts, watts)
+
     def refresh(self, member: Member) -> None:
         """Bring the counts into line with a member, after any change to it."""
         name, inventory = member.name, member.node.inventory
@@ -200,12 +216,7 @@ class Fleet:
         self.known.put(name, inventory.path, whole)
         self.changed |= self.usable.put(name, inventory.path, whole if serves or is_away else None)
         self.changed |= self.free.put(name, inventory.path, member.room() if serves else None)
-        self.meter.put(
-            name,
-            self.known.chains[name],
-            member.host_watts * (node.supply is not Supply.OFF),
-            sum(each.booked_watts * len(each.tasks[name].devices) for each in member.attempts.values()),
-        )
+        self._meter(member)
         for names, belongs in (
             (self.lost, node.lost),
             (self.away, is_away),

@@ -90,12 +90,10 @@ def _post(state: State, job: Job, attempt: Attempt, sign: int) -> None:
         standing.seconds[phase] = standing.seconds.get(phase, 0) + sign * span.seconds
         standing.gpu_seconds[phase] = standing.gpu_seconds.get(phase, 0) + sign * span.seconds * gpus
         standing.held_s += sign * span.seconds
-        end = span.start + span.seconds
-        for hour in range(int(span.start // HOUR_S), int(end // HOUR_S) + 1) if gpus else ():
-            seconds = min(end, (hour + 1) * HOUR_S) - max(span.start, hour * HOUR_S)
-            amount = _amount(sign * seconds * gpus, attempt.kilowatts, attempt.price_per_hour)
+        if gpus:
+            amount = _amount(sign * span.seconds * gpus, attempt.kilowatts, attempt.price_per_hour)
             standing.cost += amount.cost or 0.0
-            state.outcome.charges.append((hour, _heading(job, attempt, span), amount))
+            state.outcome.bookings.append((span, _heading(job, attempt, span), amount))
 
 
 def _heading(job: Job, attempt: Attempt, span: Span) -> Heading:

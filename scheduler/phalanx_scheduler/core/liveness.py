@@ -20,14 +20,19 @@ BEAT_MAX_S = 600.0
 
 
 def hear(state: State, member: Member, report: Report) -> None:
+    if not (member.silent or member.awaited_by or member.leaving or report.leaving) and _is_as_ever(
+        state, member, report
+    ):
+        member.heard_s, member.heard_at = state.listened_s, state.now
+        return
     before = member.state
     for attempt in list(member.awaited_by):
         _weigh_late_answer(state, member, attempt, report)
     was_silent = member.silent
     member.heard, member.heard_s, member.heard_at = True, state.listened_s, state.now
     member.silent, member.leaving = False, report.leaving
-    if was_silent or report.beat_s != member.beat_s:
-        member.beat_s = report.beat_s if 0 < report.beat_s <= BEAT_MAX_S else state.settings.beat_s
+    if was_silent or _beat_s(state, report) != member.beat_s:
+        member.beat_s = _beat_s(state, report)
         watch(state, member)
     if member.node.supply is Supply.BOOTING:
         pools.came_on(state, member)
@@ -40,6 +45,15 @@ def hear(state: State, member: Member, report: Report) -> None:
         state.fleet.refresh(member)
 
 
+def _is_as_ever(state: State, member: Member, report: Report) -> bool:
+    node = member.node
+    return _beat_s(state, report) == member.beat_s and node.supply is Supply.ON and not node.lost
+
+
+def _beat_s(state: State, report: Report) -> float:
+    return report.beat_s if 0 < report.beat_s <= BEAT_MAX_S else state.settings.beat_s
+
+
 def watch(state: State, member: Member) -> None:
     """A beat does not move the timer. It fires when the node could first be suspect, and is set anew."""
     state.node_timers.set(member.name, _suspect_at_s(state, member))
@@ -47,6 +61,10 @@ def watch(state: State, member: Member) -> None:
 
 def judge(state: State) -> None:
     fleet = state.fleet
+    if not (
+        fleet.silent or state.brake.since_s is not None or state.node_timers.next_due() <= state.listened_s
+    ):
+        return
     due = [
         fleet.members[name] for name in state.node_timers.pop_due(state.listened_s) if name not in fleet.off
     ]

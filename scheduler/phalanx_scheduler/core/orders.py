@@ -19,17 +19,21 @@ def _orders(state: State, member: Member, session: Session) -> Orders:
     if session.whole:
         wanted, dropped = member.live_attempts(), []
     else:
-        changed = sorted(session.changed)
-        wanted = [attempt for task_id in changed if (attempt := member.wanted(task_id))]
-        dropped = [task_id for task_id in changed if not member.wanted(task_id)]
-    wanted = [each for each in wanted if not (each.awaits_circuits and each.intent is Intent.RUN)]
+        wanted, dropped = [], []
+        for task_id in sorted(session.changed):
+            wanted.append(attempt) if (attempt := member.wanted(task_id)) else dropped.append(task_id)
+    tasks = [
+        _assignment(state.jobs[each.job_id], each, each.tasks[member.name])
+        for each in wanted
+        if not (each.awaits_circuits and each.intent is Intent.RUN)
+    ]
     session.orders_version += 1
     orders = Orders(
         cluster_id=state.cluster_id,
         epoch=state.epoch,
         version=session.orders_version,
         whole=session.whole,
-        tasks=tuple(_assignment(state.jobs[a.job_id], a, a.tasks[member.name]) for a in wanted),
+        tasks=tuple(tasks),
         dropped=tuple(dropped),
         beat_s=state.beat_s,
         may_mend=session.may_mend,

@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from phalanx_proto.protocol import Orders, Switch
+from phalanx_proto.records import record
 from phalanx_scheduler.core.site.records import Copy
 from phalanx_scheduler.cost.learning import Correction, Kind
 from phalanx_scheduler.model.access import AuditEntry, Token
-from phalanx_scheduler.model.attempts import Attempt
+from phalanx_scheduler.model.attempts import Attempt, Span
 from phalanx_scheduler.model.errands import Errand
 from phalanx_scheduler.model.jobs import Account, Job
-from phalanx_scheduler.model.ledger import Amount, Heading
+from phalanx_scheduler.model.ledger import Amount, Heading, by_hour
 from phalanx_scheduler.model.nodes import Node, Window
 from phalanx_scheduler.model.sharing import Use
 
@@ -28,7 +29,7 @@ class Refusal:
     message: str
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Note:
     """A line of the cluster's history, for people. State is never rebuilt from these."""
 
@@ -52,7 +53,7 @@ class Outcome:
     windows: dict[int, Window | None] = field(default_factory=dict)  # None for one that is gone.
     power_limits: dict[Switch, float | None] = field(default_factory=dict)
     copies: dict[Copy, bool] = field(default_factory=dict)  # Whether each exists.
-    charges: list[tuple[int, Heading, Amount]] = field(default_factory=list)  # To add to the ledger, by hour.
+    bookings: list[tuple[Span, Heading, Amount]] = field(default_factory=list)  # To add to the ledger.
     notes: list[Note] = field(default_factory=list)
     # These two are added by the server.
     tokens: list[Token] = field(default_factory=list)
@@ -64,6 +65,15 @@ class Outcome:
     superseded: list[int] = field(default_factory=list)  # Sessions to close, being no longer heard.
     ended_attempts: list[Attempt] = field(default_factory=list)
     stepped: set[int] = field(default_factory=set)  # Jobs with news for watchers, but none to commit.
+
+    @property
+    def charges(self) -> list[tuple[int, Heading, Amount]]:
+        """The bookings, by the hour."""
+        return [
+            (hour, heading, amount.times(share))
+            for span, heading, amount in self.bookings
+            for hour, share in by_hour(span)
+        ]
 
     @property
     def has_changes(self) -> bool:

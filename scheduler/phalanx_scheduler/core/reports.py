@@ -134,10 +134,11 @@ def _absorb(state: State, member: Member, report: Report) -> None:
             alive.add(status.id)
         elif status.result and status.result.cause is Cause.COMPLETED and not status.result.told_to_stop:
             recovery.late_success(state, member.name, status.id)
-    leftovers = member.leftovers - {status.id for status in report.tasks if status.ended}
-    if report.whole and report.orders_version >= session.abandoned_version:
-        leftovers.clear()
-    recovery.set_leftovers(state, member, leftovers | alive)
+    if alive or member.leftovers:
+        leftovers = member.leftovers - {status.id for status in report.tasks if status.ended}
+        if report.whole and report.orders_version >= session.abandoned_version:
+            leftovers.clear()
+        recovery.set_leftovers(state, member, leftovers | alive)
     faults.allow_mending(state, member)
 
     if report.whole:
@@ -153,7 +154,8 @@ def _absorb_task(state: State, attempt: Attempt, task: Task, status: TaskStatus)
         attempts.task_started(state, attempt, task)
     progress.record(state, attempt, task, status.progress)
     ledger.observe(state, attempt, status.progress, status.usage)
-    power.observe(state, attempt, task.node, status.usage)
+    if status.usage:
+        power.observe(state, attempt, task.node, status.usage)
     review.record(state, attempt, task.node, status)
     if (status.result or status.ended) and task.cause is None:
         result = status.result or TaskResult(None)

@@ -77,13 +77,19 @@ class State:
     last_attempts: dict[int, Attempt] = field(default_factory=dict)  # Until the next has resumed.
 
     board: Board = field(default_factory=Board)
+    stirred_at: float = 0.0  # When a pass last had more to go on than the time.
     promised: dict[str, int] = field(default_factory=dict)  # The sum of the quotas, by accelerator.
     windows: dict[int, Window] = field(default_factory=dict)
     windows_due_at: float = 0.0
     # The running jobs, in the ways in which the queue looks for them.
     endings: Endings = field(default_factory=Endings)
-    preemptible: dict[int, set[int]] = field(default_factory=dict)  # By priority.
-    guests: dict[int, set[int]] = field(default_factory=dict)  # By the job whose nodes they are on.
+    # These five are in the order in which the jobs started.
+    preemptible: dict[int, dict[int, None]] = field(default_factory=dict)  # By priority.
+    by_team: dict[str, dict[int, None]] = field(default_factory=dict)
+    guests: dict[int, dict[int, None]] = field(default_factory=dict)  # By the job that they went ahead of.
+    all_guests: dict[int, None] = field(default_factory=dict)
+    might_make_way: dict[int, Attempt] = field(default_factory=dict)
+    made_way_at: float = 0.0
     stopping: set[int] = field(default_factory=set)
     spared: set[int] = field(default_factory=set)
     growing: set[int] = field(default_factory=set)  # Elastic, and just saved.
@@ -137,22 +143,28 @@ class State:
 
     def index(self, job: Job, attempt: Attempt) -> None:
         self.expect_end(attempt)
+        self.by_team.setdefault(attempt.team, {})[job.id] = None
         if job.spec.preemptible:
-            self.preemptible.setdefault(job.spec.priority, set()).add(job.id)
+            self.preemptible.setdefault(job.spec.priority, {})[job.id] = None
+            if len(attempt.tasks) == 1 and job.standing.turn_at is None:
+                self.might_make_way[job.id] = attempt
         for host in attempt.guest_of:
-            self.guests.setdefault(host, set()).add(job.id)
+            self.guests.setdefault(host, {})[job.id] = self.all_guests[job.id] = None
         if attempt.intent is not Intent.RUN:
             self.stopping.add(job.id)
 
     def unindex(self, job: Job, attempt: Attempt) -> None:
         self.endings.forget(job.id)
         self.stopping.discard(job.id)
+        self.all_guests.pop(job.id, None)
+        self.might_make_way.pop(job.id, None)
+        del self.by_team[attempt.team][job.id]
         for sets, keys in (
             (self.preemptible, [job.spec.priority] * job.spec.preemptible),
             (self.guests, attempt.guest_of),
         ):
             for key in keys:
-                sets[key].remove(job.id)
+                del sets[key][job.id]
                 if not sets[key]:
                     del sets[key]
 

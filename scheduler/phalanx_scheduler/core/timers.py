@@ -32,7 +32,7 @@ class Timers(Generic[K]):
 
     def pop_due(self, now: float) -> list[K]:
         keys: list[K] = []
-        while self.next_due() <= now:
+        while self._heap and self._heap[0][0] <= now and self.next_due() <= now:
             keys.append(heapq.heappop(self._heap)[1])
             del self._due[keys[-1]]
         return keys

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from phalanx_proto.workload import Workload
 from phalanx_scheduler.cost.fabrics import CrossConnect, Torus
@@ -88,7 +88,7 @@ class Site:
 
     def find(self, name: str) -> Accelerator | None:
         """By any of its usual spellings. A name goes before an alias."""
-        return self._by_spelling.get(spelling(name))
+        return self._by_spelling.get(_spelling(name))
 
     def system_of(self, accelerator: Accelerator) -> System:
         pools = (pool.system for pool in self.pools if pool.system.accelerator == accelerator)
@@ -141,3 +141,6 @@ class Site:
 def spelling(name: str) -> str:
     words = re.sub(r"per\W*gpu", "", name.lower().replace("gib", "gb"))
     return re.sub(r"[^a-z0-9]", "", _FILLER.sub("", words))
+
+
+_spelling = lru_cache(maxsize=256)(spelling)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from phalanx_proto.protocol import Cause, Intent
+from phalanx_proto.records import record
 from phalanx_scheduler.model.errands import Circuit
 from phalanx_scheduler.model.quotes import Quote
 
@@ -55,7 +56,7 @@ class Phase(StrEnum):
     UNREPORTED = "unreported"
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Span:
     phase: Phase
     start: float
@@ -71,7 +72,10 @@ class TaskState(StrEnum):
 
     @property
     def live(self) -> bool:
-        return self in (TaskState.PENDING, TaskState.RUNNING)
+        return self in _LIVE
+
+
+_LIVE = (TaskState.PENDING, TaskState.RUNNING)
 
 
 @dataclass(slots=True)

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from phalanx_proto.protocol import Cause
+from phalanx_proto.records import record
 from phalanx_proto.workload import Workload
 from phalanx_scheduler.model.attempts import Phase
 from phalanx_scheduler.model.quotes import Quote
@@ -49,7 +50,7 @@ NEXT_STATES: dict[JobState, set[JobState]] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class JobSpec:
     """The request, just as it was submitted. `types.proto` explains each field."""
 
@@ -108,7 +109,7 @@ class JobSpec:
         return math.prod(self.slice_sides) if self.slice else self.gpus
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Shape:
     """All that placement needs to know. Jobs of one shape fit, or do not fit, alike."""
 
@@ -144,7 +145,7 @@ class Account(NamedTuple):
         return self.team or f"user {self.user}"
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Submission:
     """The part of a job that is large and changes only when its owner updates it."""
 
@@ -188,6 +189,7 @@ class Standing:
     awaits: list[int] = field(default_factory=list)  # The jobs and arrays that it depends on and that live.
     claim_until: float = 0.0  # Until then it goes first: it is recovering, or others have made room for it.
     freed: tuple[str, ...] = ()  # The nodes on which they have, while that claim lasts.
+    turn_at: float | None = None  # Once it has made way, it queues as if it had been submitted then.
     spares: tuple[str, ...] = ()
     awaited: Quote | None = None  # What it chose to wait for,
     passed_over: Quote | None = None  # and what it could have had then.

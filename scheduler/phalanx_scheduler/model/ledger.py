@@ -7,6 +7,7 @@ Nodes time the steps and saves, so an outage of the scheduler changes nothing. T
 step and the last is divided by steps: those up to the checkpoint were useful, and the rest must be redone.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from phalanx_proto.protocol import Cause
@@ -32,6 +33,16 @@ class Amount(NamedTuple):
     def plus(self, other: "Amount") -> "Amount":
         cost = None if self.cost is other.cost is None else (self.cost or 0) + (other.cost or 0)
         return Amount(self.gpu_s + other.gpu_s, self.energy_kwh + other.energy_kwh, cost)
+
+    def times(self, share: float) -> "Amount":
+        return Amount(self.gpu_s * share, self.energy_kwh * share, self.cost and self.cost * share)
+
+
+def by_hour(span: Span) -> Iterator[tuple[int, float]]:
+    """Each hour that it touches, with its share of the span."""
+    end = span.start + span.seconds
+    for hour in range(int(span.start // HOUR_S), int(end // HOUR_S) + 1):
+        yield hour, (min(end, (hour + 1) * HOUR_S) - max(span.start, hour * HOUR_S)) / (end - span.start or 1)
 
 
 def is_failure(cause: Cause | None) -> bool:

@@ -1,9 +1,9 @@
 """The price of a placement, term by term. `scheduler.proto` explains each."""
 
-from dataclasses import dataclass
+from phalanx_proto.records import record
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Quote:
     pool: str
     accelerator: str

@@ -7,7 +7,10 @@ So attempts are counted by size, in powers of two, and a node is compared with t
 import math
 from dataclasses import dataclass, field
 
+from phalanx_proto.records import record
+
 HALF_LIFE_S = 14 * 86_400.0
+AGED_EVERY_S = 86_400.0  # In between, what is new counts for more instead, which comes to the same.
 LEMON_FAILURES = 2.5  # Three, allowing for some decay.
 LEMON_CHANCE = 0.001
 
@@ -20,10 +23,11 @@ class Reputation:
     last_failed_family: str = ""
 
     def count(self, nodes: int, now: float, *, failed: bool) -> None:
-        self.age(now)
-        size = nodes.bit_length()
-        self.attempts[size] = self.attempts.get(size, 0.0) + 1
-        self.failures[size] = self.failures.get(size, 0.0) + failed
+        if not 0 <= now - self.at < AGED_EVERY_S:
+            self.age(now)
+        size, one = nodes.bit_length(), 1 / self.weight(now)
+        self.attempts[size] = self.attempts.get(size, 0.0) + one
+        self.failures[size] = self.failures.get(size, 0.0) + one * failed
 
     def include(self, other: "Reputation", now: float) -> None:
         self.age(now)
@@ -41,7 +45,7 @@ class Reputation:
                 counts[size] *= weight
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Score:
     failures: float
     expected_failures: float

@@ -74,7 +74,7 @@ class QueueSettings:
     usage_half_life_s: float = 7 * DAY_S
     backfill: bool = True
     guests: bool = True
-    trial_s: float = 0.0
+    long_run_s: float = 7200.0  # With 0, no job makes way for having run long.
     reservations: int = 16
     min_run_s: float = 30.0
     recovery_claim_s: float = 120.0
@@ -82,7 +82,7 @@ class QueueSettings:
     power_settle_s: float = 300.0  # After this long, a job's measured draw is believed.
 
     def __post_init__(self) -> None:
-        _require_positive(self, or_zero=("trial_s", "min_run_s", "recovery_claim_s", "maintenance_lead_s"))
+        _require_positive(self, or_zero=("long_run_s", "min_run_s", "recovery_claim_s", "maintenance_lead_s"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +91,7 @@ class Limits:
 
     max_priority: int = 0
     jobs_per_user: int = 100_000
-    calls_per_second: int = 100
+    calls_per_second: int = 2000
     open_calls: int = 1000
     audit_s: float = 365 * DAY_S
 
@@ -141,7 +141,7 @@ class Settings:
     # interrupted 419 times in 54 days, which is once in 264 days for a node.
     node_mtbf_s: float = 264 * DAY_S
     assumed_save_s: float = 10.0
-    checkpoint_interval_max_s: float = 3600.0
+    checkpoint_interval_max_s: float = 6 * 3600.0
 
     # History.
     history_s: float = 90 * DAY_S

@@ -10,12 +10,12 @@ Path = tuple[Switch, ...]
 
 def common_path(paths: Iterable[Path]) -> Path:
     """The path of the lowest switch that is above all of these."""
-    shared = []
-    for switches in zip(*set(paths), strict=False):
-        if len(set(switches)) > 1:
-            break
-        shared.append(switches[0])
-    return tuple(shared)
+    left = iter(paths)
+    shared = next(left, ())
+    for path in left:
+        while path[: len(shared)] != shared:
+            shared = shared[:-1]
+    return shared
 
 
 def enclosing(path: Path, level: str) -> Path | None:

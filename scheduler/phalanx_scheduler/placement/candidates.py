@@ -4,11 +4,14 @@ import copy
 import heapq
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cached_property
 from itertools import chain, repeat
 
 from phalanx_scheduler.model.jobs import Shape
 from phalanx_scheduler.model.topology import Path
 from phalanx_scheduler.placement.capacity import Capacity, Domain, Tally, bits
+
+_NOBODY: set[str] = set()
 
 
 class Candidates:
@@ -29,14 +32,32 @@ class Candidates:
             named = named & shape.nodelist if shape.nodelist else named
             self._tally = Tally(named, self._by_switch(sorted(named)))
         nodes = self._tally.nodes
-        self._without = nodes.intersection(without) | nodes.intersection(shape.exclude)
-        less = self._by_switch(self._without) if self._without else {}
-        self._uncapped = self._tally.counts
-        if less:
-            self._uncapped = self._uncapped | {each: self._uncapped[each] - less[each] for each in less}
-        self._counts, self._lessened, self._caps = self._uncapped, set(less), dict[Domain, int]()
+        self._without = nodes.intersection(without) if without else _NOBODY
+        if shape.exclude:
+            self._without = self._without | nodes.intersection(shape.exclude)
+        self._caps: dict[Domain, int] = {}
+        if not self._without:
+            self._counts = self._uncapped = self._tally.counts
         if caps:
             self._cap(caps)
+
+    # Many are made only to be counted, so the counts by switch wait until they are needed.
+    @cached_property
+    def _less(self) -> dict[Domain, int]:
+        return self._by_switch(self._without) if self._without else {}
+
+    @cached_property
+    def _uncapped(self) -> dict[Domain, int]:
+        counts, less = self._tally.counts, self._less
+        return counts | {each: counts[each] - less[each] for each in less} if less else counts
+
+    @cached_property
+    def _counts(self) -> dict[Domain, int]:
+        return self._uncapped
+
+    @cached_property
+    def _lessened(self) -> set[Domain]:
+        return set(self._less)
 
     def excluding(self, switches: Iterable[Domain]) -> "Candidates":
         other = copy.copy(self)
@@ -60,7 +81,7 @@ class Candidates:
 
     @property
     def total(self) -> int:
-        return self.count(self.capacity.root)
+        return self.count(self.capacity.root) if self._caps else len(self._tally.nodes) - len(self._without)
 
     def count(self, domain: Domain) -> int:
         return self._counts.get(domain, 0)

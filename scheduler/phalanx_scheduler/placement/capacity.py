@@ -36,17 +36,16 @@ class Room(NamedTuple):
 
     @classmethod
     def whole(cls, inventory: Inventory, pool: str = "") -> "Room":
-        total = Resources(len(inventory.devices), inventory.cpus, inventory.memory_bytes)
-        return cls(total, total, inventory.accelerator, pool)
+        return cls.of(inventory, pool, len(inventory.devices), inventory.cpus, inventory.memory_bytes)
+
+    @staticmethod
+    def of(node: Inventory, pool: str, gpus: int, cpus: int, memory_bytes: int) -> "Room":
+        total = len(node.devices), node.cpus, node.memory_bytes
+        return _room((gpus, cpus, memory_bytes), total, node.accelerator, pool)
 
     def demand(self, shape: Shape) -> Resources:
         """What a job takes here. Defaults are a share of the node, so they differ between nodes."""
-        total, gpus = self.total, shape.gpus_per_node
-        cpus = shape.cpus_per_node or max(1, total.cpus * gpus // max(1, total.gpus))
-        part, whole = (gpus, total.gpus) if gpus else (cpus, total.cpus)
-        return Resources(
-            gpus, cpus, shape.memory_per_node_bytes or total.memory_bytes * part // max(1, whole)
-        )
+        return _demand(self.total, shape.gpus_per_node, shape.cpus_per_node, shape.memory_per_node_bytes)
 
     def freed(self, gpus: int, cpus: int, memory_bytes: int) -> "Room":
         return _freed(self, gpus, cpus, memory_bytes)
@@ -61,7 +60,20 @@ class Room(NamedTuple):
         return wanted.cpus <= cpus and wanted.memory_bytes <= memory_bytes
 
 
-@lru_cache(maxsize=4096)  # A reservation ends hundreds of tasks on paper, and they are much alike.
+# Rooms and tasks are much alike, so these three are mostly answered from memory.
+@lru_cache(maxsize=4096)
+def _room(free: tuple[int, int, int], total: tuple[int, int, int], accelerator: str, pool: str) -> Room:
+    return Room(Resources(*free), Resources(*total), accelerator, pool)
+
+
+@lru_cache(maxsize=4096)
+def _demand(total: Resources, gpus: int, cpus: int | None, memory_bytes: int | None) -> Resources:
+    cpus = cpus or max(1, total.cpus * gpus // max(1, total.gpus))
+    part, whole = (gpus, total.gpus) if gpus else (cpus, total.cpus)
+    return Resources(gpus, cpus, memory_bytes or total.memory_bytes * part // max(1, whole))
+
+
+@lru_cache(maxsize=4096)
 def _freed(room: Room, gpus: int, cpus: int, memory_bytes: int) -> Room:
     free = room.free
     return room._replace(free=Resources(free.gpus + gpus, free.cpus + cpus, free.memory_bytes + memory_bytes))
@@ -147,6 +159,7 @@ class Capacity:
         self.by_room: dict[Room, set[str]] = {}
         self.version = 0  # The number of changes so far.
         self._changes: list[_Change] = []
+        self._levels: tuple[int, set[str]] = 0, set()  # As of a version.
         self._tallies: dict[tuple[object, ...], Tally] = {}
 
     def room(self, node: str) -> Room | None:
@@ -154,7 +167,12 @@ class Capacity:
         return chain[-1].nodes[node] if chain else None
 
     def levels(self) -> set[str]:
-        return {domain.level for domain in self.domains.values() if domain.path and domain.rooms}
+        if self._levels[0] != self.version:
+            self._levels = (
+                self.version,
+                {each.level for each in self.domains.values() if each.path and each.rooms},
+            )
+        return self._levels[1]
 
     def put(self, node: str, path: Path, room: Room | None) -> bool:
         """Give a node this room, or take it out of the tree. Says whether anything changed."""
@@ -163,7 +181,7 @@ class Capacity:
         if chain and has_moved:
             self.put(node, chain[-1].path, None)
             chain = None
-        if (old := self.room(node)) == room:
+        if (old := chain[-1].nodes[node] if chain else None) == room:
             return has_moved
         chain = chain or self._grow(path)
         if old:
@@ -192,11 +210,13 @@ class Capacity:
             shape.pool,
         )
         tally = self._tallies.get(key)
+        if tally and tally.seen == self.version:
+            return tally
         if tally is None or self.version - tally.seen > CHANGES_KEPT:
             if len(self._tallies) >= TALLIES_MAX:
                 del self._tallies[min(self._tallies, key=lambda each: self._tallies[each].seen)]
             tally = self._tallies[key] = self._new_tally(shape)
-        elif tally.seen < self.version:
+        else:
             tally.catch_up(self._changes[tally.seen - self.version :], shape)
         tally.seen = self.version
         return tally
@@ -223,9 +243,10 @@ class Capacity:
 
     @staticmethod
     def _count(chain: list[Domain], room: Room, change: int) -> None:
+        gpus = change * room.free.gpus
         for domain in chain:
             domain.size += change
-            domain.free_gpus += change * room.free.gpus
+            domain.free_gpus += gpus
             if remaining := domain.rooms.get(room, 0) + change:
                 domain.rooms[room] = remaining
             else:

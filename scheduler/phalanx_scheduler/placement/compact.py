@@ -10,13 +10,14 @@ switch once.
 import bisect
 import heapq
 import itertools
-from collections import Counter
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable
 
 from phalanx_scheduler.placement.candidates import Candidates
 from phalanx_scheduler.placement.capacity import Domain, Room
 
 SHORTLIST = 3
+_FULLNESS = operator.attrgetter("free_gpus", "key")
 
 Shun = Callable[[Domain], float]
 
@@ -28,7 +29,9 @@ class Search:
         self._root, self._chains = candidates.capacity.root, candidates.capacity.chains
         self._preferred = [node for node in prefer if node in candidates]
         self._likes = set(self._preferred)
-        self._liked = Counter(domain for node in self._preferred for domain in self._chains[node])
+        self._liked: dict[Domain, int] = {}
+        for domain in (domain for node in self._preferred for domain in self._chains[node]) if prefer else ():
+            self._liked[domain] = self._liked.get(domain, 0) + 1
         self._sizes: dict[Domain, int] = {}
 
     def best(self) -> list[tuple[Domain, list[str]]]:
@@ -125,19 +128,20 @@ class Search:
         kept = [node for node in self._preferred if self._is_open(self._chains[node][-1])]
         if kept:
             return [min(kept, key=lambda node: (self._chains[node][-1].nodes[node], node))]
-        rooms = (room for room in sorted(self._root.rooms) if room.holds(self._shape))
-        return next(([node] for room in rooms for node in self._with_room(self._root, room)), [])
+        for room in sorted(self._root.rooms):
+            if room.holds(self._shape) and (node := self._with_room(self._root, room)):
+                return [node]
+        return []
 
-    def _with_room(self, domain: Domain, room: Room) -> Iterator[str]:
-        """Under the fullest switches first."""
-        count = self._candidates.count
-        yield from sorted(node for node in self._candidates.attached(domain) if domain.nodes[node] == room)
-        below = [
-            (each.free_gpus, each.key, each) for each in domain.children if count(each) and room in each.rooms
-        ]
-        heapq.heapify(below)
-        while below:
-            yield from self._with_room(heapq.heappop(below)[-1], room)
+    def _with_room(self, domain: Domain, room: Room) -> str | None:
+        """Under the fullest switch that has one."""
+        candidates = self._candidates
+        if here := [node for node, has in domain.nodes.items() if has == room and node in candidates]:
+            return min(here)
+        for child in sorted(domain.children, key=_FULLNESS):
+            if room in child.rooms and candidates.count(child) and (node := self._with_room(child, room)):
+                return node
+        return None
 
     def _leaves(self) -> list[Domain]:
         """The tightest lowest switches that hold the gang, and the one with most of the preferred nodes."""
@@ -147,8 +151,8 @@ class Search:
             found += itertools.islice(filter(self._is_open, equals), SHORTLIST - len(found))
             if len(found) == SHORTLIST:
                 break
-        liked = (each for each, _ in self._liked.most_common() if not each.children and self._is_open(each))
-        return list(dict.fromkeys([*found, *(each for each in [next(liked, None)] if each)]))
+        liked = [each for each in self._liked if not each.children and self._is_open(each)]
+        return list(dict.fromkeys([*found, max(liked, key=self._liked.__getitem__)])) if liked else found
 
     def _above(self) -> list[Domain]:
         holders = self.holders()
@@ -166,7 +170,7 @@ class Search:
             key=lambda each: (
                 -len(each.path),
                 self._children_needed(each),
-                -self._liked[each],
+                -self._liked.get(each, 0),
                 each.free_gpus,
                 each.key,
             ),

@@ -1,8 +1,8 @@
 """Putting a price on a placement, and saying which of two a job would rather have."""
 
 import math
-from dataclasses import dataclass, replace
 
+from phalanx_proto.records import record
 from phalanx_scheduler.cost.checkpointing import daly_interval_s, expected_loss_s
 from phalanx_scheduler.model.quotes import Quote
 
@@ -11,7 +11,7 @@ TOLERANCE = 0.002
 RESTART_S = 10.0  # Besides the start-up that a job has been seen to need.
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Goal:
     """Keep to the budget, then meet the deadline, then save time or cost, and then the other."""
 
@@ -31,7 +31,7 @@ class Goal:
         return (over, late, cost, total_s) if self.saves_cost else (over, late, total_s, cost)
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Stakes:
     """What a failure and an hour cost one job on one pool."""
 
@@ -40,12 +40,9 @@ class Stakes:
     interval_s: float | None  # Between saves, if it keeps its own.
     per_hour: float | None  # For all its devices.
 
+    def loss_s(self, work_s: float, failures_per_s: float) -> float:
+        interval_s = self.interval_s or daly_interval_s(self.save_s, 1 / failures_per_s)
+        return expected_loss_s(work_s, failures_per_s, self.save_s, self.restart_s, interval_s)
 
-def priced(quote: Quote, stakes: Stakes, failures_per_s: float) -> Quote:
-    """With the terms that follow from the length of its run."""
-    work_s = quote.run_s + quote.network_s
-    interval_s = stakes.interval_s or daly_interval_s(stakes.save_s, 1 / failures_per_s)
-    failures_s = expected_loss_s(work_s, failures_per_s, stakes.save_s, stakes.restart_s, interval_s)
-    held_s = quote.switching_s + work_s + failures_s
-    cost = None if stakes.per_hour is None else stakes.per_hour * held_s / 3600
-    return replace(quote, failures_s=failures_s, compute_cost=cost)
+    def cost(self, held_s: float) -> float | None:
+        return None if self.per_hour is None else self.per_hour * held_s / 3600

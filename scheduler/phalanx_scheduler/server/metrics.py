@@ -61,7 +61,7 @@ class Metrics:
         for job in outcome.jobs.values():
             if job.standing.state.ended:
                 self._ended.labels(job.standing.state).inc()
-        for _, heading, amount in outcome.charges:
+        for _, heading, amount in outcome.bookings:
             self.booked[heading] = self.booked.get(heading, Amount()).plus(amount)
         for note in outcome.notes:
             if note.kind.startswith("fault-"):

@@ -21,7 +21,7 @@ def _unaware(name: str, turns: Turns, placing: Placing) -> Policy:
         patience_max_s=SLURM_RECOVERY_S,
         probe_s=SLURM_RECOVERY_S,
         placing=placing,
-        queue=QueueSettings(turns=turns, guests=False, trial_s=0, recovery_claim_s=0),
+        queue=QueueSettings(turns=turns, guests=False, long_run_s=0, recovery_claim_s=0),
         health=HealthSettings(observe_only=True),
     )
     return Policy(name, name, settings, knows_progress=False)

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from phalanx_proto.records import record
 
-@dataclass(frozen=True, slots=True)
+
+@record
 class TracedJob:
     id: str
     submit_s: float  # From the first submission.

@@ -9,6 +9,9 @@ from phalanx_scheduler.model.nodes import Hold, Leave, Owner
 
 
 def hear(state: State, member: Member, report: Report) -> None:
+    is_as_well_as_ever = not report.health.faults and report.health == member.health
+    if is_as_well_as_ever and not (member.node.holds or member.withheld):
+        return
     was_testing, member.health = member.testing, report.health
     fatal = (each for each in report.health.faults if each.severity is Severity.FATAL and each.unfits_node)
     broken = frozenset(() if state.settings.health.observe_only else (fault.device for fault in fatal))

@@ -43,6 +43,8 @@ def count(state: State, job: Job, attempt: Attempt) -> None:
 
 
 def judge(state: State, member: Member, *, quietly: bool = False) -> None:
+    if not (member.lemon or any(member.node.reputation.failures.values())):
+        return
     found = score(member.node.reputation, state.fleet.reputation, state.now)
     if found.lemon != member.lemon:
         member.lemon = found.lemon

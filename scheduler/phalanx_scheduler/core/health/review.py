@@ -13,7 +13,8 @@ def record(state: State, attempt: Attempt, node: str, status: TaskStatus) -> Non
     before = vitals.progress.get(node)
     if before is None or progress.signs_of_life != before.signs_of_life:
         vitals.alive_s = state.listened_s
-    if progress.saves > (before.saves if before else 0):  # The cheapest moment for a move.
+    has_saved = progress.saves > (before.saves if before else 0)
+    if has_saved and vitals.concerns:  # The cheapest moment for a move.
         state.review_timers.bring_forward(attempt.job_id, state.listened_s)
     vitals.progress[node] = progress
     if status.usage and not status.result:

@@ -30,11 +30,12 @@ def is_quick_failure(attempt: Attempt) -> bool:
 
 
 def count(state: State, job: Job, attempt: Attempt) -> None:
-    unlaunched = (task.node for task in attempt.tasks.values() if task.cause is Cause.LAUNCH_FAILED)
-    node = attempt.culprit or (attempt.first_failure.node if attempt.first_failure else next(unlaunched, ""))
     if attempt.cause is Cause.COMPLETED:
         worked(state, job, attempt)
-    elif node and is_quick_failure(attempt) and not job.spec.nodelist:  # Or a user could aim at a node.
+        return
+    unlaunched = (task.node for task in attempt.tasks.values() if task.cause is Cause.LAUNCH_FAILED)
+    node = attempt.culprit or (attempt.first_failure.node if attempt.first_failure else next(unlaunched, ""))
+    if node and is_quick_failure(attempt) and not job.spec.nodelist:  # Or a user could aim at a node.
         _strike(state, state.fleet.members[node], job)
 
 

@@ -2,6 +2,6 @@
 
 `lines`, `shares`, `endings` and `board` are what is kept. `order`, `quotas` and `backfill` are the rules.
 `fitting` finds where a job could start now, and `reserving` and `supplying` what it could wait for; `quoting`
-prices both, and `choosing` picks. `preemption` and `spares` make and keep room. `explain` asks them all the
-same questions without acting.
+prices both, and `choosing` picks. `guests`, `stoppable`, `preemption`, `long_runs` and `spares` make and keep
+room. `explain` asks them all the same questions without acting.
 """

@@ -25,9 +25,20 @@ def ends_at(state: State, job: Job) -> float:
     return math.inf if left_s is None else state.now + left_s + state.settings.kill_wait_s
 
 
+def is_closed(state: State, reservation: Reservation, job: Job, gone_at: float) -> bool:
+    """A time that is a guess keeps no guest out. Once it is known, there is time to send them away."""
+    if gone_at <= needed_at(state, reservation):
+        return False
+    is_open_ended = reservation.rough and reservation.purpose is Purpose.WAITING
+    return not (is_open_ended and may_be_guest(state, job) and state.settings.queue.backfill)
+
+
+def may_be_guest(state: State, job: Job) -> bool:
+    return job.spec.preemptible and state.settings.queue.guests
+
+
 def gone_at(state: State, job: Job) -> float:
     """By ending or by yielding."""
-    settings = state.settings.queue
-    is_guest = job.spec.preemptible and settings.guests
-    yields_at = state.now + settings.min_run_s + state.stop_s(job) if is_guest else math.inf
-    return min(ends_at(state, job), yields_at)
+    if not may_be_guest(state, job):
+        return ends_at(state, job)
+    return min(ends_at(state, job), state.now + state.settings.queue.min_run_s + state.stop_s(job))

@@ -20,7 +20,7 @@ class Purpose(Enum):
     QUOTA = auto()  # No nodes, but the part of a team's cap that its job waits for.
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Reservation:
     job_id: int
     purpose: Purpose
@@ -40,6 +40,9 @@ class Reservation:
 class Board:
     reservations: list[Reservation] = field(default_factory=list)
     by_node: dict[str, Reservation] = field(default_factory=dict)
+    by_job: dict[int, Reservation] = field(default_factory=dict)  # Spares apart.
+    heads: dict[tuple[str | None, str], int] = field(default_factory=dict)  # Who waits first for each kind.
+    has_ports: bool = False
     quotas: dict[str, Reservation] = field(default_factory=dict)  # By team. Each has one at most.
     no_room: set[tuple[object, ...]] = field(default_factory=set)  # Room only shrinks within a pass.
     reasons: dict[int, str] = field(default_factory=dict)  # By job, as they are asked for.
@@ -47,11 +50,17 @@ class Board:
 
     def add(self, reservation: Reservation) -> None:
         self.reservations.append(reservation)
+        if reservation.purpose is not Purpose.SPARES:
+            self.by_job.setdefault(reservation.job_id, reservation)
         if reservation.purpose is Purpose.QUOTA:
             self.quotas[reservation.team] = reservation
+        elif reservation.purpose is Purpose.WAITING and (shape := reservation.shape):
+            self.heads.setdefault((shape.pool, shape.accelerator), reservation.job_id)
+        self.has_ports |= bool(reservation.ports)
         self.by_node.update(dict.fromkeys(reservation.nodes, reservation))
 
     def remove(self, job_id: int) -> None:
+        self.by_job.pop(job_id, None)
         for reservation in [each for each in self.reservations if each.job_id == job_id]:
             self.reservations.remove(reservation)
             for node in reservation.nodes:
@@ -60,11 +69,14 @@ class Board:
             self.no_room.clear()
 
     def of(self, job_id: int) -> Reservation | None:
-        own = (each for each in self.reservations if each.job_id == job_id)
-        return next((each for each in own if each.purpose is not Purpose.SPARES), None)
+        return self.by_job.get(job_id)
+
+    def is_head(self, job_id: int, shape: Shape) -> bool:
+        """No job ahead of it waits for such nodes."""
+        return self.heads.get((shape.pool, shape.accelerator), job_id) == job_id
 
     def taken_from(self, job_id: int) -> set[str]:
-        return {node for each in self.reservations if each.job_id != job_id for node in each.nodes}
+        return set[str]().union(*[each.nodes for each in self.reservations if each.job_id != job_id])
 
     def wake(self, at: float) -> None:
         self.wake_at = min(self.wake_at, at)

@@ -28,15 +28,15 @@ def now(state: State, job: Job, board: Board, old: Reservation | None = None) ->
     """None if no way has room. What might be taken back is used only if nothing else is free."""
     if not (fits := fitting.offers(state, job, board)):
         return None
+    if len(state.ways.of(job.submission)) == 1:
+        return _final(state, job, fits[0].offer)
     goal, safe = quoting.goal(state, job), [each.offer for each in fits if each.right is not Right.BORROWED]
     offer = best(goal, safe or [each.offer for each in fits], lambda each: each.quote)
     assert offer is not None
     others = [offer.runner_up, *(each.offer.quote for each in fits if each.offer is not offer)]
 
     with_room, prospects = {each.offer.way.kind for each in fits}, []
-    for way, right in (
-        quotas.allowed(state, job, board).items() if len(state.ways.of(job.submission)) > 1 else ()
-    ):
+    for way, right in quotas.allowed(state, job, board).items():
         if way.kind in with_room or job.standing.freed or (safe and right is Right.BORROWED):
             continue
         is_hopeful = goal.prefers(quoting.Quoter(state, job, way, []).after(0), offer.quote)
@@ -47,6 +47,14 @@ def now(state: State, job: Job, board: Board, old: Reservation | None = None) ->
         return awaited._replace(passed_over=offer.quote)
     others += [each.quote for each in prospects]
     return _final(state, job, offer._replace(runner_up=best(goal, filter(None, others), lambda each: each)))
+
+
+def only_way(state: State, job: Job) -> Way | None:
+    """Of a job that has nothing to choose or to send for, and so needs no price put on its wait."""
+    ways = state.ways.of(job.submission)
+    if len(ways) != 1 or job.spec.data or (ways[0].pool and ways[0].pool.growth):
+        return None
+    return ways[0]
 
 
 def later(state: State, job: Job, board: Board, old: Reservation | None = None) -> Prospect | None:
@@ -110,7 +118,8 @@ def _with_its_line(state: State, job: Job, prospect: Prospect) -> Quote:
 def _final(state: State, job: Job, offer: Offer) -> Offer:
     """With what it has chosen to wait for, and what it passed over for that."""
     awaited, quote = job.standing.awaited, offer.quote
-    offer = offer._replace(warning=quoting.warning(state, job, quote))
+    if quote.length_known:
+        offer = offer._replace(warning=quoting.warning(state, job, quote))
     if awaited is None or (awaited.pool, awaited.accelerator) != (quote.pool, quote.accelerator):
         return offer
     quote = replace(

@@ -65,7 +65,9 @@ def explain(state: State, job: Job) -> Explanation:
                 "it would start now", state.now, nodes=tuple(choice.proposal.nodes), starts_now=True
             )
     elif (
-        not is_behind and (eviction := preemption.find(state, job, board, in_time=True)) and eviction.victims
+        not is_behind
+        and (eviction := preemption.find(state, job, board, own, in_time=True))
+        and eviction.victims
     ):
         prospect = choice or choosing.later(state, job, board, own)
         if preemption.is_worth_it(state, job, eviction, prospect):

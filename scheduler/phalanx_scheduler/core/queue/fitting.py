@@ -8,7 +8,7 @@ from typing import NamedTuple
 from phalanx_proto.protocol import Cause
 from phalanx_scheduler.core import maintenance
 from phalanx_scheduler.core.queue import backfill, quotas, quoting
-from phalanx_scheduler.core.queue.board import Board
+from phalanx_scheduler.core.queue.board import Board, Reservation
 from phalanx_scheduler.core.queue.offer import Offer
 from phalanx_scheduler.core.queue.quotas import Right
 from phalanx_scheduler.core.site import power, staging
@@ -49,26 +49,35 @@ def offers(state: State, job: Job, board: Board) -> list[Fit]:
 class _Fitter:
     def __init__(self, state: State, job: Job, board: Board) -> None:
         self._state, self._job, self._board = state, job, board
-        gone_at = backfill.gone_at(state, job)
-        others = (each for each in board.reservations if each.job_id != job.id)
-        self._closed = [each for each in others if gone_at > backfill.needed_at(state, each)]
+        self._gone_at = backfill.gone_at(state, job)
         self._windows, self._later_windows = maintenance.in_the_way(state, job)
-        self._network = state.network.with_ports(
-            {port: each.job_id for each in self._closed for port in each.ports}
-        )
+        # Besides their nodes, reservations may keep ports and power.
+        keeps_more = board.has_ports or power.limits(state)
+        self._closed = list(filter(self._is_closed, board.reservations)) if keeps_more else []
+        self._network = state.network
+        if board.has_ports:
+            ports = {port: each.job_id for each in self._closed for port in each.ports}
+            self._network = state.network.with_ports(ports)
         self._kept = (*job.standing.keep, *job.standing.spares)
+
+    def _is_closed(self, reservation: Reservation) -> bool:
+        is_own = reservation.job_id == self._job.id
+        return not is_own and backfill.is_closed(self._state, reservation, self._job, self._gone_at)
 
     def largest(self, least: Way) -> Fit | None:
         state, job, board = self._state, self._job, self._board
         if quotas.right(state, job, least.shape, board) is None:
             return None
-        trial = (least, power.device_watts(job, least), *map(id, self._closed), *map(id, self._windows))
-        if trial in board.no_room:
+        roomy = state.fleet.free.tally(least.shape).nodes
+        kept = {node: board.by_node[node] for node in board.by_node.keys() & roomy} if board.by_node else {}
+        closed = set(filter(self._is_closed, set(kept.values())))
+        barred = frozenset([node for node in kept if kept[node] in closed])
+        barred = barred.union(*[each.nodes & roomy for each in self._windows])
+        trial = (least, barred, power.device_watts(job, least), *self._closed)
+        if len(roomy) - len(barred) < least.shape.nodes or trial in board.no_room:
             return None
-        barred = frozenset[str]().union(
-            *(each.nodes for each in self._closed), *(each.nodes for each in self._windows)
-        )
-        caps = power.caps_on_free(state, job, least, power.reserved(state, self._closed))
+        reserved = [node for node in kept if kept[node].job_id != job.id]
+        caps = power.caps_on_free(state, job, least, self._closed)
         for nodes in self._sizes(least, barred, caps):
             shape = least.shape if nodes == least.shape.nodes else replace(least.shape, nodes=nodes)
             right = quotas.right(state, job, shape, board)
@@ -78,7 +87,7 @@ class _Fitter:
             ):
                 continue
             way = state.ways.resized(job.submission, least, nodes)
-            if way and (found := self._choosily(way, barred, caps)):
+            if way and (found := self._choosily(way, barred, reserved, caps)):
                 return Fit(found[0], right, found[1])
         if not job.spec.min_nodes:
             board.no_room.add(trial)
@@ -111,15 +120,15 @@ class _Fitter:
                 most = min(most, len(last.tasks) + len(job.standing.spares) * (last.cause is Cause.RESIZED))
         return range(max(shape.nodes, most - most % step), shape.nodes - 1, -step)
 
-    def _choosily(self, way: Way, barred: frozenset[str], caps: dict[str, int]) -> tuple[Offer, int] | None:
+    def _choosily(
+        self, way: Way, barred: frozenset[str], reserved: list[str], caps: dict[str, int]
+    ) -> tuple[Offer, int] | None:
         """Off the nodes that are reserved or in doubt, if it can be. A doubt never keeps a job waiting."""
         state, job, fleet = self._state, self._job, self._state.fleet
-        if barred and Candidates(fleet.free, way.shape, without=barred).total < way.shape.nodes:
-            return None
         doubted: set[str] = set()
         if not state.settings.health.observe_only:
             doubted = fleet.shunned | fleet.doubted if way.shape.nodes > 1 else fleet.shunned
-        unwanted = self._board.taken_from(job.id).union(*(each.nodes for each in self._later_windows))
+        unwanted = set(reserved).union(*[each.nodes for each in self._later_windows])
         avoided, tried = [job.standing.avoid, doubted, unwanted], None
         for scruples in range(len(avoided) + 1):
             without = barred.union(*avoided[: len(avoided) - scruples])
@@ -138,13 +147,14 @@ class _Fitter:
         """With no workload to go by, the first, which leaves the most room for others."""
         if (first := next(proposals, None)) is None:
             return None
-        quoter, goal = (
-            quoting.Quoter(self._state, self._job, way, first.nodes),
-            quoting.goal(self._state, self._job),
-        )
+        quoter = quoting.Quoter(self._state, self._job, way, first.nodes)
         best, runner_up = Offer(way, first, quoter.of(first)), None
-        is_priced = way.run and self._state.settings.placing is Placing.PRICED
-        more = min(PROPOSALS_MAX, max(4, NODES_WEIGHED_MAX // way.shape.nodes)) if is_priced else 0
+        if not (way.run and self._state.settings.placing is Placing.PRICED):
+            return self._with_hosts(best)
+        goal, more = (
+            quoting.goal(self._state, self._job),
+            min(PROPOSALS_MAX, max(4, NODES_WEIGHED_MAX // way.shape.nodes)),
+        )
         for proposal in itertools.islice(proposals, more):
             quote = quoter.of(proposal)
             if goal.prefers(quote, best.quote):
@@ -157,6 +167,8 @@ class _Fitter:
 
     def _with_hosts(self, offer: Offer) -> Offer:
         state, job, nodes = self._state, self._job, offer.proposal.nodes
+        if not (self._board.reservations or job.standing.claim_until):
+            return offer
         hosts = {
             each.job_id: each
             for each in filter(None, map(self._board.by_node.get, nodes))
@@ -165,6 +177,9 @@ class _Fitter:
         ends_at = backfill.ends_at(state, job)
         guest_of = [host for host, each in hosts.items() if ends_at > backfill.needed_at(state, each)]
         backfilled = len(guest_of) < len(hosts)
+        head = self._board.heads.get(offer.way.kind, job.id)
+        if head != job.id and head not in hosts and backfill.may_be_guest(state, job):
+            guest_of.append(head)
         if job.standing.claim_until and (last := state.last_attempts.get(job.id)):  # A crash ends no promise.
             guest_of += [host for host in last.guest_of if host in state.queue.jobs and host not in guest_of]
             backfilled |= last.backfilled

@@ -43,7 +43,7 @@ class Queue:
         self._fronts: dict[Account, list[tuple[Place, Line]]] = {}
 
     def place_for(self, job: Job) -> Place:
-        return Place(job.submission.at / self.ageing_s - job.spec.priority, job.id)
+        return Place((job.standing.turn_at or job.submission.at) / self.ageing_s - job.spec.priority, job.id)
 
     def line_for(self, job: Job) -> Line | None:
         return self.accounts.get(job.account, {}).get(_kind(job))

@@ -75,7 +75,7 @@ class Order:
             return Tier.CLAIM, -priority, job.id
         if settings.queue.turns is Turns.FIFO:
             return Tier.REST, *state.queue.place_for(job)
-        if is_first(state, job):
+        if not blocked and is_first(state, job):
             since = max(job.standing.booked_until or job.submission.at, shares.user(account).served_at)
             if state.now - since >= settings.queue.firm_after_s and _is_under_its_share(state, account):
                 return Tier.FIRM, since, job.id
@@ -83,10 +83,16 @@ class Order:
                 priority, min(self._top, priority + int((state.now - since) / settings.queue.ageing_s))
             )
         if account not in self._loads:
-            group_load = shares.load(shares.group(account), state.now) / weight(state, account.team)
-            self._loads[account] = group_load, shares.load(shares.user(account), state.now)
+            self._loads[account] = group_load(state, account), shares.load(shares.user(account), state.now)
         tier = Tier.IN_QUOTA if state.promised and self._is_within_quota(job) else Tier.REST
-        return tier, -priority, blocked, *self._loads[account], job.submission.at, job.id
+        return (
+            tier,
+            -priority,
+            blocked,
+            *self._loads[account],
+            job.standing.turn_at or job.submission.at,
+            job.id,
+        )
 
     def _is_within_quota(self, job: Job) -> bool:
         key = job.submission.team, job.shape, job.submission.needs
@@ -101,6 +107,10 @@ def is_first(state: State, job: Job) -> bool:
     if entry := queue.jobs.get(job.id):
         return entry[1] <= queue.fronts(account)[0][0]
     return account not in queue.accounts or queue.place_for(job) <= queue.fronts(account)[0][0]
+
+
+def group_load(state: State, account: Account) -> float:
+    return state.shares.load(state.shares.group(account), state.now) / weight(state, account.team)
 
 
 def weight(state: State, team: str) -> float:

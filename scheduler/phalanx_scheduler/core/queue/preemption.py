@@ -1,26 +1,27 @@
 """Making room by stopping others. It is all tried on paper: nobody stops until a whole placement is known.
 
-A job may stop its guests, preemptible jobs of lower priority, and, while it is within its quota, the jobs of
-teams that are over theirs. Each victim costs what it would lose. Finding the cheapest set is a covering
-problem, so: find the cheapest set for each node; take those sets in order of cost for each node gained, and
-at every step see whether a single set would finish the job; and then spare whoever turns out not to be
-needed. Where a gang needs particular nodes, ports or power, the sets are taken in that order until it fits.
+`stoppable` says who may be stopped. Each victim costs what it would lose. Finding the cheapest set is a
+covering problem, so: find the cheapest set for each node; take those sets in order of cost for each node
+gained, and at every step see whether a single set would finish the job; and then spare whoever turns out not
+to be needed. Where a gang needs particular nodes, ports or power, the sets are taken in that order until it
+fits.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from phalanx_proto.protocol import Cause, Intent
-from phalanx_scheduler.core.queue import choosing, quotas, quoting
-from phalanx_scheduler.core.queue.board import Board
+from phalanx_proto.protocol import Cause
+from phalanx_scheduler.core.queue import choosing, guests, quotas, quoting, stoppable
+from phalanx_scheduler.core.queue.board import Board, Reservation
 from phalanx_scheduler.core.queue.offer import Prospect
 from phalanx_scheduler.core.queue.reserving import domain_of, free_by_domain, out_of_reach
 from phalanx_scheduler.core.site import power, staging
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import Attempt
-from phalanx_scheduler.model.jobs import Job
+from phalanx_scheduler.model.jobs import Job, Shape
 from phalanx_scheduler.model.quotes import Quote
 from phalanx_scheduler.model.topology import Path
 from phalanx_scheduler.placement.candidates import Candidates
@@ -44,20 +45,26 @@ class Eviction:
     way: Way
 
 
-def find(state: State, job: Job, board: Board, *, in_time: bool = False) -> Eviction | None:
+def find(
+    state: State, job: Job, board: Board, old: Reservation | None = None, *, in_time: bool = False
+) -> Eviction | None:
     """`in_time` asks what could be done once every minimum run has passed."""
     found: list[Eviction] = []
     for way, right in quotas.allowed(state, job, board).items():
         if staging.missing(state, job, way):
             continue
-        may_stop = dict(_may_stop(state, job, way.shape.accelerator, reclaims=right is quotas.Right.OWN))
+        reclaims, is_head = right is quotas.Right.OWN, board.is_head(job.id, way.shape)
+        may_stop = stoppable.find(
+            state, job, way.shape, old.nodes if old else (), reclaims=reclaims, is_head=is_head
+        )
+        has_claim = state.now < job.standing.claim_until
+        if not ((may_stop or has_claim) and _might_be_enough(state, job, way.shape, may_stop)):
+            continue
         for job_id in [] if in_time else list(may_stop):
             if state.now < (ripe_at := ripens_at(state, job_id)):
                 board.wake(ripe_at)
                 del may_stop[job_id]
-        if (may_stop or state.now < job.standing.claim_until) and (
-            eviction := _Trial(state, job, way, board, may_stop).cheapest()
-        ):
+        if (may_stop or has_claim) and (eviction := _Trial(state, job, way, board, may_stop).cheapest()):
             found.append(eviction)
     if len(found) < 2:
         return next(iter(found), None)
@@ -94,32 +101,10 @@ def loss(state: State, attempt: Attempt) -> float:
     return lost_s * (attempt.gpus or 0.01 * len(attempt.tasks))
 
 
-def _may_stop(state: State, job: Job, accelerator: str, *, reclaims: bool) -> Iterator[tuple[int, bool]]:
-    """Each job, and whether it is only for what its team has borrowed."""
-    team, guests = job.submission.team, state.guests.get(job.id, set())
-    teams = state.shares.running.get(accelerator, ())
-    borrowers = (
-        {each for each in teams if quotas.over_quota(state, each, accelerator) > 0} if reclaims else set()
-    )
-    outranked = (
-        each for priority, jobs in state.preemptible.items() if priority < job.spec.priority for each in jobs
-    )
-    for job_id in sorted(state.attempts if borrowers else guests.union(outranked)):
-        other, attempt = state.jobs[job_id], state.attempts[job_id]
-        if attempt.intent is not Intent.RUN or other.spec.no_restart:
-            continue
-        theirs, held = other.submission.team, attempt.accelerator.upper() if attempt.gpus else ""
-        # Or its team would take the room straight back.
-        is_guaranteed = (
-            theirs != team and held in state.promised and quotas.over_quota(state, theirs, held) <= 0
-        )
-        is_outranked = (
-            other.spec.preemptible and other.spec.priority < job.spec.priority and not is_guaranteed
-        )
-        if job_id in guests or (is_outranked and theirs == team):
-            yield job_id, False
-        elif is_outranked or (theirs in borrowers and held == accelerator):
-            yield job_id, held in state.promised
+def _might_be_enough(state: State, job: Job, shape: Shape, may_stop: Iterable[int]) -> bool:
+    going = itertools.chain(may_stop, _leaving(state, job))
+    gpus = state.fleet.free.root.free_gpus + sum(state.attempts[each].gpus for each in going)
+    return gpus >= shape.nodes * shape.gpus_per_node
 
 
 class _Trial:
@@ -295,13 +280,9 @@ class _Trial:
         return math.fsum(self._losses[each] for each in victims)
 
 
-def guests_need_s(state: State, job_id: int) -> float:
-    return max((state.stop_s(state.jobs[each]) for each in state.guests.get(job_id, ())), default=0.0)
-
-
 def _leaving(state: State, job: Job) -> Iterator[int]:
     """Those that are on their way out, and those whose time is up by when the job's guests could be gone."""
-    by = state.now + guests_need_s(state, job.id)
+    by = state.now + guests.need_s(state, job.id)
     yield from (each for each in state.stopping if state.attempts[each].cause in _GONE_FOR_NOW)
     for at, job_id in state.endings.in_order:
         if at > by:

@@ -1,7 +1,6 @@
 """The price of a job on one of its ways: in time until it ends, and in money."""
 
 import math
-from dataclasses import replace
 
 from phalanx_scheduler.core import ledger
 from phalanx_scheduler.core.site import staging
@@ -11,7 +10,7 @@ from phalanx_scheduler.cost.learning import Kind
 from phalanx_scheduler.model import words
 from phalanx_scheduler.model.jobs import Job
 from phalanx_scheduler.model.quotes import Quote
-from phalanx_scheduler.placement.pricing import RESTART_S, Goal, Stakes, priced
+from phalanx_scheduler.placement.pricing import RESTART_S, Goal, Stakes
 from phalanx_scheduler.placement.proposals import Proposal
 from phalanx_scheduler.placement.ways import Way
 
@@ -29,12 +28,13 @@ def goal(state: State, job: Job) -> Goal:
 
 
 def warning(state: State, job: Job, quote: Quote) -> str:
+    """For a job whose length is known."""
     wanted = goal(state, job)
-    if quote.length_known and quote.cost > wanted.budget:
+    if quote.cost > wanted.budget:
         return (
             f"is predicted to cost {quote.cost:,.2f}, with {max(0.0, wanted.budget):,.2f} of its budget left"
         )
-    if quote.length_known and quote.total_s > wanted.deadline_s:
+    if quote.total_s > wanted.deadline_s:
         late_s = round(quote.total_s - wanted.deadline_s)
         return f"is predicted to end {words.duration(late_s)} after its deadline"
     return ""
@@ -45,26 +45,14 @@ class Quoter:
         """The nodes, if any are known, tell how often such nodes fail."""
         self._way, spec, standing, shape = way, job.spec, job.standing, way.shape
         members = [state.fleet.members[name] for name in nodes[:NODES_SAMPLED]]
-        simulated = _is_simulated(state, way, nodes)
-        self._factor = _factor(state, way, simulated=simulated)
-        ideal_step_s = way.run.ideal_step_s * self._factor if way.run else None
-        steps = spec.workload.steps if spec.workload and way.run else 0
-        run_s = _run_s(state, job, ideal_step_s, simulated=simulated)
+        simulated = spec.workload is not None and _is_simulated(state, way, nodes)
+        self._factor = _factor(state, way, simulated=simulated) if way.run else 1.0
+        self._ideal_step_s = way.run.ideal_step_s * self._factor if way.run else None
+        self._length_known = bool(way.run and spec.workload and spec.workload.steps)
+        self._run_s = _run_s(state, job, self._ideal_step_s, simulated=simulated)
         if spec.min_nodes and not way.run:  # The same work, on fewer nodes.
-            run_s *= job.most_nodes / shape.nodes
-        staging_s, fees = staging.price(state, job, way)
-        self._base = Quote(
-            shape.pool or "",
-            shape.accelerator,
-            "",
-            ideal_step_s,
-            steps > 0,
-            0.0,
-            staging_s,
-            0.0,
-            run_s,
-            egress_cost=fees,
-        )
+            self._run_s *= job.most_nodes / shape.nodes
+        self._staging_s, self._fees = staging.price(state, job, way)
 
         mtbf_s, every_s = state.settings.node_mtbf_s, way.pool.interrupted_every_s if way.pool else None
         rates = [
@@ -82,20 +70,35 @@ class Quoter:
         )
 
     def of(self, proposal: Proposal) -> Quote:
-        quote, run = (
-            replace(self._base, where=proposal.where, switching_s=proposal.switching_s),
-            self._way.run,
-        )
-        if run:
-            step_s = run.step_s(proposal.links)
-            network_s = quote.run_s * max(0.0, step_s / run.ideal_step_s - 1)
-            quote = replace(quote, step_s=step_s * self._factor, network_s=network_s)
-        return priced(quote, self._stakes, self._rate)
+        step_s, network_s = self._ideal_step_s, 0.0
+        if run := self._way.run:
+            step_s = run.step_s(proposal.links) * self._factor
+            network_s = self._run_s * max(0.0, step_s / self._factor / run.ideal_step_s - 1)
+        return self._quote(proposal.where, step_s, 0.0, proposal.switching_s, network_s)
 
     def after(self, wait_s: float) -> Quote:
         """On the best network. Nodes are waited for while the data comes."""
-        return priced(
-            replace(self._base, wait_s=max(0.0, wait_s - self._base.staging_s)), self._stakes, self._rate
+        return self._quote("", self._ideal_step_s, max(0.0, wait_s - self._staging_s), 0.0, 0.0)
+
+    def _quote(
+        self, where: str, step_s: float | None, wait_s: float, switching_s: float, network_s: float
+    ) -> Quote:
+        shape, stakes, work_s = self._way.shape, self._stakes, self._run_s + network_s
+        failures_s = stakes.loss_s(work_s, self._rate)
+        return Quote(
+            pool=shape.pool or "",
+            accelerator=shape.accelerator,
+            where=where,
+            step_s=step_s,
+            length_known=self._length_known,
+            wait_s=wait_s,
+            staging_s=self._staging_s,
+            switching_s=switching_s,
+            run_s=self._run_s,
+            network_s=network_s,
+            failures_s=failures_s,
+            compute_cost=stakes.cost(switching_s + work_s + failures_s),
+            egress_cost=self._fees,
         )
 
 

@@ -8,10 +8,10 @@ one may replace it.
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 
 from phalanx_proto.protocol import Intent
 from phalanx_scheduler.core import maintenance
+from phalanx_scheduler.core.queue import guests
 from phalanx_scheduler.core.queue.board import Board, Purpose, Reservation
 from phalanx_scheduler.core.site import power
 from phalanx_scheduler.core.state import State
@@ -23,16 +23,22 @@ from phalanx_scheduler.placement.capacity import Room
 from phalanx_scheduler.placement.earliest import earliest
 from phalanx_scheduler.placement.ways import Way
 
+# In a large cluster, only so many are looked at for a gang. More would seldom find it better nodes.
+GUESTS_WEIGHED, GUESTS_WEIGHED_PER_NODE = 128, 8
+
 
 def reserve(state: State, job: Job, way: Way, board: Board, old: Reservation | None) -> Reservation | None:
     """None if the job would not fit even with every node empty, short of those that the board has."""
+    if old and not (old.purpose is Purpose.WAITING and (old.shape is way.shape or old.shape == way.shape)):
+        old = None
+    if old and _is_untouched(state, old, way, board):
+        return old
     taken, caps = out_of_reach(state, job, board), power.caps_when_idle(state, job, way)
-    kept = None
-    if old and old.purpose is Purpose.WAITING and old.shape == way.shape:
-        kept = _carried_over(state, old, taken, caps, may_swap=way.is_loose and not caps)
+    wait = _Wait(state, job, way, is_head=board.is_head(job.id, way.shape))
+    kept = wait.carried_over(old, taken, caps) if old else None
     if kept and old and state.now < old.at:
         return kept
-    fresh = _plan(state, job, way, taken, caps)
+    fresh = wait.plan(taken, caps)
     is_stuck = kept and kept.at <= state.now  # Its nodes are free, and still it has not started.
     return (
         kept
@@ -41,8 +47,20 @@ def reserve(state: State, job: Job, way: Way, board: Board, old: Reservation | N
     )
 
 
+def _is_untouched(state: State, old: Reservation, way: Way, board: Board) -> bool:
+    """Nothing has happened on its nodes, nobody ahead has taken one, and no other has fallen free."""
+    nodes, fleet = old.nodes.keys(), state.fleet
+    if state.now >= old.at or state.windows or not nodes.isdisjoint(fleet.touched):
+        return False
+    roomy = fleet.free.tally(way.shape).nodes
+    return nodes.isdisjoint(board.by_node.keys()) and not (roomy and roomy.difference(board.by_node, nodes))
+
+
 def out_of_reach(state: State, job: Job, board: Board) -> set[str]:
-    return board.taken_from(job.id).union(*(each.nodes for each in maintenance.in_the_way(state, job)[0]))
+    taken = board.taken_from(job.id)
+    for window in maintenance.in_the_way(state, job)[0]:
+        taken |= window.nodes
+    return taken
 
 
 def keep_healthy_nodes(state: State, job: Job, board: Board) -> Reservation | None:
@@ -64,108 +82,123 @@ def domain_of(state: State, shape: Shape, node: str) -> Path | None:
     return enclosing(state.fleet.members[node].node.inventory.path, shape.within)
 
 
-def _plan(state: State, job: Job, way: Way, taken: set[str], caps: dict[str, int]) -> Reservation | None:
-    shape, fleet = way.shape, state.fleet
-    usable = Candidates(fleet.usable, shape, without=taken, caps=caps)
-    if usable.total < shape.nodes:
-        return None
-    watts = power.node_watts(job, way)
-    reservation = Reservation(job.id, Purpose.WAITING, {}, shape=shape, watts=watts)
-    in_order = _as_room_appears(state, job, usable, taken)
-    if way.is_loose and not caps:
-        ready: dict[Path, list[str]] = {}
-        for node in in_order:
-            if (under := domain_of(state, shape, node)) is not None:
-                ready.setdefault(under, []).append(node)
-                if len(ready[under]) == shape.nodes:
-                    reservation.under = under
-                    return _timed(state, reservation, shape, ready[under])
-        return None
-    network = state.network.without()
-    proposal = earliest(
-        in_order,
-        shape.nodes,
-        lambda nodes: way.first(Candidates(fleet.usable, shape, among=nodes, caps=caps), network),
-    )
-    if proposal is None:
-        return None
-    reservation.ports = tuple(port for circuit in proposal.circuits for port in circuit)
-    return _timed(state, reservation, shape, proposal.nodes)
+class _Wait:
+    """Of one job, on one of its ways."""
 
+    def __init__(self, state: State, job: Job, way: Way, *, is_head: bool) -> None:
+        self._state, self._job, self._way, self._shape, self._is_head = state, job, way, way.shape, is_head
 
-def _as_room_appears(state: State, job: Job, usable: Candidates, taken: set[str]) -> Iterator[str]:
-    fleet, shape = state.fleet, usable.shape
-    yield from Candidates(fleet.free, shape, without=taken).nodes(fleet.free.root)
-    yield from (
-        node for node in sorted(fleet.away) if node in usable and fleet.members[node].room().holds(shape)
-    )
-    rooms: dict[str, Room] = {}
-    guests = sorted(state.guests.get(job.id, ()))
-    for job_id in itertools.chain(guests, (each for _, each in state.endings.in_order if each not in guests)):
-        for node, task in state.attempts[job_id].tasks.items():
-            if node in usable:
-                room = rooms.get(node) or fleet.free.room(node) or fleet.members[node].room()
-                rooms[node] = room.freed(len(task.devices), task.cpus, task.memory_bytes)
-                if rooms[node].holds(shape) and not room.holds(shape):
-                    yield node
-
-
-def _carried_over(
-    state: State, old: Reservation, taken: set[str], caps: dict[str, int], *, may_swap: bool
-) -> Reservation | None:
-    shape, fleet = old.shape, state.fleet
-    assert shape is not None
-    stale = list(old.nodes) if state.now >= old.at else [node for node in fleet.touched if node in old.nodes]
-    usable = Candidates(fleet.usable, shape, caps=caps)
-    if not (taken.isdisjoint(old.nodes) and all(node in usable for node in stale)):
-        return None
-    if not usable.keep_to_caps(list(old.nodes) if caps else []):
-        return None
-    kept = replace(old, nodes=dict(old.nodes), rough=set(old.rough))
-    if not _timed(state, kept, shape, stale):
-        return None
-    domain = fleet.free.domains.get(old.under)
-    if may_swap and domain and Candidates(fleet.free, shape).count(domain):
-        idle = Candidates(fleet.free, shape, without=taken.union(kept.nodes))
-        latest = sorted(
-            (node for node, at in kept.nodes.items() if at > state.now), key=lambda node: -kept.nodes[node]
-        )
-        for late, node in zip(latest, idle.nodes(domain), strict=False):
-            del kept.nodes[late]
-            kept.rough.discard(late)
-            kept.nodes[node] = state.now
-        kept.at = max(kept.nodes.values())
-    return kept
-
-
-def _timed(state: State, reservation: Reservation, shape: Shape, nodes: list[str]) -> Reservation | None:
-    """Works out when these of its nodes will have room. None if one never will."""
-    for node in nodes:
-        member, at = state.fleet.members[node], state.now
-        room, endings = (
-            member.room(),
-            [(*_ending(state, each, reservation.job_id), each.job_id) for each in member.attempts.values()],
-        )
-        reservation.rough.discard(node)
-        for ends_at, is_rough, job_id in sorted(endings):
-            if room.holds(shape):
-                break
-            task, at = member.attempts[job_id].tasks[node], ends_at
-            room = room.freed(len(task.devices), task.cpus, task.memory_bytes)
-            if is_rough:
-                reservation.rough.add(node)
-        if not room.holds(shape):
+    def plan(self, taken: set[str], caps: dict[str, int]) -> Reservation | None:
+        state, job, way, shape, fleet = self._state, self._job, self._way, self._shape, self._state.fleet
+        usable = Candidates(fleet.usable, shape, without=taken, caps=caps)
+        if usable.total < shape.nodes:
             return None
-        reservation.nodes[node] = at
-    reservation.at = max(reservation.nodes.values())
-    return reservation
+        reservation = Reservation(job.id, Purpose.WAITING, {}, shape=shape, watts=power.node_watts(job, way))
+        in_order = self._as_room_appears(usable, taken)
+        if way.is_loose and not caps:
+            ready: dict[Path, list[str]] = {}
+            for node in in_order:
+                if (under := domain_of(state, shape, node)) is not None:
+                    ready.setdefault(under, []).append(node)
+                    if len(ready[under]) == shape.nodes:
+                        reservation.under = under
+                        return self._timed(reservation, ready[under])
+            return None
+        network = state.network.without()
+        proposal = earliest(
+            in_order,
+            shape.nodes,
+            lambda nodes: way.first(Candidates(fleet.usable, shape, among=nodes, caps=caps), network),
+        )
+        if proposal is None:
+            return None
+        reservation.ports = tuple(port for circuit in proposal.circuits for port in circuit)
+        return self._timed(reservation, proposal.nodes)
 
+    def _as_room_appears(self, usable: Candidates, taken: set[str]) -> Iterator[str]:
+        state, fleet, shape = self._state, self._state.fleet, self._shape
+        if (free := Candidates(fleet.free, shape, without=taken)).total:
+            yield from free.nodes(fleet.free.root)
+        yield from (
+            node for node in sorted(fleet.away) if node in usable and fleet.members[node].room().holds(shape)
+        )
+        rooms: dict[str, Room] = {}
+        most = GUESTS_WEIGHED + GUESTS_WEIGHED_PER_NODE * shape.nodes
+        yielding = dict.fromkeys(itertools.islice(guests.of(state, self._job, is_head=self._is_head), most))
+        for job_id in itertools.chain(
+            yielding, (each for _, each in state.endings.in_order if each not in yielding)
+        ):
+            for node, task in state.attempts[job_id].tasks.items():
+                if node not in taken and node in usable:
+                    room = rooms.get(node) or fleet.free.room(node) or fleet.members[node].room()
+                    rooms[node] = more = room.freed(len(task.devices), task.cpus, task.memory_bytes)
+                    if more.free.gpus >= shape.gpus_per_node and more.holds(shape) and not room.holds(shape):
+                        yield node
 
-def _ending(state: State, attempt: Attempt, host: int) -> tuple[float, bool]:
-    """When it will be out of the host's way, and whether that is a guess."""
-    job, at = state.jobs[attempt.job_id], state.endings.at[attempt.job_id]
-    if host in attempt.guest_of:
-        return min(
-            at, max(state.now, attempt.placed_at + state.settings.queue.min_run_s) + state.stop_s(job)
-        ), False
-    return at, job.spec.time_limit_s is None and attempt.intent is Intent.RUN
+    def carried_over(self, old: Reservation, taken: set[str], caps: dict[str, int]) -> Reservation | None:
+        state, shape, fleet = self._state, self._shape, self._state.fleet
+        if not taken.isdisjoint(old.nodes):
+            return None
+        stale = list(old.nodes) if state.now >= old.at else sorted(old.nodes.keys() & fleet.touched)
+        usable = Candidates(fleet.usable, shape, caps=caps)
+        if not (
+            all(node in usable for node in stale) and usable.keep_to_caps(list(old.nodes) if caps else [])
+        ):
+            return None
+        kept = Reservation(
+            old.job_id,
+            old.purpose,
+            dict(old.nodes),
+            shape=shape,
+            under=old.under,
+            rough=set(old.rough),
+            ports=old.ports,
+            watts=old.watts,
+        )
+        if not self._timed(kept, stale):
+            return None
+        domain = fleet.free.domains.get(old.under)
+        if self._way.is_loose and not caps and domain and fleet.free.tally(shape).nodes:
+            latest = sorted(
+                (node for node, at in kept.nodes.items() if at > state.now),
+                key=lambda node: -kept.nodes[node],
+            )
+            idle = Candidates(fleet.free, shape, without=taken.union(kept.nodes))
+            for late, node in zip(latest, idle.nodes(domain) if idle.total else (), strict=False):
+                del kept.nodes[late]
+                kept.rough.discard(late)
+                kept.nodes[node] = state.now
+            kept.at = max(kept.nodes.values())
+        return kept
+
+    def _timed(self, reservation: Reservation, nodes: list[str]) -> Reservation | None:
+        """Works out when these of its nodes will have room. None if one never will."""
+        state, shape, endings = self._state, self._shape, dict[int, tuple[float, bool, int]]()
+        for node in nodes:
+            member, at = state.fleet.members[node], state.now
+            room = state.fleet.free.room(node) or member.room()
+            for job_id in member.attempts.keys() - endings.keys():
+                endings[job_id] = self._ending(member.attempts[job_id])
+            reservation.rough.discard(node)
+            in_order = iter(sorted(map(endings.__getitem__, member.attempts)))
+            while room.free.gpus < shape.gpus_per_node or not room.holds(shape):
+                if (ending := next(in_order, None)) is None:
+                    return None
+                at, is_rough, job_id = ending
+                task = member.attempts[job_id].tasks[node]
+                room = room.freed(len(task.devices), task.cpus, task.memory_bytes)
+                if is_rough:
+                    reservation.rough.add(node)
+            reservation.nodes[node] = at
+        reservation.at = max(reservation.nodes.values())
+        return reservation
+
+    def _ending(self, attempt: Attempt) -> tuple[float, bool, int]:
+        """When it will be out of the way, whether that is a guess, and which it is."""
+        state = self._state
+        other, at = state.jobs[attempt.job_id], state.endings.at[attempt.job_id]
+        if guests.yields(state, attempt, self._job, is_head=self._is_head):
+            ripe_at = max(state.now, attempt.placed_at + state.settings.queue.min_run_s)
+            gone_at = ripe_at + state.stop_s(other)
+            return gone_at if other.spec.time_limit_s is None else min(at, gone_at), False, other.id
+        return at, other.spec.time_limit_s is None and attempt.intent is Intent.RUN, other.id

@@ -8,12 +8,21 @@ number.
 
 import itertools
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 
 from phalanx_proto.protocol import Cause
 from phalanx_scheduler.core import attempts
-from phalanx_scheduler.core.queue import choosing, hopeful, preemption, quotas, reserving, spares
+from phalanx_scheduler.core.queue import (
+    choosing,
+    guests,
+    hopeful,
+    long_runs,
+    preemption,
+    quotas,
+    reserving,
+    spares,
+)
 from phalanx_scheduler.core.queue.board import Board, Purpose, Rank, Reservation
 from phalanx_scheduler.core.queue.lines import Line, Place
 from phalanx_scheduler.core.queue.offer import Offer, Prospect
@@ -24,7 +33,7 @@ from phalanx_scheduler.model.jobs import Account, Job, Shape
 from phalanx_scheduler.model.nodes import NodeState
 from phalanx_scheduler.model.settings import Turns
 
-IDLE_PASS_S = 60.0  # Waiting jobs age, and use fades.
+IDLE_PASS_S = 60.0, 3600.0  # Waiting jobs age, and use fades. The longer all is quiet, the less it matters.
 LOOKS_PER_RESERVATION = 4
 SHAPES_SENT_FOR = 64
 CLAIM_SLACK_S = 60.0
@@ -37,6 +46,8 @@ def schedule(state: State) -> None:
     queue, fleet = state.queue, state.fleet
     if not (queue.changed or fleet.changed or state.growing or state.now >= state.board.wake_at):
         return
+    if queue.changed or fleet.changed:
+        state.stirred_at = state.now
     _Pass(state).run()
     queue.changed = fleet.changed = False
     fleet.touched.clear()
@@ -59,13 +70,15 @@ class _Pass:
         self._state = state
         self._old, self._board = state.board, Board()
         self._seen: set[int] = set()
-        self._reserved = Counter[_Wish]()
+        self._reserved: dict[_Wish, int] = defaultdict(int)
         state.board = self._board
 
     def run(self) -> None:
         state, board, queue = self._state, self._board, self._state.queue
         if queue.jobs:
-            board.wake(state.now + IDLE_PASS_S)
+            board.wake(
+                state.now + min(max(IDLE_PASS_S[0], 3 * (state.now - state.stirred_at)), IDLE_PASS_S[1])
+            )
             for job_id in state.endings.overdue(state.now):
                 state.expect_end(state.attempts[job_id])
         for reservation in self._old.reservations:
@@ -77,6 +90,8 @@ class _Pass:
             spares.top_up(state, state.jobs[job_id], board, also_taken=self._old)
         if queue.jobs:
             self._serve_in_turn()
+        if queue.jobs:
+            long_runs.make_way(state, board)
         for job_id in sorted(state.growing & state.attempts.keys()):
             spares.grow(state, state.jobs[job_id], board)
         state.growing.clear()
@@ -102,7 +117,7 @@ class _Pass:
 
     def _serve_in_turn(self) -> None:
         state, queue, order = self._state, self._state.queue, Order(self._state)
-        most, looks = state.settings.queue.reservations, Counter[_Wish]()
+        most, looks = state.settings.queue.reservations, defaultdict[_Wish, int](int)
         fronts = {account: queue.fronts(account) for account in queue.accounts}
         blocked: set[Line] = set()
         sated: set[_Wish] = set()
@@ -175,7 +190,7 @@ class _Pass:
         job.standing.spares = ()
         attempts.start(state, job, offer)
         for host in offer.guest_of:
-            if reservation := self._board.of(host):
+            if (reservation := self._board.of(host)) and not reservation.rough:
                 self._board.wake(reservation.at - state.stop_s(job))
         if job.spec.spares:
             spares.top_up(state, job, self._board, also_taken=self._old)
@@ -190,9 +205,12 @@ class _Pass:
             ):
                 return True
             board.remove(job.id)
-        prospect = prospect or choosing.later(state, job, board, self._old.of(job.id))
+        old, only_way = self._old.of(job.id), choosing.only_way(state, job)
+        prospect = prospect or (None if only_way else choosing.later(state, job, board, old))
         reservation = self._make_room(job, prospect)
-        if prospect and not reservation:
+        if only_way and not reservation and quotas.right(state, job, only_way.shape, board):
+            reservation = reserving.reserve(state, job, only_way, board, old)
+        elif prospect and not reservation:
             reservation = prospect.reservation
             _pursue(state, job, prospect)
         elif not (reservation or quotas.allowed(state, job, board)):
@@ -209,14 +227,15 @@ class _Pass:
         reservation.rank = rank
         board.add(reservation)
         self._reserved[_wish(job.shape)] += 1
-        _adopt_guests(state, job, reservation)
-        if (due := reservation.at - preemption.guests_need_s(state, job.id)) > state.now:
+        if reservation.rough and reservation.purpose is Purpose.WAITING:
+            return  # Nothing hangs on a guess.
+        if (due := reservation.at - guests.need_s(state, job.id)) > state.now:
             board.wake(due)
         board.wake(max(reservation.at, state.now + 1))
 
     def _make_room(self, job: Job, prospect: Prospect | None) -> Reservation | None:
         state = self._state
-        eviction = preemption.find(state, job, self._board)
+        eviction = preemption.find(state, job, self._board, self._old.of(job.id))
         if eviction is None or not (eviction.victims or state.now < job.standing.claim_until):
             return None
         if not preemption.is_worth_it(state, job, eviction, prospect):
@@ -248,24 +267,6 @@ def _pursue(state: State, job: Job, prospect: Prospect) -> None:
         pools.grow(state, way.pool, list(prospect.reservation.nodes))
 
 
-def _adopt_guests(state: State, job: Job, reservation: Reservation) -> None:
-    """A guest whose host has gone still went ahead of this job, and so yields to it."""
-    orphans = {
-        each for host, guests in state.guests.items() if host not in state.queue.jobs for each in guests
-    }
-    for attempt in (state.attempts[each] for each in sorted(orphans)):
-        if job.submission.at <= attempt.placed_at and not reservation.nodes.keys().isdisjoint(attempt.tasks):
-            guest = state.jobs[attempt.job_id]
-            state.unindex(guest, attempt)
-            attempt.guest_of = (
-                *(each for each in attempt.guest_of if each in state.queue.jobs and each != job.id),
-                job.id,
-            )
-            state.index(guest, attempt)
-            state.save_attempt(attempt)
-            state.board.wake(state.now)
-
-
 def _wish(shape: Shape) -> _Wish:
     return shape.accelerator, shape.pool, shape.gpus_per_node > 0
 
@@ -283,7 +284,7 @@ def _claim_rank(job: Job) -> Rank:
 
 def _why(state: State, victim_id: int, job: Job) -> str:
     victim = state.jobs[victim_id]
-    if job.id in state.attempts[victim_id].guest_of:
+    if guests.yields(state, state.attempts[victim_id], job, is_head=True):
         return f"made room for job {job.id}, whose nodes it was using meanwhile"
     if victim.spec.preemptible and victim.spec.priority < job.spec.priority:
         return f"made room for job {job.id}, which has a higher priority"

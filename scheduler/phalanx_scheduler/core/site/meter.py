@@ -1,15 +1,10 @@
 """The watts that are booked below each switch, by its key."""
 
 from collections import defaultdict
-from typing import NamedTuple
 
 from phalanx_scheduler.placement.capacity import Domain
 
-
-class _Draw(NamedTuple):
-    chain: list[Domain]
-    idle_watts: float
-    watts: float
+_Draw = tuple[list[Domain], float, float]  # A node's switches, its idle watts, and those of its jobs.
 
 
 class Meter:
@@ -19,14 +14,15 @@ class Meter:
         self._draws: dict[str, _Draw] = {}
 
     def put(self, node: str, chain: list[Domain], idle_watts: float, jobs_watts: float) -> None:
-        old, new = self._draws.get(node), _Draw(chain, idle_watts, idle_watts + jobs_watts)
-        if old != new:
-            self._draws[node] = new
-            self._add(new, +1)
-            if old:
-                self._add(old, -1)
+        old_chain, old_idle, old_jobs = self._draws.get(node) or (chain, 0.0, 0.0)
+        self._draws[node] = chain, idle_watts, jobs_watts
+        if old_chain is not chain:
+            self._add(old_chain, -old_idle, -old_jobs)
+            old_idle = old_jobs = 0.0
+        if (idle_watts, jobs_watts) != (old_idle, old_jobs):
+            self._add(chain, idle_watts - old_idle, jobs_watts - old_jobs)
 
-    def _add(self, draw: _Draw, sign: int) -> None:
-        for domain in draw.chain:
-            self.idle[domain.key] += sign * draw.idle_watts
-            self.booked[domain.key] += sign * draw.watts
+    def _add(self, chain: list[Domain], idle_watts: float, jobs_watts: float) -> None:
+        for domain in chain:
+            self.idle[domain.key] += idle_watts
+            self.booked[domain.key] += idle_watts + jobs_watts

@@ -48,7 +48,9 @@ def limits(state: State) -> dict[str, Limit]:
         found = {
             each.key: limit for path, each in domains.items() if path and (limit := _limit(state, path[-1]))
         }
-        state.fleet.changed |= found != power.limits
+        if found != power.limits:
+            state.fleet.changed = True
+            state.fleet.touched.update(state.fleet.members)
         power.limits, power.switches, power.may_be_over = found, len(domains), True
     return power.limits
 
@@ -68,12 +70,12 @@ def caps(state: State, job: Job, way: Way, more: dict[str, float] | None = None)
     return _caps(state, job, way, state.fleet.meter.booked, more or {})
 
 
-def caps_on_free(state: State, job: Job, way: Way, more: dict[str, float]) -> dict[str, int]:
+def caps_on_free(state: State, job: Job, way: Way, reservations: list[Reservation]) -> dict[str, int]:
     """Only those of `caps` that bear on the nodes that have room now, which are usually few."""
     budgets, booked = limits(state), state.fleet.meter.booked
     if not (budgets and (each := node_watts(job, way))):
         return {}
-    wanted, found = max(way.shape.nodes, job.most_nodes), {}
+    wanted, found, more = max(way.shape.nodes, job.most_nodes), {}, reserved(state, reservations)
     for domain, count in state.fleet.free.tally(way.shape).counts.items():
         if count and (limit := budgets.get(key := domain.key)):
             nodes = (limit.watts - booked[key] - more.get(key, 0.0) + ROUNDING_WATTS) / each

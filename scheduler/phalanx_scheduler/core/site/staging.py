@@ -22,6 +22,8 @@ class _Route(NamedTuple):
 
 
 def missing(state: State, job: Job, way: Way) -> list[Copy]:
+    if not job.spec.data:
+        return []
     site = way.pool.site if way.pool else ""
     wanted = (
         Copy(name, site) for name in dict.fromkeys(job.spec.data) if site not in state.site.datasets[name].at

@@ -132,10 +132,9 @@ def _parts(shape: Shape, sizes: Iterable[int]) -> list[int]:
 
 def _where(leaves: set[Domain]) -> str:
     """Such as "rack r1", or "3 racks of pod p1"."""
-    first = min(leaves, key=lambda each: each.key)
+    above = first = min(leaves, key=lambda each: each.key)
     if len(leaves) == 1:
         return str(first.path[-1]) if first.path else ""
-    above = first
     while above.parent and not all(f"{leaf.key}/".startswith(f"{above.key}/") for leaf in leaves):
         above = above.parent
     level = first.level or "switch"
