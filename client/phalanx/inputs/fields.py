@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
+from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -44,17 +45,22 @@ def convert(
 
 def match_keys(keys: Iterable[str], names: Collection[str], *, place: Callable[[str], str]) -> dict[str, str]:
     """The key written for each name that has one. Letter case and `-` for `_` make no difference."""
-    known = {canonical(name): name for name in names}
+    known = _by_canonical(tuple(names))
     written: dict[str, str] = {}
     for key in keys:
         name = known.get(canonical(key)) if isinstance(key, str) else None
-        with prefixed(place(key)):
-            if name is None:
-                raise InputError(f"unknown key {quote(key)}: {_suggestion(key, known)}")
-            if name in written:
+        if name is None or name in written:
+            with prefixed(place(key)):
+                if name is None:
+                    raise InputError(f"unknown key {quote(key)}: {_suggestion(key, known)}")
                 raise InputError(f"{quote(written[name])} and {quote(key)} are the same key: keep one")
         written[name] = key
     return written
+
+
+@lru_cache(maxsize=64)
+def _by_canonical(names: tuple[str, ...]) -> Mapping[str, str]:
+    return {canonical(name): name for name in names}
 
 
 def canonical(name: str) -> str:

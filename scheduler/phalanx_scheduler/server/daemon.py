@@ -158,6 +158,8 @@ async def _lead(
         )
 
     server = grpc.aio.server(interceptors=[guard], options=SERVER_OPTIONS)
+    # Each method is also found by its name. Were they registered, gRPC would go through all at every call.
+    server.add_registered_method_handlers = lambda *_: None  # type: ignore[method-assign]
     logs, probes = LogRelay(driver), Probes(driver)
     agents_pb2_grpc.add_AgentsServicer_to_server(
         AgentsService(driver, keyring, logs, probes, telemetry), server

@@ -33,6 +33,9 @@ from phalanx_scheduler.store.durable import decide, open_cluster
 
 WAITING_MAX = 10_000
 BATCH_MAX = 1000
+# A commit costs as much as several submissions. So when events come faster than commits go, more are left to
+# gather. One that finds the driver idle never waits.
+GATHER_S = 0.005
 STORE_RETRY_S = 1.0
 # Only so many different refusals of one caller are audited in a period, or a stranger could fill the disk.
 REFUSALS_PERIOD_S, REFUSALS_MAX = 600, 100
@@ -175,6 +178,8 @@ class Driver:
                 del self._watchers[job_id]
 
     async def _next_batch(self) -> list[tuple[Event, _Asker | None]]:
+        if 0 < self._waiting.qsize() < BATCH_MAX:
+            await asyncio.sleep(GATHER_S)
         batch = []
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._cluster.next_tick_in_s()):
