@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from phalanx.values import (
         Attempt,
         AuditEntry,
+        Correction,
         Dataset,
         Event,
         Explanation,
@@ -50,6 +51,7 @@ __all__ = [
     "AuditEntry",
     "BatchError",
     "Client",
+    "Correction",
     "Dataset",
     "Event",
     "Explanation",

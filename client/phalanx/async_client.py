@@ -1,43 +1,28 @@
 """`Client` for asyncio. The methods are explained there."""
 
+from __future__ import annotations
+
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import grpc
 
+import phalanx  # Its names load on first use.
 from phalanx import calls, home
-from phalanx.logreader import LogReader
+from phalanx.job_values import Job
 from phalanx.roster import Roster
-from phalanx.values import (
-    AuditEntry,
-    Correction,
-    Dataset,
-    Event,
-    Explanation,
-    Goodput,
-    Info,
-    Job,
-    LogLine,
-    Node,
-    Optics,
-    Pool,
-    PowerBudget,
-    Reload,
-    ReportRow,
-    Team,
-    Token,
-    Window,
-)
 from phalanx_proto.convert import from_message, to_message
 from phalanx_proto.transport import authorization
 from phalanx_proto.v1 import scheduler_pb2 as pb
 from phalanx_proto.v1 import workload_pb2
-from phalanx_proto.workload import Workload
+
+if TYPE_CHECKING:
+    from phalanx_proto.workload import Workload
 
 
 class AsyncClient:
@@ -74,12 +59,12 @@ class AsyncClient:
     async def jobs(self, *, include_ended: bool = False, array_id: int | None = None) -> list[Job]:
         return await self._jobs(calls.listing(include_ended, array_id))
 
-    async def why(self, job_id: int) -> Explanation:
+    async def why(self, job_id: int) -> phalanx.Explanation:
         request = pb.ExplainJobRequest(id=calls.job_id(job_id))
-        return from_message(Explanation, await self._call(self._stub.ExplainJob, request))
+        return from_message(phalanx.Explanation, await self._call(self._stub.ExplainJob, request))
 
-    async def dry_run(self, **keys: object) -> Explanation:
-        return from_message(Explanation, await self._call(self._stub.ExplainJob, calls.dry_run(keys)))
+    async def dry_run(self, **keys: object) -> phalanx.Explanation:
+        return from_message(phalanx.Explanation, await self._call(self._stub.ExplainJob, calls.dry_run(keys)))
 
     async def cancel(self, job_id: int, *, only: bool = False) -> Job:
         request = pb.CancelJobRequest(id=calls.job_id(job_id), whole_array=not only)
@@ -122,7 +107,9 @@ class AsyncClient:
 
     async def logs(
         self, job_id: int, *, rank: int | None = None, attempt: int | None = None, follow: bool = False
-    ) -> AsyncIterator[LogLine]:
+    ) -> AsyncIterator[phalanx.LogLine]:
+        from phalanx.logreader import LogReader
+
         reader = LogReader(rank, attempt, follow)
         async for job in self.watch(job_id):
             for each in reader.pending(job):
@@ -138,13 +125,13 @@ class AsyncClient:
             if reader.is_over(job):
                 return
 
-    async def nodes(self) -> list[Node]:
+    async def nodes(self) -> list[phalanx.Node]:
         pages = self._pages(self._stub.ListNodes, pb.ListNodesRequest())
-        return [from_message(Node, node) async for page in pages for node in page.nodes]
+        return [from_message(phalanx.Node, node) async for page in pages for node in page.nodes]
 
-    async def node(self, name: str) -> Node:
+    async def node(self, name: str) -> phalanx.Node:
         return from_message(
-            Node, await self._call(self._stub.GetNode, pb.GetNodeRequest(name=calls.text(name)))
+            phalanx.Node, await self._call(self._stub.GetNode, pb.GetNodeRequest(name=calls.text(name)))
         )
 
     async def events(
@@ -156,7 +143,7 @@ class AsyncClient:
         since: datetime | None = None,
         after_id: int = 0,
         last: int | None = None,
-    ) -> list[Event]:
+    ) -> list[phalanx.Event]:
         pages = calls.EventPages(node, job_id, kind, since, after_id, last)
         while pages.request:
             pages.take(await self._call(self._stub.ListEvents, pages.request))
@@ -181,8 +168,8 @@ class AsyncClient:
     async def remove_nodes(self, nodes: str | Iterable[str]) -> None:
         await self._call(self._stub.RemoveNodes, pb.RemoveNodesRequest(nodes=calls.node_names(nodes)))
 
-    async def info(self) -> Info:
-        return from_message(Info, await self._call(self._stub.GetInfo, pb.GetInfoRequest()))
+    async def info(self) -> phalanx.Info:
+        return from_message(phalanx.Info, await self._call(self._stub.GetInfo, pb.GetInfoRequest()))
 
     async def add_token(
         self,
@@ -201,44 +188,46 @@ class AsyncClient:
         request = pb.RevokeTokensRequest(name=calls.text(name), node=node)
         return int((await self._call(self._stub.RevokeTokens, request)).revoked)
 
-    async def tokens(self, *, include_nodes: bool = False) -> list[Token]:
+    async def tokens(self, *, include_nodes: bool = False) -> list[phalanx.Token]:
         response = await self._call(self._stub.ListTokens, pb.ListTokensRequest(include_nodes=include_nodes))
-        return [from_message(Token, token) for token in response.tokens]
+        return [from_message(phalanx.Token, token) for token in response.tokens]
 
-    async def audit(self, *, who: str = "", last: int = 100) -> list[AuditEntry]:
+    async def audit(self, *, who: str = "", last: int = 100) -> list[phalanx.AuditEntry]:
         pages = calls.AuditPages(who, last)
         while pages.request:
             pages.take(await self._call(self._stub.ListAudit, pages.request))
         return pages.entries()
 
-    async def pools(self) -> list[Pool]:
+    async def pools(self) -> list[phalanx.Pool]:
         response = await self._call(self._stub.ListPools, pb.ListPoolsRequest())
-        return [from_message(Pool, pool) for pool in response.pools]
+        return [from_message(phalanx.Pool, pool) for pool in response.pools]
 
     async def reclaim(self, nodes: str | Iterable[str]) -> None:
         await self._call(self._stub.ReclaimNodes, pb.ReclaimNodesRequest(nodes=calls.node_names(nodes)))
 
-    async def power_budgets(self) -> list[PowerBudget]:
+    async def power_budgets(self) -> list[phalanx.PowerBudget]:
         response = await self._call(self._stub.ListPowerBudgets, pb.ListPowerBudgetsRequest())
-        return [from_message(PowerBudget, budget) for budget in response.budgets]
+        return [from_message(phalanx.PowerBudget, budget) for budget in response.budgets]
 
     async def set_power_limit(self, level: str, name: str, limit: str | float | None) -> None:
         await self._call(self._stub.SetPowerLimit, calls.power_limit(level, name, limit))
 
-    async def datasets(self) -> list[Dataset]:
+    async def datasets(self) -> list[phalanx.Dataset]:
         response = await self._call(self._stub.ListDatasets, pb.ListDatasetsRequest())
-        return [from_message(Dataset, dataset) for dataset in response.datasets]
+        return [from_message(phalanx.Dataset, dataset) for dataset in response.datasets]
 
     async def forget_copy(self, dataset: str, site: str) -> None:
         request = pb.ForgetCopyRequest(dataset=calls.text(dataset), site=calls.text(site))
         await self._call(self._stub.ForgetCopy, request)
 
-    async def circuits(self) -> Optics:
-        return from_message(Optics, await self._call(self._stub.ListCircuits, pb.ListCircuitsRequest()))
+    async def circuits(self) -> phalanx.Optics:
+        return from_message(
+            phalanx.Optics, await self._call(self._stub.ListCircuits, pb.ListCircuitsRequest())
+        )
 
-    async def goodput(self, job_id: int) -> Goodput:
+    async def goodput(self, job_id: int) -> phalanx.Goodput:
         request = pb.GetGoodputRequest(id=calls.job_id(job_id))
-        return from_message(Goodput, await self._call(self._stub.GetGoodput, request))
+        return from_message(phalanx.Goodput, await self._call(self._stub.GetGoodput, request))
 
     async def report(
         self,
@@ -246,17 +235,17 @@ class AsyncClient:
         by: str | Iterable[str] = ("user", "team"),
         since: datetime | None = None,
         until: datetime | None = None,
-    ) -> list[ReportRow]:
+    ) -> list[phalanx.ReportRow]:
         response = await self._call(self._stub.GetReport, calls.report(by, since, until))
-        return [from_message(ReportRow, row) for row in response.rows]
+        return [from_message(phalanx.ReportRow, row) for row in response.rows]
 
-    async def teams(self) -> list[Team]:
+    async def teams(self) -> list[phalanx.Team]:
         response = await self._call(self._stub.ListTeams, pb.ListTeamsRequest())
-        return [from_message(Team, team) for team in response.teams]
+        return [from_message(phalanx.Team, team) for team in response.teams]
 
-    async def windows(self) -> list[Window]:
+    async def windows(self) -> list[phalanx.Window]:
         response = await self._call(self._stub.ListWindows, pb.ListWindowsRequest())
-        return [from_message(Window, window) for window in response.windows]
+        return [from_message(phalanx.Window, window) for window in response.windows]
 
     async def add_window(
         self,
@@ -265,21 +254,23 @@ class AsyncClient:
         start: datetime,
         duration: str | timedelta,
         reason: str = "",
-    ) -> Window:
+    ) -> phalanx.Window:
         request = calls.window(nodes, start, duration, reason)
-        return from_message(Window, await self._call(self._stub.AddWindow, request))
+        return from_message(phalanx.Window, await self._call(self._stub.AddWindow, request))
 
     async def remove_window(self, window_id: int) -> None:
         request = pb.RemoveWindowRequest(id=calls.id_of("maintenance window", window_id))
         await self._call(self._stub.RemoveWindow, request)
 
-    async def reload(self) -> Reload:
-        return from_message(Reload, await self._call(self._stub.ReloadSettings, pb.ReloadSettingsRequest()))
+    async def reload(self) -> phalanx.Reload:
+        return from_message(
+            phalanx.Reload, await self._call(self._stub.ReloadSettings, pb.ReloadSettingsRequest())
+        )
 
-    async def corrections(self, workload: Workload) -> list[Correction]:
+    async def corrections(self, workload: Workload) -> list[phalanx.Correction]:
         request = pb.ListCorrectionsRequest(workload=to_message(workload_pb2.Workload, workload))
         response = await self._call(self._stub.ListCorrections, request)
-        return [from_message(Correction, each) for each in response.corrections]
+        return [from_message(phalanx.Correction, each) for each in response.corrections]
 
     async def backup(self, path: str | os.PathLike[str]) -> None:
         retries = self._retries()

@@ -1,43 +1,28 @@
 """The client. `AsyncClient` has the same methods."""
 
+from __future__ import annotations
+
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import grpc
 
+import phalanx  # Its names load on first use.
 from phalanx import calls, home
-from phalanx.logreader import LogReader
+from phalanx.job_values import Job
 from phalanx.roster import Roster
-from phalanx.values import (
-    AuditEntry,
-    Correction,
-    Dataset,
-    Event,
-    Explanation,
-    Goodput,
-    Info,
-    Job,
-    LogLine,
-    Node,
-    Optics,
-    Pool,
-    PowerBudget,
-    Reload,
-    ReportRow,
-    Team,
-    Token,
-    Window,
-)
 from phalanx_proto.convert import from_message, to_message
 from phalanx_proto.transport import authorization
 from phalanx_proto.v1 import scheduler_pb2 as pb
 from phalanx_proto.v1 import workload_pb2
-from phalanx_proto.workload import Workload
+
+if TYPE_CHECKING:
+    from phalanx_proto.workload import Workload
 
 
 class Client:
@@ -93,14 +78,14 @@ class Client:
     def jobs(self, *, include_ended: bool = False, array_id: int | None = None) -> list[Job]:
         return self._jobs(calls.listing(include_ended, array_id))
 
-    def why(self, job_id: int) -> Explanation:
+    def why(self, job_id: int) -> phalanx.Explanation:
         """Why it waits, when it may start, and what would help."""
         request = pb.ExplainJobRequest(id=calls.job_id(job_id))
-        return from_message(Explanation, self._call(self._stub.ExplainJob, request))
+        return from_message(phalanx.Explanation, self._call(self._stub.ExplainJob, request))
 
-    def dry_run(self, **keys: object) -> Explanation:
+    def dry_run(self, **keys: object) -> phalanx.Explanation:
         """What would become of `submit` with these keys."""
-        return from_message(Explanation, self._call(self._stub.ExplainJob, calls.dry_run(keys)))
+        return from_message(phalanx.Explanation, self._call(self._stub.ExplainJob, calls.dry_run(keys)))
 
     def cancel(self, job_id: int, *, only: bool = False) -> Job:
         """Returns once the cancel is on disk. The job may still be stopping."""
@@ -150,8 +135,10 @@ class Client:
 
     def logs(
         self, job_id: int, *, rank: int | None = None, attempt: int | None = None, follow: bool = False
-    ) -> Iterator[LogLine]:
+    ) -> Iterator[phalanx.LogLine]:
         """Of every rank and attempt, unless told. With `follow`, until the job has ended."""
+        from phalanx.logreader import LogReader
+
         reader = LogReader(rank, attempt, follow)
         for job in self.watch(job_id):
             for each in reader.pending(job):
@@ -165,12 +152,14 @@ class Client:
             if reader.is_over(job):
                 return
 
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[phalanx.Node]:
         pages = self._pages(self._stub.ListNodes, pb.ListNodesRequest())
-        return [from_message(Node, node) for page in pages for node in page.nodes]
+        return [from_message(phalanx.Node, node) for page in pages for node in page.nodes]
 
-    def node(self, name: str) -> Node:
-        return from_message(Node, self._call(self._stub.GetNode, pb.GetNodeRequest(name=calls.text(name))))
+    def node(self, name: str) -> phalanx.Node:
+        return from_message(
+            phalanx.Node, self._call(self._stub.GetNode, pb.GetNodeRequest(name=calls.text(name)))
+        )
 
     def events(
         self,
@@ -181,7 +170,7 @@ class Client:
         since: datetime | None = None,
         after_id: int = 0,
         last: int | None = None,
-    ) -> list[Event]:
+    ) -> list[phalanx.Event]:
         """Oldest first. A kind matches by its beginning. To poll, give the last id seen as `after_id`."""
         pages = calls.EventPages(node, job_id, kind, since, after_id, last)
         while pages.request:
@@ -210,9 +199,9 @@ class Client:
         """Forgets nodes that hold no job, and revokes their tokens."""
         self._call(self._stub.RemoveNodes, pb.RemoveNodesRequest(nodes=calls.node_names(nodes)))
 
-    def info(self) -> Info:
+    def info(self) -> phalanx.Info:
         """About the scheduler, and who it takes this client for."""
-        return from_message(Info, self._call(self._stub.GetInfo, pb.GetInfoRequest()))
+        return from_message(phalanx.Info, self._call(self._stub.GetInfo, pb.GetInfoRequest()))
 
     def add_token(
         self,
@@ -232,49 +221,49 @@ class Client:
         request = pb.RevokeTokensRequest(name=calls.text(name), node=node)
         return int((self._call(self._stub.RevokeTokens, request)).revoked)
 
-    def tokens(self, *, include_nodes: bool = False) -> list[Token]:
+    def tokens(self, *, include_nodes: bool = False) -> list[phalanx.Token]:
         response = self._call(self._stub.ListTokens, pb.ListTokensRequest(include_nodes=include_nodes))
-        return [from_message(Token, token) for token in response.tokens]
+        return [from_message(phalanx.Token, token) for token in response.tokens]
 
-    def audit(self, *, who: str = "", last: int = 100) -> list[AuditEntry]:
+    def audit(self, *, who: str = "", last: int = 100) -> list[phalanx.AuditEntry]:
         """Who changed what, and who was refused. Oldest first."""
         pages = calls.AuditPages(who, last)
         while pages.request:
             pages.take(self._call(self._stub.ListAudit, pages.request))
         return pages.entries()
 
-    def pools(self) -> list[Pool]:
+    def pools(self) -> list[phalanx.Pool]:
         response = self._call(self._stub.ListPools, pb.ListPoolsRequest())
-        return [from_message(Pool, pool) for pool in response.pools]
+        return [from_message(phalanx.Pool, pool) for pool in response.pools]
 
     def reclaim(self, nodes: str | Iterable[str]) -> None:
         """Passes on a provider's notice that it is taking them back. Their jobs save and move."""
         self._call(self._stub.ReclaimNodes, pb.ReclaimNodesRequest(nodes=calls.node_names(nodes)))
 
-    def power_budgets(self) -> list[PowerBudget]:
+    def power_budgets(self) -> list[phalanx.PowerBudget]:
         response = self._call(self._stub.ListPowerBudgets, pb.ListPowerBudgetsRequest())
-        return [from_message(PowerBudget, budget) for budget in response.budgets]
+        return [from_message(phalanx.PowerBudget, budget) for budget in response.budgets]
 
     def set_power_limit(self, level: str, name: str, limit: str | float | None) -> None:
         """Such as "30kW", or a number of watts. None takes back what was set this way."""
         self._call(self._stub.SetPowerLimit, calls.power_limit(level, name, limit))
 
-    def datasets(self) -> list[Dataset]:
+    def datasets(self) -> list[phalanx.Dataset]:
         response = self._call(self._stub.ListDatasets, pb.ListDatasetsRequest())
-        return [from_message(Dataset, dataset) for dataset in response.datasets]
+        return [from_message(phalanx.Dataset, dataset) for dataset in response.datasets]
 
     def forget_copy(self, dataset: str, site: str) -> None:
         """Says that a copy which was staged is gone."""
         request = pb.ForgetCopyRequest(dataset=calls.text(dataset), site=calls.text(site))
         self._call(self._stub.ForgetCopy, request)
 
-    def circuits(self) -> Optics:
-        return from_message(Optics, self._call(self._stub.ListCircuits, pb.ListCircuitsRequest()))
+    def circuits(self) -> phalanx.Optics:
+        return from_message(phalanx.Optics, self._call(self._stub.ListCircuits, pb.ListCircuitsRequest()))
 
-    def goodput(self, job_id: int) -> Goodput:
+    def goodput(self, job_id: int) -> phalanx.Goodput:
         """Where the job's time has gone."""
         request = pb.GetGoodputRequest(id=calls.job_id(job_id))
-        return from_message(Goodput, self._call(self._stub.GetGoodput, request))
+        return from_message(phalanx.Goodput, self._call(self._stub.GetGoodput, request))
 
     def report(
         self,
@@ -282,19 +271,19 @@ class Client:
         by: str | Iterable[str] = ("user", "team"),
         since: datetime | None = None,
         until: datetime | None = None,
-    ) -> list[ReportRow]:
+    ) -> list[phalanx.ReportRow]:
         """Where the accelerators' time has gone, by any of user, team, accelerator, cause and phase."""
         response = self._call(self._stub.GetReport, calls.report(by, since, until))
-        return [from_message(ReportRow, row) for row in response.rows]
+        return [from_message(phalanx.ReportRow, row) for row in response.rows]
 
-    def teams(self) -> list[Team]:
+    def teams(self) -> list[phalanx.Team]:
         response = self._call(self._stub.ListTeams, pb.ListTeamsRequest())
-        return [from_message(Team, team) for team in response.teams]
+        return [from_message(phalanx.Team, team) for team in response.teams]
 
-    def windows(self) -> list[Window]:
+    def windows(self) -> list[phalanx.Window]:
         """The maintenance that is planned or under way."""
         response = self._call(self._stub.ListWindows, pb.ListWindowsRequest())
-        return [from_message(Window, window) for window in response.windows]
+        return [from_message(phalanx.Window, window) for window in response.windows]
 
     def add_window(
         self,
@@ -303,24 +292,24 @@ class Client:
         start: datetime,
         duration: str | timedelta,
         reason: str = "",
-    ) -> Window:
+    ) -> phalanx.Window:
         """Plans maintenance of these nodes, or else of all."""
         request = calls.window(nodes, start, duration, reason)
-        return from_message(Window, self._call(self._stub.AddWindow, request))
+        return from_message(phalanx.Window, self._call(self._stub.AddWindow, request))
 
     def remove_window(self, window_id: int) -> None:
         request = pb.RemoveWindowRequest(id=calls.id_of("maintenance window", window_id))
         self._call(self._stub.RemoveWindow, request)
 
-    def reload(self) -> Reload:
+    def reload(self) -> phalanx.Reload:
         """Has the scheduler read its settings again. A bad file changes nothing, and raises `InputError`."""
-        return from_message(Reload, self._call(self._stub.ReloadSettings, pb.ReloadSettingsRequest()))
+        return from_message(phalanx.Reload, self._call(self._stub.ReloadSettings, pb.ReloadSettingsRequest()))
 
-    def corrections(self, workload: Workload) -> list[Correction]:
+    def corrections(self, workload: Workload) -> list[phalanx.Correction]:
         """What earlier jobs of this kind have measured, against the cost model."""
         request = pb.ListCorrectionsRequest(workload=to_message(workload_pb2.Workload, workload))
         response = self._call(self._stub.ListCorrections, request)
-        return [from_message(Correction, each) for each in response.corrections]
+        return [from_message(phalanx.Correction, each) for each in response.corrections]
 
     def backup(self, path: str | os.PathLike[str]) -> None:
         """The file appears once it is whole. It holds jobs' environments, so only its owner may read it."""

@@ -42,6 +42,8 @@ SUBCOMMANDS = {
     "power": {"set": "site.set_limit", "unset": "site.unset_limit"},
     "datasets": {"forget": "site.forget"},
 }
+# These are typed most often, and have nothing to parse. Typer's parser would add half again to their time.
+BARE: dict[tuple[str, ...], str] = {("jobs",): "queue.jobs", ("nodes",): "nodes.nodes"}
 
 
 def main() -> None:
@@ -52,7 +54,7 @@ def main() -> None:
     # These two pass on the job's status, so their own errors need one that jobs do not use.
     passes_status = arguments[:1] in (["run"], ["wait"])
     try:
-        outcome = _app(arguments[:1])(arguments, prog_name="phalanx", obj=command, standalone_mode=False)
+        outcome = _run(arguments, command)
         sys.stdout.flush()
         sys.exit(outcome if isinstance(outcome, int) else 0)
     except PhalanxError as error:
@@ -71,6 +73,12 @@ def main() -> None:
         _explain_usage(error, lacks_command=arguments[:1] in (["submit"], ["run"]) and not command)
         code = EXIT_BAD_INPUT
     sys.exit(EXIT_OWN_ERROR if passes_status else code)
+
+
+def _run(arguments: list[str], command: list[str]) -> object:
+    if path := BARE.get(tuple(arguments)):
+        return _load(path)()
+    return _app(arguments[:1])(arguments, prog_name="phalanx", obj=command, standalone_mode=False)
 
 
 def _explain_usage(error: Any, *, lacks_command: bool) -> None:

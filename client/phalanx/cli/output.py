@@ -1,6 +1,7 @@
 """How commands print. Users' text is never markup, and its control characters are shown, not obeyed."""
 
 import dataclasses
+import gc
 import json
 import re
 import sys
@@ -29,8 +30,11 @@ _COLOURS = {
 
 
 def connect() -> "Client":
+    gc.disable()  # Importing makes no garbage, and looking for it, now and at the exit, takes a while.
     from phalanx.client import Client
 
+    gc.freeze()
+    gc.enable()
     return Client(on_outage=remark)
 
 
