@@ -30,7 +30,13 @@ PANELS = {
     "Pools, power, data and circuits": [
         *("site.pools", "site.reclaim", "site.power", "site.datasets", "site.circuits"),
     ],
-    "Planning": ["plan.plan", "estimate.estimate", "plan.accelerators", "topology.topology"],
+    "Planning": [
+        "plan.plan",
+        "estimate.estimate",
+        "plan.accelerators",
+        "topology.topology",
+        "simulate.simulate",
+    ],
     "Setting up, and letting in": [
         *("setup.init", "setup.renew", "access.invite", "access.adduser", "access.login", "access.tokens"),
         *("access.revoke", "access.remove", "access.audit", "doctor.doctor", "migrate.migrate"),

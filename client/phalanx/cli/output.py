@@ -42,6 +42,12 @@ def plain(text: str) -> str:
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
+def csv_text(text: str) -> str:
+    """A spreadsheet would run some as formulas, unless an apostrophe comes first."""
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
+    return "'" * is_formula + plain(text)
+
+
 def remark(text: str) -> None:
     print(f"phalanx: {plain(text)}", file=sys.stderr, flush=True)
 

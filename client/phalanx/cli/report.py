@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from phalanx.cli.output import AsJson, connect, plain, print_json, print_table, remark, share
+from phalanx.cli.output import AsJson, connect, csv_text, print_json, print_table, remark, share
 from phalanx.errors import InputError
 
 if TYPE_CHECKING:
@@ -123,9 +123,7 @@ def _print_csv(header: Sequence[str], rows: Iterable[Sum]) -> None:
 
 def _csv_cell(value: object) -> str:
     if isinstance(value, str):
-        # A spreadsheet would run it as a formula, unless an apostrophe comes first.
-        is_formula = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))
-        return "'" * is_formula + plain(value)
+        return csv_text(value)
     if isinstance(value, bool):
         return str(value).lower()
     return "" if value is None else f"{value:.10g}"

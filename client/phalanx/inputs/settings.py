@@ -56,13 +56,13 @@ class _Layer:
         return InputError(f"{self.place()}: expected {kind}, got {quote(self.value)}")
 
 
-def load(cls: type[T], file: Path | None, overrides: Sequence[str]) -> T:
+def load(cls: type[T], file: Path | None, overrides: Sequence[str], base: T | None = None) -> T:
     layers = []
     if file is not None:
         document = read_mapping(file)
         layers.append(_Layer(document.values, document))
     layers += map(_flag_layer, overrides)
-    return _record(cls, layers, default=None)
+    return _record(cls, layers, default=base)
 
 
 def keys(cls: type) -> list[str]:

@@ -66,9 +66,9 @@ def spent(state: State, job: Job) -> float:
 
 
 def running(
-    state: State, since: float = 0.0, until: float = float("inf")
+    state: State, since: float = 0.0, until: float = float("inf"), among: Iterable[Attempt] | None = None
 ) -> Iterator[tuple[Heading, Amount]]:
-    for attempt in state.attempts.values():
+    for attempt in state.attempts.values() if among is None else among:
         if attempt.gpus:
             job, each = state.jobs[attempt.job_id], _rates(state, attempt)
             for span in unbooked(state, job)[1]:

@@ -16,10 +16,11 @@ def write(state: State) -> None:
 
 
 def _orders(state: State, member: Member, session: Session) -> Orders:
+    dropped: list[TaskId] = []
     if session.whole:
-        wanted, dropped = member.live_attempts(), []
+        wanted = member.live_attempts()
     else:
-        wanted, dropped = [], []
+        wanted = []
         for task_id in sorted(session.changed):
             wanted.append(attempt) if (attempt := member.wanted(task_id)) else dropped.append(task_id)
     tasks = [

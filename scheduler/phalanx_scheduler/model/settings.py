@@ -55,7 +55,7 @@ class HealthSettings:
 
 class Turns(StrEnum):
     FAIR = "fair"
-    FIFO = "fifo"  # By priority and arrival, and none goes ahead of a job that is blocked.
+    ARRIVAL = "arrival"  # After priority. With no backfill, none goes ahead of a job that is blocked.
 
 
 class Placing(StrEnum):

@@ -51,7 +51,7 @@ class Books:
 
     def refused(self, reply: Reply) -> None:
         assert isinstance(reply, Refusal)
-        reason = f"refused: {reply.message.removesuffix('; ask for less')}"
+        reason = f"refused, as {reply.message.removesuffix('; ask for less')}"
         is_told = reason in self.unfinished or len(self.unfinished) < REFUSALS_TOLD
         self.unfinished[reason if is_told else "refused for other reasons"] += 1
 

@@ -6,12 +6,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-EPOCH = 1_800_000_000.0  # The core takes a time of 0 for none.
+EPOCH = 1_800_000_000.0  # Of the first submission. The core takes a time of 0 for none.
+DAWN = EPOCH - 600  # The nodes join then, and any that are to begin the replay down fail.
 
 
 class Clock:
     def __init__(self) -> None:
-        self.now = EPOCH
+        self.now = DAWN
         self._due: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._numbers = itertools.count()  # What is due at one time happens in the order in which it was set.
 

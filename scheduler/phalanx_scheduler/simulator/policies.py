@@ -15,13 +15,15 @@ class Policy:
     knows_progress: bool  # It hears of steps and saves, advises an interval, and can ask for a save.
 
 
-def _unaware(name: str, turns: Turns, placing: Placing) -> Policy:
+def _unaware(name: str, placing: Placing, *, backfill: bool) -> Policy:
     settings = Settings(
         patience_min_s=SLURM_RECOVERY_S,
         patience_max_s=SLURM_RECOVERY_S,
         probe_s=SLURM_RECOVERY_S,
         placing=placing,
-        queue=QueueSettings(turns=turns, guests=False, long_run_s=0, recovery_claim_s=0),
+        queue=QueueSettings(
+            turns=Turns.ARRIVAL, backfill=backfill, guests=False, long_run_s=0, recovery_claim_s=0
+        ),
         health=HealthSettings(observe_only=True),
     )
     return Policy(name, name, settings, knows_progress=False)
@@ -29,6 +31,6 @@ def _unaware(name: str, turns: Turns, placing: Placing) -> Policy:
 
 POLICIES = {
     "phalanx": Policy("phalanx", "phalanx", Settings(), knows_progress=True),
-    "slurm": _unaware("slurm", Turns.FAIR, Placing.COMPACT),
-    "fifo": _unaware("fifo", Turns.FIFO, Placing.FIRST_FIT),
+    "slurm": _unaware("slurm", Placing.COMPACT, backfill=True),
+    "fifo": _unaware("fifo", Placing.FIRST_FIT, backfill=False),
 }

@@ -14,7 +14,7 @@ from phalanx_scheduler.model.settings import DAY_S
 from phalanx_scheduler.simulator import fleet, outages
 from phalanx_scheduler.simulator.assumptions import Assumptions
 from phalanx_scheduler.simulator.books import Books
-from phalanx_scheduler.simulator.clock import EPOCH, Clock
+from phalanx_scheduler.simulator.clock import DAWN, EPOCH, Clock
 from phalanx_scheduler.simulator.gangs import Gangs
 from phalanx_scheduler.simulator.measuring import measure
 from phalanx_scheduler.simulator.nodes import NO_BEAT_S, Node, Nodes
@@ -31,22 +31,26 @@ GIVE_UP_AFTER_S = 365 * DAY_S  # With nothing running and no job to come.
 class Scenario:
     jobs: Sequence[TracedJob]  # In order of submission.
     site: Site  # Its nodes have names.
-    assumed: Assumptions = Assumptions()  # noqa: RUF009
+    assumed: Assumptions
     faults: outages.Faults = outages.NONE
     load: float = 1.0  # Jobs come this many times as fast.
     seed: int = 0
 
 
 class Replay:
-    def __init__(self, scenario: Scenario, policy: Policy) -> None:
-        self.on_attempt: Callable[[TracedJob, Attempt], None] = lambda job, attempt: (
-            None
-        )  # When it has ended.
+    def __init__(
+        self,
+        scenario: Scenario,
+        policy: Policy,
+        on_attempt: Callable[[TracedJob, Attempt], None] | None = None,
+    ) -> None:
+        """`on_attempt` hears of each as it ends."""
+        self._on_attempt = on_attempt
         self._scenario, self._policy, self._clock = scenario, policy, Clock()
         site, settings = scenario.site, policy.settings
         unlimited = replace(settings.limits, jobs_per_user=len(scenario.jobs) + 1)
         quiet = replace(settings, beat_s=NO_BEAT_S, limits=unlimited)
-        self.cluster = Cluster(Snapshot("replay", 1), quiet, site, EPOCH)
+        self.cluster = Cluster(Snapshot("replay", 1), quiet, site, DAWN)
 
         on_call = {name for pool in site.pools if pool.growth for name in pool.names}
         nodes = [Node(name, each, name not in on_call) for name, each in fleet.inventories(site).items()]
@@ -100,7 +104,8 @@ class Replay:
         for attempt in outcome.ended_attempts:
             course, gang = self._courses[attempt.job_id], self._gangs.by_job.pop(attempt.job_id, None)
             self._books.attempt_ended(course, attempt, gang.training if gang else None)
-            self.on_attempt(course.traced, attempt)
+            if self._on_attempt:
+                self._on_attempt(course.traced, attempt)
         for job in outcome.jobs.values():
             if job.standing.ended_at is not None and (ended := self._courses.pop(job.id, None)):
                 self._books.job_ended(ended, job)
@@ -130,11 +135,12 @@ class Replay:
 
     def _await_outage(self, node: Node, history: Iterator[Outage]) -> None:
         if outage := next(history, None):
-            self._clock.at(max(self._clock.now, EPOCH + outage.start_s), self._fail, node, outage, history)
+            at = EPOCH + outage.start_s if outage.start_s > 0 or outage.end_s == 0 else DAWN
+            self._clock.at(max(self._clock.now, at), self._fail, node, outage, history)
 
     def _fail(self, node: Node, outage: Outage, history: Iterator[Outage]) -> None:
         node.is_down, back_at = True, max(self._clock.now, EPOCH + outage.end_s)
-        self._books.down.add(self._clock.now, back_at, len(node.inventory.devices))
+        self._books.down.add(max(EPOCH, self._clock.now), back_at, len(node.inventory.devices))
         if node.session:
             self._gangs.kill_node(node)
         if back_at < math.inf:

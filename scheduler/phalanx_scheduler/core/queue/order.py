@@ -73,7 +73,7 @@ class Order:
         shares, settings = state.shares, state.settings
         if state.now < job.standing.claim_until:
             return Tier.CLAIM, -priority, job.id
-        if settings.queue.turns is Turns.FIFO:
+        if settings.queue.turns is Turns.ARRIVAL:
             return Tier.REST, *state.queue.place_for(job)
         if not blocked and is_first(state, job):
             since = max(job.standing.booked_until or job.submission.at, shares.user(account).served_at)

@@ -119,12 +119,13 @@ class _Pass:
         state, queue, order = self._state, self._state.queue, Order(self._state)
         most, looks = state.settings.queue.reservations, defaultdict[_Wish, int](int)
         fronts = {account: queue.fronts(account) for account in queue.accounts}
+        is_strict = state.settings.queue.turns is Turns.ARRIVAL and not state.settings.queue.backfill
         blocked: set[Line] = set()
         sated: set[_Wish] = set()
         while fronts:
             for job, line, rank in order.turns(fronts):
                 if not self._consider(job, rank):
-                    if state.settings.queue.turns is Turns.FIFO:
+                    if is_strict:
                         return
                     blocked.add(line)
                     looks[wish := _wish(job.shape)] += 1
