@@ -36,6 +36,7 @@ BATCH_MAX = 1000
 # A commit costs as much as several submissions. So when events come faster than commits go, more are left to
 # gather. One that finds the driver idle never waits.
 GATHER_S = 0.005
+SLOW_S = 0.02  # After a batch that took this long, events may be waiting that the loop has yet to read.
 STORE_RETRY_S = 1.0
 # Only so many different refusals of one caller are audited in a period, or a stranger could fill the disk.
 REFUSALS_PERIOD_S, REFUSALS_MAX = 600, 100
@@ -83,6 +84,7 @@ class Driver:
         self._watchers: dict[int, set[asyncio.Event]] = {}
         self._unrecorded: list[AuditEntry] = []
         self._refusals: tuple[int, dict[str, set[tuple[str, str]]]] = (0, {})
+        self._held_s = 0.0  # For how long the last batch held the loop.
         self._turn = asyncio.Lock()
         self._disk = ThreadPoolExecutor(1, thread_name_prefix="store")
 
@@ -178,8 +180,7 @@ class Driver:
                 del self._watchers[job_id]
 
     async def _next_batch(self) -> list[tuple[Event, _Asker | None]]:
-        if 0 < self._waiting.qsize() < BATCH_MAX:
-            await asyncio.sleep(GATHER_S)
+        await self._gather()
         batch = []
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._cluster.next_tick_in_s()):
@@ -188,11 +189,26 @@ class Driver:
             batch.append(self._waiting.get_nowait())
         return batch
 
+    async def _gather(self) -> None:
+        """While events keep coming, for up to as long as the last batch held the loop.
+
+        gRPC lets in one call for every few turns of the loop. So a fleet that reconnects would otherwise come
+        in one by one, each behind a scheduling pass of its own.
+        """
+        until, before = time.monotonic() + self._held_s, -1 if self._held_s > SLOW_S else 0
+        while before < self._waiting.qsize() < BATCH_MAX:
+            before = self._waiting.qsize()
+            await asyncio.sleep(GATHER_S)
+            if time.monotonic() > until:
+                return
+
     async def _handle(self, batch: list[tuple[Event, _Asker | None]]) -> None:
         try:
+            began = time.monotonic()
             replies, outcome = decide(
                 self._cluster, self.store, [event for event, _ in batch], self.clock.now()
             )
+            self._held_s = time.monotonic() - began
             outcome.audit, self._unrecorded = self._unrecorded, []
             for (_, asker), reply in zip(batch, replies, strict=True):
                 if asker and asker[2]:
