@@ -1,6 +1,5 @@
 """The ledger as gauges, since a running job's useful time may yet turn out to be lost."""
 
-import copy
 from collections.abc import Collection, Mapping
 
 from prometheus_client.core import Metric
@@ -19,19 +18,17 @@ _Entry = tuple[Heading, Amount]
 
 
 async def read(reader: Reader, booked: Mapping[Heading, Amount]) -> list[Metric]:
-    narrowed, attempts = await reader.once(lambda state: (copy.copy(state), list(state.attempts.values())))
     running: list[tuple[Attempt, _Entry]] = []
 
-    def price(_: State, attempt: Attempt) -> None:
-        if attempt.ended_at is None:
-            narrowed.attempts = {attempt.job_id: attempt}
-            running.extend([(attempt, entry) for entry in ledger.running(narrowed)])
+    def price(state: State, attempt: Attempt) -> None:
+        if state.attempts.get(attempt.job_id) is attempt:
+            running.extend([(attempt, entry) for entry in ledger.running(state, among=[attempt])])
 
     def with_booked(_: State) -> list[_Entry]:
         """An attempt that has ended meanwhile has been booked, and must not count twice."""
         return [*booked.items(), *(entry for attempt, entry in running if attempt.ended_at is None)]
 
-    await reader.each(attempts, price)
+    await reader.each(await reader.once(lambda state: list(state.attempts.values())), price)
     entries = await reader.once(with_booked)
     return await reader.aside(lambda: _gauges(ledger.summed(entries).items()))
 
