@@ -8,7 +8,7 @@ from phalanx_scheduler.core.fleet import Fleet, Member
 from phalanx_scheduler.core.outcome import Note, Outcome
 from phalanx_scheduler.core.queue.board import Board
 from phalanx_scheduler.core.queue.endings import Endings
-from phalanx_scheduler.core.queue.lines import Queue
+from phalanx_scheduler.core.queue.lines import Place, Queue
 from phalanx_scheduler.core.queue.shares import Shares
 from phalanx_scheduler.core.site.records import Data, Pools, Power
 from phalanx_scheduler.core.timers import Timers
@@ -87,7 +87,7 @@ class State:
     preemptible: dict[int, dict[int, None]] = field(default_factory=dict)  # By priority.
     by_team: dict[str, dict[int, None]] = field(default_factory=dict)
     guests: dict[int, dict[int, None]] = field(default_factory=dict)  # By the job that they went ahead of.
-    all_guests: dict[int, None] = field(default_factory=dict)
+    all_guests: dict[int, Place] = field(default_factory=dict)  # With the turn that each had.
     might_make_way: dict[int, Attempt] = field(default_factory=dict)
     made_way_at: float = 0.0
     stopping: set[int] = field(default_factory=set)
@@ -149,7 +149,8 @@ class State:
             if len(attempt.tasks) == 1 and job.standing.turn_at is None:
                 self.might_make_way[job.id] = attempt
         for host in attempt.guest_of:
-            self.guests.setdefault(host, {})[job.id] = self.all_guests[job.id] = None
+            self.guests.setdefault(host, {})[job.id] = None
+            self.all_guests[job.id] = self.queue.place_for(job)
         if attempt.intent is not Intent.RUN:
             self.stopping.add(job.id)
 

@@ -5,7 +5,7 @@ the queue, if that came before it. So no room stands idle while a large gang gat
 early as if nobody had passed it.
 """
 
-from collections.abc import Iterable
+import itertools
 
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import Attempt
@@ -15,20 +15,18 @@ from phalanx_scheduler.model.jobs import Job
 def yields(state: State, attempt: Attempt, job: Job, *, is_head: bool) -> bool:
     if not attempt.guest_of:
         return False
-    place = state.queue.place_for
-    return job.id in attempt.guest_of or (is_head and place(job) < place(state.jobs[attempt.job_id]))
+    return job.id in attempt.guest_of or (
+        is_head and state.queue.place_for(job) < state.all_guests[attempt.job_id]
+    )
 
 
-def of(state: State, job: Job, *, is_head: bool) -> Iterable[int]:
-    """Those that yield to it: its own, and then the latest to have started."""
-    own = state.guests.get(job.id, ())
-    yield from sorted(own)
-    if is_head:
-        place_for, jobs = state.queue.place_for, state.jobs
-        place = place_for(job)
-        yield from (
-            each for each in reversed(state.all_guests) if each not in own and place < place_for(jobs[each])
-        )
+def of(state: State, job: Job, most: int, *, is_head: bool) -> list[int]:
+    """Those that yield to it: its own, and then any among the latest to have started."""
+    own = state.guests.get(job.id, {})
+    if not is_head:
+        return list(own)
+    place, latest = state.queue.place_for(job), itertools.islice(reversed(state.all_guests.items()), most)
+    return [*own, *[each for each, theirs in latest if place < theirs and each not in own]]
 
 
 def need_s(state: State, job_id: int) -> float:

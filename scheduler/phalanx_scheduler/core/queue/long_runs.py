@@ -18,8 +18,10 @@ from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model import words
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Job
+from phalanx_scheduler.model.settings import DAY_S
 
 TIMES_THE_USUAL = 2.0
+SET_BACK_S = 7 * DAY_S  # Among its owner's jobs. Between users, fair share decides as ever.
 WEIGHED_MAX = 64  # Of the long runs, and of the lines.
 AGAIN_AFTER_S = 10.0
 
@@ -59,7 +61,7 @@ def _stop_one(state: State, board: Board, line: Line, long_runs: list[Attempt]) 
     if victim is None:
         return False
     ran_s, standing = state.now - victim.placed_at, state.jobs[victim.job_id].standing
-    standing.turn_at = state.now + ran_s
+    standing.turn_at = state.now + SET_BACK_S
     why = f"made way for job {job.id} and others, after running for {words.duration(round(ran_s))}"
     attempts.stop_after_save(state, victim, Cause.PREEMPTED, why)
     return True

@@ -46,7 +46,7 @@ class Eviction:
 
 
 def find(
-    state: State, job: Job, board: Board, old: Reservation | None = None, *, in_time: bool = False
+    state: State, job: Job, board: Board, reserved: Reservation | None = None, *, in_time: bool = False
 ) -> Eviction | None:
     """`in_time` asks what could be done once every minimum run has passed."""
     found: list[Eviction] = []
@@ -54,12 +54,16 @@ def find(
         if staging.missing(state, job, way):
             continue
         reclaims, is_head = right is quotas.Right.OWN, board.is_head(job.id, way.shape)
-        may_stop = stoppable.find(
-            state, job, way.shape, old.nodes if old else (), reclaims=reclaims, is_head=is_head
-        )
+        may_stop = stoppable.find(state, job, way.shape, reserved, reclaims=reclaims, is_head=is_head)
         has_claim = state.now < job.standing.claim_until
-        if not ((may_stop or has_claim) and _might_be_enough(state, job, way.shape, may_stop)):
+        if not (may_stop or has_claim) or not (nodes := _worth_a_look(state, job, way.shape, may_stop)):
             continue
+        if way.is_loose and not power.limits(
+            state
+        ):  # Or else a job may hold its ports or its power from afar.
+            may_stop = {
+                each: may_stop[each] for each in may_stop if not nodes.isdisjoint(state.attempts[each].tasks)
+            }
         for job_id in [] if in_time else list(may_stop):
             if state.now < (ripe_at := ripens_at(state, job_id)):
                 board.wake(ripe_at)
@@ -101,10 +105,19 @@ def loss(state: State, attempt: Attempt) -> float:
     return lost_s * (attempt.gpus or 0.01 * len(attempt.tasks))
 
 
-def _might_be_enough(state: State, job: Job, shape: Shape, may_stop: Iterable[int]) -> bool:
-    going = itertools.chain(may_stop, _leaving(state, job))
-    gpus = state.fleet.free.root.free_gpus + sum(state.attempts[each].gpus for each in going)
-    return gpus >= shape.nodes * shape.gpus_per_node
+def _worth_a_look(state: State, job: Job, shape: Shape, may_stop: Iterable[int]) -> set[str]:
+    """The nodes that would have enough accelerators if all these went. None, unless there are enough such."""
+    free, freed = state.fleet.free, dict[str, int]()
+    for job_id in itertools.chain(may_stop, _leaving(state, job)):
+        for node, task in state.attempts[job_id].tasks.items():
+            freed[node] = freed.get(node, 0) + len(task.devices)
+    nodes = {
+        node
+        for node in freed
+        if (room := free.room(node)) and room.free.gpus + freed[node] >= shape.gpus_per_node
+    }
+    roomy = free.tally(shape).nodes
+    return nodes if len(roomy) + len(nodes - roomy) >= shape.nodes else set()
 
 
 class _Trial:
@@ -119,7 +132,9 @@ class _Trial:
         usable = Candidates(state.fleet.usable, shape, without=self._taken)
         free = Candidates(state.fleet.free, shape)
         held = (
-            node for each in (*self._may_stop, *sorted(self._leaving)) for node in state.attempts[each].tasks
+            node
+            for each in (*sorted(self._may_stop), *sorted(self._leaving))
+            for node in state.attempts[each].tasks
         )
         options = {
             node: victims

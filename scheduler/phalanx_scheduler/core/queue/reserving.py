@@ -124,7 +124,7 @@ class _Wait:
         )
         rooms: dict[str, Room] = {}
         most = GUESTS_WEIGHED + GUESTS_WEIGHED_PER_NODE * shape.nodes
-        yielding = dict.fromkeys(itertools.islice(guests.of(state, self._job, is_head=self._is_head), most))
+        yielding = dict.fromkeys(guests.of(state, self._job, most, is_head=self._is_head))
         for job_id in itertools.chain(
             yielding, (each for _, each in state.endings.in_order if each not in yielding)
         ):

@@ -206,13 +206,15 @@ class _Pass:
             ):
                 return True
             board.remove(job.id)
-        old, only_way = self._old.of(job.id), choosing.only_way(state, job)
-        prospect = prospect or (None if only_way else choosing.later(state, job, board, old))
-        reservation = self._make_room(job, prospect)
-        if only_way and not reservation and quotas.right(state, job, only_way.shape, board):
-            reservation = reserving.reserve(state, job, only_way, board, old)
-        elif prospect and not reservation:
+        old, reservation = self._old.of(job.id), None
+        if only_way := choosing.only_way(state, job):
+            if quotas.right(state, job, only_way.shape, board):
+                reservation = reserving.reserve(state, job, only_way, board, old)
+        elif prospect := prospect or choosing.later(state, job, board, old):
             reservation = prospect.reservation
+        if made := self._make_room(job, prospect, reservation):
+            reservation = made
+        elif prospect:
             _pursue(state, job, prospect)
         elif not (reservation or quotas.allowed(state, job, board)):
             reservation = quotas.reserve(state, job, board)
@@ -234,9 +236,13 @@ class _Pass:
             board.wake(due)
         board.wake(max(reservation.at, state.now + 1))
 
-    def _make_room(self, job: Job, prospect: Prospect | None) -> Reservation | None:
+    def _make_room(
+        self, job: Job, prospect: Prospect | None, reserved: Reservation | None
+    ) -> Reservation | None:
         state = self._state
-        eviction = preemption.find(state, job, self._board, self._old.of(job.id))
+        if not (state.preemptible or state.promised or job.standing.claim_until):
+            return None
+        eviction = preemption.find(state, job, self._board, reserved)
         if eviction is None or not (eviction.victims or state.now < job.standing.claim_until):
             return None
         if not preemption.is_worth_it(state, job, eviction, prospect):

@@ -6,10 +6,10 @@ which have least to lose, and the nodes that the job has reserved.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from phalanx_proto.protocol import Intent
 from phalanx_scheduler.core.queue import guests, quotas
+from phalanx_scheduler.core.queue.board import Reservation
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.jobs import Job, Shape
 
@@ -17,34 +17,33 @@ LEADS, LEADS_PER_NODE = 128, 8
 
 
 def find(
-    state: State, job: Job, shape: Shape, reserved: Iterable[str], *, reclaims: bool, is_head: bool
+    state: State, job: Job, shape: Shape, reserved: Reservation | None, *, reclaims: bool, is_head: bool
 ) -> dict[int, bool]:
     """Each job, and whether it is only for what its team has borrowed."""
-    name = shape.accelerator
+    name, most = shape.accelerator, LEADS + LEADS_PER_NODE * shape.nodes
     teams = state.shares.running.get(name, ()) if reclaims else ()
     borrowers = [each for each in teams if quotas.over_quota(state, each, name) > 0]
-    outranked = sorted(priority for priority in state.preemptible if priority < job.spec.priority)
-    if not (borrowers or outranked or job.id in state.guests or (is_head and state.all_guests)):
-        return {}
+    outranked = sorted([priority for priority in state.preemptible if priority < job.spec.priority])
+    if not (borrowers or outranked or is_head) and reserved and reserved.rough:
+        return {}  # Its own guests are on its reserved nodes, and others are still in the way there.
 
-    most = LEADS + LEADS_PER_NODE * shape.nodes
-    sources = [
-        guests.of(state, job, is_head=is_head),
-        itertools.chain.from_iterable(reversed(state.preemptible[priority]) for priority in outranked),
-        _in_turn([reversed(state.by_team[team]) for team in borrowers]),
-    ]
-    taken = [list(itertools.islice(each, most)) for each in sources]
-    leads = set[int]().union(*taken)
-    if any(len(each) == most for each in taken):
-        nodes = itertools.chain(reserved, *(state.attempts[each].tasks for each in leads))
-        leads = leads.union(*(state.fleet.members[node].attempts for node in set(nodes)))
+    yielding = guests.of(state, job, most, is_head=is_head)
+    found = {each: False for each in yielding if each not in state.stopping}
+    preemptible = itertools.chain.from_iterable(reversed(state.preemptible[each]) for each in outranked)
+    borrowing = _in_turn([reversed(state.by_team[team]) for team in borrowers])
+    leads = {*itertools.islice(preemptible, most), *itertools.islice(borrowing, most)}
+    if max(len(leads), len(state.all_guests) * is_head) >= most:
+        nodes = set(reserved.nodes if reserved else ()).union(
+            *[state.attempts[each].tasks for each in (*leads, *found)]
+        )
+        leads.update(*[state.fleet.members[node].attempts for node in nodes])
 
-    found, team, own = {}, job.submission.team, set(taken[0])
-    for job_id in sorted(leads):
+    team = job.submission.team
+    for job_id in sorted(leads.difference(found, state.stopping)):
         other, attempt = state.jobs[job_id], state.attempts[job_id]
-        if attempt.intent is not Intent.RUN or other.spec.no_restart:
+        if other.spec.no_restart:
             continue
-        if job_id in own or guests.yields(state, attempt, job, is_head=is_head):
+        if guests.yields(state, attempt, job, is_head=is_head):
             found[job_id] = False
             continue
         theirs, held = attempt.team, attempt.accelerator.upper() if attempt.gpus else ""
