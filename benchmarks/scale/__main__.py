@@ -1,9 +1,16 @@
 import argparse
 
-from benchmarks.scale import agents, floods, restart, scrape, soak
+from benchmarks.scale import agents, core, floods, restart, scrape, soak
 from benchmarks.support import figures
 
-BENCHMARKS = {"restart": restart, "agents": agents, "scrape": scrape, "floods": floods, "soak": soak}
+BENCHMARKS = {
+    "core": core,
+    "restart": restart,
+    "agents": agents,
+    "scrape": scrape,
+    "floods": floods,
+    "soak": soak,
+}
 
 
 def main() -> None:

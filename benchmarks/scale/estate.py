@@ -50,7 +50,7 @@ def make(directory: Path, nodes: int, waiting: int, variables: int = VARIABLES) 
     quota = {"H100": nodes * 8 // (2 * TEAMS)}
     teams = {f"t{n}": {"weight": 1 + n % 3, "quota": quota} for n in range(TEAMS)}
     estate.settings_file.write_text(json.dumps({"teams": teams}))
-    store, jobs = sqlite.open_store(directory), _Jobs(nodes, variables)
+    store, jobs = sqlite.open_store(directory), Jobs(nodes, variables)
     cluster = open_cluster(store, settings.load(Settings, estate.settings_file, []), catalogue.load(), now)
     with collector.loading():
         for number in range(nodes):
@@ -81,6 +81,10 @@ def hello(number: int, report: Report) -> Hello:
     return Hello(f"n{number}", "agent", "boot", "", 0, inventory, report, time.time())
 
 
+def environment(user: int, variables: int = VARIABLES) -> dict[str, str]:
+    return {f"VARIABLE_{n}": f"/home/user{user}/some/path/or/other/{n}" for n in range(variables)}
+
+
 def _start_tasks(cluster: Cluster, now: float) -> dict[str, list[TaskId]]:
     running = {}
     for name, member in cluster.state.fleet.members.items():
@@ -90,13 +94,10 @@ def _start_tasks(cluster: Cluster, now: float) -> dict[str, list[TaskId]]:
     return running
 
 
-class _Jobs:
-    def __init__(self, nodes: int, variables: int) -> None:
+class Jobs:
+    def __init__(self, nodes: int, variables: int = VARIABLES) -> None:
         self._draw, self._sizes = random.Random(0), [size for size in SIZES if size[0] <= nodes]
-        self._environments = [
-            {f"VARIABLE_{n}": f"/home/user{user}/some/path/or/other/{n}" for n in range(variables)}
-            for user in range(USERS)
-        ]
+        self._environments = [environment(user, variables) for user in range(USERS)]
 
     def next(self) -> events.JobSubmitted:
         draw, user = self._draw, self._draw.randrange(USERS)
