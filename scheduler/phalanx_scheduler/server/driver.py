@@ -81,6 +81,7 @@ class Driver:
         self._metrics = metrics
         self._cluster = open_cluster(store, settings, site, self.clock.now())
         self._waiting: asyncio.Queue[tuple[Event, _Asker | None]] = asyncio.Queue(WAITING_MAX)
+        self._taken = asyncio.Event()  # From those that wait.
         self._watchers: dict[int, set[asyncio.Event]] = {}
         self._unrecorded: list[AuditEntry] = []
         self._refusals: tuple[int, dict[str, set[tuple[str, str]]]] = (0, {})
@@ -115,6 +116,9 @@ class Driver:
         self, event: Event, read: Callable[[Reply], T], record: Callable[[Reply], Record] | None
     ) -> asyncio.Future[T]:
         """As `ask`, but it leaves the waiting to the caller, whose events can then share a commit."""
+        while self._waiting.qsize() >= BATCH_MAX:  # So that no beat is behind more than one batch of calls.
+            self._taken.clear()
+            await self._taken.wait()
         self._cancel_if_deposed()
         if self.failure:
             raise StoreError(str(self.failure))
@@ -187,6 +191,7 @@ class Driver:
                 batch.append(await self._waiting.get())
         while len(batch) < BATCH_MAX and not self._waiting.empty():
             batch.append(self._waiting.get_nowait())
+        self._taken.set()
         return batch
 
     async def _gather(self) -> None:
@@ -260,6 +265,7 @@ class Driver:
         while self.failure:
             await asyncio.sleep(STORE_RETRY_S)
             self._refuse([self._waiting.get_nowait() for _ in range(self._waiting.qsize())])
+            self._taken.set()
             async with self._turn:
                 try:
                     self._cluster = await self._on_disk(

@@ -1,6 +1,7 @@
 """The `Scheduler` service, with the part of it that is about jobs."""
 
 import bisect
+import math
 import re
 from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
@@ -84,7 +85,8 @@ class SchedulerService(ClusterCalls, SiteCalls, AccessCalls, scheduler_pb2_grpc.
         batch = [self._submission(job.request_id, job.spec, env) for job in request.jobs]
         for event in batch:
             await self._vet(event, context)
-        replies = await commit_each(self._driver, context, batch, lambda job: job)
+        with self._guard.holding(audit.caller(), math.ceil(count / JOBS_PER_CALL)):
+            replies = await commit_each(self._driver, context, batch, lambda job: job)
         return pb.SubmitJobsResponse(
             ids=[reply.id if isinstance(reply, Job) else 0 for reply in replies],
             refusals={at: reply.message for at, reply in enumerate(replies) if isinstance(reply, Refusal)},
@@ -127,7 +129,8 @@ class SchedulerService(ClusterCalls, SiteCalls, AccessCalls, scheduler_pb2_grpc.
             assert isinstance(job, Job)
             return views.job_in_full(self._driver.state, job)
 
-        job = await commit(self._driver, context, event, view)
+        with self._guard.holding(audit.caller(), 1):
+            job = await commit(self._driver, context, event, view)
         is_repeat_with_history = job.restarts or (job.run_s and not job.attempts)
         return await self._view(job.id, context) if is_repeat_with_history else job
 

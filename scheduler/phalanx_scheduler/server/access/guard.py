@@ -2,7 +2,8 @@
 
 import contextlib
 import inspect
-from collections.abc import Awaitable, Callable, Iterable
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
 
 import grpc
@@ -54,6 +55,7 @@ class Guard(grpc.aio.ServerInterceptor):
     def __init__(self, driver: Driver, keyring: Keyring) -> None:
         self._driver, self._keyring = driver, keyring
         self._paid_until: dict[str, float] = {}  # By user: a leaky bucket, as one time.
+        self._unanswered = Counter[str]()  # By user: what its submissions count as, in open calls.
 
     async def intercept_service(
         self,
@@ -101,8 +103,9 @@ class Guard(grpc.aio.ServerInterceptor):
         limits, now = self._driver.settings.limits, self._driver.clock.now()
         if self._paid_until.get(token.name, now) > now + BURST_S:
             return f"too many calls: a user may make {limits.calls_per_second:,} a second"
-        if self._keyring.open_calls(token) >= limits.open_calls:
-            return f"too many calls: a user may have {limits.open_calls:,} open at once"
+        if self._keyring.open_calls(token) + self._unanswered[token.name] >= limits.open_calls:
+            most = f"{limits.open_calls:,} open at once"
+            return f"too many calls: a user may have {most}, and a batch of jobs counts as several"
         self.charge(token, 1)
         return None
 
@@ -110,6 +113,15 @@ class Guard(grpc.aio.ServerInterceptor):
         """For a call that has been let in. What it runs over by, the user's next one waits for."""
         paid_until = max(self._driver.clock.now(), self._paid_until.get(token.name, 0.0))
         self._paid_until[token.name] = paid_until + calls / self._driver.settings.limits.calls_per_second
+
+    @contextlib.contextmanager
+    def holding(self, token: Token, calls: int) -> Iterator[None]:
+        """A submission counts as open until it is answered, since its jobs wait in memory."""
+        self._unanswered[token.name] += calls
+        try:
+            yield
+        finally:
+            self._unanswered[token.name] -= calls
 
     def _until_revoked(self, token: Token, behaviour: Any) -> Any:
         async def stream(request: Any, context: Any) -> None:
