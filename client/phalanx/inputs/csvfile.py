@@ -31,11 +31,11 @@ NUMBER_MAX_CHARS = 40
 _DELIMITERS = ",;\t|"
 _EXCEL_DELIMITER = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
 _COMMENT = re.compile(r" *#(?!N/A)")
-_EMPTY = {"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "\\n"}
+EMPTY = {"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "\\n"}
 _INVISIBLE = re.compile(r"[\u200b-\u200f\u2060\ufeff]")
 _AS_TEXT = re.compile(r"""="(.*)"|'([-+\d.,]+)""")  # How spreadsheets are told to leave a cell alone.
 _SPACED_GROUP = re.compile(r"(?<=\d)[ '\u2019_](?=\d{3}(?!\d))")
-_TWO_WAYS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+TWO_WAYS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _NUMBERS = {  # By decimal mark. India groups in twos above a thousand.
     mark: re.compile(
         rf"[-+]?(?=[.,]?\d)(?:\d*|[1-9]\d{{0,2}}(?:[{group}]\d{{2,3}})*[{group}]\d{{3}})"
@@ -87,11 +87,11 @@ class Table:
         return amount
 
     def _marked(self, text: str, column: str, *, whole: bool) -> float | None:
-        digits = _digits(text.removesuffix("%") if column.endswith("_pct") else text)
-        marks = _possible_marks(digits)
+        digits = bare_digits(text.removesuffix("%") if column.endswith("_pct") else text)
+        marks = possible_marks(digits)
         if not marks:
             return None
-        mark = self._choose_mark(digits, column, whole=whole) if _TWO_WAYS.fullmatch(digits) else marks[0]
+        mark = self._choose_mark(digits, column, whole=whole) if TWO_WAYS.fullmatch(digits) else marks[0]
         return float(digits.replace(_other(mark), "").replace(mark, "."))
 
     def _choose_mark(self, digits: str, column: str, *, whole: bool) -> str:
@@ -113,7 +113,7 @@ class Table:
     def _marks_in(self, column: str) -> set[str]:
         if column not in self._marks:
             texts = {row.cells.get(column, "") for row in self.rows}
-            readings = (_possible_marks(_digits(text)) for text in texts if len(text) <= NUMBER_MAX_CHARS)
+            readings = (possible_marks(bare_digits(text)) for text in texts if len(text) <= NUMBER_MAX_CHARS)
             self._marks[column] = {marks[0] for marks in readings if len(marks) == 1}
         return self._marks[column]
 
@@ -133,13 +133,13 @@ def read_table(
     lines = read_text(path, limit_bytes=limit_bytes).split("\n")
     if not any(map(str.strip, lines)):
         raise InputError(f"{name} is empty: write a header and some rows in it")
-    if (found := _find_header(lines, known)) is None:
+    if (found := find_header(lines, known)) is None:
         raise InputError(
             f"{name} has no header in its first {HEADER_LINE_MAX} lines: start it with a line of "
             f"column names, such as {','.join(columns[:5])}"
         )
     start, delimiter = found
-    records = _records(name, lines, start, delimiter)
+    records = split_records(name, lines, start, delimiter)
     line, header = next(records)
     if len(header) > COLUMNS_MAX:
         raise InputError(f"{name}, line {line}: a table has {COLUMNS_MAX:,} columns at most: remove some")
@@ -152,7 +152,7 @@ def read_table(
             )
     rows: list[Row] = []
     for line, cells in records:
-        if not cells or cells == header or _is_note(cells, len(header)):
+        if not cells or cells == header or is_note(cells, len(header)):
             continue
         if len(cells) > len(header):
             raise InputError(
@@ -162,7 +162,7 @@ def read_table(
         if len(rows) == rows_max:
             raise InputError(f"{name} has over {rows_max:,} rows: split it")
         filled = ((column, cells[at]) for column, at in positions.items() if at < len(cells))
-        rows.append(Row(line, {column: text for column, text in filled if text.lower() not in _EMPTY}))
+        rows.append(Row(line, {column: text for column, text in filled if text.lower() not in EMPTY}))
     unknown = [heading for heading in header if heading and heading_key(heading) not in known]
     return Table(name, delimiter, {column: header[at] for column, at in positions.items()}, unknown, rows)
 
@@ -172,7 +172,7 @@ def heading_key(heading: str) -> str:
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", heading).lower())
 
 
-def _find_header(lines: list[str], known: Mapping[str, str]) -> tuple[int, str] | None:
+def find_header(lines: list[str], known: Mapping[str, str]) -> tuple[int, str] | None:
     """Its index and its delimiter. A title can name one column by chance, so it takes two."""
     declared = _EXCEL_DELIMITER.fullmatch(lines[0])
     delimiters = _DELIMITERS + (declared[1] if declared else "")
@@ -185,7 +185,9 @@ def _find_header(lines: list[str], known: Mapping[str, str]) -> tuple[int, str] 
     return found
 
 
-def _records(name: str, lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def split_records(
+    name: str, lines: Iterable[str], start: int, delimiter: str
+) -> Iterator[tuple[int, list[str]]]:
     """From the header on: the line where each starts, and its cells up to the last that is filled."""
     numbered = enumerate(itertools.islice(lines, start, None), start + 1)
     for number, line in numbered:
@@ -210,16 +212,16 @@ def _records(name: str, lines: list[str], start: int, delimiter: str) -> Iterato
         yield number, cells
 
 
-def _is_note(cells: list[str], width: int) -> bool:
+def is_note(cells: list[str], width: int) -> bool:
     """Words alone on a line, as in a subtitle or a footnote. A row with another delimiter is not one."""
     filled = [cell for cell in cells if cell]
     if len(filled) > 1 or width < 3:
         return False
     pieces = max(map(filled[0].count, _DELIMITERS)) + 1
-    return pieces <= max(2, width // 2) and not _possible_marks(_digits(filled[0][:NUMBER_MAX_CHARS]))
+    return pieces <= max(2, width // 2) and not possible_marks(bare_digits(filled[0][:NUMBER_MAX_CHARS]))
 
 
-def _digits(text: str) -> str:
+def bare_digits(text: str) -> str:
     """With nothing left but a sign, digits, points, commas and an exponent, if it is a number."""
     text = unicodedata.normalize("NFKC", text).replace("\u2212", "-").strip()
     if as_text := _AS_TEXT.fullmatch(text):
@@ -227,7 +229,7 @@ def _digits(text: str) -> str:
     return _SPACED_GROUP.sub("", text)
 
 
-def _possible_marks(digits: str) -> list[str]:
+def possible_marks(digits: str) -> list[str]:
     return [mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(digits)]
 
 

@@ -2,7 +2,9 @@
 
 import codecs
 import contextlib
+import io
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from phalanx.errors import InputError
@@ -28,7 +30,8 @@ def read_text(path: Path, *, limit_bytes: int, damaged_ok: bool = False) -> str:
     A log is worth reading even with the stray bytes that a crash leaves in it: that is `damaged_ok`.
     """
     name = file_name(path)
-    data = _read_bytes(path, limit_bytes)
+    with opened(path) as file:
+        data = file.read(limit_bytes + 1)  # A pipe has no size to ask for beforehand.
     if len(data) > limit_bytes:
         raise InputError(f"{name} is over the limit of {format_size(limit_bytes)}: is it the right file?")
     text = _decode(data)
@@ -45,29 +48,37 @@ def file_name(path: Path) -> str:
     return escape(str(path), _PATH_MAX_CHARS)
 
 
-def _read_bytes(path: Path, limit_bytes: int) -> bytes:
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[io.BufferedReader]:
+    """For reading bytes. A failure to open or read it becomes an InputError."""
     try:
-        with path.open("rb") as file:
-            return file.read(limit_bytes + 1)  # A pipe has no size to ask for beforehand.
+        with _open(path) as file:
+            yield file
+        return
     except FileNotFoundError:
         problem = "does not exist: check the path"
     except IsADirectoryError:
         problem = "is a directory: name a file in it"
     except OSError as error:
         problem = f"cannot be read ({error.strerror}): check the path and its permissions"
-    except ValueError:
-        problem = "is not a valid path: remove the escaped characters"
     raise InputError(f"{file_name(path)} {problem}")
 
 
+def _open(path: Path) -> io.BufferedReader:
+    try:
+        return path.open("rb")
+    except ValueError:
+        raise InputError(f"{file_name(path)} is not a valid path: remove the escaped characters") from None
+
+
 def _decode(data: bytes) -> str | None:
-    for encoding in _likely_encodings(data):
+    for encoding in likely_encodings(data):
         with contextlib.suppress(UnicodeDecodeError):
             return data.decode(encoding)
     return None
 
 
-def _likely_encodings(data: bytes) -> list[str]:
+def likely_encodings(data: bytes) -> list[str]:
     for mark, encoding in _MARKED_ENCODINGS.items():
         if data.startswith(mark):
             return [encoding]
