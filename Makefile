@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint proto dashboards clean
+.PHONY: demo test bench lint proto dashboards clean
 
 demo: .venv/.installed
 	@$(BIN)/phalanx demo
 
 test: .venv/.installed-test
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# As root, for Slurm and HyperQueue. ARGS may name rows, or be --help.
+bench: .venv/.installed-bench
+	@$(BIN)/python -m benchmarks.peers $(ARGS)
 
 lint: .venv/.installed-lint
 	$(BIN)/ruff check .

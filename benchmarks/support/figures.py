@@ -1,9 +1,12 @@
-"""Reading a count from the command line, and summing up timings."""
+"""Reading a count from the command line, summing up timings, and naming the machine."""
 
 import argparse
 import math
 import os
+import platform
+import re
 from collections.abc import Sequence
+from pathlib import Path
 
 
 def count(text: str) -> int:
@@ -23,3 +26,8 @@ def verdict(measured: float, target: float) -> str:
 
 def machine() -> str:
     return f"{len(os.sched_getaffinity(0))} cores, load {os.getloadavg()[0]:.1f}"
+
+
+def processor() -> str:
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{len(os.sched_getaffinity(0))} cores of {names[0] if names else platform.machine()}"
