@@ -54,6 +54,8 @@ STEWARD_WAIT_S = 3.0
 STORE_RETRY_S = 1.0
 WIND_DOWN_S = 1.0  # Once the trainer is gone, for a `tee` to empty its pipe and a launcher to exit as it did.
 
+# It is never called. While it lives, no supervisor has to work out anew how a task is read.
+_TASK_DECODER = msgspec.json.Decoder(records.Task)
 _decode_steward = msgspec.json.Decoder(steward.Message).decode
 
 
