@@ -1,5 +1,6 @@
 """Taking a job in: work out its shape, and refuse it if the known nodes could never hold it."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -79,12 +80,13 @@ def check(
         return Refusal(Why.UNSUITABLE, problem)
     own_teams = (name for name, team in state.settings.teams.items() if owner in team.members)
     team, needs = spec.team or next(own_teams, ""), ways.needs(spec)
-    readings = [
+    readings = (
         Submission(owner, request_id, state.now, spec, shape, team, unix_user=unix_user, needs=needs)
         for shape in _shapes(state.fleet.known, spec)
-    ]
-    if (found := next((each for each in readings if state.ways.of(each)), None)) is None:
-        return Refusal(Why.UNSUITABLE, why_nowhere(state, readings[0]))
+    )
+    first = next(readings)
+    if (found := next(filter(state.ways.of, itertools.chain([first], readings)), None)) is None:
+        return Refusal(Why.UNSUITABLE, why_nowhere(state, first))
     shape = found.shape
     if spec.spares > (spec.nodes or shape.nodes):
         return Refusal(Why.INVALID, f"a job may have no more spares than nodes, and {spec.spares} is more")

@@ -71,6 +71,8 @@ def start(state: State, job: Job, offer: Offer) -> None:
     state.move(job, JobState.STARTING, f"on {words.some_of(nodes)}", node=nodes[0])
     state.save_attempt(attempt)
     resume(state, attempt)
+    for member in members:
+        state.fleet.recount(member)
     state.outcome.uses[job.account] = state.shares.user(job.account)
     state.tell(attempt)
 
@@ -82,7 +84,7 @@ def _task(job: Job, member: Member, node_rank: int) -> Task:
 
 
 def resume(state: State, attempt: Attempt) -> None:
-    """Take an attempt's room and set its deadlines, whether it is new or was read from the store."""
+    """Of an attempt that is new, or was read from the store. Its nodes must then be recounted."""
     job = state.jobs[attempt.job_id]
     state.attempts[job.id] = attempt
     state.index(job, attempt)
@@ -94,9 +96,7 @@ def resume(state: State, attempt: Attempt) -> None:
     state.vitals[attempt.job_id] = Vitals(state.listened_s, state.listened_s)
     state.review_timers.set(attempt.job_id, state.listened_s + state.beat_s)
     for name in attempt.tasks:
-        member = state.fleet.members[name]
-        member.attempts[attempt.job_id] = attempt
-        state.fleet.recount(member)
+        state.fleet.members[name].attempts[attempt.job_id] = attempt
     if attempt.intent is not Intent.RUN:
         _set_stop_deadlines(state, attempt)
     if limit_s := job.spec.time_limit_s:

@@ -108,7 +108,7 @@ class Cluster:
             if standing.unconfirmed and standing.state is JobState.QUEUED:
                 state.given_up[attempt.job_id] = attempt
         for member in state.fleet.members.values():
-            state.fleet.refresh(member)
+            state.fleet.refresh(member) if member.leftovers else state.fleet.recount(member)
             liveness.watch(state, member)
             holds.watch(state, member)
             lemons.judge(state, member, quietly=True)

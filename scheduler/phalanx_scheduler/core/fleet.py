@@ -161,6 +161,7 @@ class Fleet:
         self.known = Capacity()  # Every node, as if empty: what could ever fit.
         self.usable = Capacity()  # The nodes that serve or are away, as if empty: what is worth waiting for.
         self.free = Capacity()  # The nodes that serve, as they are.
+        self.awaited = Capacity()  # Those that are away, likewise.
         self.meter = Meter()
         self.away: set[str] = set()
         self.off: set[str] = set()  # Or on their way to being on or off.
@@ -177,7 +178,7 @@ class Fleet:
     def remove(self, member: Member) -> None:
         name, self.changed = member.name, True
         self.meter.put(name, self.known.chains[name], 0.0, 0.0)
-        for capacity in (self.known, self.usable, self.free):
+        for capacity in (self.known, self.usable, self.free, self.awaited):
             capacity.put(name, member.node.inventory.path, None)
         for names in (
             self.away,
@@ -198,6 +199,8 @@ class Fleet:
         self.touched.add(name)
         if name in self.free.chains:
             self.changed |= self.free.put(name, member.node.inventory.path, member.room())
+        elif name in self.away:
+            self.awaited.put(name, member.node.inventory.path, member.room())
         self._meter(member)
 
     def _meter(self, member: Member) -> None:
@@ -216,6 +219,7 @@ class Fleet:
         self.known.put(name, inventory.path, whole)
         self.changed |= self.usable.put(name, inventory.path, whole if serves or is_away else None)
         self.changed |= self.free.put(name, inventory.path, member.room() if serves else None)
+        self.awaited.put(name, inventory.path, member.room() if is_away else None)
         self._meter(member)
         for names, belongs in (
             (self.lost, node.lost),

@@ -28,6 +28,7 @@ def validate(state: State) -> None:
     _validate_counts(
         state.fleet.usable, {each.name: Room.whole(each.node.inventory, each.pool) for each in awaited}
     )
+    _validate_counts(state.fleet.awaited, {each.name: each.room() for each in members if each.is_away})
     _validate_site(state)
     silent = {member.name for member in members if member.silent and not member.node.lost} - state.fleet.off
     _require(state.fleet.silent == silent, "the count of silent nodes has drifted", silent)

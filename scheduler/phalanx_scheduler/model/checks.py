@@ -113,15 +113,16 @@ def _size_problems(spec: JobSpec) -> Iterator[str]:
 def _text_problems(spec: JobSpec) -> Iterator[str]:
     if not spec.command or not spec.command[0]:
         yield "the job has no command; give one after `--`, or as `command` in the job file"
-    for key, texts in (("command", spec.command), ("env", [f"{k}={v}" for k, v in spec.env.items()])):
-        sizes = [len(text.encode()) for text in texts]
-        if sum(sizes) > TEXT_BYTES_MAX or max(sizes, default=0) > WORD_BYTES_MAX:
+    for key, texts in (("command", spec.command), ("env", list(map("=".join, spec.env.items())))):
+        whole = "".join(texts).encode()
+        is_long = len(whole) > WORD_BYTES_MAX and max(len(text.encode()) for text in texts) > WORD_BYTES_MAX
+        if is_long or len(whole) > TEXT_BYTES_MAX:
             yield f"{key} may hold 1 MiB, and 128 KiB in one item; pass more than that in a file"
-        if any("\0" in text for text in texts):
+        if b"\0" in whole:
             yield f"{key} holds a NUL character, which no process can be given"
-    for name in spec.env:
-        if not name or "=" in name:
-            yield f"{name[:80]!r} cannot name an environment variable"
+    if "" in spec.env or "=" in "".join(spec.env):
+        name = next(name for name in spec.env if not name or "=" in name)
+        yield f"{name[:80]!r} cannot name an environment variable"
     for key, path in (
         ("workdir", spec.workdir),
         ("checkpoint_dir", spec.checkpoint_dir or "/"),

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import lru_cache
 from typing import NamedTuple
 
 from phalanx_proto.protocol import Cause
@@ -145,6 +146,9 @@ class Account(NamedTuple):
         return self.team or f"user {self.user}"
 
 
+_account = lru_cache(maxsize=4096)(Account)  # It is asked for a dozen times in each decision.
+
+
 @record
 class Submission:
     """The part of a job that is large and changes only when its owner updates it."""
@@ -249,7 +253,7 @@ class Job:
 
     @property
     def account(self) -> Account:
-        return Account(self.submission.team, self.submission.owner)
+        return _account(self.submission.team, self.submission.owner)
 
     @property
     def most_nodes(self) -> int:

@@ -84,6 +84,10 @@ class QueueSettings:
     def __post_init__(self) -> None:
         _require_positive(self, or_zero=("long_run_s", "min_run_s", "recovery_claim_s", "maintenance_lead_s"))
 
+    @property
+    def is_strict(self) -> bool:
+        return self.turns is Turns.ARRIVAL and not self.backfill
+
 
 @dataclass(frozen=True, slots=True)
 class Limits:

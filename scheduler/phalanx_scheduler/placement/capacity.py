@@ -119,6 +119,7 @@ class Tally:
         self._holds: dict[Room | None, bool] = {}
         self._places: Mapping[str, int] = {}
         self._bits = 0
+        self._most = len(nodes)
 
     def bits(self, places: Mapping[str, int]) -> int:
         """A bit for each node, at its place. They are kept up to date for the places last asked about."""
@@ -136,6 +137,11 @@ class Tally:
                 gains[leaf] = gains.get(leaf, 0) + (1 if has_room else -1)
                 if node in self._places:
                     self._bits ^= 1 << self._places[node]
+        self._most = max(self._most, len(self.nodes))
+        if (
+            len(self.nodes) < self._most // 8 - 8
+        ):  # A set never shrinks, and is as slow to walk as it ever was.
+            self.nodes, self._most = set(self.nodes), len(self.nodes)
         for leaf, gain in gains.items():
             if not leaf.children:
                 del self.leaves[self.counts[leaf]][leaf]

@@ -25,12 +25,14 @@ def ends_at(state: State, job: Job) -> float:
     return math.inf if left_s is None else state.now + left_s + state.settings.kill_wait_s
 
 
-def is_closed(state: State, reservation: Reservation, job: Job, gone_at: float) -> bool:
+def open_to_guests_until(state: State, reservation: Reservation) -> float:
     """A time that is a guess keeps no guest out. Once it is known, there is time to send them away."""
-    if gone_at <= needed_at(state, reservation):
-        return False
     is_open_ended = reservation.rough and reservation.purpose is Purpose.WAITING
-    return not (is_open_ended and may_be_guest(state, job) and state.settings.queue.backfill)
+    return math.inf if is_open_ended and state.settings.queue.backfill else needed_at(state, reservation)
+
+
+def is_closed(state: State, reservation: Reservation, job: Job, gone_at: float) -> bool:
+    return gone_at > (open_to_guests_until if may_be_guest(state, job) else needed_at)(state, reservation)
 
 
 def may_be_guest(state: State, job: Job) -> bool:

@@ -43,6 +43,7 @@ class Board:
     by_job: dict[int, Reservation] = field(default_factory=dict)  # Spares apart.
     heads: dict[tuple[str | None, str], int] = field(default_factory=dict)  # Who waits first for each kind.
     has_ports: bool = False
+    watts: dict[str, float] | None = None  # That they keep below each switch, once it has been worked out.
     quotas: dict[str, Reservation] = field(default_factory=dict)  # By team. Each has one at most.
     no_room: set[tuple[object, ...]] = field(default_factory=set)  # Room only shrinks within a pass.
     reasons: dict[int, str] = field(default_factory=dict)  # By job, as they are asked for.
@@ -50,6 +51,7 @@ class Board:
 
     def add(self, reservation: Reservation) -> None:
         self.reservations.append(reservation)
+        self.watts = None
         if reservation.purpose is not Purpose.SPARES:
             self.by_job.setdefault(reservation.job_id, reservation)
         if reservation.purpose is Purpose.QUOTA:
@@ -67,6 +69,7 @@ class Board:
                 if self.by_node.get(node) is reservation:
                     del self.by_node[node]
             self.no_room.clear()
+            self.watts = None
 
     def of(self, job_id: int) -> Reservation | None:
         return self.by_job.get(job_id)

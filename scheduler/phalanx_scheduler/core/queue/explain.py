@@ -56,9 +56,12 @@ def explain(state: State, job: Job) -> Explanation:
         first is not None and first < state.queue.place_for(job) and job.id not in state.queue.claimants
     )
     own = state.board.of(job.id)
+    is_held_back = state.settings.queue.is_strict and any(
+        each.job_id != job.id for each in board.by_job.values()
+    )
     if own and own.purpose is Purpose.PREEMPTING:
         return Explanation(reason(state, job), own.at, nodes=tuple(own.nodes), preempts=own.victims)
-    choice = None if is_behind else choosing.now(state, job, board, own)
+    choice = None if is_behind or is_held_back else choosing.now(state, job, board, own)
     if isinstance(choice, Offer):
         if not is_real:
             return Explanation(

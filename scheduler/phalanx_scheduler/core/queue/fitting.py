@@ -51,14 +51,14 @@ class _Fitter:
         self._state, self._job, self._board = state, job, board
         self._gone_at = backfill.gone_at(state, job)
         self._windows, self._later_windows = maintenance.in_the_way(state, job)
-        # Besides their nodes, reservations may keep ports and power.
-        keeps_more = board.has_ports or power.limits(state)
-        self._closed = list(filter(self._is_closed, board.reservations)) if keeps_more else []
         self._network = state.network
         if board.has_ports:
-            ports = {port: each.job_id for each in self._closed for port in each.ports}
+            ports = {port: each.job_id for each in self._closed() for port in each.ports}
             self._network = state.network.with_ports(ports)
         self._kept = (*job.standing.keep, *job.standing.spares)
+
+    def _closed(self) -> list[Reservation]:
+        return list(filter(self._is_closed, self._board.reservations))
 
     def _is_closed(self, reservation: Reservation) -> bool:
         is_own = reservation.job_id == self._job.id
@@ -73,14 +73,38 @@ class _Fitter:
         closed = set(filter(self._is_closed, set(kept.values())))
         barred = frozenset([node for node in kept if kept[node] in closed])
         barred = barred.union(*[each.nodes & roomy for each in self._windows])
-        trial = (least, barred, power.device_watts(job, least), *self._closed)
-        if len(roomy) - len(barred) < least.shape.nodes or trial in board.no_room:
+        if len(roomy) - len(barred) < least.shape.nodes:
+            return None
+        has_budgets = bool(power.limits(state))
+        trial = (
+            least,
+            barred,
+            power.device_watts(job, least),
+            (has_budgets or board.has_ports) and self._gone_at,
+            job.spec.preemptible,
+        )
+        if trial in board.no_room:
             return None
         reserved = [node for node in kept if kept[node].job_id != job.id]
-        caps = power.caps_on_free(state, job, least, self._closed)
+        # Budgets of power seldom bind, and seeing that they do not is cheaper than working out the caps.
+        found = None if has_budgets and job.spec.min_nodes else self._sized(least, barred, reserved, {})
+        if has_budgets and (
+            job.spec.min_nodes or (found and not power.allows(state, job, found.offer, board))
+        ):
+            found = self._sized(
+                least, barred, reserved, power.caps_on_free(state, job, least, self._closed())
+            )
+        if not (found or job.spec.min_nodes):
+            board.no_room.add(trial)
+        return found
+
+    def _sized(
+        self, least: Way, barred: frozenset[str], reserved: list[str], caps: dict[str, int]
+    ) -> Fit | None:
+        state, job = self._state, self._job
         for nodes in self._sizes(least, barred, caps):
             shape = least.shape if nodes == least.shape.nodes else replace(least.shape, nodes=nodes)
-            right = quotas.right(state, job, shape, board)
+            right = quotas.right(state, job, shape, self._board)
             # Who has stopped others to get its own must not then borrow, or they would stop it in turn.
             if right is None or (
                 right is Right.BORROWED and job.standing.freed and nodes > least.shape.nodes
@@ -89,8 +113,6 @@ class _Fitter:
             way = state.ways.resized(job.submission, least, nodes)
             if way and (found := self._choosily(way, barred, reserved, caps)):
                 return Fit(found[0], right, found[1])
-        if not job.spec.min_nodes:
-            board.no_room.add(trial)
         return None
 
     def dislike(self, fit: Fit) -> tuple[int, ...]:

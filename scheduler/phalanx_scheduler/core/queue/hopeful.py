@@ -1,49 +1,70 @@
 """Of the lines that are too far back for a reservation, the few that might start now."""
 
-from collections import Counter
+import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from phalanx_scheduler.core.queue import backfill
 from phalanx_scheduler.core.queue.board import Board
 from phalanx_scheduler.core.queue.lines import Line
 from phalanx_scheduler.core.state import State
-from phalanx_scheduler.model.jobs import Job, Shape
+from phalanx_scheduler.model.jobs import Shape
 
 
-def lines(state: State, board: Board) -> Iterator[Line]:
-    most_gpus = max((room.free.gpus for room in state.fleet.free.by_room), default=-1)
-    for (shape, needs), alike in state.queue.shapes.items():
-        ways = state.ways.of(_first(state, next(iter(alike))).submission) if needs else []
-        shapes = [each for each in [way.shape for way in ways] or [shape] if each.gpus_per_node <= most_gpus]
-        if rooms := [room for each in shapes if (room := _Room(state, board, each)).is_enough]:
-            yield from (line for line in alike if any(room.is_open_to(line) for room in rooms))
+class _Horizon(NamedTuple):
+    """By when a job must be gone, at best."""
+
+    for_others: float = -math.inf
+    for_guests: float = -math.inf
 
 
-def _first(state: State, line: Line) -> Job:
-    return state.jobs[line.places[0].job_id]
+class Hopes:
+    """Room only shrinks within a pass, so a no stands, and a yes does until it has proved wrong."""
 
+    def __init__(self, state: State, board: Board) -> None:
+        self._state, self._board = state, board
+        self._horizons = {
+            id(alike): self._horizon(next(iter(alike))) for alike in state.queue.shapes.values()
+        }
+        self._open = {key for key, each in self._horizons.items() if each.for_guests > state.now}
 
-class _Room:
-    """What is free for one shape, wherever it is."""
+    def __bool__(self) -> bool:
+        return bool(self._open)
 
-    def __init__(self, state: State, board: Board, shape: Shape) -> None:
-        roomy = state.fleet.free.tally(shape).nodes
-        self._state, self.is_enough = state, len(roomy) >= shape.nodes
-        self._kept = (
-            Counter(board.by_node[n] for n in board.by_node.keys() & roomy) if self.is_enough else Counter()
-        )
-        self._to_spare = len(roomy) - shape.nodes
-        self._is_open_to_all = self._kept.total() <= self._to_spare
-        self._answers: dict[tuple[float, bool], bool] = {}
-
-    def is_open_to(self, line: Line) -> bool:
-        if self._is_open_to_all:
+    def has(self, line: Line) -> bool:
+        if id(line.alike) not in self._open:
+            return False
+        state, horizon, kind = self._state, self._horizons[id(line.alike)], line.kind
+        if horizon.for_others == math.inf:
             return True
-        state, job = self._state, _first(self._state, line)
-        gone_at = backfill.gone_at(state, job)
-        if (key := (gone_at, job.spec.preemptible)) not in self._answers:
-            closed = (
-                nodes for each, nodes in self._kept.items() if backfill.is_closed(state, each, job, gone_at)
-            )
-            self._answers[key] = sum(closed) <= self._to_spare
-        return self._answers[key]
+        if not kind.preemptible and (
+            kind.length is None or state.now + 2.0 ** (kind.length - 1) > horizon.for_others
+        ):
+            return False
+        job = state.jobs[line.places[0].job_id]
+        return backfill.gone_at(state, job) <= horizon[backfill.may_be_guest(state, job)]
+
+    def reconsider(self, line: Line) -> None:
+        horizon = self._horizons[id(line.alike)] = self._horizon(line)
+        if horizon.for_guests <= self._state.now:
+            self._open.discard(id(line.alike))
+
+    def _horizon(self, line: Line) -> _Horizon:
+        state, kind = self._state, line.kind
+        ways = state.ways.of(state.jobs[line.places[0].job_id].submission) if kind.needs else []
+        found = [each for shape in [way.shape for way in ways] or [kind.shape] for each in self._for(shape)]
+        return _Horizon(*map(max, zip(*found, strict=True)))
+
+    def _for(self, shape: Shape) -> Iterator[_Horizon]:
+        state, by_node = self._state, self._board.by_node
+        roomy = state.fleet.free.tally(shape).nodes
+        if len(roomy) >= shape.nodes:
+            kept = [by_node[node] for node in by_node.keys() & roomy]
+            if (lacking := shape.nodes - len(roomy) + len(kept)) <= 0:
+                yield _Horizon(math.inf, math.inf)
+            else:
+                untils = {
+                    each: (backfill.needed_at(state, each), backfill.open_to_guests_until(state, each))
+                    for each in set(kept)
+                }
+                yield _Horizon(*(sorted([untils[each][side] for each in kept])[-lacking] for side in (0, 1)))

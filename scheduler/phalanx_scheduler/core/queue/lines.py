@@ -1,7 +1,9 @@
 """The jobs that are ready to start, in lines that fare alike, so that a pass looks only at each first."""
 
+import bisect
 import heapq
 import math
+import operator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -30,6 +32,11 @@ class Line:
     kind: _Kind
     places: list[Place] = field(default_factory=list)  # A heap. Jobs that left stay, unless they are first.
     size: int = 0
+    alike: dict["Line", None] = field(default_factory=dict, repr=False)  # All of its shape and needs.
+
+
+Front = tuple[Place, Line]
+PLACE = operator.itemgetter(0)
 
 
 class Queue:
@@ -40,7 +47,8 @@ class Queue:
         self.accounts: dict[Account, dict[_Kind, Line]] = {}
         self.shapes: dict[tuple[Shape, str], dict[Line, None]] = {}  # With their needs.
         self.changed = False  # Since the last scheduling pass.
-        self._fronts: dict[Account, list[tuple[Place, Line]]] = {}
+        # The first of each of an account's lines, in order.
+        self.fronts: dict[Account, list[Front]] = {}
 
     def place_for(self, job: Job) -> Place:
         return Place((job.standing.turn_at or job.submission.at) / self.ageing_s - job.spec.priority, job.id)
@@ -52,51 +60,47 @@ class Queue:
         kind, place = _kind(job), self.place_for(job)
         lines = self.accounts.setdefault(kind.account, {})
         if (line := lines.get(kind)) is None:
-            line = lines[kind] = Line(kind)
-            self.shapes.setdefault((kind.shape, kind.needs), {})[line] = None
+            line = lines[kind] = Line(kind, alike=self.shapes.setdefault((kind.shape, kind.needs), {}))
+            line.alike[line] = None
+        first = line.places[0] if line.places else None
         self.jobs[job.id] = line, place
         line.size += 1
         heapq.heappush(line.places, place)
         if job.standing.claim_until:
             self.claimants.add(job.id)
-        if line.places[0] is place or job.standing.claim_until:
-            self._front_changed(kind.account)
+            self.changed = True
+        self._move_front(line, first)
 
     def remove(self, job: Job) -> None:
         if job.id not in self.jobs:
             return
-        line, place = self.jobs.pop(job.id)
-        kind = line.kind
+        line, _ = self.jobs.pop(job.id)
+        kind, first = line.kind, line.places[0]
         line.size -= 1
-        if line.places[0] == place or job.id in self.claimants:
-            self._front_changed(kind.account)
+        self.changed |= job.id in self.claimants
         self.claimants.discard(job.id)
         while line.places and not self.holds(line, line.places[0]):
             heapq.heappop(line.places)
+        self._move_front(line, first)
         if not line.size:
-            del self.accounts[kind.account][kind]
-            del self.shapes[kind.shape, kind.needs][line]
+            del self.accounts[kind.account][kind], line.alike[line]
             if not self.accounts[kind.account]:
-                del self.accounts[kind.account]
-            if not self.shapes[kind.shape, kind.needs]:
+                del self.accounts[kind.account], self.fronts[kind.account]
+            if not line.alike:
                 del self.shapes[kind.shape, kind.needs]
 
     def holds(self, line: Line, place: Place) -> bool:
         entry = self.jobs.get(place.job_id)
         return entry is not None and entry[0] is line and entry[1] is place
 
-    def fronts(self, account: Account) -> list[tuple[Place, Line]]:
-        """The first of each of its lines, in order."""
-        if account not in self._fronts:
-            lines = self.accounts[account].values()
-            self._fronts[account] = sorted(
-                ((line.places[0], line) for line in lines), key=lambda front: front[0]
-            )
-        return self._fronts[account]
-
-    def _front_changed(self, account: Account) -> None:
-        self.changed = True
-        self._fronts.pop(account, None)
+    def _move_front(self, line: Line, was: Place | None) -> None:
+        first = line.places[0] if line.places else None
+        if first is not was:
+            self.changed, fronts = True, self.fronts.setdefault(line.kind.account, [])
+            if was:
+                del fronts[bisect.bisect_left(fronts, was, key=PLACE)]
+            if first:
+                bisect.insort(fronts, (first, line), key=PLACE)
 
 
 def _kind(job: Job) -> _Kind:

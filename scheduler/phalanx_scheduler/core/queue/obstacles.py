@@ -163,6 +163,8 @@ def _though_free(state: State, job: Job, way: Way, board: Board) -> str:
     for window in maintenance.in_the_way(state, job)[0]:
         if any(node in free for node in window.nodes):
             return maintenance.describe(state, window)
+    if state.settings.queue.is_strict and others:
+        return f"jobs start in strict order, and job {others[0].job_id} is ahead of it"
     return "it is next"
 
 

@@ -8,13 +8,14 @@ Age can lift a job to the highest priority that is waiting but not past it, so t
 
 import bisect
 import heapq
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 from phalanx_scheduler.core.queue import quotas
 from phalanx_scheduler.core.queue.board import Rank
-from phalanx_scheduler.core.queue.lines import Line, Place
+from phalanx_scheduler.core.queue.lines import PLACE, Line
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.jobs import Account, Job, Shape
 from phalanx_scheduler.model.settings import Turns
@@ -27,45 +28,62 @@ class Tier(IntEnum):
     REST = 3
 
 
+@dataclass(slots=True)
+class _Standing:
+    """What the ranks of a group's jobs have in common. It holds until one of them starts."""
+
+    load: float
+    loads: dict[str, float] = field(default_factory=dict)  # By user.
+    within: dict[tuple[Shape, str], bool] = field(default_factory=dict)  # Whether each would be in its quota.
+
+
 class Order:
     """The first job of each line in turn. When one starts, the next of its line takes part."""
 
     def __init__(self, state: State) -> None:
         self._state = state
-        queue = state.queue
-        firsts = (state.jobs[queue.fronts(account)[0][0].job_id] for account in queue.accounts)
+        firsts = (state.jobs[fronts[0][0].job_id] for fronts in state.queue.fronts.values())
         self._top = max((job.spec.priority for job in firsts), default=0)
-        # Many lines share these, and they hold until a job starts.
-        self._loads: dict[Account, tuple[float, float]] = {}
-        self._within: dict[tuple[str, Shape, str], bool] = {}
+        self._standings: dict[str, _Standing] = {}  # By group.
 
-    def turns(self, fronts: Mapping[Account, list[tuple[Place, Line]]]) -> Iterator[tuple[Job, Line, Rank]]:
+    def turns(self, is_wanted: Callable[[Line], bool]) -> Iterator[tuple[Job, Line, Rank]]:
+        """A line that is not wanted when its turn comes is passed over for good."""
         state, queue = self._state, self._state.queue
-        left = dict(fronts)
-        heap = [(self.rank(state.jobs[each[0][0].job_id]), account, 0) for account, each in left.items()]
+        left = {account: deque(fronts) for account, fronts in queue.fronts.items()}
+        blocked = dict.fromkeys(left, 0)
+
+        def next_of(account: Account) -> tuple[Rank, Account, _Standing] | None:
+            fronts = left[account]
+            while fronts and not is_wanted(fronts[0][1]):
+                fronts.popleft()
+            if not fronts:
+                return None
+            return (
+                self.rank(state.jobs[fronts[0][0].job_id], blocked[account]),
+                account,
+                self._standing(account),
+            )
+
+        heap = list(filter(None, map(next_of, left)))
         heapq.heapify(heap)
-        blocked = Counter[Account]()
-        starts = 0  # A rank is stale only if a job has started since it was worked out.
         while heap:
-            rank, account, ranked_at = heap[0]
+            rank, account, standing = heap[0]
             place, line = left[account][0]
-            job = state.jobs[place.job_id]
-            if ranked_at < starts:
-                heapq.heapreplace(heap, (self.rank(job, blocked[account]), account, starts))
-                continue
-            yield job, line, rank
-            rest = left[account] = left[account][1:]
-            if job.id not in queue.jobs:
-                starts, self._loads, self._within = starts + 1, {}, {}
-                if line.size:
-                    bisect.insort(rest, (line.places[0], line), key=lambda front: front[0])
-            else:
-                blocked[account] += 1
-            if rest:
-                rank = self.rank(state.jobs[rest[0][0].job_id], blocked[account])
-                heapq.heapreplace(heap, (rank, account, starts))
-            else:
-                heapq.heappop(heap)
+            if standing is self._standing(account) and is_wanted(line):  # Or else its rank is out of date.
+                yield state.jobs[place.job_id], line, rank
+                left[account].popleft()
+                if place.job_id in queue.jobs:
+                    blocked[account] += 1
+                else:
+                    del self._standings[account.group]
+                    if line.size:
+                        bisect.insort(left[account], (line.places[0], line), key=PLACE)
+            heapq.heapreplace(heap, entry) if (entry := next_of(account)) else heapq.heappop(heap)
+
+    def _standing(self, account: Account) -> _Standing:
+        if (found := self._standings.get(group := account.group)) is None:
+            found = self._standings[group] = _Standing(group_load(self._state, account))
+        return found
 
     def rank(self, job: Job, blocked: int = 0) -> Rank:
         """`blocked` counts its user's jobs that could not start, or one user would have every reservation."""
@@ -82,31 +100,24 @@ class Order:
             priority = max(
                 priority, min(self._top, priority + int((state.now - since) / settings.queue.ageing_s))
             )
-        if account not in self._loads:
-            self._loads[account] = group_load(state, account), shares.load(shares.user(account), state.now)
-        tier = Tier.IN_QUOTA if state.promised and self._is_within_quota(job) else Tier.REST
-        return (
-            tier,
-            -priority,
-            blocked,
-            *self._loads[account],
-            job.standing.turn_at or job.submission.at,
-            job.id,
-        )
-
-    def _is_within_quota(self, job: Job) -> bool:
-        key = job.submission.team, job.shape, job.submission.needs
-        if (found := self._within.get(key)) is None:
-            found = self._within[key] = quotas.is_within(self._state, job)
-        return found
+        standing = self._standing(account)
+        if account.user not in standing.loads:
+            standing.loads[account.user] = shares.load(shares.user(account), state.now)
+        tier = Tier.REST
+        if state.promised:
+            if (is_within := standing.within.get(key := (job.shape, job.submission.needs))) is None:
+                is_within = standing.within[key] = quotas.is_within(state, job)
+            tier = Tier.IN_QUOTA if is_within else tier
+        loads = standing.load, standing.loads[account.user]
+        return tier, -priority, blocked, *loads, job.standing.turn_at or job.submission.at, job.id
 
 
 def is_first(state: State, job: Job) -> bool:
     """Of its user's waiting jobs."""
     queue, account = state.queue, job.account
     if entry := queue.jobs.get(job.id):
-        return entry[1] <= queue.fronts(account)[0][0]
-    return account not in queue.accounts or queue.place_for(job) <= queue.fronts(account)[0][0]
+        return entry[1] <= queue.fronts[account][0][0]
+    return account not in queue.accounts or queue.place_for(job) <= queue.fronts[account][0][0]
 
 
 def group_load(state: State, account: Account) -> float:

@@ -117,11 +117,9 @@ class _Wait:
 
     def _as_room_appears(self, usable: Candidates, taken: set[str]) -> Iterator[str]:
         state, fleet, shape = self._state, self._state.fleet, self._shape
-        if (free := Candidates(fleet.free, shape, without=taken)).total:
-            yield from free.nodes(fleet.free.root)
-        yield from (
-            node for node in sorted(fleet.away) if node in usable and fleet.members[node].room().holds(shape)
-        )
+        for capacity in (fleet.free, fleet.awaited) if fleet.away else (fleet.free,):
+            if (idle := Candidates(capacity, shape, without=taken)).total:
+                yield from idle.nodes(capacity.root)
         rooms: dict[str, Room] = {}
         most = GUESTS_WEIGHED + GUESTS_WEIGHED_PER_NODE * shape.nodes
         yielding = dict.fromkeys(guests.of(state, self._job, most, is_head=self._is_head))

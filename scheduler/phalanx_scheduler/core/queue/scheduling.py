@@ -9,14 +9,12 @@ number.
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable
 
 from phalanx_proto.protocol import Cause
 from phalanx_scheduler.core import attempts
 from phalanx_scheduler.core.queue import (
     choosing,
     guests,
-    hopeful,
     long_runs,
     preemption,
     quotas,
@@ -24,14 +22,14 @@ from phalanx_scheduler.core.queue import (
     spares,
 )
 from phalanx_scheduler.core.queue.board import Board, Purpose, Rank, Reservation
-from phalanx_scheduler.core.queue.lines import Line, Place
+from phalanx_scheduler.core.queue.hopeful import Hopes
+from phalanx_scheduler.core.queue.lines import Line
 from phalanx_scheduler.core.queue.offer import Offer, Prospect
 from phalanx_scheduler.core.queue.order import Order, Tier, is_first
 from phalanx_scheduler.core.site import pools, power, staging
 from phalanx_scheduler.core.state import State
-from phalanx_scheduler.model.jobs import Account, Job, Shape
+from phalanx_scheduler.model.jobs import Job, Shape
 from phalanx_scheduler.model.nodes import NodeState
-from phalanx_scheduler.model.settings import Turns
 
 IDLE_PASS_S = 60.0, 3600.0  # Waiting jobs age, and use fades. The longer all is quiet, the less it matters.
 LOOKS_PER_RESERVATION = 4
@@ -116,31 +114,33 @@ class _Pass:
                 job.standing.claim_until, job.standing.freed = 0.0, ()
 
     def _serve_in_turn(self) -> None:
-        state, queue, order = self._state, self._state.queue, Order(self._state)
-        most, looks = state.settings.queue.reservations, defaultdict[_Wish, int](int)
-        fronts = {account: queue.fronts(account) for account in queue.accounts}
-        is_strict = state.settings.queue.turns is Turns.ARRIVAL and not state.settings.queue.backfill
+        state, settings, order = self._state, self._state.settings.queue, Order(self._state)
+        wishes, looks = {_wish(shape) for shape, _ in state.queue.shapes}, defaultdict[_Wish, int](int)
         blocked: set[Line] = set()
         sated: set[_Wish] = set()
-        while fronts:
-            for job, line, rank in order.turns(fronts):
-                if not self._consider(job, rank):
-                    if is_strict:
-                        return
-                    blocked.add(line)
-                    looks[wish := _wish(job.shape)] += 1
-                    if self._reserved[wish] >= most or looks[wish] >= LOOKS_PER_RESERVATION * most:
-                        sated.add(wish)
-                        break
-            else:
-                break
-            others = (lines for (shape, _), lines in queue.shapes.items() if _wish(shape) not in sated)
-            fronts = _fronts(line for lines in others for line in lines if line not in blocked)
-        if sated:  # Most cannot start, and finding that out is cheaper than putting them in order.
-            lines = (line for line in hopeful.lines(state, self._board) if line not in blocked)
-            for job, _, _ in order.turns(_fronts(lines)):
-                self._try(job)
+        for job, line, rank in order.turns(lambda line: not sated or _wish(line.kind.shape) not in sated):
+            if self._consider(job, rank):
+                continue
+            if settings.is_strict:
+                return
+            blocked.add(line)
+            looks[wish := _wish(job.shape)] += 1
+            if max(self._reserved[wish], looks[wish] // LOOKS_PER_RESERVATION) >= settings.reservations:
+                sated.add(wish)
+                if sated == wishes:
+                    break
+        if sated:
+            self._serve_the_hopeful(order, blocked)
             self._send_for_the_rest()
+
+    def _serve_the_hopeful(self, order: Order, blocked: set[Line]) -> None:
+        """Most cannot start, and finding that out is cheaper than putting them in order."""
+        if hopes := Hopes(self._state, self._board):
+            for job, line, _ in order.turns(lambda line: hopes.has(line) and line not in blocked):
+                if not isinstance(self._try(job), Offer):
+                    hopes.reconsider(line)
+                if not hopes:
+                    return
 
     def _send_for_the_rest(self) -> None:
         """A job need not be near the front of the queue for a pool to grow for it, or its data to come."""
@@ -242,6 +242,8 @@ class _Pass:
         state = self._state
         if not (state.preemptible or state.promised or job.standing.claim_until):
             return None
+        if reserved and reserved.at <= state.now and NodeState.UNKNOWN in self._node_states(reserved):
+            return None  # It has room, on nodes that are still on their way back after our restart.
         eviction = preemption.find(state, job, self._board, reserved)
         if eviction is None or not (eviction.victims or state.now < job.standing.claim_until):
             return None
@@ -276,13 +278,6 @@ def _pursue(state: State, job: Job, prospect: Prospect) -> None:
 
 def _wish(shape: Shape) -> _Wish:
     return shape.accelerator, shape.pool, shape.gpus_per_node > 0
-
-
-def _fronts(lines: Iterable[Line]) -> dict[Account, list[tuple[Place, Line]]]:
-    fronts: dict[Account, list[tuple[Place, Line]]] = {}
-    for line in sorted(lines, key=lambda each: each.places[0]):
-        fronts.setdefault(line.kind.account, []).append((line.places[0], line))
-    return fronts
 
 
 def _claim_rank(job: Job) -> Rank:

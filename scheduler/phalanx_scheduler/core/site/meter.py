@@ -11,6 +11,7 @@ class Meter:
     def __init__(self) -> None:
         self.idle: dict[str, float] = defaultdict(float)
         self.booked: dict[str, float] = defaultdict(float)  # With the idle.
+        self.idle_version = 0
         self._draws: dict[str, _Draw] = {}
 
     def put(self, node: str, chain: list[Domain], idle_watts: float, jobs_watts: float) -> None:
@@ -23,6 +24,7 @@ class Meter:
             self._add(chain, idle_watts - old_idle, jobs_watts - old_jobs)
 
     def _add(self, chain: list[Domain], idle_watts: float, jobs_watts: float) -> None:
+        self.idle_version += idle_watts != 0
         for domain in chain:
             self.idle[domain.key] += idle_watts
             self.booked[domain.key] += idle_watts + jobs_watts

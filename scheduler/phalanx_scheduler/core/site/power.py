@@ -10,7 +10,8 @@ from collections.abc import Iterable
 from phalanx_proto.protocol import Switch, Usage
 from phalanx_scheduler.core.events import PowerLimitSet
 from phalanx_scheduler.core.outcome import Refusal, Why
-from phalanx_scheduler.core.queue.board import Purpose, Reservation
+from phalanx_scheduler.core.queue.board import Board, Purpose, Reservation
+from phalanx_scheduler.core.queue.offer import Offer
 from phalanx_scheduler.core.site.records import Limit
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model import words
@@ -20,6 +21,7 @@ from phalanx_scheduler.model.nodes import Supply
 from phalanx_scheduler.placement.ways import Way
 
 MARGIN = 1.1
+CAPS_KEPT = 256
 WATTS_MAX = 1e12
 ROUNDING_WATTS = 0.01
 
@@ -49,6 +51,7 @@ def limits(state: State) -> dict[str, Limit]:
             each.key: limit for path, each in domains.items() if path and (limit := _limit(state, path[-1]))
         }
         if found != power.limits:
+            power.idle_caps.clear()
             state.fleet.changed = True
             state.fleet.touched.update(state.fleet.members)
         power.limits, power.switches, power.may_be_over = found, len(domains), True
@@ -84,8 +87,27 @@ def caps_on_free(state: State, job: Job, way: Way, reservations: list[Reservatio
     return found
 
 
+def allows(state: State, job: Job, offer: Offer, board: Board) -> bool:
+    """Even with the power of every reservation kept."""
+    budgets, booked, each = limits(state), state.fleet.meter.booked, node_watts(job, offer.way)
+    if board.watts is None:
+        board.watts = reserved(state, board.reservations)
+    return all(
+        booked[key] + board.watts.get(key, 0.0) + watts <= budgets[key].watts + ROUNDING_WATTS
+        for key, watts in below(state, [(node, each) for node in offer.proposal.nodes]).items()
+        if key in budgets
+    )
+
+
 def caps_when_idle(state: State, job: Job, way: Way) -> dict[str, int]:
-    return _caps(state, job, way, state.fleet.meter.idle, {})
+    if not limits(state):
+        return {}
+    meter, known = state.fleet.meter, state.power.idle_caps
+    if (key := (meter.idle_version, node_watts(job, way), max(way.shape.nodes, job.most_nodes))) not in known:
+        if len(known) >= CAPS_KEPT:
+            known.clear()
+        known[key] = _caps(state, job, way, meter.idle, {})
+    return known[key]
 
 
 def below(state: State, draws: Iterable[tuple[str, float]]) -> dict[str, float]:

@@ -18,6 +18,8 @@ class Power:
     limits: dict[str, Limit] = field(default_factory=dict)  # The lowest for each switch, by its key.
     switches: int | None = None  # How many there were when those were worked out. None if they must be again.
     may_be_over: bool = True
+    # By the meter's version, a node's watts and the number of nodes.
+    idle_caps: dict[tuple[int, float, int], dict[str, int]] = field(default_factory=dict)
 
 
 class Copy(NamedTuple):

@@ -98,7 +98,8 @@ def _front(state: State) -> list[tuple[int, int]]:
     """The first few of each line of like jobs, the lines in turn. The last has the number of the rest."""
     queue, entries = state.queue, []
     share = max(1, LINES_MAX // max(1, len(queue.accounts)))  # Or one user could fill the list.
-    turns = Order(state).turns({account: queue.fronts(account)[:share] for account in queue.accounts})
+    shown = {line for fronts in queue.fronts.values() for _, line in fronts[:share]}
+    turns = Order(state).turns(shown.__contains__)
     for _, line, _ in itertools.islice(turns, LINES_MAX):
         near_top = (place for place in line.places[:64] if queue.holds(line, place))  # Of a heap.
         *firsts, last = heapq.nsmallest(LINE_JOBS_MAX, near_top)

@@ -1,0 +1,1 @@
+"""What replays of real traces say of the scheduler, and of the simulator."""

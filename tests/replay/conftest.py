@@ -1,0 +1,3 @@
+from tests.planning.conftest import phalanx
+
+__all__ = ["phalanx"]

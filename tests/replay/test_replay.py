@@ -1,0 +1,160 @@
+"""Small traces whose outcome can be worked out by hand, and larger ones held to what must always be so."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from phalanx_scheduler import catalogue
+from phalanx_scheduler.core.validate import validate
+from phalanx_scheduler.simulator import fleet, outages
+from phalanx_scheduler.simulator.assumptions import Assumptions
+from phalanx_scheduler.simulator.clock import EPOCH
+from phalanx_scheduler.simulator.policies import POLICIES
+from phalanx_scheduler.simulator.replay import Replay, Scenario
+from phalanx_scheduler.simulator.trace import FaultTrace, Outage, TracedJob
+
+HOUR_S = 3600
+EXAMPLES = Path(__file__).parents[2] / "examples" / "clusters"
+
+
+def scenario(jobs, nodes=2, cuts=None, faults=outages.NONE, site=None, **assumed):
+    """Each job is its arrival, its run time and its GPUs, and perhaps more."""
+    usual = catalogue.load()
+    site = fleet.named(site or fleet.of_size(usual, nodes, 8, usual.find("H100")))
+    if cuts:
+        histories = {node: (Outage(*times),) for node, times in cuts.items()}
+        faults = outages.AsGiven(FaultTrace(histories, 1e6), tuple(fleet.inventories(site)))
+    traced = [TracedJob(str(number), *job) for number, job in enumerate(jobs)]
+    return Scenario(traced, site, Assumptions(**assumed), faults)
+
+
+def play(scenario, policy="phalanx"):
+    """The result, and each job's attempts as their starts and ends."""
+    attempts = {}
+
+    def note(job, attempt):
+        times = (round(attempt.placed_at - EPOCH, 1), round(attempt.ended_at - EPOCH, 1))
+        attempts.setdefault(int(job.id), []).append(times)
+
+    return Replay(scenario, POLICIES[policy], note).run(), attempts
+
+
+def crowd(seed, count=150):
+    draw, at, jobs = random.Random(seed), 0, []
+    for _ in range(count):
+        at += draw.expovariate(1 / 900)
+        gpus = draw.choice([0, 1, 1, 1, 2, 4, 8, 8, 13, 24])
+        limit_s = draw.choice([None, None, 6 * HOUR_S])
+        jobs.append((at, draw.lognormvariate(7, 2), gpus, None, 4, draw.choice("abc"), "", limit_s))
+    return jobs
+
+
+def test_an_undisturbed_job_takes_its_traced_time_and_its_saves():
+    result, attempts = play(scenario([(0, 60 + 2.5 * HOUR_S, 8)]), "slurm")
+    assert attempts == {0: [(0, 60 + 2.5 * HOUR_S + 120)]}
+    assert result.useful_gpu_hours == 20
+    assert result.lost_gpu_hours == pytest.approx(
+        {"saves": 8 * 2 / 60, "startup": 8 / 60, "faults": 0, "preemption": 0, "placement": 0}, abs=1e-5
+    )
+    assert result.utilisation == 0.5
+    assert result.energy_kwh == pytest.approx(result.gpu_hours * 0.7 * (0.8 + 0.5) * 1.2, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("policy", "limit_s", "starts"),
+    [("fifo", 500, 1100), ("slurm", None, 1100), ("slurm", 500, 20), ("phalanx", None, 20)],
+)
+def test_who_may_pass_a_blocked_gang(policy, limit_s, starts):
+    jobs = [
+        (0, 1000, 8, None, None, "", "", 2000),
+        (10, 100, 16),
+        (20, 300, 1, None, None, "", "", limit_s),
+    ]
+    _, attempts = play(scenario(jobs), policy)
+    assert (attempts[1][0][0], attempts[2][0][0]) == (1000, starts)
+
+
+def test_first_fit_takes_the_first_nodes_and_pays_for_the_spread():
+    jobs = [(0, 3000, 15 * 8), (1, 1060, 16)]
+    spread, compact = (play(scenario(jobs, nodes=32, spread_penalty=0.5), each) for each in ("fifo", "slurm"))
+    assert (spread[1][1], compact[1][1]) == ([(1, 1561)], [(1, 1061)])
+    assert spread[0].lost_gpu_hours["placement"] == pytest.approx(16 * 500 / HOUR_S)
+
+
+@pytest.mark.parametrize(
+    ("policy", "gpus", "noticed_s"),
+    [("phalanx", 16, 0.5), ("phalanx", 8, 30), ("slurm", 16, 18), ("slurm", 8, 18)],
+)
+def test_the_cores_own_liveness_finds_a_dead_node_and_the_job_resumes_from_its_save(policy, gpus, noticed_s):
+    cut_at = 60 + HOUR_S + 60 + 600
+    jobs = [(0, 60 + 1.5 * HOUR_S, gpus)]
+    result, attempts = play(scenario(jobs, nodes=3, cuts={"node1": (cut_at, 1e5)}, listening=0), policy)
+    assert attempts[0] == [(0, cut_at + noticed_s), (cut_at + noticed_s, cut_at + noticed_s + 60 + 1800)]
+    assert result.lost_gpu_hours["faults"] == pytest.approx(gpus * (600 + noticed_s + 60) / HOUR_S, abs=1e-3)
+    assert (result.node_faults, result.interruptions, result.finished) == (1, 1, 1)
+
+
+def test_a_node_that_begins_down_gets_no_job_until_it_is_back():
+    assert play(scenario([(0, 100, 16)], cuts={"node2": (0, 500)}))[1] == {0: [(500, 600)]}
+
+
+def test_jobs_that_can_never_run_are_counted_and_the_replay_ends():
+    result, _ = play(scenario([(0, 100, 24), (0, 100, 16), (5, 100, 1)], cuts={"node2": (0, float("inf"))}))
+    assert result.finished == 1
+    assert sorted(reason.split()[0] for reason in result.unfinished) == ["refused,", "still"]
+
+
+def test_no_decision_depends_on_a_duration_before_it_has_passed():
+    jobs = crowd(1, 60)
+    before = play(scenario(jobs))[1]
+    longest = max(before, key=lambda each: before[each][-1][1])
+    jobs[longest] = (jobs[longest][0], 5 * jobs[longest][1], *jobs[longest][2:])
+    after = play(scenario(jobs))[1]
+    assert {job: [start for start, _ in each] for job, each in before.items()} == {
+        job: [start for start, _ in each] for job, each in after.items()
+    }
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_under_faults_every_invariant_holds_and_every_hour_is_accounted_for(policy):
+    faults = outages.AtRandom(1 / (12 * HOUR_S), HOUR_S)
+    story, ledger = scenario(crowd(2), nodes=4, faults=faults, listening=0.7, preemptible=0.8), Counter()
+    replay = Replay(
+        story, POLICIES[policy], lambda _, a: ledger.update({s.phase: s.seconds * a.gpus for s in a.spans})
+    )
+    while replay.step():
+        validate(replay.cluster.state)
+    result = replay.result()
+    assert result.finished + sum(result.unfinished.values()) == len(story.jobs)
+    assert result.interruptions > 3
+    assert (result.preemptions > 3) == (policy == "phalanx")
+    assert result.useful_gpu_hours + sum(result.lost_gpu_hours.values()) == pytest.approx(result.gpu_hours)
+    assert ledger["useful"] / HOUR_S == pytest.approx(result.useful_gpu_hours, rel=0.1)
+    held = sum(each.held_gpus for each in result.timeline) / len(result.timeline)
+    assert held == pytest.approx(32 * result.utilisation, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["owned-and-rented", "optical-gpu"])
+def test_pools_grow_and_circuits_are_made(name):
+    site = catalogue.load(EXAMPLES / f"{name}.yaml")
+    always_on = sum(len(pool.names) * pool.system.per_node for pool in site.pools if not pool.growth)
+    gpus = 16 if name == "owned-and-rented" else always_on
+    jobs = [(0, 2 * HOUR_S, gpus)] * (always_on // gpus + (gpus == 16))
+    result, attempts = play(scenario(jobs, site=site))
+    assert result.finished == len(jobs)
+    assert max(each[0][0] for each in attempts.values()) < HOUR_S
+
+
+def test_a_fault_trace_keeps_its_rate_and_its_coincidences_on_a_larger_cluster():
+    together = (Outage(100, 200),)
+    source = outages.FromTrace(FaultTrace({"a": together, "b": together, "c": (), "d": ()}, 1000))
+    firsts = [next(each, None) for each in source.outages(8, seed=3)]
+    assert sorted(Counter(firsts).values()) == [2, 2, 4]
+    assert firsts != [next(each, None) for each in source.outages(8, seed=4)]
+
+
+def test_load_scales_arrivals_and_nothing_else():
+    assert play(replace(scenario([(0, 100, 1), (1000, 100, 1)]), load=4))[1][1] == [(250, 350)]
