@@ -137,15 +137,23 @@ def test_under_faults_every_invariant_holds_and_every_hour_is_accounted_for(poli
     assert held == pytest.approx(32 * result.utilisation, rel=1e-3)
 
 
-@pytest.mark.parametrize("name", ["owned-and-rented", "optical-gpu"])
-def test_pools_grow_and_circuits_are_made(name):
-    site = catalogue.load(EXAMPLES / f"{name}.yaml")
-    always_on = sum(len(pool.names) * pool.system.per_node for pool in site.pools if not pool.growth)
-    gpus = 16 if name == "owned-and-rented" else always_on
-    jobs = [(0, 2 * HOUR_S, gpus)] * (always_on // gpus + (gpus == 16))
-    result, attempts = play(scenario(jobs, site=site))
-    assert result.finished == len(jobs)
-    assert max(each[0][0] for each in attempts.values()) < HOUR_S
+def test_a_pool_grows_for_a_job_and_its_smaller_nodes_are_used(tmp_path):
+    (file := tmp_path / "cluster.yaml").write_text(
+        "nodes: [{names: own, accelerator: H100},"
+        " {name: cloud, names: 'c[1-2]', accelerator: H100, gpus_per_node: 4,"
+        " grow: {command: 'true', release_command: 'true', boot: 2m}}]"
+    )
+    _, attempts = play(scenario([(0, HOUR_S, 8), (1000, 100, 8), (3000, 100, 8)], site=catalogue.load(file)))
+    assert attempts == {0: [(0, HOUR_S)], 1: [(1120, 1220)], 2: [(3120, 3220)]}
+
+
+def test_a_gang_waits_for_its_optical_circuits():
+    site = catalogue.load(EXAMPLES / "optical-gpu.yaml")
+    (pool,) = site.pools
+    result, attempts = play(scenario([(0, 1000, len(pool.names) * pool.system.per_node)], site=site))
+    assert result.finished == 1
+    assert attempts[0][0][1] == pytest.approx(1000 + pool.crossconnect.switch_s, abs=0.1)
+    assert result.lost_gpu_hours["startup"] > result.gpu_hours * 0.06
 
 
 def test_a_fault_trace_keeps_its_rate_and_its_coincidences_on_a_larger_cluster():

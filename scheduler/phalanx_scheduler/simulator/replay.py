@@ -55,13 +55,16 @@ class Replay:
         on_call = {name for pool in site.pools if pool.growth for name in pool.names}
         nodes = [Node(name, each, name not in on_call) for name, each in fleet.inventories(site).items()]
         beat_s = max(settings.beat_s, len(nodes) / settings.beats_per_second)
-        largest = max((node.inventory for node in nodes), key=lambda each: len(each.devices))
         self._courses: dict[int, Course] = {}
         self._nodes = Nodes(self.cluster, self._clock, nodes, beat_s)
         self._gangs = Gangs(self.cluster.state, self._clock, self._nodes, self._courses, scenario.assumed)
         self._provider = Provider(self.cluster, self._clock, self._nodes)
         self._submitter = Submitter(
-            policy, scenario.assumed, largest, scenario.faults.per_node_s, scenario.seed
+            policy,
+            scenario.assumed,
+            [node.inventory for node in nodes],
+            scenario.faults.per_node_s,
+            scenario.seed,
         )
         self._books = Books(sum(len(node.inventory.devices) for node in nodes))
         self._arrived = 0

@@ -39,9 +39,16 @@ def layout(job: TracedJob, gpus_per_node: int) -> tuple[int, int]:
 
 class Submitter:
     def __init__(
-        self, policy: Policy, assumed: Assumptions, largest: Inventory, faults_per_node_s: float, seed: int
+        self,
+        policy: Policy,
+        assumed: Assumptions,
+        nodes: list[Inventory],
+        faults_per_node_s: float,
+        seed: int,
     ) -> None:
-        self._policy, self._assumed, self._largest, self._rate = policy, assumed, largest, faults_per_node_s
+        self._policy, self._assumed, self._rate = policy, assumed, faults_per_node_s
+        self._largest = max(nodes, key=lambda each: len(each.devices))
+        self._sizes_differ = len({len(each.devices) for each in nodes} - {0}) > 1
         self._draw = random.Random(f"{seed} jobs")
         self._spec = lru_cache(4096)(self._make_spec)
 
@@ -74,7 +81,7 @@ class Submitter:
         if work:  # With no number of steps, which would give its duration away.
             batch = math.ceil(work.global_batch / (nodes * gpus)) * nodes * gpus
             work = replace(work, steps=0, global_batch=batch)
-        return JobSpec(
+        spec = JobSpec(
             ("train",),
             "/",
             nodes=nodes,
@@ -89,6 +96,9 @@ class Submitter:
             team=team,
             preemptible=preemptible,
         )
+        if gpus and self._sizes_differ:  # As a total, it can be spread to suit any of them.
+            return replace(spec, nodes=None, gpus_per_node=None, gpus=nodes * gpus, proc_per_gpu=True)
+        return spec
 
     def _own_interval_s(self, nodes: int) -> float:
         if self._assumed.checkpoint_interval_s:
