@@ -24,15 +24,19 @@ def assemble(sheet: Sheet, gathered: Gathered) -> list[TracedJob]:
     submits, runs = _submits(sheet, gathered), _runs(sheet, gathered)
     _drop_false_limit(sheet, gathered, runs)
     size = sizes(sheet, gathered)
-    kept = sorted(_kept(sheet, gathered, submits, runs, size), key=submits.__getitem__)
+    kept = array("q", sorted(_kept(sheet, gathered, submits, runs, size), key=submits.__getitem__))
     limits, priorities, flags = (
         columns[name].values if name in columns else unknown for name in ("limit", "priority", "preemptible")
     )
     blank = [""] * len(gathered.lines)
     ids, users, teams = (columns[name].texts if name in columns else blank for name in ("id", "user", "team"))
+    if repeated := len(kept) - len({ids[row] or row for row in kept}):
+        sheet.report.warnings.append(
+            f"an earlier id comes again in {counted(repeated, 'row')}; each is replayed as a job of its own"
+        )
     first_s = submits[kept[0]] if kept else 0.0
     gpus, nodes, cpus = size
-    jobs = [
+    return [
         TracedJob(
             ids[row] or str(row + 1),
             round(submits[row] - first_s, 6),
@@ -48,11 +52,6 @@ def assemble(sheet: Sheet, gathered: Gathered) -> list[TracedJob]:
         )
         for row in kept
     ]
-    if repeated := len(jobs) - len({job.id for job in jobs}):
-        sheet.report.warnings.append(
-            f"an earlier id comes again in {counted(repeated, 'row')}; each is replayed as a job of its own"
-        )
-    return jobs
 
 
 def _submits(sheet: Sheet, gathered: Gathered) -> Sequence[float]:

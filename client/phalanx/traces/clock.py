@@ -66,6 +66,8 @@ def _apply(column: Column, guess: _Guess) -> None:
         spellings.append(f"in {guess.unit.name}" + (f" ({guess.why})" if guess.why else ""))
     column.how = " and ".join(spellings)
     column.scale(guess.unit)
+    if guess.unit is names.DAYS:  # A fraction of a day is seldom written closely enough to be exact.
+        column.values = array("d", (round(value, 3) for value in column.values))
 
 
 def _sample(columns: Iterable[Column]) -> list[float]:

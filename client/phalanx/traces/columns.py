@@ -5,12 +5,13 @@ before any becomes a job. They come in batches, as a batch of plain numbers conv
 """
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import sys
 from array import array
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from phalanx.errors import InputError
 from phalanx.inputs import csvfile, fields
@@ -32,9 +33,11 @@ class Column:
     field: str
     kind: Kind
     choice: Choice
-    values: "array[float]" = field(default_factory=lambda: array("d"))
-    spelled: bytearray = field(default_factory=bytearray)  # 1 for each value that said its own unit.
-    texts: list[str] = field(default_factory=list)  # In place of those, for a column of text.
+    values: "array[float]" = dataclasses.field(default_factory=lambda: array("d"))
+    spelled: bytearray = dataclasses.field(
+        default_factory=bytearray
+    )  # 1 for each value that said its own unit.
+    texts: list[str] = dataclasses.field(default_factory=list)  # In place of those, for a column of text.
     dated: bool = False
     zoneless: bool = False
     how: str = ""  # It was read, in words.

@@ -26,7 +26,7 @@ _NEEDED = ("submitted_at", "run_s", "nodes", "gpus_per_node")
 
 def read(source: Source) -> Sheet:
     report = Report(source.name, counts_in="entry")
-    headings = [*_KEYS.values(), "name"]
+    headings = list(_KEYS.values())
     rows = _rows(report, source, headings)
     return Sheet("Phalanx's history", headings, rows, report, preset=_KEYS, defined=True)
 
@@ -49,7 +49,8 @@ def _rows(report: Report, source: Source, headings: list[str]) -> Iterator[Recor
                 corrected += 1
             elif job.get("restarts") and not job.get("attempts"):
                 overstated += 1
-            yield number, ["" if job.get(key) is None else str(job[key]) for key in headings]
+            cells = ["" if job.get(key) is None else str(job[key]) for key in headings]
+            yield number, [cells[0].removesuffix(".0"), *cells[1:]]  # Some tools make every number a float.
     if corrected:
         report.warnings.append(f"work that restarts threw away is taken off for {counted(corrected, 'job')}")
     if overstated:

@@ -11,10 +11,13 @@ from phalanx.traces.source import Source
 ENTRY_MAX_CHARS = 4 << 20
 
 _BEGINS = re.compile(r'\[\s*[{\]]|\{\s*["}]')
+_AFTER_A_REMARK = re.compile(r'[^\[{\n][^\n]*\n\s*(?:\[\s*)?\{\s*"')
 _BETWEEN = re.compile(r"[\s,]*")
 
 
 def wrote(source: Source) -> bool:
+    if _AFTER_A_REMARK.match(source.beginning):
+        raise InputError(f"{source.name} has a line of text above its JSON: remove that line")
     return bool(_BEGINS.match(source.beginning))
 
 

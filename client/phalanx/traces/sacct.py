@@ -42,7 +42,10 @@ _STEP = re.compile(r"\d+(?:[_+]\d+)?\.\w")
 
 def wrote(headings: list[str]) -> bool:
     names = {heading.strip(' "#').lower() for heading in headings}
-    return bool(names & _ONLY_SLURMS) or ("jobid" in names and bool(names & {"submit", "elapsed", "start"}))
+    if "jobid" in names and names & {"submit", "elapsed", "start"}:
+        return True
+    # A table made from it may keep a column such as `submit_line`, with other names and units for the rest.
+    return bool(names & _ONLY_SLURMS or set(map(heading_key, headings)) & (_ONLY_SLURMS - {"submitline"}))
 
 
 def is_aligned(head: list[str]) -> bool:
@@ -139,10 +142,11 @@ class _Layout:
             return False
         if delimiters < self._width - 1:
             return True
-        if len(cells) >= self._width:
+        after = range(self._free[-1] + 1, self._width)
+        exact = delimiters == self._width - 1 and (not self._closed or parts[-1].endswith(self._delimiter))
+        if len(cells) >= self._width and (exact or not after):
             return False
         # It has cells enough, but those may be the bars of a command that has more lines.
-        after = range(self._free[-1] + 1, self._width)
         last = parts[-1].split(self._delimiter)
         return not (after and len(last) > len(after) and self._shaped(last, after, len(last) - self._width))
 
