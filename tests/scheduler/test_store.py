@@ -12,7 +12,7 @@ from phalanx_proto.protocol import Switch
 from phalanx_scheduler.core.outcome import Note, Outcome
 from phalanx_scheduler.core.site.records import Copy
 from phalanx_scheduler.model.access import AuditEntry, Role, Token
-from phalanx_scheduler.model.attempts import Phase
+from phalanx_scheduler.model.attempts import Phase, Span
 from phalanx_scheduler.model.jobs import Job, JobSpec, JobState, Shape, Standing, Submission
 from phalanx_scheduler.model.ledger import Amount, Heading
 from phalanx_scheduler.model.nodes import Window
@@ -200,9 +200,14 @@ def test_the_audit_trail_is_paged_from_its_end_and_pruned_from_its_start(store):
 
 def test_charges_add_up_by_hour_and_heading(store):
     priced, free = (Heading(user, "ml", "H100", user == "ada", Phase.USEFUL, "") for user in ("ada", "bob"))
-    store.commit(Outcome(charges=[(1, priced, Amount(10, 1)), (1, priced, Amount(5, 1, 2.5))]))
-    store.commit(Outcome(charges=[(1, priced, Amount(1, 0)), (2, priced, Amount(4, 0, 1))]))
-    store.commit(Outcome(charges=[(2, free, Amount(7, 0))]))
+
+    def book(*charges):
+        spans = [(Span(Phase.USEFUL, 3600 * hour, 60), *rest) for hour, *rest in charges]
+        store.commit(Outcome(bookings=spans))
+
+    book((1, priced, Amount(10, 1)), (1, priced, Amount(5, 1, 2.5)))
+    book((1, priced, Amount(1, 0)), (2, priced, Amount(4, 0, 1)))
+    book((2, free, Amount(7, 0)))
     assert store.ledger() == [(priced, Amount(20, 2, 3.5)), (free, Amount(7, 0, None))]
     assert store.ledger(1, 1) == [(priced, Amount(16, 2, 2.5))]
 
