@@ -3,12 +3,18 @@
 One seed in four is gentle. It has only what must never disturb a job: the scheduler dying or stalling,
 agents restarting, and messages that are late or repeated. One in three of the rest has a cluster file, with
 circuits, budgets of power, data at another site and a pool that grows, and their faults too.
+
+One seed in five, unless it is gentle, is varied. It draws its policies, its jobs have workloads, and it has
+hangs, slow nodes and leaks as well. Half of its cluster files are of optical cubes.
 """
 
-from phalanx_proto.protocol import Switch
+import dataclasses
+import random
+
+from phalanx_proto.workload import Workload
 from phalanx_scheduler.core import events
-from phalanx_scheduler.model.jobs import JobSpec
-from phalanx_scheduler.model.settings import QueueSettings, Team
+from phalanx_scheduler.model.settings import HealthSettings, Placing, QueueSettings, Team, Turns
+from tests.simulation import faults
 from tests.simulation.world import Weather, World
 
 STORM_S = 30.0
@@ -34,19 +40,33 @@ power: {site east: 45kW}
 datasets: {text: {size: 1G, at: [east]}}
 staging: {command: copy}
 """
+CUBES = """
+nodes:
+  - names: "n[1-6]"
+    accelerator: TPU-v4
+    gpus_per_node: 32
+    torus: {chips: 4x4x12, host: 4x4x2, optical: true}
+"""
+WORKLOAD = Workload("net", flops_per_step=1e15, steps=24)
 
 
 def play(seed):
     """Raises AssertionError if anything that must hold does not. Returns the world, as it ended."""
-    gentle, queue = (
-        seed % 4 == 0,
-        QueueSettings(min_run_s=1, recovery_claim_s=10, ageing_s=10, firm_after_s=20),
-    )
-    cluster = CLUSTER if not gentle and seed % 3 == 2 else ""
-    world = World(seed, racks=(3, 2), cluster=cluster, queue=queue, teams=TEAMS if seed % 2 else {})
+    gentle = seed % 4 == 0
+    varied = not gentle and seed % 5 == 3
+    cluster = "" if gentle or seed % 3 != 2 else CUBES if varied and seed // 15 % 2 else CLUSTER
+    settings = {
+        "queue": QueueSettings(min_run_s=1, recovery_claim_s=10, ageing_s=10, firm_after_s=20),
+        "teams": TEAMS if seed % 2 and cluster != CUBES else {},
+    }
+    settings |= _policies(random.Random(seed), settings["queue"]) if varied else {}
+    world = World(seed, racks=(3, 2), cluster=cluster, **settings)
     draw = world.random
     for _ in range(draw.randint(1, 4) if cluster else 0):
-        world.later(draw.uniform(0, STORM_S), draw.choice(SITE_FAULTS), world)
+        fault = draw.choice(faults.SWITCH_FAULTS if cluster == CUBES else faults.SITE_FAULTS)
+        world.later(draw.uniform(0, STORM_S), fault, world)
+    for _ in range(draw.randint(1, 3) if varied else 0):
+        world.later(draw.uniform(0, STORM_S), draw.choice(faults.QUIET_FAULTS), world)
     world.training.peers_crash = draw.random() < 0.7
     world.weather = Weather(
         0 if gentle else draw.choice([0, 0.02, 0.2]), draw.choice([0, 0.2]), draw.choice([0, 0.3])
@@ -56,12 +76,14 @@ def play(seed):
 
     requests = []
     for _ in range(draw.randint(4, 9)):
-        world.later(draw.uniform(0, STORM_S / 2), lambda: requests.append(_submit(world, gentle)))
+        world.later(
+            draw.uniform(0, STORM_S / 2), lambda: requests.append(_submit(world, gentle, varied, cluster))
+        )
     for slot in range(4 if gentle else draw.randint(3, 8)):
         at = (slot + draw.random() / 2) * STORM_S / 4 if gentle else draw.uniform(0, STORM_S)
-        world.later(at, draw.choice(GENTLE_FAULTS if gentle else FAULTS), world)
+        world.later(at, draw.choice(faults.GENTLE_FAULTS if gentle else faults.FAULTS), world)
         if not gentle and draw.random() < 0.5:  # Faults come in pairs.
-            world.later(at + draw.choice([0, 0.01, 0.4, 3]), draw.choice(FAULTS), world)
+            world.later(at + draw.choice([0, 0.01, 0.4, 3]), draw.choice(faults.FAULTS), world)
     world.run(STORM_S + 4)
 
     _heal(world)
@@ -83,7 +105,19 @@ def play(seed):
     return world
 
 
-def _submit(world, gentle):
+def _policies(draw, queue):
+    def usually():
+        return draw.random() < 0.75
+
+    turns = Turns.FAIR if usually() else Turns.ARRIVAL
+    return {
+        "queue": dataclasses.replace(queue, long_run_s=2, turns=turns, backfill=usually(), guests=usually()),
+        "placing": draw.choice(list(Placing)),
+        "health": HealthSettings(straggler_s=3),
+    }
+
+
+def _submit(world, gentle, varied, cluster):
     draw = world.random
     nodes, steps = draw.choice([1, 1, 2, 2, 3, 4]), draw.randint(1, 24)
     keys = {"within": "site" if world.switch else "rack"} if nodes <= 3 and draw.random() < 0.3 else {}
@@ -94,18 +128,27 @@ def _submit(world, gentle):
             + [{"time_limit_s": draw.uniform(1, 20), "grace_s": 2.0}, {"restart_after_confirmed_death": True}]
         )
         keys |= _queue_keys(world, nodes, restarts=not keys.get("no_restart"))
-    if world.switch:
+    if cluster == CLUSTER:
         keys |= draw.choice([{}, {"objective": "cost"}, {"objective": "cost", "data": ("text",)}])
-    return world.submit(
-        owner=draw.choice(["ada", "bo"]),
-        steps=steps,
-        save_every=draw.choice([0, 2, 5]),
-        listens=draw.random() < 0.6,
-        nodes=nodes,
-        gpus_per_node=draw.choice([0, 2, 4, 8]),
-        priority=draw.choice([0, 0, 1]),
-        **keys,
-    )
+    keys |= {
+        "owner": draw.choice(["ada", "bo"]),
+        "save_every": draw.choice([0, 2, 5]),
+        "listens": draw.random() < 0.6,
+        "nodes": nodes,
+        "gpus_per_node": draw.choice([0, 2, 4, 8]),
+        "priority": draw.choice([0, 0, 1]),
+    }
+    if cluster == CUBES:  # A slice is of whole hosts, and of one size.
+        keys |= {
+            "nodes": draw.choice([1, 2, 4]),
+            "gpus_per_node": 32,
+            "within": "",
+            "min_nodes": None,
+            "spares": 0,
+        }
+    if varied and keys["gpus_per_node"] and draw.random() < 0.5:
+        keys["workload"] = WORKLOAD
+    return world.submit(steps=steps, **keys)
 
 
 def _queue_keys(world, nodes, restarts):
@@ -136,7 +179,7 @@ def _heal(world):
 def _is_at_rest(world, requests):
     state = world.scheduler.cluster and world.scheduler.cluster.state
     for node in world.nodes.values():
-        _repair(world, node)
+        faults.repair(world, node)
     for job in list(state.jobs.values()) if state else ():
         if job.standing.state == "paused":
             world.ask(events.ResumeRequested(job.id))
@@ -183,162 +226,3 @@ def _judge(world, job_id, gentle):
     for attempt in attempts[:-1]:
         heard_to_finish = all(task.cause == "completed" for task in attempt.tasks.values())
         assert attempt.told_to_stop or not heard_to_finish, f"finished, and was run again: {story}"
-
-
-# The faults.
-
-
-def _node(world):
-    return world.random.choice(list(world.nodes.values()))
-
-
-def _for_a_while(world, thing, flag):
-    setattr(thing, flag, True)
-    world.later(world.random.choice([0.3, 2, 7, 20]), setattr, thing, flag, False)
-
-
-def kill_scheduler(world):
-    world.scheduler.crash()
-    jump_s = world.random.choice([0, 0, -3600, 3600])
-    world.later(world.random.choice([0.1, 3, 20]), world.scheduler.start, jump_s)
-
-
-def kill_scheduler_midway(world):
-    world.scheduler.crash_point = world.random.choice(["before-commit", "after-commit", "while-sending"])
-
-
-def pause_scheduler(world):
-    world.scheduler.pause()
-    world.later(world.random.choice([0.5, 6, 20]), world.scheduler.pause, False)
-
-
-def restart_agent(world):
-    node, orderly = _node(world), world.random.random() < 0.5
-    node.stop_agent(orderly=orderly)
-    world.later(world.random.uniform(0.1, 1.5), node.start_agent)
-
-
-def kill_agent_for_long(world):
-    node = _node(world)
-    node.stop_agent(orderly=world.random.random() < 0.5)
-    world.later(world.random.uniform(2, 20), node.start_agent)
-
-
-def kill_agent_midway(world):
-    _node(world).crashes_midway = True
-
-
-def cut_power(world):
-    node = _node(world)
-    node.power_off()
-    world.later(world.random.choice([0.2, 2, 20]), node.boot)
-
-
-def freeze(world):
-    _for_a_while(world, _node(world), "frozen")
-
-
-def partition(world):
-    for node in world.random.sample(list(world.nodes.values()), world.random.choice([1, 1, 2, 3, 5])):
-        _for_a_while(world, node, "cut_off")
-
-
-def kill_supervisors(world):
-    if (node := _node(world)).running:
-        node.kill_supervisors()
-
-
-def refuse_launches(world):
-    _for_a_while(world, _node(world), "refuses_launches")
-
-
-def slow_dying(world):
-    _node(world).dying_takes_s = world.random.choice([2, 45])
-
-
-def drain(world):
-    names = (_node(world).name,)
-    at_checkpoint, deadline_s = world.random.choice([(False, None), (False, None), (True, None), (True, 3.0)])
-    world.ask(events.DrainRequested(names, "repair", at_checkpoint, deadline_s))
-    world.later(world.random.uniform(1, 15), world.ask, events.UndrainRequested(names))
-
-
-def break_device(world):
-    if (node := _node(world)).running:
-        node.break_device(world.random.randrange(8))
-        world.later(world.random.choice([8, 20]), _repair, world, node)
-
-
-def _repair(world, node):
-    """Nobody repairs a fault that they have not been told of."""
-    if world.scheduler.cluster and world.member(node.name).node.last_fault == node.last_fault:
-        node.recover()
-
-
-def overheat(world):
-    node = _node(world)
-    node.find("overheating", "warning")
-    world.later(world.random.choice([8, 20]), _repair, world, node)
-
-
-def pause(world):
-    job_id = world.random.randint(1, 9)
-    world.ask(events.PauseRequested(job_id, "ada", whole_array=world.random.random() < 0.5))
-    world.later(world.random.choice([0.01, 3]), world.ask, events.ResumeRequested(job_id, whole_array=True))
-
-
-def reprioritise(world):
-    changes = events.Changes(JobSpec((), "", priority=world.random.randint(-1, 3)), ("priority",))
-    world.ask(events.UpdateRequested(world.random.randint(1, 9), "ada", changes))
-
-
-def plan_maintenance(world):
-    start = world.scheduler.now + world.random.choice([0, 5, 40])
-    world.ask(events.WindowAdded((_node(world).name,), start, start + 10))
-
-
-def cancel(world):
-    if world.acknowledged:
-        world.cancel(world.random.choice(sorted(world.acknowledged.values())))
-
-
-def ask_to_save(world):
-    world.ask(events.SaveRequested(world.random.randint(1, 9)))
-
-
-def limit_power(world):
-    where = world.random.choice([Switch("site", "east"), Switch("pod", "pod1")])
-    world.ask(events.PowerLimitSet(where, world.random.choice([0, 12_000, 30_000])))
-    world.later(world.random.uniform(1, 15), world.ask, events.PowerLimitSet(where, None))
-
-
-def reclaim(world):
-    node = world.nodes[f"s{world.random.randint(1, 3)}"]
-    world.ask(events.ReclaimNoticed((node.name,)))
-    world.later(world.random.choice([0.1, 3]), node.power_off)
-
-
-def break_port(world):
-    world.switch.broken_ports.add(f"east/pod{world.random.randint(1, 3)}/{world.random.randint(0, 1)}")
-
-
-def lose_switch(world):
-    _for_a_while(world, world.switch, "down")
-
-
-def fail_command(world):
-    world.provider.failures[world.random.choice(["grow", "release", "stage"])] = "ended with status 1"
-
-
-def sell_out(world):
-    world.provider.has_capacity = False
-
-
-SITE_FAULTS = [limit_power, reclaim, break_port, lose_switch, fail_command, sell_out]
-GENTLE_FAULTS = [kill_scheduler, kill_scheduler_midway, pause_scheduler, restart_agent, ask_to_save]
-FAULTS = [
-    *GENTLE_FAULTS,
-    *(kill_agent_for_long, kill_agent_midway, cut_power, cut_power, freeze, partition, partition),
-    *(kill_supervisors, refuse_launches, slow_dying, drain, cancel, break_device, overheat),
-    *(pause, reprioritise, plan_maintenance),
-]
