@@ -136,6 +136,22 @@ def test_a_user_can_neither_steer_nor_read_anothers_job(cluster, user):
     assert cluster.wait(cluster.client.resubmit(job.id)).owner == "ada"
 
 
+def test_the_list_of_jobs_can_be_one_users(cluster, user):
+    client, token = user("mia")
+    hers, other = (
+        cluster.wait(client.submit(command=["true"], workdir="/")),
+        cluster.wait(cluster.submit("true")),
+    )
+
+    def listed(*flags, **env):
+        return [
+            job["id"] for job in json.loads(cluster.cli("jobs", "--all", "--json", *flags, env=env).stdout)
+        ]
+
+    assert listed("--user", "mia") == listed("--mine", PHALANX_TOKEN=token) == [hers.id]
+    assert other.id in listed("--mine") and hers.id not in listed("--mine")
+
+
 def test_a_user_cannot_pass_their_priority_by_any_route(cluster, user):
     (cy, _), keys = user("cy", max_priority=5), {"command": ["true"], "workdir": cluster.work}
     job = cy.wait(cy.submit(priority=5, **keys).id)

@@ -16,6 +16,7 @@ from phalanx.cli.output import (
     print_table,
     remark,
 )
+from phalanx.errors import InputError
 
 if TYPE_CHECKING:
     from phalanx.values import Explanation, Job, Team
@@ -26,17 +27,24 @@ def jobs(
     array: Annotated[
         int | None, typer.Option(metavar="ID", help="Only this array's, with a row for each.")
     ] = None,
+    user: Annotated[str, typer.Option("--user", "-u", metavar="NAME", help="Only this owner's.")] = "",
+    mine: Annotated[bool, typer.Option("--mine", help="Only your own.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """List the jobs that are waiting or running."""
+    if user and mine:
+        raise InputError("give --user or --mine, and not both")
     with connect() as client:
+        owner = client.info().caller.name if mine else user
         listed = client.jobs(include_ended=include_ended, array_id=array)
+    listed = [job for job in listed if job.owner == owner] if owner else listed
     if as_json:
         print_json(listed)
     elif listed:
         _print_jobs(_folded(listed) if array is None else [[job] for job in listed])
     else:
-        remark("there are no jobs" if include_ended else "no job is waiting or running; --all shows the rest")
+        none = f"no job of {plain(owner)}'s" if owner else "no job"
+        remark(f"there is {none}" if include_ended else f"{none} is waiting or running; --all shows the rest")
 
 
 def why(job_id: JobId, as_json: AsJson = False) -> None:
