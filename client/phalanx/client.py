@@ -153,7 +153,7 @@ class Client:
                 return
 
     def nodes(self) -> list[phalanx.Node]:
-        pages = self._pages(self._stub.ListNodes, pb.ListNodesRequest())
+        pages = self._pages("ListNodes", pb.ListNodesRequest())
         return [from_message(phalanx.Node, node) for page in pages for node in page.nodes]
 
     def node(self, name: str) -> phalanx.Node:
@@ -340,7 +340,7 @@ class Client:
         return list(self._call(self._stub.ProbeStorage, request).answers)
 
     def _jobs(self, request: pb.ListJobsRequest, retries: calls.Retries | None = None) -> list[Job]:
-        pages = self._pages(self._stub.ListJobs, request, retries)
+        pages = self._pages("ListJobs", request, retries)
         return [from_message(Job, job) for page in pages for job in page.jobs]
 
     def _watch(self, job_id: int, retries: calls.Retries, deadline: float | None) -> Iterator[Job]:
@@ -359,12 +359,16 @@ class Client:
             except grpc.RpcError as error:
                 time.sleep(retries.pause_s(error))
 
-    def _pages(self, method: Any, request: Any, retries: calls.Retries | None = None) -> Iterator[Any]:
-        while True:
-            yield (page := self._call(method, request, retries))
-            if not page.next_page_token:
-                return
+    def _pages(self, name: str, request: Any, retries: calls.Retries | None = None) -> Iterator[Any]:
+        """The scheduler makes each page while the caller reads the one before."""
+        method = getattr(self._stub, name)
+        page = self._call(method, request, retries)
+        while page.next_page_token:
             request.page_token = page.next_page_token
+            coming = self._stub.method(name).future(request, calls.CALL_TIMEOUT_S, self._metadata)
+            yield page
+            page = self._call(method, request, retries) if coming.exception() else coming.result()
+        yield page
 
     def _stream(
         self,

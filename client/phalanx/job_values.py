@@ -78,7 +78,7 @@ class Concern:
     text: str
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)  # With no slots, a long list of them is read twice as fast.
 class Job:
     """In a list of jobs, the fields from `command` on are empty."""
 

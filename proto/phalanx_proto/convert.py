@@ -56,12 +56,15 @@ def set_time(stamp: Timestamp, unix_s: float) -> Timestamp:
 def _reader(cls: Any, descriptor: Any) -> Callable[..., Any]:
     """Most fields are empty, so it starts from a blank and visits only those that are set."""
     plan = {field: (field.name, _read_value(hint, field)) for field, hint in _fields(cls, descriptor)}
-    required = (field.name for field in dataclasses.fields(cls) if field.default is dataclasses.MISSING)
-    blank: dict[str, Any] = dict.fromkeys(required)
+    blank: dict[str, Any] = {
+        each.name: None if each.default is dataclasses.MISSING else each.default
+        for each in dataclasses.fields(cls)
+    }
     for field, (name, convert) in plan.items():
         if not field.has_presence and (value := convert(field.default_value)) is not None:
             blank[name] = value
     maps = [name for name, value in blank.items() if isinstance(value, dict)]
+    is_plain = not (hasattr(cls, "__slots__") or hasattr(cls, "__post_init__"))
 
     def read(message: Message, **given: object) -> Any:
         values = blank.copy()
@@ -71,7 +74,11 @@ def _reader(cls: Any, descriptor: Any) -> Callable[..., Any]:
             if (step := plan.get(field)) and (step[1] is _same or (value := step[1](value)) is not None):
                 values[step[0]] = value
         values.update(given)
-        return cls(**values)
+        if not is_plain:
+            return cls(**values)
+        record = object.__new__(cls)  # As pickle does. A frozen class's __init__ would take most of the time.
+        object.__setattr__(record, "__dict__", values)
+        return record
 
     return read
 
