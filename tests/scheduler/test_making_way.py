@@ -2,7 +2,8 @@
 
 import pytest
 
-from phalanx_scheduler.model.settings import QueueSettings, Turns
+from phalanx_scheduler.core.events import DrainRequested, SettingsChanged, UndrainRequested
+from phalanx_scheduler.model.settings import QueueSettings, Settings, Team, Turns
 from tests.simulation.world import World
 
 WHOLE = {"gpus_per_node": 8}
@@ -33,7 +34,7 @@ def test_a_guest_does_not_yield_to_a_job_that_came_after_it():
 
 
 def after_short_jobs(steps=2, **queue):
-    sim = World(racks=(1,), queue=QueueSettings(**{"long_run_s": 20} | queue))
+    sim = World(racks=(1,), queue=QueueSettings(**{"long_run_s": 20, "min_run_s": 1} | queue))
     for _ in range(16):
         sim.submit(steps=steps, gpus_per_node=1)
     sim.run(steps + 4)
@@ -92,3 +93,46 @@ def test_after_a_restart_nobody_is_stopped_for_a_job_whose_room_is_not_yet_heard
     sim.nodes["n2"].start_agent()
     sim.run(3)
     assert (sim.placement(urgent), [each.cause for each in sim.attempts(victim)]) == (["n2"], [None])
+
+
+def test_no_long_run_is_stopped_for_a_job_whose_room_a_gang_ahead_would_take():
+    sim = World(racks=(3,), queue=QueueSettings(long_run_s=20))
+    for _ in range(16):
+        sim.submit(steps=2, gpus_per_node=1)
+    sim.run(6)
+    for _ in range(2):
+        sim.start(time_limit_s=3000.0, **WHOLE)
+    long = sim.start(time_limit_s=9000.0, **WILLING, **WHOLE)
+    sim.start(nodes=2, **WHOLE)
+    sim.start(steps=2, gpus_per_node=1)
+    sim.run(60)
+    assert [each.cause for each in sim.attempts(long)] == [None]
+
+
+def test_a_guest_still_yields_to_no_later_job_once_the_ageing_has_changed():
+    sim = World(racks=(2,), queue=QueueSettings(min_run_s=1))
+    sim.start(**WHOLE)
+    gang = sim.start(nodes=2, **WHOLE)
+    guest = sim.start(**WILLING, **WHOLE)
+    sim.cancel(gang)
+    sim.ask(SettingsChanged(Settings(queue=QueueSettings(min_run_s=1, ageing_s=7200)), sim.site))
+    sim.start(**WHOLE)
+    sim.run(10)
+    assert sim.state(guest) == "running"
+
+
+def test_a_guest_within_its_quota_does_not_yield_to_a_borrower_that_it_never_passed():
+    teams = {"a": Team(quota={"H100": 16}), "b": Team(quota={"H100": 16}), "c": Team()}
+    sim = World(racks=(3,), queue=QueueSettings(min_run_s=1, reservations=1), teams=teams)
+    sim.start(team="a", **WHOLE)
+    sim.start(team="b", **WHOLE)
+    sim.ask(DrainRequested(("n3",), "repair"))
+    host = sim.start(team="a", priority=1, nodelist=("n1",), **WHOLE)
+    borrower = sim.start(team="c", **WHOLE)
+    guest = sim.start(team="b", **WILLING, **WHOLE)
+    sim.ask(UndrainRequested(("n3",)))
+    sim.run(2)
+    assert sim.attempts(guest)[0].guest_of == (host,)
+    sim.cancel(host)
+    sim.run(20)
+    assert (sim.state(borrower), [each.cause for each in sim.attempts(guest)]) == ("queued", [None])

@@ -230,6 +230,7 @@ class Cluster:
             waiting, state.queue = state.queue.jobs, Queue(settings.queue.ageing_s)
             for job_id in waiting:
                 state.queue.add(state.jobs[job_id])
+            state.all_guests = {each: state.queue.place_for(state.jobs[each]) for each in state.all_guests}
         state.queue.changed = True
 
     def _judge_deadlines(self) -> None:

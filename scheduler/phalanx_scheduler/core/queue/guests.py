@@ -1,12 +1,13 @@
 """A guest is a preemptible job that went ahead of one that was blocked. It yields when it is in the way.
 
 It yields to the jobs whose reserved nodes it took. And wherever it is, it yields to the job at the head of
-the queue, if that came before it. So no room stands idle while a large gang gathers, and the gang starts as
-early as if nobody had passed it.
+the queue, if that came before it and no quota guards the guest. So no room stands idle while a large gang
+gathers, and the gang starts as early as if nobody had passed it.
 """
 
 import itertools
 
+from phalanx_scheduler.core.queue import quotas
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Job
@@ -15,9 +16,10 @@ from phalanx_scheduler.model.jobs import Job
 def yields(state: State, attempt: Attempt, job: Job, *, is_head: bool) -> bool:
     if not attempt.guest_of:
         return False
-    return job.id in attempt.guest_of or (
-        is_head and state.queue.place_for(job) < state.all_guests[attempt.job_id]
-    )
+    if job.id in attempt.guest_of:
+        return True
+    is_later = is_head and state.queue.place_for(job) < state.all_guests[attempt.job_id]
+    return is_later and not quotas.guards(state, attempt, against=job)
 
 
 def of(state: State, job: Job, most: int, *, is_head: bool) -> list[int]:
@@ -26,7 +28,10 @@ def of(state: State, job: Job, most: int, *, is_head: bool) -> list[int]:
     if not is_head:
         return list(own)
     place, latest = state.queue.place_for(job), itertools.islice(reversed(state.all_guests.items()), most)
-    return [*own, *[each for each, theirs in latest if place < theirs and each not in own]]
+    later = [each for each, theirs in latest if place < theirs and each not in own]
+    if state.promised:
+        later = [each for each in later if not quotas.guards(state, state.attempts[each], against=job)]
+    return [*own, *later]
 
 
 def need_s(state: State, job_id: int) -> float:

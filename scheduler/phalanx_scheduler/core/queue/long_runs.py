@@ -11,7 +11,7 @@ import itertools
 from phalanx_proto.protocol import Cause, Intent
 from phalanx_scheduler.core import attempts, maintenance
 from phalanx_scheduler.core.queue import backfill, quotas
-from phalanx_scheduler.core.queue.board import Board
+from phalanx_scheduler.core.queue.board import Board, Purpose, Reservation
 from phalanx_scheduler.core.queue.lines import Line
 from phalanx_scheduler.core.queue.order import group_load
 from phalanx_scheduler.core.state import State
@@ -19,22 +19,23 @@ from phalanx_scheduler.model import words
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Job
 from phalanx_scheduler.model.settings import DAY_S
+from phalanx_scheduler.placement.capacity import Room
 
 TIMES_THE_USUAL = 2.0
-SET_BACK_S = 7 * DAY_S  # Among its owner's jobs. Between users, fair share decides as ever.
+SET_BACK_S = 7 * DAY_S  # In the order of arrival. Between users, fair share decides as ever.
 WEIGHED_MAX = 64  # Of the long runs, and of the lines.
 AGAIN_AFTER_S = 10.0
 
 
 def make_way(state: State, board: Board) -> None:
     """For the jobs that the pass has left waiting."""
-    least_s, usual_s = state.settings.queue.long_run_s, state.shares.lengths.usual_s
-    if not (least_s and usual_s is not None and state.might_make_way):
+    settings, usual_s = state.settings.queue, state.shares.lengths.usual_s
+    if settings.is_strict or not (settings.long_run_s and usual_s is not None and state.might_make_way):
         return
     if state.now < state.made_way_at + AGAIN_AFTER_S:
         board.wake(state.made_way_at + AGAIN_AFTER_S)
         return
-    long_s, long_runs = max(least_s, TIMES_THE_USUAL * usual_s), []
+    long_s, long_runs = max(settings.long_run_s, settings.min_run_s, TIMES_THE_USUAL * usual_s), []
     for attempt in itertools.islice(state.might_make_way.values(), WEIGHED_MAX):  # The oldest first.
         if state.now < attempt.placed_at + long_s:
             board.wake(attempt.placed_at + long_s)
@@ -72,28 +73,40 @@ def _could_replace(state: State, board: Board, job: Job, attempt: Attempt) -> bo
     room, shape = state.fleet.free.room(node), job.shape
     if room is None or room.free.gpus + len(task.devices) < shape.gpus_per_node or room.holds(shape):
         return False
-    if attempt.intent is not Intent.RUN or not room.freed(
-        len(task.devices), task.cpus, task.memory_bytes
-    ).holds(shape):
+    freed = room.freed(len(task.devices), task.cpus, task.memory_bytes)
+    if attempt.intent is not Intent.RUN or not freed.holds(shape):
         return False
     if node in shape.exclude or (shape.nodelist and node not in shape.nodelist):
         return False
-    other, kept = state.jobs[attempt.job_id], board.by_node.get(node)
-    if kept and kept.job_id != job.id and backfill.is_closed(state, kept, job, backfill.gone_at(state, job)):
+    if not any(freed.holds(way.shape) for way in quotas.allowed(state, job, board)):
+        return False
+    gone_at = backfill.gone_at(state, job)
+    if any(backfill.is_closed(state, each, job, gone_at) for each in _rivals(board, job, node, freed)):
         return False
     if any(node in window.nodes for window in maintenance.in_the_way(state, job)[0]):
         return False
-    return _is_fair(state, board, job, other, attempt)
+    return _is_fair(state, job, state.jobs[attempt.job_id], attempt)
 
 
-def _is_fair(state: State, board: Board, job: Job, other: Job, attempt: Attempt) -> bool:
+def _rivals(board: Board, job: Job, node: str, freed: Room) -> list[Reservation]:
+    """The one that has the node, or else those ahead of the job that would take it as soon as it was free."""
+    if (kept := board.by_node.get(node)) and kept.job_id != job.id:
+        return [kept]
+    ahead = itertools.takewhile(lambda each: each.job_id != job.id, board.reservations)
+    return [
+        each
+        for each in ahead
+        if each.purpose is Purpose.WAITING and each.shape and each.shape.nodes > 1 and freed.holds(each.shape)
+    ]
+
+
+def _is_fair(state: State, job: Job, other: Job, attempt: Attempt) -> bool:
     """The other must be one that would not simply get its room back."""
-    if job.spec.priority < other.spec.priority or not quotas.allowed(state, job, board):
+    if job.spec.priority < other.spec.priority:
         return False
     mine, theirs, shares = job.account, other.account, state.shares
     if mine.group == theirs.group:
         return shares.load(shares.user(mine), state.now) <= shares.load(shares.user(theirs), state.now)
-    name = attempt.accelerator.upper()
-    if name in state.promised and quotas.over_quota(state, theirs.team, name) <= 0:
+    if quotas.guards(state, attempt, against=job):
         return False
     return group_load(state, mine) <= group_load(state, theirs)

@@ -5,6 +5,7 @@ from enum import Enum, auto
 from phalanx_scheduler.core.queue import backfill
 from phalanx_scheduler.core.queue.board import Board, Purpose, Reservation
 from phalanx_scheduler.core.state import State
+from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Job, Shape
 from phalanx_scheduler.placement.ways import Way
 
@@ -34,6 +35,13 @@ def is_within(state: State, job: Job) -> bool:
     return any(
         0 < each.nodes * each.gpus_per_node <= -over_quota(state, team, each.accelerator) for each in shapes
     )
+
+
+def guards(state: State, attempt: Attempt, *, against: Job) -> bool:
+    """Whether the attempt is within another team's quota, so that it would take its room straight back."""
+    held = attempt.accelerator.upper() if attempt.gpus else ""
+    is_others = attempt.team != against.submission.team
+    return is_others and held in state.promised and over_quota(state, attempt.team, held) <= 0
 
 
 def kept_from(state: State, job: Job, accelerator: str, board: Board) -> int:

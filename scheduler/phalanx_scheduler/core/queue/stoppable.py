@@ -47,13 +47,8 @@ def find(
             found[job_id] = False
             continue
         theirs, held = attempt.team, attempt.accelerator.upper() if attempt.gpus else ""
-        # Or its team would take the room straight back.
-        is_guaranteed = (
-            theirs != team and held in state.promised and quotas.over_quota(state, theirs, held) <= 0
-        )
-        is_outranked = (
-            other.spec.preemptible and other.spec.priority < job.spec.priority and not is_guaranteed
-        )
+        is_lower = other.spec.preemptible and other.spec.priority < job.spec.priority
+        is_outranked = is_lower and not quotas.guards(state, attempt, against=job)
         if is_outranked and theirs == team:
             found[job_id] = False
         elif is_outranked or (theirs in borrowers and held == name):
