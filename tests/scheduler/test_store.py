@@ -212,6 +212,13 @@ def test_charges_add_up_by_hour_and_heading(store):
     assert store.ledger(1, 1) == [(priced, Amount(16, 2, 2.5))]
 
 
+def test_events_are_numbered_on_however_old_the_last_one_is(store):
+    store.commit(Outcome(notes=[Note(1, "old", "")] * 3))
+    store.prune(before=100, keep_jobs=10, most=10)
+    store.commit(Outcome(notes=[Note(200, "new", "")]))
+    assert [number for number, _ in store.events(EventFilter(kind="new"), 10)] == [4]
+
+
 def test_events_are_filtered(store):
     kinds = ["job-queued", "node-lost", "job-ended", "jo%-odd"]
     store.commit(Outcome(notes=[Note(at, kind, "", at % 2, None, f"n{at}") for at, kind in enumerate(kinds)]))

@@ -245,6 +245,7 @@ class Store:
                 self._put(f"DELETE FROM {rows} = ?", ids)
             events = self._db.change(
                 "DELETE FROM events WHERE id < (SELECT min(id) FROM events) + ? "
+                "AND id < (SELECT max(id) FROM events) "
                 "AND (at < ? OR id <= (SELECT max(id) FROM events) - ?)",
                 most,
                 before,
@@ -267,8 +268,12 @@ class Store:
 
     def prune_audit(self, before: float, most: int) -> int:
         with self._fenced():
-            statement = "DELETE FROM audit WHERE id < (SELECT min(id) FROM audit) + ? AND at < ?"
-            return self._db.change(statement, most, before)
+            return self._db.change(
+                "DELETE FROM audit WHERE id < (SELECT min(id) FROM audit) + ? "
+                "AND id < (SELECT max(id) FROM audit) AND at < ?",
+                most,
+                before,
+            )
 
     # Backups and upgrades.
 
@@ -340,7 +345,10 @@ class Store:
             self._db.put(statement, rows)
 
     def _append(self, table: str, rows: Sequence[Sequence[object]]) -> None:
-        """Numbered here, since a database's own sequence leaves gaps, and pruning counts by id."""
+        """Numbered here, since a database's own sequence leaves gaps, and pruning counts by id.
+
+        Pruning spares the newest row, so that the numbers never start again.
+        """
         if rows:
             first = self._value(f"SELECT coalesce(max(id), 0) + 1 FROM {table}")
             numbered = [(number, *row) for number, row in enumerate(rows, first)]
