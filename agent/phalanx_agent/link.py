@@ -107,9 +107,8 @@ class Link:
                 if problem != complaints.get(address):
                     complaints[address] = problem
                     log.warning("disconnected", scheduler=address, error=problem)
-                await asyncio.sleep(
-                    random.uniform(0.5, 1) * backoff_s / len(channels)
-                )  # A fleet must not move as one.
+                # A fleet must not move as one.
+                await asyncio.sleep(random.uniform(0.5, 1) * backoff_s / len(channels))
                 backoff_s = min(2 * backoff_s, BACKOFF_MAX_S)
 
     async def _serve(

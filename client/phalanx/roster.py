@@ -12,9 +12,8 @@ class Roster:
 
     def __init__(self, route: Route, api: Any) -> None:
         self.route = route
-        self.channels = [
-            route.channel(address, api) for address in route.addresses
-        ]  # None connects until used.
+        # None connects until used.
+        self.channels = [route.channel(address, api) for address in route.addresses]
         self.current = 0
         self._stubs = [SchedulerStub(channel) for channel in self.channels]
 

@@ -134,6 +134,11 @@ def test_why_names_the_numbers_the_time_and_what_would_help(sim):
     assert (before.reason, before.start_estimate, before.hints) == (why.reason, why.start_estimate, why.hints)
 
 
+def test_why_counts_nodes_when_the_free_gpus_are_all_on_too_few(sim):
+    sim.start(nodes=5, **WHOLE)
+    assert sim.why(sim.start(nodes=2, gpus_per_node=1)).reason == "needs 2 nodes with 1 GPU each; 1 such free"
+
+
 def test_a_hint_that_is_followed_comes_true(sim):
     sim.start(nodes=4, time_limit_s=100, **WHOLE)
     sim.start(nodes=6, **WHOLE)

@@ -113,6 +113,12 @@ def test_a_fault_that_clears_does_not_lift_a_drain(sim):
     assert holds(sim, "n1") == ["admin"]
 
 
+def test_a_second_drain_keeps_the_reason_unless_it_gives_one(sim):
+    for given, kept in (("", "drained"), ("new fans", "new fans"), ("", "new fans"), ("cables", "cables")):
+        sim.ask(DrainRequested(("n1",), given))
+        assert sim.member("n1").holds["admin"].reason == kept
+
+
 def test_undrain_does_not_lift_a_health_hold(sim):
     sim.nodes["n1"].break_device()
     sim.ask(UndrainRequested(("n1",)))

@@ -22,9 +22,8 @@ class Record:
     last_fault: int = 0
     retested: int = 0
     latched: list[Fault] = field(default_factory=list)  # Events that nothing but a cure takes back.
-    tried: list[str] = field(
-        default_factory=list
-    )  # Commands run since the node was last healthy for an hour.
+    # Commands run since the node was last healthy for an hour.
+    tried: list[str] = field(default_factory=list)
     counters_mounted: bool = False  # One sample cannot show that they have stopped, so a test takes longer.
     cursors: dict[str, int] = field(default_factory=dict)  # By source.
     # The most that the node has had. Less than this is a fault, even after a reboot.

@@ -61,7 +61,7 @@ def start(state: State, job: Job, offer: Offer) -> None:
         awaits_circuits=bool(proposal.circuits),
         warning=way.flaw or offer.warning,
         team=job.submission.team,
-        waited_from=standing.booked_until or job.submission.at,
+        waited_from=job.waits_since,
         after=standing.waits_after,
         expects_steps=standing.step is not None,
     )

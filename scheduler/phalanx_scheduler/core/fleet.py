@@ -61,9 +61,8 @@ class Member:
     health: Health = field(default_factory=Health)
     withheld: dict[Owner, Hold] = field(default_factory=dict)  # What automation would place if it might.
     strikes: list[Strike] = field(default_factory=list)  # Since a job last worked here.
-    broken: frozenset[str] = (
-        frozenset()
-    )  # Devices with a fatal fault. The cap does not put them back on offer.
+    # Devices with a fatal fault. The cap does not put them back on offer.
+    broken: frozenset[str] = frozenset()
     lemon: bool = False
     failed_at: float = 0.0
     reputation_saved_at: float = 0.0

@@ -18,10 +18,11 @@ from phalanx_scheduler.model.nodes import Hold, Leave, Owner
 
 RECHECK_S = 5.0
 _OF_THE_NODE = frozenset({Owner.HEALTH, Owner.STRAGGLER, Owner.FAILURES})
+# No sensor shows these, so only work can tell that they are over.
 _UNSEEN = (
     Owner.STRAGGLER,
     Owner.FAILURES,
-)  # No sensor shows these, so only work can tell that they are over.
+)
 
 
 def drain(state: State, event: DrainRequested) -> Refusal | None:
@@ -35,12 +36,10 @@ def drain(state: State, event: DrainRequested) -> Refusal | None:
     leave = Leave.AT_CHECKPOINT if event.at_checkpoint else Leave.NOW if deadline is None else Leave.NEVER
     for name in event.nodes:
         state.note("node-drained", event.reason, node=name)
-        place(
-            state,
-            state.fleet.members[name],
-            Owner.ADMIN,
-            Hold(event.reason or "drained", state.now, leave, deadline),
-        )
+        member = state.fleet.members[name]
+        before = member.node.holds.get(Owner.ADMIN)
+        reason = event.reason or (before.reason if before else "drained")
+        place(state, member, Owner.ADMIN, Hold(reason, state.now, leave, deadline))
     return None
 
 

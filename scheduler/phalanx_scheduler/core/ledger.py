@@ -50,7 +50,7 @@ def unbooked(state: State, job: Job) -> tuple[Span, list[Span]]:
     """Since its last attempt ended: its wait, and the spans of the attempt that is running."""
     standing, attempt = job.standing, state.attempts.get(job.id)
     if attempt is None:
-        since = standing.booked_until or job.submission.at
+        since = job.waits_since
         return ledger.wait(since, standing.ended_at or state.now, standing.waits_after), []
     is_hung = "hung" in state.vitals[job.id].concerns
     return ledger.wait(attempt.waited_from, attempt.placed_at, attempt.after), ledger.spans(

@@ -69,9 +69,8 @@ def _resumed(state: State, job: Job, attempt: Attempt, step: int) -> None:
 def _saved(state: State, job: Job, attempt: Attempt, progress: Progress) -> None:
     standing, step = job.standing, progress.checkpoint_step
     saved_at = state.now - progress.checkpoint_age_s
-    if (
-        attempt.checkpoint_at is None or saved_at >= attempt.checkpoint_at
-    ):  # Any node may be the one to commit.
+    # Any node may be the one to commit.
+    if attempt.checkpoint_at is None or saved_at >= attempt.checkpoint_at:
         attempt.checkpoint_at = saved_at
         attempt.saves = [*attempt.saves, (saved_at, step)][-SAVES_KEPT:]
         attempt.checkpoint_step = standing.checkpoint_step = step

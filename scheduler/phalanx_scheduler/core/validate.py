@@ -40,7 +40,7 @@ def validate(state: State) -> None:
 def _validate_job(state: State, job: Job) -> None:
     attempt, standing = state.attempts.get(job.id), job.standing
     _require(not standing.state.ended, "an ended job is still in memory", job)
-    booked_s = (standing.booked_until or job.submission.at) - job.submission.at
+    booked_s = job.waits_since - job.submission.at
     _require(abs(sum(standing.seconds.values()) - booked_s) < 1e-3, "a ledger does not sum to its time", job)
     waits = standing.state in (JobState.QUEUED, JobState.PAUSED)
     _require((attempt is None) == waits, "a job's state belies its attempt", job)

@@ -95,9 +95,8 @@ def _activations(work: Workload, model: Transformer, split: Split, recompute: Re
         qkv = model.kv_latent + (model.q_latent or width)
     dear = value * (2 * hidden + width + qkv + (1 + model.gated_mlp) * mlp)
     dear += work.precision.bytes * each.visits * hidden  # As they were sent to the experts.
-    cheap = work.precision.bytes * (
-        2 * hidden + mlp
-    )  # What comes out of the norms and the activation function.
+    # What comes out of the norms and the activation function.
+    cheap = work.precision.bytes * (2 * hidden + mlp)
     if work.kernels is Kernels.FUSED:  # It never keeps the last of these.
         cheap -= work.precision.bytes * mlp
     if work.kernels is not Kernels.UNFUSED:

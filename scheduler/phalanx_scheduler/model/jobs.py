@@ -260,6 +260,11 @@ class Job:
         return max(self.shape.nodes, self.spec.nodes or 0)
 
     @property
+    def waits_since(self) -> float:
+        """Its submission, or the end of its last attempt."""
+        return self.standing.booked_until or self.submission.at
+
+    @property
     def time_left_s(self) -> float | None:
         """Of its limit, at the start of its next or its running attempt."""
         limit_s = self.spec.time_limit_s

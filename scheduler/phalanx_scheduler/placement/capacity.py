@@ -138,9 +138,8 @@ class Tally:
                 if node in self._places:
                     self._bits ^= 1 << self._places[node]
         self._most = max(self._most, len(self.nodes))
-        if (
-            len(self.nodes) < self._most // 8 - 8
-        ):  # A set never shrinks, and is as slow to walk as it ever was.
+        # A set never shrinks, and is as slow to walk as it ever was.
+        if len(self.nodes) < self._most // 8 - 8:
             self.nodes, self._most = set(self.nodes), len(self.nodes)
         for leaf, gain in gains.items():
             if not leaf.children:

@@ -66,9 +66,8 @@ class Way:
 @dataclass(slots=True)
 class Survey:
     ways: list[Way] = field(default_factory=list)
-    ruled_out: dict[str, str] = field(
-        default_factory=dict
-    )  # Why, by name. Not those that are only too small.
+    # Why, by name. Not those that are only too small.
+    ruled_out: dict[str, str] = field(default_factory=dict)
 
 
 def needs(spec: JobSpec) -> str:

@@ -17,10 +17,10 @@ from phalanx_scheduler.model.access import Role, Token
 from phalanx_scheduler.model.checks import name_problem
 from phalanx_scheduler.server.access import audit, calls
 from phalanx_scheduler.server.access.keyring import Keyring
+from phalanx_scheduler.server.committing import Context, commit, forbid, nothing, refuse
 from phalanx_scheduler.server.driver import Driver, Outbox
 from phalanx_scheduler.server.logs import LogRelay
 from phalanx_scheduler.server.probes import Probes
-from phalanx_scheduler.server.status import Context, commit, forbid, nothing, refuse
 from phalanx_scheduler.server.telemetry import Telemetry
 
 SECONDS_MAX = 1e12

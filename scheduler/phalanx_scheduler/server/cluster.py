@@ -23,11 +23,9 @@ from phalanx_scheduler.model.checks import workload_problems
 from phalanx_scheduler.model.ledger import HOUR_S
 from phalanx_scheduler.model.nodes import Window
 from phalanx_scheduler.model.settings import Settings
-from phalanx_scheduler.server import accounts, reloading, views
+from phalanx_scheduler.server import reloading, spending, views
 from phalanx_scheduler.server.access import audit
-from phalanx_scheduler.server.driver import Driver
-from phalanx_scheduler.server.probes import NODES_MAX, Probes
-from phalanx_scheduler.server.status import (
+from phalanx_scheduler.server.committing import (
     Context,
     commit,
     note,
@@ -36,6 +34,8 @@ from phalanx_scheduler.server.status import (
     refuse,
     refuse_for_store,
 )
+from phalanx_scheduler.server.driver import Driver
+from phalanx_scheduler.server.probes import NODES_MAX, Probes
 from phalanx_scheduler.server.telemetry import Telemetry
 from phalanx_scheduler.store import EventFilter, StoreError, backup
 from phalanx_scheduler.store.sqlite import FILE_NAME
@@ -143,23 +143,23 @@ class ClusterCalls:
             await refuse_for_store(context, StoreError(str(error)))
 
     async def GetReport(self, request: pb.GetReportRequest, context: Context) -> pb.GetReportResponse:
-        if strange := set(request.by) - set(accounts.GROUPINGS):
+        if strange := set(request.by) - set(spending.GROUPINGS):
             await refuse(
                 context,
                 Why.INVALID,
-                f"a report cannot be by {min(strange)[:40]!r}; choose from {', '.join(accounts.GROUPINGS)}",
+                f"a report cannot be by {min(strange)[:40]!r}; choose from {', '.join(spending.GROUPINGS)}",
             )
         first = math.floor(_unix_s(request.since) / HOUR_S)
         last = math.ceil(_unix_s(request.until) / HOUR_S) if request.HasField("until") else 2**40
         async with self._driver.settled() as state:
             booked = await self._driver.on_disk(self._driver.store.ledger, first, last - 1)
-            return accounts.report(
+            return spending.report(
                 [*booked, *ledger.running(state, first * HOUR_S, last * HOUR_S)], request.by
             )
 
     async def ListTeams(self, request: pb.ListTeamsRequest, context: Context) -> pb.ListTeamsResponse:
         async with self._driver.settled() as state:
-            return accounts.teams(state)
+            return spending.teams(state)
 
     async def AddWindow(self, request: pb.AddWindowRequest, context: Context) -> pb.Window:
         event = events.WindowAdded(

@@ -37,6 +37,7 @@ from phalanx_scheduler.server.probes import Probes
 from phalanx_scheduler.server.reading import Reader
 from phalanx_scheduler.server.targets import targets
 from phalanx_scheduler.server.telemetry import Telemetry
+from phalanx_scheduler.server.threads import off_loop
 from phalanx_scheduler.server.users import SchedulerService
 from phalanx_scheduler.store import Store, StoreError, files
 
@@ -138,10 +139,10 @@ async def _lead(
     directory, listen, page_listen = config.directory, config.listen, config.page_listen
     read_settings = config.read_settings
     certificates = Certificates(directory) if Certificates(directory).exist else None
-    metrics = Metrics(await leadership.off_loop(store.ledger))
+    metrics = Metrics(await off_loop(store.ledger))
     with collector.loading():
-        driver = await leadership.off_loop(Driver, store, settings, site, metrics)
-        keyring = await leadership.off_loop(Keyring, store, directory, driver.clock.now())
+        driver = await off_loop(Driver, store, settings, site, metrics)
+        keyring = await off_loop(Keyring, store, directory, driver.clock.now())
     driver.on_tokens, guard = keyring.learn, Guard(driver, keyring)
     metrics.registry.register(
         AtScrapeTime(_from_thread(driver, lambda reader: gauges.read(reader, metrics.booked, certificates)))

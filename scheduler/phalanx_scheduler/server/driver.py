@@ -27,7 +27,9 @@ from phalanx_scheduler.cost.site import Site
 from phalanx_scheduler.model.access import AuditEntry, Token
 from phalanx_scheduler.model.errands import Errand
 from phalanx_scheduler.model.settings import Settings
+from phalanx_scheduler.server import collector
 from phalanx_scheduler.server.metrics import Metrics
+from phalanx_scheduler.server.threads import off_loop
 from phalanx_scheduler.store import DeposedError, Store, StoreError
 from phalanx_scheduler.store.durable import decide, open_cluster
 
@@ -163,13 +165,7 @@ class Driver:
             raise asyncio.CancelledError from None
 
     async def _on_disk(self, work: Callable[..., T], *arguments: Any) -> T:
-        done = asyncio.get_running_loop().run_in_executor(self._disk, work, *arguments)
-        try:
-            return await asyncio.shield(done)
-        except asyncio.CancelledError:
-            # The turn must not pass on while the thread still has the store.
-            await asyncio.gather(done, return_exceptions=True)
-            raise
+        return await off_loop(work, *arguments, thread=self._disk)
 
     @contextlib.contextmanager
     def watching(self, job_id: int) -> Iterator[asyncio.Event]:
@@ -229,6 +225,7 @@ class Driver:
         except StoreError as error:
             await self._discard_core(error, batch)
             raise
+        self.settings, self.site = self.state.settings, self.state.site
         self.on_tokens(outcome.tokens)
         for session, orders in outcome.orders.items():
             if outbox := self.outboxes.get(session):
@@ -276,6 +273,7 @@ class Driver:
                     raise
                 except StoreError:
                     continue
+        collector.sweep()  # The cores that were thrown away.
         log.info("store-recovered", epoch=self.state.epoch)
 
     def _refuse(self, batch: list[tuple[Event, _Asker | None]]) -> None:

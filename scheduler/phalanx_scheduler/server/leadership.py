@@ -9,11 +9,12 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import structlog
 
 from phalanx_scheduler.server import collector
+from phalanx_scheduler.server.threads import off_loop
 from phalanx_scheduler.store import DeposedError, Store, StoreError, backup, sqlite
 from phalanx_scheduler.store.schema import NewerFormatError
 
@@ -57,16 +58,6 @@ async def take_turns(
                 raise asyncio.CancelledError
             await asyncio.sleep(REST_S)
             collector.sweep()  # Or the next term would freeze what is left of this one.
-
-
-async def off_loop(work: Callable[..., T], *arguments: Any) -> T:
-    """A cancellation waits for the thread, whose connection the caller is about to close."""
-    done = asyncio.get_running_loop().run_in_executor(None, work, *arguments)
-    try:
-        return await asyncio.shield(done)
-    except asyncio.CancelledError:
-        await asyncio.gather(done, return_exceptions=True)
-        raise
 
 
 async def _stand_by(lease: "Lease") -> None:

@@ -30,5 +30,4 @@ async def reload(driver: Driver, read_settings: Callable[[], Settings]) -> list[
     changed += ["cluster_file"] * (site != driver.site and "cluster_file" not in changed)
     settings = replace(settings, mqtt=old.mqtt)
     await driver.ask(SettingsChanged(settings, site), lambda _: None)
-    driver.settings, driver.site = settings, site
     return changed

@@ -11,8 +11,8 @@ from phalanx_scheduler.core.site import circuits, power
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.cost.site import Pool
 from phalanx_scheduler.model.nodes import NodeState
+from phalanx_scheduler.server.committing import Context, commit, nothing
 from phalanx_scheduler.server.driver import Driver
-from phalanx_scheduler.server.status import Context, commit, nothing
 
 
 class SiteCalls:

@@ -19,18 +19,14 @@ from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.access import Role
 from phalanx_scheduler.model.jobs import Job, JobSpec
 from phalanx_scheduler.model.settings import Settings
-from phalanx_scheduler.server import accounts, views
+from phalanx_scheduler.server import spending, views
 from phalanx_scheduler.server.access import audit
 from phalanx_scheduler.server.access.calls import AccessCalls
 from phalanx_scheduler.server.access.certificates import Certificates
 from phalanx_scheduler.server.access.guard import Guard
 from phalanx_scheduler.server.access.keyring import Keyring
 from phalanx_scheduler.server.cluster import ClusterCalls
-from phalanx_scheduler.server.driver import Driver
-from phalanx_scheduler.server.logs import NODES_MAX, LogRelay
-from phalanx_scheduler.server.probes import Probes
-from phalanx_scheduler.server.site import SiteCalls
-from phalanx_scheduler.server.status import (
+from phalanx_scheduler.server.committing import (
     Context,
     commit,
     commit_each,
@@ -40,9 +36,13 @@ from phalanx_scheduler.server.status import (
     page_size,
     refuse,
 )
+from phalanx_scheduler.server.driver import Driver
+from phalanx_scheduler.server.logs import NODES_MAX, LogRelay
+from phalanx_scheduler.server.probes import Probes
+from phalanx_scheduler.server.site import SiteCalls
 from phalanx_scheduler.server.telemetry import Telemetry
 from phalanx_scheduler.store.alike import Environments
-from phalanx_scheduler.store.durable import with_history
+from phalanx_scheduler.store.durable import History, with_history
 
 ATTEMPTS_SHOWN = 100
 REQUEST_ID_MAX = 128
@@ -193,7 +193,7 @@ class SchedulerService(ClusterCalls, SiteCalls, AccessCalls, scheduler_pb2_grpc.
         async with self._driver.settled() as state:
             if request.HasField("spec"):
                 event = self._submission("", request.spec)
-                known = await self._driver.on_disk(with_history, state, self._driver.store, event)
+                known = await self._driver.on_disk(with_history, state, History(self._driver.store), event)
                 jobs = known if isinstance(known, Refusal) else admission.prepare(state, known)
                 if isinstance(jobs, Refusal):
                     await refuse(context, jobs.why, jobs.message)
@@ -204,7 +204,7 @@ class SchedulerService(ClusterCalls, SiteCalls, AccessCalls, scheduler_pb2_grpc.
     async def GetGoodput(self, request: pb.GetGoodputRequest, context: Context) -> pb.Goodput:
         async with self._driver.settled() as state:
             job = await self._find(state, request.id, context)
-            return accounts.goodput(
+            return spending.goodput(
                 state, job, await self._driver.on_disk(self._driver.store.attempts, job.id, ATTEMPTS_SHOWN)
             )
 
@@ -226,7 +226,8 @@ class SchedulerService(ClusterCalls, SiteCalls, AccessCalls, scheduler_pb2_grpc.
             latest = job.standing.last_attempt
             hint = f"its latest is {latest}" if latest else "it has not started"
             await refuse(context, Why.UNKNOWN, f"job {job.id} has no attempt {request.attempt}; {hint}")
-        nodes, procs = list(attempt.tasks), job.procs_per_node
+        nodes = list(attempt.tasks)
+        procs = attempt.gpus // len(nodes) if job.spec.proc_per_gpu else job.procs_per_node
         ranks = range(min(len(nodes), NODES_MAX) * procs)
         if request.HasField("rank"):
             if not 0 <= request.rank < len(nodes) * procs:
@@ -312,7 +313,5 @@ def _without_secrets(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def _changes(message: pb.Changes) -> events.Changes:
-    fields = tuple(dict.fromkeys(message.fields))[
-        : len(steering.CHANGEABLE) + 1
-    ]  # With more, one is refused.
-    return events.Changes(from_message(JobSpec, message.spec), fields)
+    most = len(steering.CHANGEABLE) + 1  # With more, one is refused.
+    return events.Changes(from_message(JobSpec, message.spec), tuple(dict.fromkeys(message.fields))[:most])

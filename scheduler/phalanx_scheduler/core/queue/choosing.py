@@ -100,7 +100,7 @@ def _prospect(state: State, job: Job, way: Way, board: Board, old: Reservation |
         at, is_rough = max(ahead) + state.shares.usual_run_s(job.account), True
     wait_s = at - state.now
     if is_rough:
-        wait_s = max(wait_s, GUESS_MIN_S, state.now - (job.standing.booked_until or job.submission.at))
+        wait_s = max(wait_s, GUESS_MIN_S, state.now - job.waits_since)
     nodes = list(reservation.nodes) if reservation else []
     return Prospect(
         way, quoting.Quoter(state, job, way, nodes).after(wait_s), None if lacks_data else reservation

@@ -125,6 +125,8 @@ def _no_room(state: State, job: Job, ways: list[Way], board: Board) -> str:
         and len(ways) == 1
     ):
         where = "on nodes that also have the CPUs and the memory"
+    elif most == sum(nodes for room, nodes in rooms.items() if room.free.gpus):
+        return f"{most} such free"  # They have GPUs to spare, which a job of more nodes cannot use.
     else:
         where = "on nodes that it can use"
     return f"{free_gpus:,} GPUs are free, but only {most * way.shape.gpus_per_node:,} {where}"

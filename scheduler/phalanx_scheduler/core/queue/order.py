@@ -94,7 +94,7 @@ class Order:
         if settings.queue.turns is Turns.ARRIVAL:
             return Tier.REST, *state.queue.place_for(job)
         if not blocked and is_first(state, job):
-            since = max(job.standing.booked_until or job.submission.at, shares.user(account).served_at)
+            since = max(job.waits_since, shares.user(account).served_at)
             if state.now - since >= settings.queue.firm_after_s and _is_under_its_share(state, account):
                 return Tier.FIRM, since, job.id
             priority = max(

@@ -58,9 +58,8 @@ def find(
         has_claim = state.now < job.standing.claim_until
         if not (may_stop or has_claim) or not (nodes := _worth_a_look(state, job, way.shape, may_stop)):
             continue
-        if way.is_loose and not power.limits(
-            state
-        ):  # Or else a job may hold its ports or its power from afar.
+        # Or else a job may hold its ports or its power from afar.
+        if way.is_loose and not power.limits(state):
             may_stop = {
                 each: may_stop[each] for each in may_stop if not nodes.isdisjoint(state.attempts[each].tasks)
             }

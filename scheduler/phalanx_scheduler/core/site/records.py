@@ -54,7 +54,6 @@ class Pools:
     ordered: set[str] = field(default_factory=set)  # The nodes that are on their way, by this core's order.
     troubles: dict[str, Trouble] = field(default_factory=dict)  # With growing, by pool.
     release_troubles: dict[str, Trouble] = field(default_factory=dict)
-    failed_at: dict[str, float] = field(
-        default_factory=dict
-    )  # The nodes that did not come when last asked for.
+    # The nodes that did not come when last asked for.
+    failed_at: dict[str, float] = field(default_factory=dict)
     due_at: float = 0.0

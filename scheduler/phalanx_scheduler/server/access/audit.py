@@ -2,11 +2,12 @@
 
 import dataclasses
 from contextvars import ContextVar
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from phalanx_scheduler.core.cluster import Reply
-from phalanx_scheduler.core.events import Changes, Event, JobSubmitted
+from phalanx_scheduler.core.events import Changes, Event, JobSubmitted, WindowAdded
 from phalanx_scheduler.core.outcome import Refusal
 from phalanx_scheduler.core.steering import CHANGEABLE
 from phalanx_scheduler.model import words
@@ -40,6 +41,10 @@ def describe(event: Event, reply: Reply) -> tuple[str, str]:
     refusal = _line(reply.message) if isinstance(reply, Refusal) else ""
     if isinstance(event, JobSubmitted):
         return f"job {reply.id}, as {reply.submission.unix_user}" if isinstance(reply, Job) else "", refusal
+    if isinstance(event, WindowAdded) and not refusal:
+        start, end = (f"{datetime.fromtimestamp(max(at, 0), UTC):%FT%TZ}" for at in (event.start, event.end))
+        nodes = f"nodes {_shown(event.nodes)}" if event.nodes else "all nodes"
+        return _line(f"{nodes}, from {start} to {end}" + f", reason {event.reason}" * bool(event.reason)), ""
     given = (
         (each.name, getattr(event, each.name)) for each in dataclasses.fields(event) if each.name != "by"
     )

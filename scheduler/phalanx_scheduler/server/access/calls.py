@@ -15,8 +15,8 @@ from phalanx_scheduler.model.checks import DURATION_MAX_S
 from phalanx_scheduler.server.access import audit
 from phalanx_scheduler.server.access.certificates import Certificates
 from phalanx_scheduler.server.access.keyring import Keyring
+from phalanx_scheduler.server.committing import Context, commit, nothing, page_size, refuse, refuse_for_store
 from phalanx_scheduler.server.driver import Driver, Record
-from phalanx_scheduler.server.status import Context, commit, nothing, page_size, refuse, refuse_for_store
 from phalanx_scheduler.store import StoreError
 
 _ACCOUNT = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}")

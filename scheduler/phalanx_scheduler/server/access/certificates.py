@@ -87,9 +87,8 @@ class Certificates:
         else:
             key, name = ec.generate_private_key(ec.SECP256R1()), _name(f"Phalanx {secrets.token_hex(4)}")
             self._write(AUTHORITY_KEY, _key_text(key))
-        uses = x509.KeyUsage(
-            False, False, False, False, False, True, True, False, False
-        )  # To sign, and no more.
+        # To sign, and no more.
+        uses = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
         builder = _builder(name, name, key, AUTHORITY_LIFE).add_extension(uses, critical=True)
         builder = builder.add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         self._write(AUTHORITY, _text(builder.sign(key, hashes.SHA256())))

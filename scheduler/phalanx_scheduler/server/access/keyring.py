@@ -26,9 +26,8 @@ class LapsedError(Exception):
 class Keyring:
     def __init__(self, store: Store, directory: Path, now: float) -> None:
         """Adds the tokens of the state directory. One whose file has been deleted is replaced."""
-        self.changing = (
-            asyncio.Lock()
-        )  # Held from a look at the tokens until the change that follows is on disk.
+        # Held from a look at the tokens until the change that follows is on disk.
+        self.changing = asyncio.Lock()
         self._tokens: dict[str, Token] = {}
         self._by_node: dict[str, Token] = {}
         self._calls: dict[str, set[asyncio.Timeout]] = {}

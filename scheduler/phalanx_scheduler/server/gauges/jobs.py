@@ -12,7 +12,7 @@ from phalanx_scheduler.core.state import State
 from phalanx_scheduler.core.vitals import CONCERNS
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Account, Job, JobState
-from phalanx_scheduler.server import accounts
+from phalanx_scheduler.server import spending
 from phalanx_scheduler.server.gauges.families import NAME_CHARACTERS_MAX, gauge
 from phalanx_scheduler.server.reading import Reader
 
@@ -70,7 +70,7 @@ class _Teams:
             self._waiting[team] += line.size
             self._wanted[team] += line.size * kind.shape.nodes * kind.shape.gpus_per_node
             first = state.jobs[line.places[0].job_id]
-            at = first.standing.booked_until or first.submission.at
+            at = first.waits_since
             self._since[team] = min(at, self._since.get(team, at))
 
     def count_running(self, _: State, attempt: Attempt) -> None:
@@ -132,7 +132,7 @@ class _Running:
         job, rows = state.jobs[job_id], self._rows
         simulated = attempt.simulated and attempt.gpus > 0
         key = (str(job.id), job.name[:NAME_CHARACTERS_MAX], job.submission.owner, simulated)
-        goodput = accounts.goodput(state, job, ())
+        goodput = spending.goodput(state, job, ())
         figures = _figures(state, attempt)
         figures["goodput_ratio"] = goodput.goodput if goodput.HasField("goodput") else None
         for name, figure in figures.items():

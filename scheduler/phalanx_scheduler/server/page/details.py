@@ -13,7 +13,7 @@ from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.access import Token
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Job
-from phalanx_scheduler.server import accounts, views
+from phalanx_scheduler.server import spending, views
 from phalanx_scheduler.server.driver import Driver
 from phalanx_scheduler.server.page.sending import PRIVATE_CAUSES, pack
 from phalanx_scheduler.server.telemetry import Telemetry
@@ -96,7 +96,7 @@ def _job(
             view.ClearField("reason")
     return {
         "job": from_message(values.Job, view),
-        "goodput": from_message(values.Goodput, accounts.goodput(state, job, attempts)),
+        "goodput": from_message(values.Goodput, spending.goodput(state, job, attempts)),
         "attempts": {each.number: {"nodes": len(each.tasks), "saves": _saves(each)} for each in attempts},
         "events": notes,
     }

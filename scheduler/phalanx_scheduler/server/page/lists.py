@@ -49,7 +49,7 @@ async def live(reader: Reader) -> dict[str, object]:
     def add_waiting(state: State, entry: tuple[int, int]) -> None:
         job_id, more = entry
         if (job := state.jobs.get(job_id)) and job_id not in state.attempts:
-            since = job.standing.booked_until or job.submission.at
+            since = job.waits_since
             waiting.append(_row(job) | {"reason": _reason(state, job), "since": since, "more": more})
 
     attempts, ids, queued = await reader.once(
