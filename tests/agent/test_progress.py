@@ -178,3 +178,10 @@ def test_a_pattern_takes_the_last_whole_line_that_matches():
 def test_a_runaway_pattern_times_out():
     with pytest.raises(TimeoutError):
         StepPattern(r"((\d+)+)+x").last_step(b"1" * 60 + b"\n")
+
+
+def test_the_pace_of_a_fast_job_is_right_though_its_reports_are_read_together(tracker):
+    for first in range(1, 500, 20):
+        tracker.read_reports(b"".join(b"step %d\n" % (first + n) for n in range(20)), 100 + first / 1000)
+
+    assert tracker.progress(101.0).pace.step_s == pytest.approx(0.001)

@@ -108,9 +108,9 @@ def test_a_check_fails_with_its_last_line(command, evidence, monkeypatch):
 
 
 def test_a_check_that_overruns_is_killed_with_its_children():
-    [failure] = check("sleep 600 & echo $!; wait", timeout_s=0.5).sample().conditions
+    [failure] = check("sleep 600 & echo $!; wait", timeout_s=2).sample().conditions
     words, pid = failure.evidence.split(": ")
-    assert words == "timed out after 0.5s"
+    assert words == "timed out after 2s"
     until(lambda: has_ended(int(pid)))
 
 

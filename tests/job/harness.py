@@ -1,12 +1,16 @@
 """Real ranks that a test drives one statement at a time, and the supervisor's end of the protocol."""
 
 import ast
+import atexit
+import functools
+import itertools
 import os
-import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+from phalanx_agent.tasks import ports
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -175,12 +179,16 @@ def read_until(process, prefix):
     raise AssertionError(f"No line began with {prefix!r}: {process.stderr.read()}")
 
 
+@functools.cache
+def _own_ports():
+    """A block that neither the kernel, nor an agent, nor another process of the tests will hand out."""
+    first, lease = ports.lease(0)
+    atexit.register(lease.close)
+    return itertools.cycle(range(first, first + ports.BLOCK))
+
+
 def free_ports(count):
-    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [listener.getsockname()[1] for listener in listeners]
-    for listener in listeners:
-        listener.close()
-    return ports
+    return list(itertools.islice(_own_ports(), count))
 
 
 def wait_until(condition, timeout_s=30):
