@@ -116,6 +116,7 @@ def test_a_fault_that_clears_does_not_lift_a_drain(sim):
 def test_a_second_drain_keeps_the_reason_unless_it_gives_one(sim):
     for given, kept in (("", "drained"), ("new fans", "new fans"), ("", "new fans"), ("cables", "cables")):
         sim.ask(DrainRequested(("n1",), given))
+        sim.run(1)
         assert sim.member("n1").holds["admin"].reason == kept
 
 
