@@ -131,6 +131,15 @@ def test_a_job_has_its_submitters_identity_and_nothing_of_the_agents(site):
     assert SECRET not in said
 
 
+def test_the_trainer_runs_on_a_simulated_node_whose_state_it_cannot_read(site):
+    need(may_run(PYTHON), f"there is no {PYTHON}")
+    shutil.copy(ROOT / "client/phalanx/testbed/device.py", site.public)
+    (site.public / "device.py").chmod(0o644)
+
+    script = "import device; print(device.Devices().compute(0))"
+    assert site.run("nobody", [PYTHON, "-c", script], node="gpu01", gpus=1) == "True\n"
+
+
 def test_all_but_the_supervisor_are_the_jobs_account_and_none_has_its_variables(site):
     job = site.start(
         "nobody", "echo $$; echo step 3; sleep 600", step_pattern=r"step (\d+)", env={"PYTHONPATH": "/theirs"}

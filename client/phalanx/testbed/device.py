@@ -57,6 +57,6 @@ class Devices:
     def _read(self) -> list[dict[str, Any]]:
         try:
             states = json.loads(Path(self._path).read_bytes()) if self._path and self._indices else None
-        except FileNotFoundError:
+        except (FileNotFoundError, PermissionError):  # Only the agent's own account can read it.
             return []
         return [states[index] for index in self._indices] if states else []
