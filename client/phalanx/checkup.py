@@ -41,8 +41,8 @@ def run(storage: Path) -> Iterator[Finding]:
             yield _nodes(nodes)
             yield _clocks(info, nodes, asked_at, answered_at)
             yield _versions(info, nodes)
-            yield _accounts(nodes)
-            yield _cgroups(nodes)
+            for check, run_check in (("accounts", _accounts), ("cgroups", _cgroups)):
+                yield run_check(nodes) if nodes else Finding(check, "skipped", "it needs a node")
             yield _storage(
                 client, info, [node.name for node in nodes if node.state in ("ready", "held")], storage
             )
@@ -148,12 +148,14 @@ def _accounts(nodes: list[Node]) -> Finding:
 
 def _cgroups(nodes: list[Node]) -> Finding:
     def lacking(node: Node) -> str:
-        limits = " or ".join(each for each in ("memory", "cpu") if each not in node.agent.enforces)
+        wanted = ("memory",) if node.simulated else ("memory", "cpu")  # Its CPUs are made up.
+        limits = " or ".join(each for each in wanted if each not in node.agent.enforces)
         return limits and f"no limit on {limits}"
 
     if amiss := _grouped(nodes, lacking):
         return Finding("cgroups", "warning", f"{amiss}; give the agent a cgroup, as its systemd unit does")
-    return Finding("cgroups", "ok", "memory and CPUs are enforced")
+    but = ", but for simulated nodes' CPUs" * any(node.simulated for node in nodes)
+    return Finding("cgroups", "ok", f"memory and CPUs are enforced{but}")
 
 
 def _storage(client: Client, info: Info, nodes: list[str], directory: Path) -> Finding:

@@ -2,7 +2,7 @@
 
 import json
 import socket
-from datetime import datetime
+from datetime import UTC, datetime
 
 import pytest
 
@@ -20,6 +20,31 @@ def test_help_lists_every_command(cluster):
     shown = cluster.cli("--help").stdout
 
     assert all(path.partition(".")[2] in shown for panel in PANELS.values() for path in panel)
+
+
+def test_help_shows_arguments_and_flags_as_they_are_typed(cluster):
+    shown = cluster.cli("help", "drain").stdout
+
+    assert ("phalanx drain [OPTIONS] NODE..." in shown, "<bool>" in shown) == (True, False), shown
+
+
+def test_a_switch_stands_for_the_nodes_below_it(cluster):
+    def held():
+        return [node.name for node in cluster.client.nodes() for hold in node.holds if hold.owner == "admin"]
+
+    assert cluster.cli("drain", "rack=r2", "gpu01", "--wait").returncode == 0
+    assert held() == ["gpu01", "gpu03", "gpu04"]
+    assert cluster.cli("undrain", "rack=r1", "rack=r2").returncode == 0
+    assert held() == []
+
+    window = cluster.cli("maintenance", "add", "rack=r1", "--start=+30d", "--for=1h").stdout.strip()
+    [planned], [entry] = cluster.client.windows(), cluster.client.audit(last=1)
+    cluster.client.remove_window(int(window))
+    assert entry.subject.startswith(f"nodes gpu01, gpu02, from {planned.start.astimezone(UTC):%FT%R}")
+
+
+def test_events_go_back_to_a_date(cluster):
+    assert "node-joined" in cluster.cli("events", "--since", "2020-01-01").stdout
 
 
 def test_submit_prints_only_the_id_and_tells_the_layout_aside(cluster):
@@ -110,6 +135,8 @@ def test_a_mistake_in_a_job_file_is_named_with_its_line(cluster, line, words):
         ("submit", 2, ["no command"]),
         ("submit missing.yaml", 2, ["missing.yaml"]),
         ("submit python train.py", 2, ["phalanx submit -- python train.py"]),
+        ("submit train.py", 2, ["phalanx submit -- python train.py"]),
+        ("drain rack=r9", 2, ["no switch 'rack=r9'"]),
         ("submit python train.py --lr 3", 2, ["after `--`"]),
         ("submit -- no-such-program", 2, ["no-such-program", "--no-check"]),
         ("submit --workdir missing -- true", 2, ["missing", "does not exist"]),

@@ -165,6 +165,7 @@ def test_nothing_fitting_fails_with_the_reasons(plan, phalanx):
         ("gpt3 --set tp", "--set: expected NAME=value"),
         ("gpt3 --set tp=x", "--set: tp: expected a whole number"),
         (f"gpt3 --accelerator v5e --cluster-file {OWNED}", "no nodes with 'v5e'"),
+        (f"{EXAMPLES}/ddp.py", "ddp.py is a script"),
         ("gpt4", "neither a file nor a preset"),
         (f"{EXAMPLES}/ddp.yaml", "ddp.yaml: no work is described"),
     ],

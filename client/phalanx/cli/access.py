@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from phalanx import home, invitation
+from phalanx.cli.nodes import Nodes, named
 from phalanx.cli.output import AsJson, connect, count, local, print_json, print_table, remark
 from phalanx.errors import InputError
 from phalanx_proto.transport import TOKEN_PREFIX
@@ -106,7 +107,7 @@ def tokens(
 
 
 def revoke(
-    name: Annotated[str, typer.Argument(show_default=False)],
+    name: Annotated[str, typer.Argument(help="As `phalanx tokens` lists it.", show_default=False)],
     node: Annotated[
         bool, typer.Option("--node", help="The name is a node's, which may then join anew.")
     ] = False,
@@ -119,17 +120,15 @@ def revoke(
     remark(f"revoked {count(revoked, 'token')}")
 
 
-def remove(
-    names: Annotated[list[str], typer.Argument(metavar="NODE...", help="Such as `gpu[01-08]`.")],
-) -> None:
+def remove(names: Nodes) -> None:
     """Forget nodes that hold no job, and revoke their tokens."""
     with connect() as client:
-        client.remove_nodes(names)
+        client.remove_nodes(named(client, names))
 
 
 def audit(
     who: Annotated[str, typer.Option(metavar="NAME", help="Only this caller's.")] = "",
-    last: Annotated[int, typer.Option(metavar="N", min=1, max=1_000_000)] = 50,
+    last: Annotated[int, typer.Option(metavar="N", min=1, max=1_000_000, help="Only the latest.")] = 50,
     as_json: AsJson = False,
 ) -> None:
     """Show who changed what, and who was refused."""
@@ -142,7 +141,7 @@ def audit(
         [local(e.at), e.who or "(unknown)", e.peer, e.call, e.subject, e.refusal and f"refused: {e.refusal}"]
         for e in entries
     )
-    print_table(["TIME", "WHO", "FROM", "CALL", "OF", ""], rows)
+    print_table(["TIME", "WHO", "FROM", "CALL", "OF", "NOTES"], rows)
 
 
 def _invitation(token: str) -> str:

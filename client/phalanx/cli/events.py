@@ -23,7 +23,9 @@ def events(
     kind: Annotated[
         str, typer.Option(metavar="TEXT", help="Only kinds that begin so: fault, node, job.")
     ] = "",
-    since: Annotated[str | None, typer.Option(metavar="DURATION", help="All from this long ago.")] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="7d|DATE", help="All from this long ago, or this date.")
+    ] = None,
     last: Annotated[
         int | None,
         typer.Option(metavar="N", min=0, max=10**7, help=f"Only the latest. The default is {SHOWN}."),
@@ -32,16 +34,12 @@ def events(
     as_json: AsJson = False,
 ) -> None:
     """Show what has happened to jobs and nodes, oldest first."""
-    from phalanx.inputs import fields
+    from phalanx.inputs import fields, moments
 
     if follow and as_json:
         raise InputError("--json prints one value, and --follow never ends; give one of the two")
     with fields.prefixed("--since"):
-        start = (
-            None
-            if since is None
-            else datetime.fromtimestamp(max(0, time.time() - fields.duration(since)), UTC)
-        )
+        start = None if since is None else moments.past(since, datetime.now(UTC))
     with connect() as client:
         newest_id = max((event.id for event in client.events(last=1)), default=0) if follow else 0
         most = SHOWN if last is None and start is None else last

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from phalanx.cli.output import remark
 from phalanx.errors import InputError, PhalanxError
@@ -101,11 +102,14 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
     if arguments[:1] in (["submit"], ["run"]) and "--" in arguments:
         at = arguments.index("--")
         return arguments[:at], arguments[at + 1 :]
+    if arguments[:1] == ["help"]:
+        return [*arguments[1:], "--help"], []
     return arguments or ["--help"], []
 
 
 def _app(first: list[str]) -> typer.Typer:
     app = typer.Typer(
+        cls=_Group,
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode="markdown",
@@ -116,15 +120,41 @@ def _app(first: list[str]) -> typer.Typer:
     for name in first if commands.keys() & first else commands:
         panel, path = commands[name]
         if name in SUBCOMMANDS:
-            group = typer.Typer(callback=_load(path), invoke_without_command=True)
+            group = typer.Typer(cls=_Group, callback=_load(path), invoke_without_command=True)
             for subcommand, its_path in SUBCOMMANDS[name].items():
-                group.command(subcommand)(_load(its_path))
+                group.command(subcommand, cls=_Command)(_load(its_path))
             app.add_typer(group, name=name, rich_help_panel=panel)
         else:
-            app.command(rich_help_panel=panel)(_load(path))
+            app.command(cls=_Command, rich_help_panel=panel)(_load(path))
     if first == ["testbed-pool"]:
         app.command(hidden=True)(_load("testbed.testbed_pool"))
     return app
+
+
+class _Command(TyperCommand):
+    """Some versions of Typer write `{ID...}...` for the arguments, and `<bool>` after a flag."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        arguments = (each for each in self.params if each.param_type_name == "argument")
+        return ["[OPTIONS]", *(each.metavar or str(each.name).upper() for each in arguments)]
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _label(self.get_params(ctx))
+        super().format_help(ctx, formatter)
+
+
+class _Group(TyperGroup):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _label(self.get_params(ctx))
+        super().format_help(ctx, formatter)
+
+
+def _label(parameters: list[Any]) -> None:
+    for each in parameters:
+        if each.param_type_name == "argument":
+            each.metavar = each.metavar or each.name.upper()
+        elif each.is_flag:
+            each.metavar = " "
 
 
 def _load(path: str) -> Callable[..., None]:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from phalanx.cli.nodes import NODES_HELP, named
 from phalanx.cli.output import AsJson, connect, count, local, print_json, print_table, remark
 
 
@@ -46,7 +47,7 @@ def add(
     ],
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[NODE...]", help="Such as `gpu[01-08]`. The default is all."),
+        typer.Argument(metavar="[NODE...]", help=f"{NODES_HELP} The default is all."),
     ] = None,
     reason: Annotated[str, typer.Option(metavar="TEXT", help="Shown to those who wait.")] = "",
     as_json: Annotated[bool, typer.Option("--json", help="Print the window as JSON.")] = False,
@@ -59,13 +60,16 @@ def add(
     with fields.prefixed("--for"):
         fields.duration(duration)
     with connect() as client:
-        window = client.add_window(names or None, start=begins, duration=duration, reason=reason)
+        chosen = named(client, names) if names else None
+        window = client.add_window(chosen, start=begins, duration=duration, reason=reason)
     nodes = count(len(window.nodes), "node")
     remark(f"window {window.id}: {nodes} out of service from {local(window.start)} to {local(window.end)}")
     print_json(window) if as_json else print(window.id)
 
 
-def remove(window_id: Annotated[int, typer.Argument(metavar="ID", show_default=False)]) -> None:
+def remove(
+    window_id: Annotated[int, typer.Argument(metavar="ID", help="The window's id.", show_default=False)],
+) -> None:
     """Call off a window, or end one that is open."""
     with connect() as client:
         client.remove_window(window_id)

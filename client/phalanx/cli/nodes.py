@@ -19,7 +19,7 @@ from phalanx.cli.output import (
     print_table,
     remark,
 )
-from phalanx.errors import PhalanxError
+from phalanx.errors import InputError, NotFoundError, PhalanxError
 
 if TYPE_CHECKING:
     from phalanx.client import Client
@@ -29,9 +29,8 @@ HISTORY = 20
 RETEST_S = 120.0
 POLL_S = 0.2
 
-Nodes = Annotated[
-    list[str], typer.Argument(metavar="NODE...", help="Such as `gpu[01-08]`.", show_default=False)
-]
+NODES_HELP = "Such as `gpu[01-08]`, or `rack=r1` for all below that switch."
+Nodes = Annotated[list[str], typer.Argument(metavar="NODE...", help=NODES_HELP, show_default=False)]
 
 
 def nodes(as_json: AsJson = False) -> None:
@@ -47,7 +46,10 @@ def nodes(as_json: AsJson = False) -> None:
         remark("no node has joined yet; start `phalanx agent` on one")
 
 
-def node(name: Annotated[str, typer.Argument(show_default=False)], as_json: AsJson = False) -> None:
+def node(
+    name: Annotated[str, typer.Argument(metavar="NODE", help="Its name.", show_default=False)],
+    as_json: AsJson = False,
+) -> None:
     """Show a node's devices, faults, holds and history."""
     with connect() as client:
         shown, history = client.node(name), client.events(node=name, last=HISTORY)
@@ -80,6 +82,7 @@ def drain(
     with fields.prefixed("--deadline"):
         deadline_s = None if deadline is None else fields.duration(deadline)
     with connect() as client:
+        names = named(client, names)
         client.drain(names, reason=reason, at_checkpoint=at_checkpoint, deadline_s=deadline_s)
         if wait:
             _await(client, names, lambda node: not node.jobs and "cleanup" not in _owners(node), float("inf"))
@@ -88,7 +91,7 @@ def drain(
 def undrain(names: Nodes) -> None:
     """Return drained nodes to service."""
     with connect() as client:
-        client.undrain(names)
+        client.undrain(named(client, names))
 
 
 def retest(names: Nodes) -> None:
@@ -97,6 +100,7 @@ def retest(names: Nodes) -> None:
     One that passes returns on probation. A drain stays. The exit status is 1 if any does not pass.
     """
     with connect() as client:
+        names = named(client, names)
         client.retest(names)
         tested = _await(client, names, lambda node: "testing" not in _owners(node), RETEST_S)
     failed = 0
@@ -110,6 +114,26 @@ def retest(names: Nodes) -> None:
         remark(f"{each.name} {verdict}{others}")
     if failed:
         raise PhalanxError(f"{failed} of {len(tested)} did not pass; `phalanx node NAME` shows more")
+
+
+def named(client: "Client", words: list[str]) -> list[str]:
+    """With each `LEVEL=NAME` replaced by the nodes below that switch. No node's name has an `=`."""
+    if not any("=" in word for word in words):
+        return words
+    from phalanx_scheduler.model.words import unknown
+
+    below: dict[str, list[str]] = {}
+    parents: dict[str, set[object]] = {}
+    for each in client.nodes():
+        for depth, switch in enumerate(each.path):
+            below.setdefault(key := f"{switch.level}={switch.name}", []).append(each.name)
+            parents.setdefault(key, set()).add(each.path[:depth])
+    for word in (word for word in words if "=" in word):
+        if word not in below:
+            raise NotFoundError(unknown("switch", word, below))
+        if len(parents[word]) > 1:
+            raise InputError(f"{word} is the name of {len(parents[word])} switches; give the nodes' names")
+    return list(dict.fromkeys(name for word in words for name in below.get(word, [word])))
 
 
 def _await(

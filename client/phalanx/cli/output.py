@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 JobId = Annotated[int, typer.Argument(metavar="ID", help="The job's id.", show_default=False)]
-JobIds = Annotated[list[int], typer.Argument(metavar="ID...", show_default=False)]
+JobIds = Annotated[list[int], typer.Argument(metavar="ID...", help="The jobs' ids.", show_default=False)]
 Only = Annotated[bool, typer.Option("--only", help="Of an array's id: its first job, and not all of them.")]
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from phalanx.cli.nodes import Nodes
+from phalanx.cli.nodes import Nodes, named
 from phalanx.cli.output import AsJson, connect, count, money, plain, print_json, print_table, remark
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def pools(as_json: AsJson = False) -> None:
 def reclaim(names: Nodes) -> None:
     """Pass on a provider's notice that it is taking nodes back. Their jobs save and move."""
     with connect() as client:
-        client.reclaim(names)
+        client.reclaim(named(client, names))
 
 
 def power(context: typer.Context, as_json: AsJson = False) -> None:

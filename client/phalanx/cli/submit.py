@@ -266,9 +266,8 @@ def _read_file(context: typer.Context, files: list[str], *, has_command: bool) -
         not os.path.exists(files[0]) and shutil.which(files[0])
     )
     if len(files) > 1 or (is_program and not has_command):
-        raise InputError(
-            f"a command goes after `--`, as in: {context.command_path} -- {shlex.join(files)[:200]}"
-        )
+        meant = shlex.join(["python", *files] if files[0].endswith(".py") else files)
+        raise InputError(f"a command goes after `--`, as in: {context.command_path} -- {meant[:200]}")
     path = Path(files[0])
     return spec.from_file(read_mapping(path), path.parent)
 

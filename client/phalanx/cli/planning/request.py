@@ -101,6 +101,11 @@ def _read_file(file: str, changes: Mapping[str, object]) -> tuple[_Resolve, dict
             f"{file_name(path)} is neither a file nor a preset: check the path, or name one of "
             + presets.names()
         )
+    elif path.suffix in (".py", ".sh"):
+        raise InputError(
+            f"{file_name(path)} is a script, and a plan needs the model's shape: give a job file with a "
+            "`workload`, a Hugging Face config.json, or a preset such as llama3-8b"
+        )
     elif huggingface.is_config((document := read_mapping(path)).values):
         base = huggingface.keys_of(document, path)
     else:
