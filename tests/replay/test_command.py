@@ -80,6 +80,35 @@ def test_with_a_workload_the_cost_model_prices_a_spread_gang(simulate):
     assert study["results"][0]["lost_gpu_hours"]["placement"] > 0
 
 
+@pytest.mark.parametrize(
+    ("faults", "said", "first_attempt"),
+    [
+        ("node1,2027-01-04 10:10,2027-01-04 10:15", "on their own dates", (0, 600)),
+        (
+            "node1,2027-01-02 09:00,2027-01-02 10:00\nnode1,2027-01-04 09:00,2027-01-04 10:05",
+            "own",
+            (300, 2100),
+        ),
+        ("node1,2026-01-04 10:10,2026-01-04 10:15", "their dates are not the jobs'", (300, 2100)),
+        ("node1,900,1000", "timed from the first submission", (0, 900)),
+    ],
+)
+def test_the_clusters_own_faults_fall_when_they_did(simulate, faults, said, first_attempt):
+    Path("jobs.csv").write_text("submit,duration,gpus\n2027-01-04 10:00,1800,8\n")
+    Path("faults.csv").write_text(f"node,start,end\n{faults}\n")
+    assert said in simulate("--nodes=1", "--faults=faults.csv", "--schedule=s.csv").out
+    first = next(csv.DictReader(Path("s.csv").read_text().splitlines()))
+    # It takes a while to find that a lone node has died.
+    assert (float(first["start_s"]), float(first["end_s"])) == pytest.approx(first_attempt, abs=60)
+
+
+def test_a_log_of_faults_that_names_a_node_too_many_says_so(simulate):
+    Path("faults.csv").write_text("node,start,end\nnode1,0,60\nnode9,0,90000\n")
+    assert (
+        "lacks 1 of the nodes that fail, such as 'node9'" in simulate("--nodes=3", "--faults=faults.csv").out
+    )
+
+
 def test_the_same_seed_gives_the_same_bytes_in_any_process(tmp_path):
     (tmp_path / "jobs.csv").write_text(JOBS)
 

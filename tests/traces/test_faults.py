@@ -44,7 +44,8 @@ def test_a_table(saved, text):
         ("node,start,end\na,1,2\nb,1,2\n", 1, "--fault-nodes must be from 2"),
         ("node,start,end\na,5,2\n", None, "line 2: the fault ends before"),
         ("node,start,end\n", None, "has no fault"),
-        ("part,count\ngpu,3\n", None, "not part, count"),
+        ("part,count\ngpu,3\n", None, "It has part, count"),
+        ("node,start,end\n,1,2\n", None, "skipped 1 row: no node"),
         ('[{"node_id": "a"}]', None, "entry 1: it has no event_time"),
     ],
 )

@@ -109,7 +109,6 @@ def simulate(
     site = cluster.read(
         nodes, gpus_per_node, accelerator, price, cluster_file or contenders.cluster_file(compared)
     )
-    source, fault_facts = faulting.read(faults, fault_nodes, fault_rate, repair_time, site)
     assumed = assuming.read(
         save_time,
         startup_time,
@@ -121,6 +120,7 @@ def simulate(
         workload,
     )
     traced = jobs.read(trace, columns or [])
+    source, fault_facts = faulting.read(faults, fault_nodes, fault_rate, repair_time, site, traced)
     speed, load_facts = cluster.load(load, traced.jobs, site)
 
     scenario = Scenario(traced.jobs, site, assumed, source, speed, chosen_seed)

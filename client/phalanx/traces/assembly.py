@@ -17,9 +17,11 @@ REPEATS_MIN_SHARE = 0.9
 
 _WAITING = ("pend", "queued", "waiting", "held", "cancel", "revoked")
 _RUNNING = ("run", "suspended", "resizing", "completing")
+_TOTALS = {"total", "totals", "grand total", "sum"}
 
 
-def assemble(sheet: Sheet, gathered: Gathered) -> list[TracedJob]:
+def assemble(sheet: Sheet, gathered: Gathered) -> tuple[list[TracedJob], float]:
+    """The jobs, and the time of the first submission as the log has it."""
     columns, unknown = gathered.columns, array("d", [math.nan]) * len(gathered.lines)
     submits, runs = _submits(sheet, gathered), _runs(sheet, gathered)
     _drop_false_limit(sheet, gathered, runs)
@@ -36,7 +38,7 @@ def assemble(sheet: Sheet, gathered: Gathered) -> list[TracedJob]:
         )
     first_s = submits[kept[0]] if kept else 0.0
     gpus, nodes, cpus = size
-    return [
+    jobs = [
         TracedJob(
             ids[row] or str(row + 1),
             round(submits[row] - first_s, 6),
@@ -52,6 +54,7 @@ def assemble(sheet: Sheet, gathered: Gathered) -> list[TracedJob]:
         )
         for row in kept
     ]
+    return jobs, first_s
 
 
 def _submits(sheet: Sheet, gathered: Gathered) -> Sequence[float]:
@@ -122,7 +125,9 @@ def _kept(
     ):
         started = starts is not None and starts[row] == starts[row]
         ended = ends is not None and ends[row] == ends[row]
-        if not run_s > 0 and ((starts is not None and not started) or state.lower().startswith(_WAITING)):
+        if row == count - 1 and _ends_in_a_total(sheet, gathered):
+            reason = "a total"
+        elif not run_s > 0 and ((starts is not None and not started) or state.lower().startswith(_WAITING)):
             reason = "never started"
         elif not ended and (
             (state and state.lower().startswith(_RUNNING))
@@ -145,6 +150,12 @@ def _kept(
             yield row
             continue
         sheet.report.skip(gathered.lines[row], reason)
+
+
+def _ends_in_a_total(sheet: Sheet, gathered: Gathered) -> bool:
+    """A spreadsheet's last row would pass for a job as large as all the others."""
+    labels = (column.texts[-1] for column in gathered.columns.values() if column.texts)
+    return not sheet.defined and any(label.lower().rstrip(":") in _TOTALS for label in labels)
 
 
 def _seen_before(seen: set[tuple[str, float, float]], key: tuple[str, float, float]) -> bool:

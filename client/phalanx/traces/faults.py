@@ -42,6 +42,7 @@ class _Log(NamedTuple):
     outages: dict[str, list[Outage]]  # By node, in any order.
     facts: list[Fact]
     report: Report
+    began_at: float | None = None
 
 
 def read(path: Path, fleet: int | None = None) -> tuple[FaultTrace, list[Fact]]:
@@ -51,7 +52,11 @@ def read(path: Path, fleet: int | None = None) -> tuple[FaultTrace, list[Fact]]:
         log = _read_events(source) if events else _read_table(source)
     outages = [outage for each in log.outages.values() for outage in each]
     if not outages:
-        raise InputError(f"{source.name} has no fault: give a file that has, or a rate of faults")
+        skips = "; ".join(log.report.skips())
+        raise InputError(
+            f"{source.name} has no fault{f' (skipped {skips})' if skips else ''}: "
+            "give a file that has, or a rate of faults"
+        )
     span_s = max(outage.start_s if math.isinf(outage.end_s) else outage.end_s for outage in outages)
     if not 0 < span_s <= DURATION_MAX_S:
         raise InputError(
@@ -70,7 +75,7 @@ def read(path: Path, fleet: int | None = None) -> tuple[FaultTrace, list[Fact]]:
     summary += f"; {merged:,} merged with one that they overlap" if merged else ""
     summary += f"; {endless:,} with no end, and so for ever" if endless else ""
     facts = [*log.facts, Fact("Faults", summary), Fact("Nodes watched", f"{watched:,}, {why}")]
-    return FaultTrace(histories, span_s), facts + log.report.facts()
+    return FaultTrace(histories, span_s, log.began_at), facts + log.report.facts()
 
 
 def _fleet(name: str, named: int, fleet: int | None, *, published: bool) -> tuple[int, str]:
@@ -143,7 +148,7 @@ def _read_table(source: Source) -> _Log:
     headings = sheet.headings if sheet else []
     choices = {name: found for name, field in _FIELDS.items() if (found := names.recognised(field, headings))}
     if sheet is None or not ({"node", "start"} <= choices.keys() and {"end", "run"} & choices.keys()):
-        has = f", not {names.listed(headings)}" if headings else ""
+        has = f". It has {names.listed(headings)}" if headings else ""
         raise InputError(f"{source.name} is not a log of faults: name its columns node, start and end{has}")
     if "end" in choices:
         choices.pop("run", None)
@@ -168,4 +173,4 @@ def _read_table(source: Source) -> _Log:
             until_s = math.inf if math.isnan(end_s) else round(end_s - origin_s, 6)
             outages[node].append(Outage(round(start_s - origin_s, 6), until_s))
     taken = "; ".join(f"{column.heading} {column.how}".strip() for column in columns.values())
-    return _Log(outages, [Fact("Fault format", f"{sheet.format}: {taken}")], report)
+    return _Log(outages, [Fact("Fault format", f"{sheet.format}: {taken}")], report, origin_s or None)

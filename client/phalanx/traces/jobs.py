@@ -6,6 +6,7 @@ from pathlib import Path
 
 from phalanx.errors import InputError
 from phalanx.inputs.csvfile import HEADER_LINE_MAX
+from phalanx.inputs.units import DURATION_MAX_S
 from phalanx.traces import clock, delimited, history, jsonlist, names, sacct, swf
 from phalanx.traces.assembly import assemble
 from phalanx.traces.columns import Gathered, gather
@@ -22,6 +23,7 @@ _SIZES = {"gpus", "gpus_per_node", "gpus_per_worker", "nodes", "cpus"}
 class JobTrace:
     jobs: list[TracedJob]  # In order of submission. There is at least one.
     facts: list[Fact]
+    began_at: float | None = None  # The first submission as a Unix time, if the log is on a calendar.
 
 
 def read(path: Path, columns: Sequence[str] = ()) -> JobTrace:
@@ -33,14 +35,14 @@ def read(path: Path, columns: Sequence[str] = ()) -> JobTrace:
         _require(sheet, choices)
         gathered = gather(sheet, choices, JOB_FIELDS, flags=True)
     clock.to_seconds(gathered.columns, sheet.report, slurm=sheet.slurm)
-    jobs = assemble(sheet, gathered)
+    jobs, first_s = assemble(sheet, gathered)
     if not jobs:
         skips = "; ".join(sheet.report.skips())
         raise InputError(
             f"{source.name} has no job to replay{f' (skipped {skips})' if skips else ''}: "
             "give a log of jobs that have ended, or choose other columns with --column FIELD=NAME"
         )
-    return JobTrace(jobs, _facts(sheet, gathered, len(jobs)))
+    return JobTrace(jobs, _facts(sheet, gathered, len(jobs)), first_s if first_s > DURATION_MAX_S else None)
 
 
 def _sheet(source: Source, wishes: Mapping[str, str]) -> Sheet:

@@ -74,13 +74,19 @@ class AsGiven:
 
     trace: FaultTrace
     names: tuple[str, ...]
+    shift_s: float = 0.0  # From the first submission to the trace's beginning.
 
     @property
     def per_node_s(self) -> float:
         return sum(map(len, self.trace.histories.values())) / (len(self.names) * self.trace.span_s)
 
     def outages(self, nodes: int, seed: int) -> list[Iterator[Outage]]:
-        return [iter(self.trace.histories.get(name, ())) for name in self.names]
+        return [self._shifted(self.trace.histories.get(name, ())) for name in self.names]
+
+    def _shifted(self, history: tuple[Outage, ...]) -> Iterator[Outage]:
+        for each in history:
+            if (end_s := each.end_s + self.shift_s) >= 0:
+                yield Outage(max(0.0, each.start_s + self.shift_s), end_s)
 
 
 NONE = AtRandom(0.0, math.inf)

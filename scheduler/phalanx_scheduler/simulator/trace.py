@@ -32,3 +32,4 @@ class FaultTrace:
 
     histories: dict[str, tuple[Outage, ...]]  # Each is in order, with no overlap.
     span_s: float
+    began_at: float | None = None  # The first fault as a Unix time, if the log is on a calendar.

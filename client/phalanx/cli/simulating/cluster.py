@@ -96,7 +96,8 @@ def load(asked: str | None, jobs: Sequence[TracedJob], site: Site) -> tuple[floa
                     f"no pace of these jobs asks for {asked.strip()} of the cluster; give a factor, such as 2"
                 )
     pace = "at their own pace" if speed == 1 else f"{speed:.3g} times as fast as in the trace"
-    text = f"{count(len(jobs), 'job')} come over {format_duration(span_s / speed)}, {pace}"
+    text = f"{len(jobs):,} jobs come over {format_duration(span_s / speed)}, {pace}"
+    text = text if span_s else f"{count(len(jobs), 'job')}, at the very beginning"
     facts = [Fact("Load", text + (f", and ask for {own * speed:.1%} of the cluster" if own else ""))]
     if rounded:
         facts.append(

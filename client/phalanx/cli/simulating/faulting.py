@@ -1,22 +1,31 @@
 """Where the faults of a replay come from."""
 
+import math
 from pathlib import Path
 
 from phalanx.cli.simulating.assuming import duration
 from phalanx.errors import InputError
 from phalanx.inputs import fields, ranges
+from phalanx.inputs.quoting import quote
 from phalanx.inputs.units import format_duration
 from phalanx.traces import faults
+from phalanx.traces.jobs import JobTrace
 from phalanx_scheduler.cost.site import Site
 from phalanx_scheduler.model.settings import DAY_S
 from phalanx_scheduler.simulator import fleet, outages
 from phalanx_scheduler.simulator.results import Fact
+from phalanx_scheduler.simulator.trace import FaultTrace
 
 RATE_MAX = 1_000_000
 
 
 def read(
-    file: Path | None, watched: str | None, rate: str | None, repair_time: str | None, site: Site
+    file: Path | None,
+    watched: str | None,
+    rate: str | None,
+    repair_time: str | None,
+    site: Site,
+    traced: JobTrace,
 ) -> tuple[outages.Faults, list[Fact]]:
     if file and rate:
         raise InputError("--faults and --fault-rate are two sources of faults; give one of the two")
@@ -27,7 +36,7 @@ def read(
         if given and not other:
             raise InputError(f"{flag} goes with {needs}; add that, or leave it out")
     if file:
-        return _from_file(file, watched, site)
+        return _from_file(file, watched, site, traced)
     if rate is None:
         return outages.NONE, [Fact("Faults", "none; --faults or --fault-rate adds some")]
     with fields.prefixed("--fault-rate"):
@@ -38,15 +47,35 @@ def read(
     return outages.AtRandom(per_1000 / 1000 / DAY_S, repair_s), [Fact("Faults", text)]
 
 
-def _from_file(file: Path, watched: str | None, site: Site) -> tuple[outages.Faults, list[Fact]]:
+def _from_file(
+    file: Path, watched: str | None, site: Site, traced: JobTrace
+) -> tuple[outages.Faults, list[Fact]]:
     with fields.prefixed("--fault-nodes"):
         count = None if watched is None else ranges.whole(1, 1_000_000)(watched)
     trace, facts = faults.read(file, count)
     names = tuple(fleet.inventories(site))
-    if {name for name, history in trace.histories.items() if history} <= set(names):
-        return outages.AsGiven(trace, names), [
-            *facts,
-            Fact("Faults fall", "on the nodes that they name, once"),
-        ]
+    failing = {name for name, history in trace.histories.items() if history}
+    if not (strangers := failing - set(names)):
+        shift_s, when = _timing(trace, traced)
+        how = f"on the nodes that they name, once, {when}"
+        return outages.AsGiven(trace, names, shift_s), [*facts, Fact("Faults fall", how)]
+    if strangers != failing:
+        lacks = f"{len(strangers):,} of the nodes that fail, such as {quote(min(strangers))}"
+        facts.append(Fact("Warning", f"this cluster lacks {lacks}, so no fault falls by its node's name"))
     how = "on each node as on one of that trace's, drawn by the seed, from a day drawn by the seed"
     return outages.FromTrace(trace), [*facts, Fact("Faults fall", how)]
+
+
+def _timing(trace: FaultTrace, traced: JobTrace) -> tuple[float, str]:
+    """How long after the first submission the log of faults begins, and that in words."""
+    if trace.began_at is None:
+        return 0.0, "timed from the first submission"
+    if traced.began_at is None:
+        return 0.0, "the first of them at the first submission, as the jobs have no dates"
+    shift_s = trace.began_at - traced.began_at
+    endless = any(history[-1].end_s == math.inf for history in trace.histories.values() if history)
+    if (endless or shift_s >= -trace.span_s) and shift_s <= max(
+        job.submit_s + job.run_s for job in traced.jobs
+    ):
+        return shift_s, "on their own dates"
+    return 0.0, "the first of them at the first submission, as their dates are not the jobs'"
