@@ -89,6 +89,7 @@ def test_other_numbers_say_which_mark_is_the_decimal_one(read, text, time_s):
     ("text", "complaint"),
     [
         (" \n", "t.csv is empty"),
+        pytest.param("job,num_gpus\n" + "x" * 2_000_000, "line 2 is over", id="long"),
         ("a,1,2\n", "t.csv has no header .* such as job,num_gpus"),
         ("job,time_s,Time S\n", "line 1: 'time_s' and 'Time S' are the same column"),
         ("job,time_s\na,1,5\n", "line 2: the row has 3 cells and the header 2"),
@@ -118,7 +119,12 @@ def test_limits(read):
         read(PLAIN, limit_bytes=10)
 
 
-@settings(max_examples=150, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(
+    max_examples=150,
+    deadline=None,
+    derandomize=True,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 @given(st.text("0123456789,.;\"'\n\t #e-=\xa0\xb2\u0663", max_size=40))
 def test_any_text_is_read_or_refused(read, text):
     with contextlib.suppress(InputError):

@@ -173,6 +173,7 @@ def test_a_rare_bad_row_is_skipped_and_reported(read):
         (b"PK\x03\x04", "workbook"),
         (b"ab\0cdefghijkl", "binary"),
         pytest.param("x" * 2_000_000, "line 1 is over", id="long"),
+        pytest.param(gzip.compress(CLEAN.encode() + b"\n" * 8_000_000), "unpacks to over", id="bomb"),
     ],
 )
 def test_bad_files_are_refused(read, content, message):
@@ -187,12 +188,28 @@ def test_limits(read, monkeypatch, module, limit):
         read(CLEAN)
 
 
+def test_a_last_row_of_totals_is_no_job(read):
+    found, facts = read("name,submit,duration,gpus\nsum,0,60,1\nb,10,60,2\nTotal,10,120,3\n")
+    assert [job.id for job in found] == ["sum", "b"]
+    assert "1 row: a total" in facts
+
+
+def test_a_gzipped_log_of_many_pieces_is_read_whole(read):
+    rows = "".join(f"{number},{number},60,1,{'x' * 100}\n" for number in range(12_000))
+    assert len(read(gzip.compress(f"id,submit,duration,gpus,remark\n{rows}".encode()))[0]) == 12_000
+
+
 CELLS = st.sampled_from(
     ["", "-1", "0", "7", "1e19", "inf", "0.5", "2024-03-01", "1/2/24", "01:00:00", "gpu:2", "cpu=inf", "1.0"]
 ) | st.text('0159-:./ eKT="|²', max_size=8)
 
 
-@settings(max_examples=60, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(
+    max_examples=60,
+    deadline=None,
+    derandomize=True,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 @given(
     st.sampled_from(["submit,start,end,gpus", "start,wait,run,cpus", "Submit|Elapsed|JobName|AllocTRES"]),
     st.lists(st.lists(CELLS, min_size=4, max_size=4), min_size=1, max_size=2),

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 FILE_MAX_BYTES = 256 << 20
 
-_EXPORTER_LINE = re.compile(r"^\s*DCGM_FI_DEV_\w+\s*\{", re.I | re.M)
+_EXPORTER_LINE = re.compile(r"^[^\S\n]*DCGM_FI_DEV_\w+\s*\{", re.I | re.M)
 _KERNEL_LINE = re.compile(
     r"^\[ *\d+\.\d+\]|^\[\w{3} \w{3} |^\d+,\d+,\d+,|^kern *:|^\d{4}-\d\d-\d\dT|kernel:|nvrm:", re.I | re.M
 )

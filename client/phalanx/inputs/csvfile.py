@@ -25,6 +25,7 @@ T = TypeVar("T")
 FILE_MAX_BYTES = 64 << 20
 ROWS_MAX = 1_000_000
 COLUMNS_MAX = 1_000
+LINE_MAX_CHARS = 1 << 20
 HEADER_LINE_MAX = 200
 NUMBER_MAX_CHARS = 40
 
@@ -133,6 +134,11 @@ def read_table(
     lines = read_text(path, limit_bytes=limit_bytes).split("\n")
     if not any(map(str.strip, lines)):
         raise InputError(f"{name} is empty: write a header and some rows in it")
+    if len(longest := max(lines, key=len)) > LINE_MAX_CHARS:
+        raise InputError(
+            f"{name}, line {lines.index(longest) + 1} is over {LINE_MAX_CHARS:,} characters: "
+            "is it the right file?"
+        )
     if (found := find_header(lines, known)) is None:
         raise InputError(
             f"{name} has no header in its first {HEADER_LINE_MAX} lines: start it with a line of "

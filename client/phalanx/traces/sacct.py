@@ -10,10 +10,9 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from phalanx.inputs.csvfile import heading_key, is_note
+from phalanx.inputs.csvfile import LINE_MAX_CHARS, heading_key, is_note
 from phalanx.traces import delimited
 from phalanx.traces.sheet import Record, Report, Sheet
-from phalanx.traces.source import LINE_MAX_CHARS
 
 COMMAND = (
     "sacct -a -X -P -S now-30days -o JobID,User,Account,Submit,Start,End,Elapsed,Timelimit,State,AllocTRES"

@@ -11,14 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from phalanx.errors import InputError
-from phalanx.inputs.csvfile import HEADER_LINE_MAX
+from phalanx.inputs.csvfile import HEADER_LINE_MAX, LINE_MAX_CHARS
 from phalanx.inputs.textfile import file_name, likely_encodings, opened
 from phalanx.inputs.units import format_size
 
 TEXT_MAX_BYTES = 4 << 30  # After unpacking.
-LINE_MAX_CHARS = 1 << 20
 LINES_MAX = 50_000_000
 PIECE_BYTES = 1 << 18
+UNPACKING_MAX = 250  # Logs shrink 5 to 30 times. Gzip's most, for one line over and over, is about 1,000.
+UNPACKING_FREE_BYTES = 1 << 20
 
 _GZIP_MARK = b"\x1f\x8b"
 _OTHER_PACKINGS = {
@@ -73,12 +74,16 @@ def open_source(path: Path) -> Iterator[Source]:
 class _Rewound(io.RawIOBase):
     """A file with its first bytes put back, as a pipe cannot seek."""
 
-    def __init__(self, first: bytes, file: io.BufferedReader) -> None:
-        self._first, self._file = io.BytesIO(first), file
+    def __init__(self, first: bytes, file: io.BufferedReader, most_bytes: int) -> None:
+        self._first, self._file, self._most_bytes = io.BytesIO(first), file, most_bytes
+        self.read_bytes = 0
 
     def read(self, size: int = -1, /) -> bytes:
+        size = min(size, self._most_bytes)
         data = self._first.read(size)
-        return data + self._file.read(size - len(data))
+        data += self._file.read(size - len(data))
+        self.read_bytes += len(data)
+        return data
 
 
 def _unpacked(name: str, file: io.BufferedReader) -> Iterator[bytes]:
@@ -86,8 +91,9 @@ def _unpacked(name: str, file: io.BufferedReader) -> Iterator[bytes]:
     for mark, kind in _OTHER_PACKINGS.items():
         if first.startswith(mark):
             raise InputError(f"{name} is {kind}: give the table in it as text, plain or gzipped")
-    rewound = _Rewound(first, file)
-    stream = gzip.GzipFile(fileobj=rewound, mode="rb") if first.startswith(_GZIP_MARK) else rewound
+    packed = first.startswith(_GZIP_MARK)
+    rewound = _Rewound(first, file, 4096 if packed else PIECE_BYTES)  # Reading ahead would hide the ratio.
+    stream = gzip.GzipFile(fileobj=rewound, mode="rb") if packed else rewound
     size_bytes = 0
     try:
         while data := stream.read(PIECE_BYTES):
@@ -96,6 +102,11 @@ def _unpacked(name: str, file: io.BufferedReader) -> Iterator[bytes]:
                 raise InputError(
                     f"{name} holds over {format_size(TEXT_MAX_BYTES)} of text: "
                     "take a shorter period or fewer columns"
+                )
+            if size_bytes > max(UNPACKING_FREE_BYTES, UNPACKING_MAX * rewound.read_bytes):
+                raise InputError(
+                    f"{name} unpacks to over {UNPACKING_MAX} times its size, which a log does not: "
+                    "if it is the right file, unpack it first"
                 )
             yield data
     except (EOFError, zlib.error, gzip.BadGzipFile):
