@@ -87,6 +87,16 @@ class Page(HTMLParser):
         return ["*" * len(cell.findall("strong")) + " ".join(cell.itertext()) for cell in cells]
 
 
+def test_it_says_that_slurm_is_a_likeness():
+    assert "not Slurm itself" in render(study(result(), result("slurm", policy="slurm")))
+    assert "Slurm" not in render(study(result()))
+
+
+def test_long_waits_by_size_are_not_crowded_at_the_end_of_their_axis():
+    page = render(study(result(by_size=[size("1", 7200)])))
+    assert "Mean wait (log scale)" in page
+
+
 def test_it_says_first_that_all_is_simulated_and_last_what_was_assumed():
     text = Page(study(result())).text
     order = [

@@ -13,6 +13,7 @@ from phalanx.cli.simulating.report.waits import by_size, distribution
 from phalanx_scheduler.simulator.results import Fact, Result, Study
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_LIKENESS = " The policy named slurm is Phalanx set to act like Slurm, and not Slurm itself."
 _META = Html(
     '<meta charset="utf-8">\n'
     '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
@@ -50,6 +51,7 @@ def _header(study: Study) -> Html:
             " and ",
             tag("a", "assumptions", href="#assumptions"),
             " at the end.",
+            _LIKENESS if any(result.policy == "slurm" for result in study.results) else "",
             class_="notice",
         ),
         _names(study.results),

@@ -50,12 +50,15 @@ def elapsed(span_s: float) -> Axis:
     return Axis(f"{unit} since the first submission", lambda at_s: at_s / unit_s / span, ticks)
 
 
-def waiting(title: str, longest_s: float) -> Axis:
+def waiting(title: str, longest_s: float, shortest_s: float = 0) -> Axis:
     """Logarithmic from one second up and linear below it, as many jobs wait for no time at all."""
     enough = (tick_s for tick_s in _WAIT_TICKS_S.values() if tick_s >= max(longest_s, MINUTE_S))
     end_s = next(enough, longest_s)
-    ticks = [(tick_s, label) for label, tick_s in _WAIT_TICKS_S.items() if tick_s <= end_s]
-    return Axis(f"{title} (log scale above 1 s)", lambda wait_s: _decades(wait_s) / _decades(end_s), ticks)
+    start_s = max((tick_s for tick_s in _WAIT_TICKS_S.values() if tick_s < shortest_s), default=0)
+    ticks = [(tick_s, label) for label, tick_s in _WAIT_TICKS_S.items() if start_s <= tick_s <= end_s]
+    start, end = _decades(start_s), _decades(end_s)
+    scale = "log scale" if start_s else "log scale above 1 s"
+    return Axis(f"{title} ({scale})", lambda wait_s: (_decades(wait_s) - start) / (end - start), ticks)
 
 
 def categories(title: str, labels: Sequence[str]) -> Axis:

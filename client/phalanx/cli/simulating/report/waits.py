@@ -48,16 +48,16 @@ def by_size(results: Sequence[Result]) -> Html:
     if not sizes:
         return section(title, note(_NOTHING))
     spreads = [each.wait for result in results for each in result.by_size if each.jobs]
-    longest_s = max(max(spread.mean_s, spread.p99_s) for spread in spreads)
+    waits_s = [wait_s for spread in spreads for wait_s in (spread.mean_s, spread.p99_s)]
     plots = (
-        _dots("Mean wait", lambda each: each.wait.mean_s, sizes, results, longest_s),
-        _dots("p99 wait", lambda each: each.wait.p99_s, sizes, results, longest_s),
+        _dots("Mean wait", lambda each: each.wait.mean_s, sizes, results, waits_s),
+        _dots("p99 wait", lambda each: each.wait.p99_s, sizes, results, waits_s),
     )
     groups = (group(_caption(gpus, classes), _measures(classes), results) for gpus, classes in sizes.items())
     return section(
         title,
         note("Further left is better. Among fewer than 100 jobs, p99 is about the longest of them."),
-        tag("figure", series.legend(results), tag("div", *plots, class_="pair")) if longest_s else "",
+        tag("figure", series.legend(results), tag("div", *plots, class_="pair")) if any(waits_s) else "",
         table(title, heading(results), *groups),
     )
 
@@ -75,9 +75,16 @@ def _least(gpus: str) -> float:
 
 
 def _dots(
-    title: str, read: Callable[[SizeClass], float], sizes: _Sizes, results: Sequence[Result], longest_s: float
+    title: str,
+    read: Callable[[SizeClass], float],
+    sizes: _Sizes,
+    results: Sequence[Result],
+    waits_s: list[float],
 ) -> Html:
-    plot = Plot(scales.waiting(title, longest_s), scales.categories("GPUs in the job", list(sizes)))
+    """`waits_s` are those of both plots, which share an axis."""
+    plot = Plot(
+        scales.waiting(title, max(waits_s), min(waits_s)), scales.categories("GPUs in the job", list(sizes))
+    )
     lanes = len(results) + 1  # Each result has its own, so that equal waits do not hide one another.
     marks = [
         series.marker(
