@@ -1,6 +1,13 @@
+import hypothesis
 import pytest
 
 from tests.support.live import LiveCluster
+
+# The same cases every time, however busy the machine is.
+hypothesis.settings.register_profile(
+    "repeatable", deadline=None, derandomize=True, suppress_health_check=[hypothesis.HealthCheck.too_slow]
+)
+hypothesis.settings.load_profile("repeatable")
 
 
 @pytest.fixture

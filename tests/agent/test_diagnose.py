@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from phalanx.cli.diagnose import exporter_signals
@@ -167,7 +167,6 @@ def test_bad_input_gets_one_message(tmp_path, log, rules, message):
     assert message in result.stderr
 
 
-@settings(deadline=None)
 @given(
     st.sampled_from(["Xid", "SXid"]), st.integers(0, 10**8), st.text().filter(lambda text: "\n" not in text)
 )

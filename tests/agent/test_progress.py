@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from phalanx_agent.supervisor.pace import SOURCES_MAX, Layout
@@ -69,7 +69,6 @@ def test_a_garbled_or_unknown_report_changes_nothing(tracker, line):
     assert tracker.progress(100.0) == Progress()
 
 
-@settings(deadline=None)
 @given(st.sampled_from(["step", "saved", "resumed", "unblocked"]), st.integers(), st.integers(), st.floats())
 def test_no_number_from_a_job_can_keep_its_node_from_reporting(verb, step, request_number, blocked_s):
     tracker = Tracker(0.0, Layout(), listening=False)

@@ -121,8 +121,6 @@ def test_limits(read):
 
 @settings(
     max_examples=150,
-    deadline=None,
-    derandomize=True,
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 @given(st.text("0123456789,.;\"'\n\t #e-=\xa0\xb2\u0663", max_size=40))

@@ -6,7 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from phalanx.errors import InputError
@@ -103,7 +103,6 @@ def test_no_parser_is_imported() -> None:
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary() | st.timedeltas()
 
 
-@settings(deadline=None, derandomize=True)
 @given(scalars | st.lists(scalars) | st.dictionaries(scalars, scalars))
 def test_any_value_is_converted_or_refused_in_one_short_line(value: object) -> None:
     for converter in CONVERTERS.values():

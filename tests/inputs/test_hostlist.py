@@ -1,13 +1,11 @@
 import contextlib
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from phalanx.errors import InputError
 from phalanx.inputs.hostlist import NAMES_MAX, expand, fold
-
-repeatable = settings(deadline=None, derandomize=True)
 
 
 @pytest.mark.parametrize(
@@ -60,14 +58,12 @@ def test_the_largest_hostlist() -> None:
     assert fold(expand(f"n[1-{NAMES_MAX}]")) == f"n[1-{NAMES_MAX}]"
 
 
-@repeatable
 @given(st.lists(st.text("n-0129", min_size=1, max_size=3) | st.text("n019", min_size=1, max_size=30)))
 def test_folding_loses_nothing(names: list[str]) -> None:
     assert expand(fold(names)) == names
     assert expand(fold(sorted(names))) == sorted(names)
 
 
-@repeatable
 @given(st.text() | st.text("n[]-, 019"))
 def test_any_text_is_read_or_refused(text: str) -> None:
     with contextlib.suppress(InputError):

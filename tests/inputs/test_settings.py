@@ -134,7 +134,6 @@ def test_keys_are_as_users_write_them() -> None:
 paths = st.lists(st.sampled_from([*settings.keys(Site), "name", "interval", ""]), max_size=3).map(".".join)
 
 
-@hypothesis.settings(deadline=None, derandomize=True)
 @hypothesis.given(st.lists(st.tuples(paths, st.text() | st.just("1s")).map("=".join), max_size=3))
 def test_any_flags_are_read_or_refused(overrides: list[str]) -> None:
     with contextlib.suppress(InputError):

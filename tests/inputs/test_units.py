@@ -2,13 +2,12 @@ import contextlib
 import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from phalanx.errors import InputError
 from phalanx.inputs import units
 
-repeatable = settings(deadline=None, derandomize=True)
 GIB = 1024**3
 
 
@@ -90,14 +89,12 @@ def test_sizes_are_shown_short() -> None:
     assert shown == ["0 B", "1023 B", "1 GiB", "1.5 TiB"]
 
 
-@repeatable
 @given(st.floats(0, 3650 * units.DAY_S), st.integers(0, units.SIZE_MAX_BYTES))
 def test_what_is_shown_reads_back(seconds: float, size: int) -> None:
     assert units.parse_duration(units.format_duration(seconds)) == pytest.approx(seconds, rel=0.05, abs=1e-5)
     assert units.parse_size(units.format_size(size)) == pytest.approx(size, rel=0.05)
 
 
-@repeatable
 @given(st.text() | st.text("0123456789.:- dhmsgib"))
 def test_any_text_is_read_or_refused(text: str) -> None:
     for parse in [units.parse_duration, units.parse_size]:

@@ -5,13 +5,11 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from phalanx.errors import InputError
 from phalanx.inputs.yamlfile import Document, read_mapping
-
-repeatable = settings(deadline=None, derandomize=True)
 
 JOB = "name: café\nnodes: 2\ncommand:\n  - python\n  - train.py\n"
 VALUES = {"name": "café", "nodes": "2", "command": ["python", "train.py"]}
@@ -126,7 +124,6 @@ trees = st.recursive(
 )
 
 
-@repeatable
 @given(st.dictionaries(names, trees, max_size=3))
 def test_what_libraries_write_reads_back(values: dict[str, object]) -> None:
     assert read(yaml.safe_dump(values)).values == values
@@ -148,7 +145,6 @@ PIECES = [
 ]
 
 
-@repeatable
 @given(st.binary() | st.text() | st.lists(st.sampled_from(PIECES)).map("".join))
 def test_any_file_is_read_or_refused_in_one_line(content: str | bytes) -> None:
     try:

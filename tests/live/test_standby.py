@@ -18,9 +18,9 @@ from phalanx_scheduler.core.events import Tick
 from phalanx_scheduler.model.access import AuditEntry
 from phalanx_scheduler.model.settings import Settings
 from phalanx_scheduler.server import leadership
+from phalanx_scheduler.server.committing import nothing
 from phalanx_scheduler.server.driver import Driver, Record
 from phalanx_scheduler.server.metrics import Metrics
-from phalanx_scheduler.server.committing import nothing
 from phalanx_scheduler.store import DeposedError, sqlite
 from phalanx_scheduler.store.postgres import Address
 from tests.support.live import LiveCluster, until

@@ -316,7 +316,7 @@ def test_the_search_finds_what_trying_everything_would(work, count):
     assert splits.best(work, count, H100).prediction.step_s <= 1.03 * min(times_s)
 
 
-@settings(max_examples=50, deadline=None, derandomize=True)
+@settings(max_examples=50)
 @given(st.sampled_from(SITE.accelerators), st.sampled_from([8, 24, 64, 512]), st.sampled_from(Kernels))
 def test_a_faster_network_never_slows_a_step(chip, count, kernels):
     work, system = replace(LLAMA, kernels=kernels, global_batch=1536), System.usual(chip)

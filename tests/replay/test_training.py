@@ -1,7 +1,7 @@
 """The closed forms for an attempt's progress, against counting it out second by second."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from phalanx_scheduler.simulator.training import Training
@@ -23,7 +23,6 @@ def counted(work, startup, save, interval, until):
     return done, saved, saves, None
 
 
-@settings(deadline=None, derandomize=True)
 @given(*[st.integers(1, 40)] * 4, st.lists(st.integers(0, 300), min_size=1, max_size=4))
 def test_it_agrees_with_counting_however_often_it_is_looked_at(work, startup, save, interval, times):
     training = Training(work, 0, 1.0, save, interval, at=0, ready_at=startup)
