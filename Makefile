@@ -7,7 +7,9 @@ INSTALL := -m pip install --quiet --disable-pip-version-check
 demo: .venv/.installed
 	@$(BIN)/phalanx demo
 
+# The tests start Python a thousand times, and it may not be allowed to keep bytecode by itself.
 test: .venv/.installed-test
+	@$(BIN)/python -m compileall -q proto scheduler agent client
 	$(BIN)/pytest -n 2 $(ARGS)
 
 # As root, for Slurm and HyperQueue. ARGS may name rows, or be --help.

@@ -18,7 +18,7 @@ def text(pieces):
     return b"".join(data for _, data in pieces)
 
 
-@settings(deadline=None, max_examples=50)
+@settings(max_examples=50)
 @given(st.lists(st.binary(min_size=1, max_size=50), min_size=1, max_size=30), st.integers(1, 400))
 def test_what_is_kept_is_the_end_of_the_output_at_its_own_offsets(tmp_path_factory, writes, limit):
     directory, whole = tmp_path_factory.mktemp("logs"), b"".join(writes)

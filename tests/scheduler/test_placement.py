@@ -76,7 +76,7 @@ def test_preferred_nodes_are_kept_unless_that_would_spread_the_gang():
 NODES = [f"p{pod}/r{rack}/{n}" for pod in range(2) for rack in range(2) for n in range(3)]
 
 
-@settings(deadline=None, max_examples=300)
+@settings(max_examples=300)
 @given(
     free=st.lists(st.sampled_from([0, 2, 8]), min_size=len(NODES), max_size=len(NODES)),
     count=st.integers(1, 6),
