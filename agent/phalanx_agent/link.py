@@ -177,15 +177,15 @@ class Link:
     async def _speak(self, call: Any) -> None:
         reconciler = self._reconciler
 
-        async def send(report: Report) -> None:
-            await call.write(pb.AgentMessage(report=to_message(pb.Report, report)))
+        async def send(report: Report, telemetry: pb.Telemetry | None = None) -> None:
+            await call.write(pb.AgentMessage(report=to_message(pb.Report, report), telemetry=telemetry))
 
         self._telemetry_wanted = True
         try:
             while reconciler.take_crash():
                 await self._look()
-            await call.write(pb.AgentMessage(hello=to_message(pb.Hello, self._hello())))
-            await self._send_readings(call)
+            hello = to_message(pb.Hello, self._hello())
+            await call.write(pb.AgentMessage(hello=hello, telemetry=self._take_telemetry()))
             beat_at = time.monotonic()
             while not self._leaving:
                 self._wake.clear()
@@ -194,8 +194,7 @@ class Link:
                     await self._look()
                 elif now >= beat_at + reconciler.beat_s:
                     beat_at = now
-                    await send(reconciler.beat(now))
-                    await self._send_readings(call)
+                    await send(reconciler.beat(now), self._take_telemetry())
                 elif news := reconciler.news(now):
                     await send(news)
                 elif self._replies:
@@ -211,10 +210,11 @@ class Link:
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
             pass  # The reader sees the same failure, with its reason.
 
-    async def _send_readings(self, call: Any) -> None:
-        if self._readings is not None and self._telemetry_wanted:
-            readings, self._readings = [to_message(types_pb2.Reading, each) for each in self._readings], None
-            await call.write(pb.AgentMessage(telemetry=pb.Telemetry(readings=readings)))
+    def _take_telemetry(self) -> pb.Telemetry | None:
+        if self._readings is None or not self._telemetry_wanted:
+            return None
+        readings, self._readings = self._readings, None
+        return pb.Telemetry(readings=[to_message(types_pb2.Reading, each) for each in readings])
 
     def _hello(self) -> Hello:
         node, allegiance = self._node, self._reconciler.allegiance

@@ -1,7 +1,7 @@
 """An agent that is only its link: a connection of its own, with the real one's options, back-off and beats.
 
 It runs nothing. Its tasks start and stop at once, and report steps, pace and usage as a trainer's do. Each
-beat is followed by a full reading of every device.
+beat carries a full reading of every device.
 """
 
 import asyncio
@@ -29,8 +29,8 @@ class LightAgent:
         self._is_frozen = is_frozen
         hello = estate.hello(number, Report(0, True, (), 0, 1.0))
         self._hello, self._metadata = to_message(pb.Hello, hello), authorization(made.token(hello.node))
-        self._telemetry = pb.AgentMessage(telemetry={"readings": map(_reading, hello.inventory.devices)})
-        self._beat = pb.AgentMessage(report=self._hello.report)
+        self._telemetry = pb.Telemetry(readings=map(_reading, hello.inventory.devices))
+        self._beat = pb.AgentMessage(report=self._hello.report, telemetry=self._telemetry)
         self._tasks = {task: _status(task) for task in made.running[hello.node]}
         self._began = dict.fromkeys(self._tasks, time.monotonic())
         self._news = asyncio.Event()
@@ -75,9 +75,8 @@ class LightAgent:
         self._beat.report.orders_version = 0
         self._hello.report.CopyFrom(self._next_beat().report)
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            await call.write(pb.AgentMessage(hello=self._hello))
+            await call.write(pb.AgentMessage(hello=self._hello, telemetry=self._telemetry))
             while not self._is_frozen():
-                await call.write(self._telemetry)
                 alarm = asyncio.get_running_loop().call_later(self._beat.report.beat_s, self._news.set)
                 await self._news.wait()
                 self._news.clear()

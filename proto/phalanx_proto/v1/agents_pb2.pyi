@@ -129,27 +129,29 @@ class AgentMessage(google.protobuf.message.Message):
 
     HELLO_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
-    TELEMETRY_FIELD_NUMBER: builtins.int
     STORAGE_REPLY_FIELD_NUMBER: builtins.int
+    TELEMETRY_FIELD_NUMBER: builtins.int
     @property
     def hello(self) -> global___Hello: ...
     @property
     def report(self) -> global___Report: ...
     @property
-    def telemetry(self) -> global___Telemetry: ...
-    @property
     def storage_reply(self) -> global___StorageReply: ...
+    @property
+    def telemetry(self) -> global___Telemetry:
+        """Beside a hello or a beat, since the scheduler pays more for a message than for what is in it."""
+
     def __init__(
         self,
         *,
         hello: global___Hello | None = ...,
         report: global___Report | None = ...,
-        telemetry: global___Telemetry | None = ...,
         storage_reply: global___StorageReply | None = ...,
+        telemetry: global___Telemetry | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["hello", b"hello", "kind", b"kind", "report", b"report", "storage_reply", b"storage_reply", "telemetry", b"telemetry"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["hello", b"hello", "kind", b"kind", "report", b"report", "storage_reply", b"storage_reply", "telemetry", b"telemetry"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "report", "telemetry", "storage_reply"] | None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "report", "storage_reply"] | None: ...
 
 global___AgentMessage = AgentMessage
 

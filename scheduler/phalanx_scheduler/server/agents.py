@@ -76,6 +76,7 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
         outbox = self._driver.outboxes[session] = Outbox()
         try:
             await commit(self._driver, context, events.AgentAttached(session, hello), nothing)
+            self._keep_telemetry(hello.node, first)
             listening = asyncio.create_task(self._listen(messages, session, hello.node, outbox))
             listening.add_done_callback(lambda _: outbox.put_nowait(None))
             try:
@@ -96,17 +97,20 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
         async for message in messages:
             if not _is_sound(message.report):
                 return
+            self._keep_telemetry(node, message)
             if message.HasField("report"):
                 await self._driver.tell(
                     events.AgentReported(session, node, from_message(Report, message.report))
                 )
-            elif message.HasField("telemetry"):
-                self._telemetry.put(node, message.telemetry.readings)
             elif message.HasField("storage_reply"):
                 self._probes.hear(node, message.storage_reply)
             if telemetry_wanted == self._telemetry.comes_by_broker(node):
                 telemetry_wanted = not telemetry_wanted
                 outbox.put_nowait(pb.SchedulerMessage(telemetry_wanted=telemetry_wanted))
+
+    def _keep_telemetry(self, node: str, message: pb.AgentMessage) -> None:
+        if message.HasField("telemetry"):
+            self._telemetry.put(node, message.telemetry.readings)
 
     async def UploadLogs(
         self, messages: AsyncIterator[pb.UploadLogsRequest], context: Context
