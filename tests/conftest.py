@@ -35,3 +35,8 @@ def cluster(tmp_path_factory):
         yield shared
     finally:
         shared.close()
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Workers must agree on every test's id, and bytes may hold the time, as gzip's header does."""
+    return argname if isinstance(val, bytes) else None
