@@ -89,7 +89,10 @@ def test_a_testbed_keeps_its_history_and_may_change_once_it_is_down(user):
 
 
 def test_up_in_the_foreground_ends_with_ctrl_c(user):
-    up = user.start("up", "--nodes", 1, "--json", stdout=subprocess.PIPE)
+    def as_from_a_terminal():  # Tests that a script runs in the background inherit a deaf ear to Ctrl-C.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    up = user.start("up", "--nodes", 1, "--json", stdout=subprocess.PIPE, preexec_fn=as_from_a_terminal)
     assert json.loads(up.stdout.readline())["nodes"][0]["name"] == "gpu01"
 
     up.send_signal(signal.SIGINT)
