@@ -16,6 +16,8 @@ from typing import Any
 
 import psutil
 
+from phalanx_agent.supervisor import procfs
+
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 1, 4, 36, 38
 _WRAPPERS = {
     *("sh", "bash", "dash", "zsh", "ksh", "ash", "fish", "timeout", "uv", "conda", "mpirun", "mpiexec"),
@@ -84,16 +86,19 @@ def with_descendants(roots: Iterable[int]) -> list[int]:
     return tree
 
 
-def handlers(roots: Iterable[int], number: int) -> list[int]:
+def handlers(roots: Iterable[int], number: int, *, inherited: bool = False) -> list[int]:
     """The processes that a signal to "the trainer" is meant for: the topmost that handle it.
 
     Not their children, which inherit the handler but are data loaders. Not a wrapper that would die of it.
-    And not a shell or launcher above a trainer, which would pass it to everyone, or to no one.
+    And not a shell or launcher above a trainer, which would pass it to everyone, or to no one. Nor a
+    wrapper's child between fork and exec, which has `inherited` a handler that it is about to drop.
     """
     found = []
     for pid in roots:
-        handles = catches(pid, number)
-        below = handlers(children(pid), number) if not handles or is_wrapper(pid) else []
+        is_copy = inherited and procfs.is_only_forked(pid)
+        handles, below = not is_copy and catches(pid, number), []
+        if not handles or is_wrapper(pid):
+            below = handlers(children(pid), number, inherited=handles or is_copy)
         found += below or ([pid] if handles else [])
     return found
 

@@ -6,7 +6,7 @@ import time
 
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _STATE, _FLAGS, _REAPED_USER, _REAPED_SYSTEM = 0, 6, 13, 14  # Fields of `stat`, counted from after the name.
-_PF_EXITING = 0x4
+_PF_EXITING, _PF_FORKNOEXEC = 0x4, 0x40
 _CPUCLOCK_SCHED = 2
 
 
@@ -50,6 +50,13 @@ def is_exiting(pid: int) -> bool:
         fields = _stat(f"/proc/{pid}")
         return fields[_STATE] == b"Z" or bool(int(fields[_FLAGS]) & _PF_EXITING)
     return True
+
+
+def is_only_forked(pid: int) -> bool:
+    """Whether it still runs its parent's program."""
+    with contextlib.suppress(OSError):
+        return bool(int(_stat(f"/proc/{pid}")[_FLAGS]) & _PF_FORKNOEXEC)
+    return False
 
 
 def _stat(directory: str) -> list[bytes]:
