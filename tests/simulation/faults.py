@@ -167,10 +167,12 @@ def slow_down(world):
 
 
 def leak(world):
-    where = world.scheduler.cluster and world.member(_node(world).name).node.inventory.path[-1:]
-    for switch in where or ():
-        world.ask(events.FacilityReported(switch, leak=True))
-        world.later(world.random.uniform(3, 15), world.ask, events.FacilityReported(switch, leak=False))
+    """A broker keeps the order of a topic, so no repeat of the leak may come after the all-clear."""
+    if not world.scheduler.cluster:
+        return
+    switch, lasts_s = world.member(_node(world).name).node.inventory.path[-1], world.random.uniform(3, 15)
+    dry = events.FacilityReported(switch, leak=False)
+    world.ask(events.FacilityReported(switch, leak=True), lambda _: world.later(lasts_s, world.ask, dry))
 
 
 QUIET_FAULTS = [hang, slow_down, leak]
