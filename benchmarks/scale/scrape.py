@@ -19,7 +19,7 @@ QUIET_S = 5.0
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--nodes", type=figures.count, nargs="+", default=[5000])
+    parser.add_argument("--nodes", type=figures.count, nargs="+", default=[5000, 16_384])
     parser.add_argument("--waiting", type=int, default=100_000)
     parser.add_argument("--scrapes", type=figures.count, default=10)
 
