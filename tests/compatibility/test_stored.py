@@ -26,6 +26,7 @@ TABLES = {
     "tokens": Token,
     "audit": AuditEntry,
     "nodes": Node,
+    "environments": dict[str, str],
     "submissions": Submission,
     "jobs": Standing,
     "attempts": Attempt,

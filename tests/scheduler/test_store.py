@@ -72,9 +72,9 @@ def store(place):
         yield opened
 
 
-def new_job(job_id, ended_at=None, request_id=None):
+def new_job(job_id, ended_at=None, request_id=None, env=()):
     request_id = f"request-{job_id}" if request_id is None else request_id
-    submission = Submission("ada", request_id, 0, JobSpec(("true",), "/"), Shape(1, 0))
+    submission = Submission("ada", request_id, 0, JobSpec(("true",), "/", env=dict(env)), Shape(1, 0))
     state = JobState.SUCCEEDED if ended_at else JobState.QUEUED
     return Job(job_id, submission, Standing(state, ended_at=ended_at))
 
@@ -256,6 +256,28 @@ def test_pruning_goes_by_age_and_by_number_and_never_frees_an_id(store):
     assert [job.id for job in store.jobs_after(0, 100)] == [1, 5, 6]
     store.prune(before=99, keep_jobs=2, most=100)
     assert store.load().next_job_id == 7
+
+
+def test_an_environment_is_stored_once_and_forgotten_with_its_last_job(store):
+    def stored():
+        return sorted(record for (record,) in store._db.rows("SELECT record FROM environments"))
+
+    usual, secret = {"PATH": "/bin"}, {"KEY": "hunter2"}
+    ends = {1: (1, usual), 2: (2, secret), 3: (None, usual), 4: (4, secret)}
+    jobs = [add_job(store, job_id, ended_at=at, env=env) for job_id, (at, env) in ends.items()]
+    assert store.jobs_after(0, 10) == jobs
+    store.prune(before=3, keep_jobs=100, most=100)
+    assert stored() == [b'{"KEY":"hunter2"}', b'{"PATH":"/bin"}']
+    store.prune(before=5, keep_jobs=100, most=100)
+    assert stored() == [b'{"PATH":"/bin"}']
+    assert store.load().jobs == [jobs[2]]
+
+
+def test_a_job_whose_environment_is_gone_is_damage(store):
+    add_job(store, 1)
+    store._db.change("DELETE FROM environments")
+    with pytest.raises(StoreError, match="environment is missing"):
+        store.load()
 
 
 # Backups.

@@ -16,7 +16,7 @@ TEXT_BYTES_MAX = 1 << 20  # For the command, and for the environment.
 WORD_BYTES_MAX = 128 * 1024 - 1  # Linux refuses a longer argument or variable.
 DURATION_MAX_S = 3650 * DAY_S
 ARRAY_MAX = 10_000
-ARRAY_BYTES_MAX = 128 << 20  # Each of its jobs is stored with the command and the environment.
+ARRAY_BYTES_MAX = 128 << 20  # Each of its jobs is stored with the command.
 AFTER_MAX = 1000
 DATA_MAX = 64
 SAVE_SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP")
@@ -160,11 +160,8 @@ def _queue_problems(spec: JobSpec) -> Iterator[str]:
         or min(spec.array, default=0) < 0
     ):
         yield f"an array may have {ARRAY_MAX:,} indices, all different and none negative"
-    if (
-        spec.array
-        and len(spec.array) * sum(map(len, (*spec.command, *spec.env, *spec.env.values()))) > ARRAY_BYTES_MAX
-    ):
-        yield "an array's jobs may hold 128 MiB of command and environment in all; use clean_env, or split it"
+    if len(spec.array) * sum(map(len, spec.command)) > ARRAY_BYTES_MAX:
+        yield "an array's commands may hold 128 MiB in all; put the command in a script, or split the array"
     if problem := label_problem("team", spec.team):
         yield problem
 

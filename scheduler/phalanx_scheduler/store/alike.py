@@ -21,11 +21,17 @@ class Environments:
         return self._latest[owner]
 
 
-class Submissions:
-    def __init__(self) -> None:
-        self._environments, self._shapes = Environments(), dict[Shape, Shape]()
+class Common:
+    """To the jobs that are read from the store together."""
 
-    def share(self, fresh: Submission) -> None:
-        """In place, though it is frozen: it stays equal, and a copy costs as much as reading it."""
+    def __init__(self) -> None:
+        self.environments: dict[str, dict[str, str]] = {}  # By digest.
+        self._values, self._shapes = Environments(), dict[Shape, Shape]()
+
+    def add(self, digest: str, owner: str, env: dict[str, str]) -> None:
+        self.environments[digest] = self._values.shared(owner, env)
+
+    def complete(self, fresh: Submission, digest: str) -> None:
+        """In place, though it is frozen: nobody has seen it yet, and a copy costs as much as reading it."""
         object.__setattr__(fresh, "shape", self._shapes.setdefault(fresh.shape, fresh.shape))
-        object.__setattr__(fresh.spec, "env", self._environments.shared(fresh.owner, fresh.spec.env))
+        object.__setattr__(fresh.spec, "env", self.environments[digest])

@@ -1,11 +1,14 @@
 """The state as records in tables, whichever database has them.
 
 It holds current records, not a log to replay, so a change of policy cannot change history. A job's
-submission, which can be large, is written apart from what changes. Every write begins by locking the
-cluster's row and finding its own epoch there, so a scheduler that has been succeeded can change nothing.
+submission is written apart from what changes, and its environment once for all the jobs that have it. Every
+write begins by locking the cluster's row and finding its own epoch there, so a scheduler that has been
+succeeded can change nothing.
 """
 
 import contextlib
+import hashlib
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +17,7 @@ from typing import Any, TypeVar
 from msgspec import DecodeError, Struct, json
 
 from phalanx_proto.protocol import Switch
+from phalanx_proto.records import changed
 from phalanx_scheduler.core.outcome import Note, Outcome, Snapshot
 from phalanx_scheduler.core.site.records import Copy
 from phalanx_scheduler.cost.learning import Correction
@@ -23,7 +27,8 @@ from phalanx_scheduler.model.jobs import Job, Standing, Submission
 from phalanx_scheduler.model.ledger import Amount, Heading
 from phalanx_scheduler.model.nodes import Node, Window
 from phalanx_scheduler.model.sharing import Use
-from phalanx_scheduler.store import alike, schema
+from phalanx_scheduler.store import schema
+from phalanx_scheduler.store.alike import Common
 from phalanx_scheduler.store.database import Database, DeposedError, StoreError, damaged
 
 LOAD_PAGE = 500
@@ -41,7 +46,10 @@ _PUT_JOB = """
 INSERT INTO jobs VALUES (?, ?, ?) ON CONFLICT (id) DO UPDATE SET
     ended_at = excluded.ended_at, record = excluded.record
 """
-_JOBS = "SELECT id, submissions.record, jobs.record FROM jobs JOIN submissions USING (id)"
+_JOBS = "SELECT id, env, submissions.record, jobs.record FROM jobs JOIN submissions USING (id)"
+_DROP_ENVIRONMENT = """
+DELETE FROM environments WHERE digest = ? AND NOT EXISTS (SELECT 1 FROM submissions WHERE env = digest)
+"""
 _LATEST_ATTEMPTS = """
 attempts WHERE (job_id, number) IN (
     SELECT id, (SELECT max(number) FROM attempts WHERE job_id = id) FROM jobs WHERE ended_at IS NULL
@@ -110,21 +118,10 @@ class Store:
 
     def commit(self, outcome: Outcome) -> None:
         with self._fenced():
-            self._put(
-                "INSERT INTO submissions VALUES (?, ?, ?, ?)",
-                [
-                    (
-                        job.id,
-                        job.submission.owner,
-                        job.submission.request_id or None,
-                        json.encode(job.submission),
-                    )
-                    for job in outcome.submitted
-                ],
-            )
+            self._add_submissions(outcome.submitted)
             self._put(
                 "UPDATE submissions SET record = ? WHERE id = ?",
-                [(json.encode(job.submission), job.id) for job in outcome.revised],
+                [(_without_env(job.submission), job.id) for job in outcome.revised],
             )
             self._put(
                 _upsert("uses", "team", '"user"'),
@@ -182,6 +179,17 @@ class Store:
                 [(n.at, n.kind, n.text, n.job_id, n.attempt, n.node) for n in outcome.notes],
             )
 
+    def _add_submissions(self, jobs: Sequence[Job]) -> None:
+        environments, rows = dict[str, bytes](), []
+        for env, alike in itertools.groupby(jobs, lambda job: job.spec.env):
+            digest = hashlib.blake2b(record := json.encode(env), digest_size=20).hexdigest()
+            environments[digest] = record
+            for job in alike:
+                each = job.submission
+                rows.append((job.id, each.owner, each.request_id or None, digest, _without_env(each)))
+        self._put("INSERT INTO environments VALUES (?, ?) ON CONFLICT DO NOTHING", list(environments.items()))
+        self._put("INSERT INTO submissions VALUES (?, ?, ?, ?, ?)", rows)
+
     # History.
 
     def job(self, job_id: int) -> Job | None:
@@ -236,13 +244,14 @@ class Store:
         with self._fenced():
             excess = self._value("SELECT count(*) FROM jobs WHERE ended_at IS NOT NULL") - keep_jobs
             oldest = self._db.rows(
-                "SELECT id, ended_at FROM jobs WHERE ended_at IS NOT NULL ORDER BY 2 LIMIT ?", most
+                "SELECT id, env, ended_at FROM jobs JOIN submissions USING (id) "
+                "WHERE ended_at IS NOT NULL ORDER BY ended_at LIMIT ?",
+                most,
             )
-            ids = [
-                (job_id,) for n, (job_id, ended_at) in enumerate(oldest) if n < excess or ended_at < before
-            ]
+            envs = {job_id: env for n, (job_id, env, at) in enumerate(oldest) if n < excess or at < before}
             for rows in ("jobs WHERE id", "submissions WHERE id", "attempts WHERE job_id"):
-                self._put(f"DELETE FROM {rows} = ?", ids)
+                self._put(f"DELETE FROM {rows} = ?", [(job_id,) for job_id in envs])
+            self._put(_DROP_ENVIRONMENT, [(digest,) for digest in set(envs.values())])
             events = self._db.change(
                 "DELETE FROM events WHERE id < (SELECT min(id) FROM events) + ? "
                 "AND id < (SELECT max(id) FROM events) "
@@ -251,7 +260,7 @@ class Store:
                 before,
                 10 * keep_jobs,
             )
-            return max(len(ids), events)
+            return max(len(envs), events)
 
     # Access.
 
@@ -311,19 +320,30 @@ class Store:
 
     def _live_jobs(self) -> list[Job]:
         """A page at a time, since all the records at once would take more memory than the jobs."""
-        jobs, submissions = list[Job](), alike.Submissions()
+        jobs, common = list[Job](), Common()
         where = "WHERE ended_at IS NULL AND id > ? ORDER BY id LIMIT ?"
-        while page := self._jobs(where, jobs[-1].id if jobs else 0, LOAD_PAGE):
-            for job in page:
-                submissions.share(job.submission)
+        while page := self._jobs(where, jobs[-1].id if jobs else 0, LOAD_PAGE, common=common):
             jobs += page
         return jobs
 
-    def _jobs(self, where: str, *values: object) -> list[Job]:
-        return [
-            Job(job_id, self._decode(submission, Submission), self._decode(standing, Standing))
-            for job_id, submission, standing in self._db.rows(f"{_JOBS} {where}", *values)
-        ]
+    def _jobs(self, where: str, *values: object, common: Common | None = None) -> list[Job]:
+        common, jobs = common or Common(), []
+        rows = self._db.rows(f"{_JOBS} {where}", *values)
+        unread = self._environments({row[1] for row in rows}.difference(common.environments))
+        for job_id, digest, record, standing in rows:
+            submission = self._decode(record, Submission)
+            if digest in unread:
+                common.add(digest, submission.owner, self._decode(unread.pop(digest), dict[str, str]))
+            common.complete(submission, digest)
+            jobs.append(Job(job_id, submission, self._decode(standing, Standing)))
+        return jobs
+
+    def _environments(self, digests: set[str]) -> dict[str, bytes]:
+        query = f"SELECT * FROM environments WHERE digest IN ({', '.join('?' * len(digests))})"
+        found = dict(self._db.rows(query, *digests)) if digests else {}
+        if len(found) < len(digests):
+            raise damaged(self._db.name, "a job's environment is missing")
+        return found
 
     def _attempts(self, where: str, *values: object) -> list[Attempt]:
         return self._records(Attempt, f"attempts {where}", *values)
@@ -353,6 +373,10 @@ class Store:
             first = self._value(f"SELECT coalesce(max(id), 0) + 1 FROM {table}")
             numbered = [(number, *row) for number, row in enumerate(rows, first)]
             self._db.put(f"INSERT INTO {table} VALUES (?{', ?' * len(rows[0])})", numbered)
+
+
+def _without_env(submission: Submission) -> bytes:
+    return json.encode(changed(submission, spec=changed(submission.spec, env={})))
 
 
 def _upsert(table: str, *key: str) -> str:

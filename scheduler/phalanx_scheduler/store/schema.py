@@ -17,8 +17,12 @@ CREATE TABLE tokens (digest TEXT PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE audit (id INTEGER PRIMARY KEY, at REAL NOT NULL, who TEXT NOT NULL, record BLOB NOT NULL);
 CREATE INDEX audit_by_caller ON audit (who);
 CREATE TABLE nodes (name TEXT PRIMARY KEY, record BLOB NOT NULL);
-CREATE TABLE submissions (id INTEGER PRIMARY KEY, owner TEXT NOT NULL, request_id TEXT, record BLOB NOT NULL);
+CREATE TABLE environments (digest TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE submissions (
+    id INTEGER PRIMARY KEY, owner TEXT NOT NULL, request_id TEXT, env TEXT NOT NULL, record BLOB NOT NULL
+);
 CREATE UNIQUE INDEX submissions_by_request ON submissions (owner, request_id);
+CREATE INDEX submissions_by_env ON submissions (env);
 CREATE TABLE jobs (id INTEGER PRIMARY KEY, ended_at REAL, record BLOB NOT NULL);
 CREATE INDEX jobs_by_end ON jobs (ended_at);
 CREATE TABLE attempts (job_id INTEGER, number INTEGER, record BLOB NOT NULL, PRIMARY KEY (job_id, number));

@@ -55,7 +55,10 @@ def located(site: Site, name: str, inventory: Inventory) -> Inventory:
     accelerator = inventory.accelerator
     if pool and pool.growth and site.find(accelerator) == pool.system.accelerator:
         accelerator = pool.system.accelerator.name.upper()  # As its neighbours that were never on have it.
-    return replace(inventory, path=site.paths.get(name) or inventory.path, accelerator=accelerator)
+    path = site.paths.get(name) or inventory.path
+    if (path, accelerator) == (inventory.path, inventory.accelerator):
+        return inventory
+    return replace(inventory, path=path, accelerator=accelerator)
 
 
 def enrol(state: State, member: Member) -> None:
