@@ -45,6 +45,7 @@ def run(options: argparse.Namespace) -> Iterator[Figure]:
             nodes, waiting = max(16, options.nodes // part), options.waiting // part
             with collector.loading():
                 bench = Bench(nodes, waiting)
+            filling_s = bench.fill()
             for _ in range(options.turns // 4):
                 bench.turn(options.ends)
             bench.reset()
@@ -59,6 +60,7 @@ def run(options: argparse.Namespace) -> Iterator[Figure]:
                 "  the same, with submissions, reports and ends", rate, at_least=3000 if is_whole else None
             )
             yield Figure("  longest pause", 1000 * bench.longest_s, "ms", at_most=100)
+            yield Figure("  longest pass while the empty cluster filled", 1000 * filling_s, "ms", at_most=100)
             yield Figure("  an event", costs[-1], "us")
             alone = [bench.turn(1) for _ in range(options.turns)]
             yield Figure("  a turn in which one job ends, median", 1000 * figures.percentile(alone, 50), "ms")
@@ -82,8 +84,16 @@ class Bench:
         window = tuple(f"n{n}" for n in range(16)), self._now + DAY_S / 2, self._now + DAY_S
         self._answers.append(events.WindowAdded(*window))
         self.reset()
-        while self._answers or len(self._cluster.state.queue.jobs) < waiting:
+        self.turn(0)
+
+    def fill(self) -> float:
+        """Returns the time of the longest pass."""
+        longest_s = 0.0
+        while self._answers or len(self._cluster.state.queue.jobs) < self._waiting:
+            self.reset()
             self.turn(0)
+            longest_s = max(longest_s, self.placing_s)
+        return longest_s
 
     def reset(self) -> None:
         self.starts = self.events = 0

@@ -96,6 +96,19 @@ def test_a_restarted_scheduler_places_nothing_on_a_node_unheard_and_gives_it_a_m
     assert (sim.member("n1").state, sim.state(job)) == ("lost", "queued")
 
 
+def test_a_fleet_that_takes_longer_than_that_to_come_back_loses_no_node():
+    sim = World(racks=(40,))
+    jobs = [sim.start(gpus=8) for _ in sim.nodes]
+    sim.scheduler.crash()
+    for number, node in enumerate(sim.nodes.values()):
+        node.stop_agent()
+        sim.later(2 * number, node.start_agent)
+    sim.scheduler.start()
+    sim.run(90)
+    assert sim.notes("node-lost") == []
+    assert {len(sim.attempts(job)) for job in jobs} == {1}
+
+
 def test_an_agent_that_says_goodbye_gets_a_minute(sim):
     job = sim.start(nodelist=("n1",))
     sim.nodes["n1"].stop_agent(orderly=True)

@@ -1,10 +1,11 @@
 import pytest
 
 from phalanx_scheduler.core.events import DrainRequested, JobSubmitted
-from phalanx_scheduler.core.queue import explain
+from phalanx_scheduler.core.queue import explain, scheduling
 from phalanx_scheduler.core.state import BrokenInvariantError
 from phalanx_scheduler.core.validate import validate
 from phalanx_scheduler.model.jobs import JobSpec
+from tests.simulation.world import World
 
 
 def reason(sim, job_id):
@@ -21,6 +22,44 @@ def test_a_higher_priority_goes_first_and_equals_go_in_turn(sim):
         waiting[0],
         waiting[2],
     ]
+
+
+def test_a_pass_leaves_off_after_many_starts_and_the_next_goes_on_at_once(sim, monkeypatch):
+    monkeypatch.setattr(scheduling, "PASS_WORK", 2 * (scheduling.START_WORK + 1))
+    first = sim.start(gpus=48)
+    waiting = [sim.start(gpus=8) for _ in range(6)]
+    sim.cancel(first)
+    sim.run(40)
+    times = [sim.attempts(job)[0].placed_at for job in waiting]
+    assert times == sorted(times)
+    assert [times.count(at) for at in set(times)] == [2, 2, 2]
+    assert times[-1] - times[0] < 0.01
+
+
+def test_a_job_that_a_short_pass_did_not_come_to_keeps_its_reservation(sim, monkeypatch):
+    monkeypatch.setattr(scheduling, "PASS_WORK", 1)
+    sim.start(nodelist=("n1",), gpus=8)
+    waiting = sim.start(nodelist=("n1",), gpus=8)
+    cluster = sim.scheduler.cluster
+    urgent = JobSpec(("train",), "/", gpus=8, priority=1)
+    started = cluster.handle(JobSubmitted("ada", "", urgent), sim.scheduler.now)
+    cluster.take_outcome()
+    assert started.standing.state == "starting"
+    assert list(cluster.state.board.of(waiting).nodes) == ["n1"]
+
+
+def test_while_a_large_fleet_comes_back_passes_are_a_second_apart(monkeypatch):
+    monkeypatch.setattr(scheduling, "CROWD", 2)
+    sim = World(racks=(30,))
+    for node in sim.nodes.values():
+        node.stop_agent()
+    jobs = [sim.start(gpus=8) for _ in sim.nodes]
+    sim.scheduler.crash()
+    sim.scheduler.start()
+    for number, node in enumerate(sim.nodes.values()):
+        sim.later(0.1 * number, node.start_agent)
+    sim.run(3.2)
+    assert 3 <= len({sim.attempts(job)[0].placed_at for job in jobs}) <= 6
 
 
 def test_two_gangs_never_hold_half_each(sim):

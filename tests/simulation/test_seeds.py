@@ -1,5 +1,6 @@
 import pytest
 
+from phalanx_scheduler.core.queue import scheduling
 from tests.simulation.scenario import play
 
 SEEDS_PER_TEST = 25
@@ -18,6 +19,13 @@ def test_every_job_finishes_and_nothing_breaks(first):
 @pytest.mark.parametrize("seed", [2742, 7342, 9010, 9501])
 def test_blame_is_right_when_a_time_limit_meets_an_outage_or_a_clock_jump(seed):
     play(seed)
+
+
+@pytest.mark.parametrize("first", range(400, 450, SEEDS_PER_TEST))
+def test_the_same_holds_when_each_pass_leaves_off_after_one_start(first, monkeypatch):
+    monkeypatch.setattr(scheduling, "PASS_WORK", 1)
+    for seed in range(first, first + SEEDS_PER_TEST):
+        play(seed)
 
 
 def test_a_seed_always_tells_the_same_story():

@@ -87,8 +87,9 @@ class Cluster:
         state.power.commanded, state.data.copies = snapshot.power_limits, set(snapshot.copies)
         state.windows = {window.id: window for window in snapshot.windows}
         state.corrections = {each.kind: each for each in snapshot.corrections}
+        beat_s = settings.beat_s_for(len(snapshot.nodes))
         for node in snapshot.nodes:
-            state.fleet.members[node.name] = Member(node, settings.beat_s, heard_at=now, used_at=now)
+            state.fleet.members[node.name] = Member(node, beat_s, heard_at=now, used_at=now)
             state.fleet.reputation.include(node.reputation, now)
         self._reconfigure(settings, site)
         for job in snapshot.jobs:
@@ -197,7 +198,6 @@ class Cluster:
         state = self.state
         due_at = min(
             state.now + min(self._next_timer_in_s(), state.review_timers.next_due() - state.listened_s),
-            state.board.wake_at,
             state.windows_due_at,
             pools.next_due_at(state),
         )
@@ -213,7 +213,8 @@ class Cluster:
         listening = min(
             state.stop_timers.next_due(), state.probe_timers.next_due(), state.node_timers.next_due()
         )
-        return min(listening - state.listened_s, state.job_timers.next_due() - state.now)
+        timed = min(state.job_timers.next_due(), state.board.wake_at)
+        return min(listening - state.listened_s, timed - state.now)
 
     def _reconfigure(self, settings: Settings, site: Site) -> None:
         state = self.state

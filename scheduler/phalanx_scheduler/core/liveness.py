@@ -29,6 +29,8 @@ def hear(state: State, member: Member, report: Report) -> None:
     for attempt in list(member.awaited_by):
         _weigh_late_answer(state, member, attempt, report)
     was_silent = member.silent
+    if not member.heard:
+        state.arrived_s = state.listened_s
     member.heard, member.heard_s, member.heard_at = True, state.listened_s, state.now
     member.silent, member.leaving = False, report.leaving
     if was_silent or _beat_s(state, report) != member.beat_s:
@@ -158,8 +160,9 @@ def _give_up_at_s(state: State, member: Member, restart_s: float) -> float:
     settings = state.settings
     patience_s = min(max(restart_s, settings.patience_min_s), settings.patience_max_s)
     patience_s = max(patience_s, settings.patience_min_beats * member.beat_s)
-    # When an outage ends the nodes trickle back, and the last of them get a full wait of their own.
-    give_up_s = max(member.heard_s, state.brake.released_s) + patience_s
+    # After an outage or a restart the nodes trickle back, and the last of them get a full wait of their own.
+    since_s = max(member.heard_s if member.heard else state.arrived_s, state.brake.released_s)
+    give_up_s = since_s + patience_s
     if member.leaving or not member.heard:
         return max(give_up_s, member.heard_s + settings.reconnect_grace_s)
     return give_up_s

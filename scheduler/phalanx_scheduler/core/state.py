@@ -57,6 +57,7 @@ class State:
     # `listened_s`, which stands still while the scheduler is not there to hear it.
     now: float
     listened_s: float = 0.0
+    arrived_s: float = 0.0  # When a node was last heard for the first time.
     job_timers: Timers[int] = field(default_factory=Timers)  # On `now`.
     stop_timers: Timers[int] = field(default_factory=Timers)  # On `listened_s`, as are the rest.
     probe_timers: Timers[int] = field(default_factory=Timers)
@@ -114,7 +115,7 @@ class State:
 
     @property
     def beat_s(self) -> float:
-        return max(self.settings.beat_s, len(self.fleet.members) / self.settings.beats_per_second)
+        return self.settings.beat_s_for(len(self.fleet.members))
 
     def add_job(self, job: Job) -> None:
         self.jobs[job.id] = job

@@ -172,3 +172,6 @@ class Settings:
             raise ValueError("patience_min must not be more than patience_max")
         if self.suspect_after_beats > self.patience_min_beats:
             raise ValueError("suspect_after_beats must not be more than patience_min_beats")
+
+    def beat_s_for(self, nodes: int) -> float:
+        return max(self.beat_s, nodes / self.beats_per_second)

@@ -4,6 +4,8 @@ Jobs that have a claim go first, and then the rest in turn. Each starts if it fi
 may, or else reserves the nodes that it will wait for. After a few have reserved, only the lines whose shape
 fits the free room are still looked at. So a pass costs by the kinds of job that wait, and not by their
 number.
+
+A pass that has started much leaves off, so that agents and users are heard, and the next follows at once.
 """
 
 import itertools
@@ -35,6 +37,9 @@ IDLE_PASS_S = 60.0, 3600.0  # Waiting jobs age, and use fades. The longer all is
 LOOKS_PER_RESERVATION = 4
 SHAPES_SENT_FOR = 64
 CLAIM_SLACK_S = 60.0
+# The work that a pass may do, counted in nodes given out. A start costs as much as several besides.
+PASS_WORK, START_WORK = 800, 8
+CROWD, CROWDED_PASS_S = 256, 1.0
 
 # Jobs that wish for different accelerators or pools do not use up each other's reservations.
 _Wish = tuple[str, str | None, bool]
@@ -44,11 +49,19 @@ def schedule(state: State) -> None:
     queue, fleet = state.queue, state.fleet
     if not (queue.changed or fleet.changed or state.growing or state.now >= state.board.wake_at):
         return
+    if _is_crowded(state) and state.now < state.stirred_at + CROWDED_PASS_S:
+        state.board.wake_at = state.stirred_at + CROWDED_PASS_S
+        return
     if queue.changed or fleet.changed:
         state.stirred_at = state.now
-    _Pass(state).run()
-    queue.changed = fleet.changed = False
-    fleet.touched.clear()
+    if _Pass(state).run():
+        queue.changed = fleet.changed = False
+        fleet.touched.clear()
+
+
+def _is_crowded(state: State) -> bool:
+    """A large fleet is coming back after a restart. A pass for each few nodes would keep the rest waiting."""
+    return len(state.fleet.away) > CROWD and state.listened_s < state.arrived_s + CROWDED_PASS_S
 
 
 def restore(state: State) -> None:
@@ -69,9 +82,11 @@ class _Pass:
         self._old, self._board = state.board, Board()
         self._seen: set[int] = set()
         self._reserved: dict[_Wish, int] = defaultdict(int)
+        self._work = 0
         state.board = self._board
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Says whether it got to the end."""
         state, board, queue = self._state, self._board, self._state.queue
         if queue.jobs:
             board.wake(
@@ -84,15 +99,34 @@ class _Pass:
                 board.add(reservation)
         spares.keep(state, board, state.spared)
         self._serve_claims()
-        for job_id in sorted(state.spared):
-            spares.top_up(state, state.jobs[job_id], board, also_taken=self._old)
-        if queue.jobs:
-            self._serve_in_turn()
+        if not self._is_spent:
+            for job_id in sorted(state.spared):
+                spares.top_up(state, state.jobs[job_id], board, also_taken=self._old)
+            if queue.jobs:
+                self._serve_in_turn()
+        if self._is_spent:
+            self._leave_off()
+            return False
         if queue.jobs:
             long_runs.make_way(state, board)
         for job_id in sorted(state.growing & state.attempts.keys()):
             spares.grow(state, state.jobs[job_id], board)
         state.growing.clear()
+        return True
+
+    @property
+    def _is_spent(self) -> bool:
+        return self._work >= PASS_WORK
+
+    def _leave_off(self) -> None:
+        """The jobs that it has not come to keep what they had reserved."""
+        state, board = self._state, self._board
+        for job_id, reservation in self._old.by_job.items():
+            is_unseen = job_id in state.queue.jobs and job_id not in self._seen and not board.of(job_id)
+            is_whole = board.by_node.keys().isdisjoint(reservation.nodes)
+            if is_unseen and is_whole and reservation.purpose is not Purpose.PREEMPTING:
+                board.add(reservation)
+        board.wake(state.now)
 
     def _still_stands(self, reservation: Reservation) -> bool:
         """What was freed belongs to the job that it was freed for, until that job has had its turn."""
@@ -105,6 +139,8 @@ class _Pass:
     def _serve_claims(self) -> None:
         state = self._state
         for job in sorted((state.jobs[each] for each in state.queue.claimants), key=_claim_rank):
+            if self._is_spent:
+                return
             if state.now < job.standing.claim_until:
                 self._board.wake(job.standing.claim_until)
                 self._consider(job, _claim_rank(job))
@@ -120,6 +156,8 @@ class _Pass:
         sated: set[_Wish] = set()
         for job, line, rank in order.turns(lambda line: not sated or _wish(line.kind.shape) not in sated):
             if self._consider(job, rank):
+                if self._is_spent:
+                    return
                 continue
             if settings.is_strict:
                 return
@@ -139,7 +177,7 @@ class _Pass:
             for job, line, _ in order.turns(lambda line: hopes.has(line) and line not in blocked):
                 if not isinstance(self._try(job), Offer):
                     hopes.reconsider(line)
-                if not hopes:
+                if self._is_spent or not hopes:
                     return
 
     def _send_for_the_rest(self) -> None:
@@ -190,6 +228,7 @@ class _Pass:
         self._board.remove(job.id)
         job.standing.spares = ()
         attempts.start(state, job, offer)
+        self._work += START_WORK + len(offer.proposal.nodes)
         for host in offer.guest_of:
             if (reservation := self._board.of(host)) and not reservation.rough:
                 self._board.wake(reservation.at - state.stop_s(job))
