@@ -113,14 +113,18 @@ def _size_problems(spec: JobSpec) -> Iterator[str]:
 def _text_problems(spec: JobSpec) -> Iterator[str]:
     if not spec.command or not spec.command[0]:
         yield "the job has no command; give one after `--`, or as `command` in the job file"
-    for key, texts in (("command", spec.command), ("env", list(map("=".join, spec.env.items())))):
-        whole = "".join(texts).encode()
+    names = "".join(spec.env)
+    for key, texts, joined in (
+        ("command", spec.command, "".join(spec.command)),
+        ("env", map("=".join, spec.env.items()), names + "=" * len(spec.env) + "".join(spec.env.values())),
+    ):
+        whole = joined.encode()
         is_long = len(whole) > WORD_BYTES_MAX and max(len(text.encode()) for text in texts) > WORD_BYTES_MAX
         if is_long or len(whole) > TEXT_BYTES_MAX:
             yield f"{key} may hold 1 MiB, and 128 KiB in one item; pass more than that in a file"
         if b"\0" in whole:
             yield f"{key} holds a NUL character, which no process can be given"
-    if "" in spec.env or "=" in "".join(spec.env):
+    if "" in spec.env or "=" in names:
         name = next(name for name in spec.env if not name or "=" in name)
         yield f"{name[:80]!r} cannot name an environment variable"
     for key, path in (
