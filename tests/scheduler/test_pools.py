@@ -97,6 +97,16 @@ def test_a_reclaim_notice_makes_a_job_save_and_move_and_the_name_can_be_used_aga
     assert (sim.member("r1").state, sim.member("r1").holds) == ("off", {})
 
 
+def test_undraining_a_rack_does_not_undo_a_reclaim_notice():
+    sim = world()
+    sim.start(pool="rented", listens=True, **WHOLE)
+    sim.run(6)
+    sim.ask(events.ReclaimNoticed(("r1",)))
+    sim.ask(events.UndrainRequested(("r1", "r2")))
+    sim.run(8)
+    assert on(sim) == ["r2"]
+
+
 def test_a_release_confirms_that_a_lost_task_is_dead():
     sim = world()
     job = sim.start(pool="rented", restart_after_confirmed_death=True, **WHOLE)

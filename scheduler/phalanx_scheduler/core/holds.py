@@ -48,7 +48,8 @@ def undrain(state: State, nodes: tuple[str, ...]) -> Refusal | None:
         return refusal
     for name in nodes:
         member = state.fleet.members[name]
-        lift(state, member, Owner.RECLAIM)
+        if not state.is_rented(name):  # One that is rented is about to be released.
+            lift(state, member, Owner.RECLAIM)
         if member.node.holds.pop(Owner.ADMIN, None):
             state.note("node-undrained", "", node=name)
             state.save_node(member)

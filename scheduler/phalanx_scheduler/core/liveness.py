@@ -175,9 +175,7 @@ def _work_brake(state: State) -> None:
     was_on = brake.on
     if silent >= settings.brake_nodes and silent > settings.brake_share * expected:
         # While nobody is heard, its time does not run. But a provider may well take all its nodes at once.
-        if brake.since_s is None or (
-            silent == expected and not all(pools.is_rented(state, n) for n in fleet.silent)
-        ):
+        if brake.since_s is None or (silent == expected and not all(map(state.is_rented, fleet.silent))):
             brake.since_s = state.listened_s
         brake.on = state.listened_s - brake.since_s < settings.brake_s
     else:

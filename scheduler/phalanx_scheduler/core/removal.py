@@ -3,7 +3,6 @@
 from phalanx_scheduler.core import holds, liveness, recovery
 from phalanx_scheduler.core.fleet import Member
 from phalanx_scheduler.core.outcome import Refusal, Why
-from phalanx_scheduler.core.site import pools
 from phalanx_scheduler.core.state import State
 
 
@@ -16,7 +15,7 @@ def remove(state: State, nodes: tuple[str, ...]) -> Refusal | None:
             return Refusal(
                 Why.UNSUITABLE, f"{member.name} still holds job {min(member.attempts)}; drain it first"
             )
-        if pools.is_rented(state, member.name):
+        if state.is_rented(member.name):
             return Refusal(
                 Why.UNSUITABLE,
                 f"{member.name} is of a pool that grows; take it out of the cluster file when off",

@@ -134,6 +134,10 @@ class State:
                 return self.ways.resized(job, way, len(attempt.tasks))
         return None
 
+    def is_rented(self, node: str) -> bool:
+        pool = self.site.pool(self.site.pool_name(node), "")
+        return pool is not None and pool.growth is not None
+
     def stop_s(self, job: Job) -> float:
         """The longest that an orderly stop may take."""
         return job.spec.grace_s + self.settings.kill_wait_s

@@ -39,11 +39,6 @@ def reclaim(state: State, nodes: tuple[str, ...]) -> Refusal | None:
     return None
 
 
-def is_rented(state: State, node: str) -> bool:
-    pool = state.site.pool(state.site.pool_name(node), "")
-    return pool is not None and pool.growth is not None
-
-
 def by_supply(state: State, pool: Pool) -> dict[Supply, list[Member]]:
     found: dict[Supply, list[Member]] = {each: [] for each in Supply}
     for member in map(state.fleet.members.__getitem__, pool.names):
