@@ -1,7 +1,11 @@
-"""The driver under a flood."""
+"""The driver under a flood, and on a disk that fails."""
 
 import asyncio
+from types import SimpleNamespace
 
+import pytest
+
+from phalanx_proto.transport import authorization
 from phalanx_scheduler import catalogue
 from phalanx_scheduler.core import events
 from phalanx_scheduler.model.access import Role, Token
@@ -10,7 +14,7 @@ from phalanx_scheduler.server import driver
 from phalanx_scheduler.server.access.guard import Guard
 from phalanx_scheduler.server.access.keyring import Keyring
 from phalanx_scheduler.server.metrics import Metrics
-from phalanx_scheduler.store import sqlite
+from phalanx_scheduler.store import StoreError, sqlite
 
 
 def new_driver(**settings):
@@ -45,3 +49,32 @@ def test_submissions_count_as_open_calls_until_they_are_answered(tmp_path):
         assert "may have 50 open at once" in guard.excess(ada)
         assert guard.excess(bob) is None
     assert guard.excess(ada) is None
+
+
+async def test_no_call_is_shown_a_change_that_could_be_neither_stored_nor_undone(tmp_path, monkeypatch):
+    def fail(*_):
+        raise StoreError("the disk is gone")
+
+    async def is_let_in():
+        token = (tmp_path / "admin.token").read_text().strip()
+        call = SimpleNamespace(
+            method="/phalanx.v1.Scheduler/ListWindows", invocation_metadata=authorization(token)
+        )
+        return await guard.intercept_service(lambda _: asyncio.sleep(0), call) is None
+
+    monkeypatch.setattr(driver, "STORE_RETRY_S", 0.01)
+    broken = new_driver()
+    guard, now = Guard(broken, Keyring(broken.store, tmp_path, 0)), broken.clock.now()
+    running = asyncio.create_task(broken.run())
+    with monkeypatch.context() as failing:
+        for name in ("commit", "load"):
+            failing.setattr(broken.store, name, fail)
+        with pytest.raises(StoreError, match="the disk is gone"):
+            await broken.ask(events.WindowAdded((), now + 100, now + 200), lambda _: None)
+        async with broken.settled() as state:
+            assert (len(state.windows), await is_let_in()) == (1, False)
+    while broken.failure:
+        await asyncio.sleep(0.01)
+    assert (broken.state.windows, await is_let_in()) == ({}, True)
+    running.cancel()
+    await asyncio.wait([running])

@@ -2,7 +2,8 @@
 
 While a commit is under way the core is ahead of the disk, so readers wait their turn in `settled()`.
 A failed commit throws the core away. Until a write succeeds again, reads are served from what is on disk
-and every change is refused; running jobs go on, and their agents keep the results.
+and every change is refused; running jobs go on, and their agents keep the results. If the disk cannot be
+read either, the old core has to stay, and `is_ahead_of_disk` tells the guard to let no call see it.
 
 Once another scheduler may be leading, `run` raises DeposedError, which ends everything that uses the driver.
 Whoever asks in the meantime is cancelled at once, and so gets no answer, not even a refusal.
@@ -80,6 +81,7 @@ class Driver:
         self.circuits_changed = asyncio.Event()
         self.on_tokens: Callable[[Iterable[Token]], None] = lambda _: None  # Once they are on disk.
         self.failure: StoreError | None = None
+        self.is_ahead_of_disk = False
         self._metrics = metrics
         self._cluster = open_cluster(store, settings, site, self.clock.now())
         self._waiting: asyncio.Queue[tuple[Event, _Asker | None]] = asyncio.Queue(WAITING_MAX)
@@ -254,9 +256,12 @@ class Driver:
         self._refuse(batch)
         for outbox in self.outboxes.values():
             outbox.put_nowait(None)
-        self._cluster = Cluster(
-            await self._on_disk(self.store.load), self.settings, self.site, self.clock.now()
-        )
+        try:
+            snapshot = await self._on_disk(self.store.load)
+        except StoreError:
+            self.is_ahead_of_disk = True
+            raise
+        self._cluster = Cluster(snapshot, self.settings, self.site, self.clock.now())
 
     async def _wait_for_store(self) -> None:
         while self.failure:
@@ -268,7 +273,7 @@ class Driver:
                     self._cluster = await self._on_disk(
                         open_cluster, self.store, self.settings, self.site, self.clock.now()
                     )
-                    self.failure = None
+                    self.failure, self.is_ahead_of_disk = None, False
                 except DeposedError:
                     raise
                 except StoreError:

@@ -90,8 +90,11 @@ class Guard(grpc.aio.ServerInterceptor):
                 None, grpc.StatusCode.UNIMPLEMENTED, "this scheduler has no such call; upgrade it"
             )
         if token.role not in roles:
-            message = f"{call.method} needs {_WHOSE[roles[0]]} token, and this is {_WHOSE[token.role]}"
+            message = f"that needs {_WHOSE[roles[0]]} token, and this is {_WHOSE[token.role]}"
             return self._refusal(call, grpc.StatusCode.PERMISSION_DENIED, message)
+        if self._driver.is_ahead_of_disk:
+            message = f"the scheduler cannot read its state: {self._driver.failure}"
+            return self._refusal(None, grpc.StatusCode.UNAVAILABLE, message)
         handler = await continuation(details)
         if handler and handler.response_streaming:
             kind = "stream_stream" if handler.request_streaming else "unary_stream"
