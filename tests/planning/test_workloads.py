@@ -165,7 +165,7 @@ def test_what_is_left_out_gets_usual_values_that_are_reported():
     }
 
 
-@pytest.mark.parametrize("params_b", [1.3, 7, 70, 1000])
+@pytest.mark.parametrize("params_b", [0.125, 0.35, 1.3, 7, 70, 1000])
 def test_a_number_of_parameters_is_enough(params_b):
     model = workloads.read({"params_b": params_b}).transformer
     assert shapes.total_parameters(model) / 1e9 == pytest.approx(params_b, rel=0.12)

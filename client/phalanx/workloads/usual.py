@@ -1,5 +1,6 @@
 """Values for what a transformer's description leaves out."""
 
+import bisect
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -70,13 +71,18 @@ def batch_for_sizes(sequences: int, split: Split, counts: Iterable[int]) -> int:
 
 
 def _size_from_parameters(keys: dict[str, Any]) -> None:
-    """A plain layer has 12 x hidden squared."""
-    area = keys["params_b"] * 1e9 / 12
+    """A plain layer has 12 x hidden squared, and the embeddings are much of a small model."""
+    total, vocab = keys["params_b"] * 1e9, keys.get("vocab", VOCAB)
+
+    def parameters(hidden: int) -> float:
+        layers: float = keys.get("layers", hidden / HIDDEN_PER_LAYER)
+        return 12 * layers * hidden**2 + float(vocab * hidden)
+
     if "hidden" not in keys:
-        hidden = math.sqrt(area / keys["layers"]) if "layers" in keys else math.cbrt(area * HIDDEN_PER_LAYER)
+        hidden = bisect.bisect(range(1 << 24), total, key=parameters)
         unit = HEAD_DIM * (8 if hidden > 3000 else 1)  # So that a node's eight ranks divide the heads.
         keys["hidden"] = max(1, round(hidden / unit)) * unit
-    layers = area / keys["hidden"] ** 2
+    layers = (total - vocab * keys["hidden"]) / (12 * keys["hidden"] ** 2)
     unit = 4 if layers > 32 else 1  # So that a pipeline divides them.
     keys.setdefault("layers", max(1, round(layers / unit)) * unit)
 
