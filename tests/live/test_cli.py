@@ -25,7 +25,7 @@ def test_help_lists_every_command(cluster):
 def test_help_shows_arguments_and_flags_as_they_are_typed(cluster):
     shown = cluster.cli("help", "drain").stdout
 
-    assert ("phalanx drain [OPTIONS] NODE..." in shown, "<bool>" in shown) == (True, False), shown
+    assert ("phalanx drain [OPTIONS] NODE..." in shown, "<" in shown) == (True, False), shown
 
 
 def test_a_switch_stands_for_the_nodes_below_it(cluster):

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from phalanx_agent.telemetry.dcgm import Gpu
 
 FILE_MAX_BYTES = 256 << 20
+SNIFFED_CHARS = 8 << 20  # What kind of file it is must show within these.
 
 _EXPORTER_LINE = re.compile(r"^[^\S\n]*DCGM_FI_DEV_\w+\s*\{", re.I | re.M)
 _KERNEL_LINE = re.compile(
@@ -71,14 +72,15 @@ def _read(file: Path, rules: "Rules") -> "tuple[list[Signal], str]":
     lines = re.sub(r"\x1b\[[0-9;]*m", "", text).replace("\xa0", " ").split("\n")
     log = KernelLog()
     signals = [signal for number, line in enumerate(lines, 1) if (signal := log.read(line, number))]
-    if _EXPORTER_LINE.search(text):
+    if _EXPORTER_LINE.search(text, endpos=SNIFFED_CHARS):
         try:
             gpus = dcgm.read(lines)
         except dcgm.ExporterFormatError as error:
             raise InputError(f"{file_name(file)}: {error}; save the exporter's /metrics again") from None
         signals += (signal for gpu in gpus for signal in exporter_signals(gpu, rules.limits))
         return signals, f"the exporter's figures for {len(gpus)} GPU{'s' * (len(gpus) != 1)}"
-    if not (signals or _KERNEL_LINE.search(text)):  # A clean bill of health for the wrong file would mislead.
+    # A clean bill of health for the wrong file would mislead.
+    if not (signals or _KERNEL_LINE.search(text, endpos=SNIFFED_CHARS)):
         raise InputError(
             f"{file_name(file)} is neither a kernel log nor dcgm-exporter's output; "
             "save `dmesg`, `journalctl -k` or the exporter's /metrics"

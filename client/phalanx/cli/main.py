@@ -132,7 +132,7 @@ def _app(first: list[str]) -> typer.Typer:
 
 
 class _Command(TyperCommand):
-    """Some versions of Typer write `{ID...}...` for the arguments, and `<bool>` after a flag."""
+    """Some versions of Typer write `{ID...}...` for the arguments, and Python's types after them."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         arguments = (each for each in self.params if each.param_type_name == "argument")
@@ -153,6 +153,7 @@ def _label(parameters: list[Any]) -> None:
     for each in parameters:
         if each.param_type_name == "argument":
             each.metavar = each.metavar or each.name.upper()
+            each.display_type_rich = lambda ctx: None
         elif each.is_flag:
             each.metavar = " "
 
