@@ -1,6 +1,7 @@
 import pytest
 
 from phalanx_agent.reconciler import Allegiance
+from phalanx_scheduler.core import cluster
 from phalanx_scheduler.server import views
 from tests.simulation.world import World
 
@@ -107,6 +108,16 @@ def test_a_fleet_that_takes_longer_than_that_to_come_back_loses_no_node():
     sim.run(90)
     assert sim.notes("node-lost") == []
     assert {len(sim.attempts(job)) for job in jobs} == {1}
+
+
+def test_attempts_that_are_all_due_after_a_restart_are_reviewed_a_few_at_a_time(sim, monkeypatch):
+    monkeypatch.setattr(cluster, "ROUNDS_PER_TICK", 2)
+    jobs = [sim.start(gpus=8) for _ in range(6)]
+    sim.scheduler.crash()
+    sim.scheduler.start()
+    sim.run(10)
+    times = [sim.scheduler.cluster.state.vitals[job].reviewed_s for job in jobs]
+    assert (max(map(times.count, times)), min(times) > 8) == (2, True)
 
 
 def test_an_agent_that_says_goodbye_gets_a_minute(sim):

@@ -71,6 +71,7 @@ from phalanx_scheduler.model.settings import Settings
 TICK_S = 0.25
 """The longest that the driver may go without a Tick. A longer gap is taken for a pause of our own."""
 SOONEST_TICK_S = 0.001
+ROUNDS_PER_TICK = 200  # After a restart every attempt and node is due at once. This spreads them for good.
 
 Reply = Job | Window | Refusal | None
 
@@ -249,10 +250,10 @@ class Cluster:
         for job_id in state.stop_timers.pop_due(state.listened_s):
             if attempt := state.attempts.get(job_id):
                 attempts.stop_timed_out(state, attempt)
-        for name in state.hold_timers.pop_due(state.listened_s):
+        for name in state.hold_timers.pop_due(state.listened_s, ROUNDS_PER_TICK):
             for recheck in (holds.recheck, strikes.forgive, lemons.judge):
                 recheck(state, state.fleet.members[name])
-        for job_id in state.review_timers.pop_due(state.listened_s):
+        for job_id in state.review_timers.pop_due(state.listened_s, ROUNDS_PER_TICK):
             if attempt := state.attempts.get(job_id):
                 review.review(state, attempt)
         for job_id in state.job_timers.pop_due(state.now):

@@ -30,9 +30,9 @@ class Timers(Generic[K]):
             heapq.heappop(self._heap)
         return self._heap[0][0] if self._heap else math.inf
 
-    def pop_due(self, now: float) -> list[K]:
+    def pop_due(self, now: float, most: float = math.inf) -> list[K]:
         keys: list[K] = []
-        while self._heap and self._heap[0][0] <= now and self.next_due() <= now:
+        while self._heap and self._heap[0][0] <= now and self.next_due() <= now and len(keys) < most:
             keys.append(heapq.heappop(self._heap)[1])
             del self._due[keys[-1]]
         return keys
