@@ -1,7 +1,7 @@
 """What the two ends of a connection must agree on: gRPC's options, encryption and tokens."""
 
 import hashlib
-import secrets
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,7 +49,7 @@ def authorization(token: str) -> tuple[tuple[str, str], ...]:
 
 
 def new_token() -> str:
-    return f"{TOKEN_PREFIX}{secrets.token_hex(24)}"
+    return f"{TOKEN_PREFIX}{os.urandom(24).hex()}"
 
 
 def digest(token: str) -> str:

@@ -106,15 +106,18 @@ def _print_jobs(groups: "list[list[Job]]") -> None:
 
 
 def _job_row(group: "list[Job]") -> dict[str, object]:
-    from phalanx.inputs.series import fold
     from phalanx.inputs.units import format_duration
 
     job = group[0]
-    indices = f"[{fold(each.array_index or 0 for each in group)}]" if job.array_id else ""
+    ids, indices = str(job.id), ""
+    if job.array_id:
+        from phalanx.inputs.series import fold
+
+        ids, indices = fold(each.id for each in group), f"[{fold(each.array_index or 0 for each in group)}]"
     sizes = [job.running_nodes] if job.running_nodes else [job.min_nodes, job.nodes]
     nodes, gpus = ("-".join(dict.fromkeys(str(n * each) for n in sizes)) for each in (1, job.gpus_per_node))
     return {
-        "ID": fold(each.id for each in group),
+        "ID": ids,
         "NAME": job.name[:30] + indices,
         "OWNER": job.owner,
         "TEAM": job.team,
