@@ -7,12 +7,14 @@ A frozen object is still freed with its last reference. But a frozen cycle stays
 that comes and goes may be part of one: no job, attempt, node or agent's stream.
 """
 
+import asyncio
 import contextlib
 import gc
 import time
 from collections.abc import Iterator
 
 SLOW_S = 0.015
+COLLECT_EVERY_S = 2.0
 # The old objects are looked at once they have grown by a quarter. By default that is checked only after 120
 # young collections, which are rare while as much is freed as is made.
 THRESHOLDS = (700, 5, 1)
@@ -38,6 +40,13 @@ def brief_pauses() -> Iterator[None]:
         gc.callbacks.remove(freeze_if_slow)
         gc.set_threshold(*usual)
         gc.unfreeze()
+
+
+async def keep_up() -> None:
+    """Python collects only once more is made than freed, so what each beat replaces would pile up unseen."""
+    while True:
+        await asyncio.sleep(COLLECT_EVERY_S)
+        gc.collect()
 
 
 @contextlib.contextmanager

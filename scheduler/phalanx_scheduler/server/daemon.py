@@ -203,6 +203,7 @@ async def _lead(
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(driver.run())
             tasks.create_task(report_health())
+            tasks.create_task(collector.keep_up())
             tasks.create_task(errands.run(driver))
             tasks.create_task(reconciler.run(driver, directory, circuits.wanted))
             tasks.create_task(_prune_history(driver))

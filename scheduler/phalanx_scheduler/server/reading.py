@@ -8,7 +8,9 @@ from typing import TypeVar
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.server.driver import Driver
 
-SLICE_S, SLICE_MAX_S = 0.003, 0.03
+SLICE_S, SLICE_MAX_S = 0.005, 0.03
+REST_S = 0.001  # A message takes several turns of the loop, and must not wait for a slice at each.
+BUSY_SHARE = 0.25
 
 T = TypeVar("T")
 
@@ -25,7 +27,7 @@ class Reader:
         return await asyncio.to_thread(self._timed, work)
 
     async def once(self, view: Callable[[State], T]) -> T:
-        await asyncio.sleep(0)  # A lock that is free is taken without letting anything else run.
+        await asyncio.sleep(REST_S)
         async with self.driver.settled() as state:
             return self._timed(lambda: view(state))
 
@@ -33,8 +35,9 @@ class Reader:
         rest, asked_at = iter(items), time.perf_counter()
 
         def some(state: State) -> bool:
-            # As long as it waited for its turn, or it would never finish beside a busy core.
-            until = (now := time.perf_counter()) + min(max(SLICE_S, now - asked_at), SLICE_MAX_S)
+            # Longer if it waited long for its turn, or it would never finish beside a busy core.
+            now = time.perf_counter()
+            until = now + min(max(SLICE_S, BUSY_SHARE * (now - asked_at)), SLICE_MAX_S)
             for item in rest:
                 visit(state, item)
                 if time.perf_counter() > until:
