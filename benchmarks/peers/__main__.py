@@ -46,7 +46,7 @@ def main() -> None:
     print("\n".join([*table.HEAD, *lines]))
     print(f"\n{', '.join(versions)}.")
     print(f"{figures.processor()}, Linux {platform.release()}; the load was {load:.1f} beforehand.", end=" ")
-    print(f"The run took {(time.monotonic() - began_at) / 60:.1f} minutes.")
+    print(f"The run took {(time.monotonic() - began_at) / 60:.1f} minutes, and {figures.stolen()}.")
     for peer, why in absent.items():
         print(f"{peer} was skipped: {why}.")
     sys.exit(any(table.FAILED in line for line in lines))

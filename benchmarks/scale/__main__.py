@@ -21,10 +21,12 @@ def main() -> None:
         module.add_options(names.add_parser(name, help=summary, description=module.__doc__))
     options = parser.parse_args()
     missed = False
-    for figure in BENCHMARKS[options.name].run(options):
-        print(figure, flush=True)
-        missed |= not figure.is_met
-    print(f"({figures.machine()})")
+    try:
+        for figure in BENCHMARKS[options.name].run(options):
+            print(figure, flush=True)
+            missed |= not figure.is_met
+    finally:
+        print(f"({figures.machine()}; {figures.stolen()})")
     raise SystemExit(missed)
 
 

@@ -8,6 +8,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import psutil
+
+_CPU_AT_START = psutil.cpu_times()
+
 
 def count(text: str) -> int:
     if (number := int(text)) < 1:
@@ -26,6 +30,13 @@ def verdict(measured: float, target: float) -> str:
 
 def machine() -> str:
     return f"{len(os.sched_getaffinity(0))} cores, load {os.getloadavg()[0]:.1f}"
+
+
+def stolen() -> str:
+    """A virtual machine's load does not show the other guests of its host."""
+    spent = {name: now - getattr(_CPU_AT_START, name) for name, now in psutil.cpu_times()._asdict().items()}
+    wanted_s = sum(spent.values()) - spent["idle"] - spent["iowait"]
+    return f"the host withheld {spent['steal'] / (wanted_s or 1):.0%} of the CPU time that was wanted"
 
 
 def processor() -> str:
