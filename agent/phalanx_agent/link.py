@@ -159,6 +159,7 @@ class Link:
             async for message in call:
                 if not self.connected:
                     self.connected, self.connections = True, self.connections + 1
+                    self.wake()
                     log.info("connected", scheduler=str(self._config.scheduler))
                 if message.HasField("orders"):
                     self._on_orders(from_message(Orders, message.orders))
@@ -187,6 +188,10 @@ class Link:
             hello = to_message(pb.Hello, self._hello())
             await call.write(pb.AgentMessage(hello=hello, telemetry=self._take_telemetry()))
             beat_at = time.monotonic()
+            # Beats would pile up unread, and the busier the scheduler, the more of them.
+            while not (self.connected or self._leaving):
+                self._wake.clear()
+                await self._wake.wait()
             while not self._leaving:
                 self._wake.clear()
                 now = time.monotonic()

@@ -12,7 +12,6 @@ from benchmarks.scale.estate import Estate
 from benchmarks.scale.light import LightAgent
 from phalanx_scheduler.server import collector
 
-ARRIVALS_PER_S = 500  # At first. After a restart, all of them come at once.
 WAIT_S = 300.0
 
 _SPAWN = multiprocessing.get_context("spawn")
@@ -57,10 +56,8 @@ class Crowd:
 def _main(estate: Estate, address: str, frozen, lowest_epoch) -> None:
     async def serve() -> None:
         async with asyncio.TaskGroup() as tasks:
-            for number, agent in enumerate(agents):
+            for agent in agents:
                 tasks.create_task(agent.run(address))
-                if number % 10 == 0:
-                    await asyncio.sleep(10 / ARRIVALS_PER_S)
             while multiprocessing.parent_process().is_alive():
                 lowest_epoch.value = min(agent.epoch for agent in agents)
                 await asyncio.sleep(0.1)

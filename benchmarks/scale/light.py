@@ -67,7 +67,7 @@ class LightAgent:
                 result = pb.TaskResult(cause=types_pb2.CAUSE_COMPLETED, told_to_stop=True)
                 self._tasks[task].MergeFrom(pb.TaskStatus(ended=True, result=result))
                 self._news.set()
-        if orders.beat_s != report.beat_s:
+        if orders.beat_s != report.beat_s or not self.epoch:
             self._news.set()
         self.epoch, report.orders_version, report.beat_s = orders.epoch, orders.version, orders.beat_s
 
@@ -76,6 +76,9 @@ class LightAgent:
         self._hello.report.CopyFrom(self._next_beat().report)
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             await call.write(pb.AgentMessage(hello=self._hello, telemetry=self._telemetry))
+            while not self.epoch:
+                self._news.clear()
+                await self._news.wait()
             while not self._is_frozen():
                 alarm = asyncio.get_running_loop().call_later(self._beat.report.beat_s, self._news.set)
                 await self._news.wait()

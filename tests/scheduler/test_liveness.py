@@ -50,6 +50,17 @@ def test_beats_slow_down_as_the_fleet_grows():
     assert {node.reconciler.beat_s for node in sim.nodes.values()} == {3.0}
 
 
+def test_an_agent_that_has_just_started_is_timed_by_the_beat_of_the_fleet():
+    sim = World(beats_per_second=1)
+    sim.run(20)
+    sim.nodes["n1"].stop_agent()
+    sim.nodes["n1"].start_agent()
+    silence(sim, "n1")  # Its Hello is on the way, and the answer is not.
+    began = sim.now
+    assert sim.run(100, until=lambda: sim.member("n1").node.lost)
+    assert sim.now - began == pytest.approx(4 * 6, abs=0.5)
+
+
 def test_a_new_boot_id_ends_the_wait_at_once(sim):
     job = sim.start()
     sim.run(600)

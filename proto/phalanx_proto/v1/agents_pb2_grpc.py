@@ -62,7 +62,7 @@ class AgentsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Attach(self, request_iterator, context):
-        """The control stream. The agent's first message is a Hello.
+        """The control stream. The agent's first message is a Hello, and its next waits for an answer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -34,7 +34,7 @@ class AgentsStub:
         phalanx_proto.v1.agents_pb2.AgentMessage,
         phalanx_proto.v1.agents_pb2.SchedulerMessage,
     ]
-    """The control stream. The agent's first message is a Hello."""
+    """The control stream. The agent's first message is a Hello, and its next waits for an answer."""
 
     UploadLogs: grpc.StreamUnaryMultiCallable[
         phalanx_proto.v1.agents_pb2.UploadLogsRequest,
@@ -53,7 +53,7 @@ class AgentsAsyncStub:
         phalanx_proto.v1.agents_pb2.AgentMessage,
         phalanx_proto.v1.agents_pb2.SchedulerMessage,
     ]
-    """The control stream. The agent's first message is a Hello."""
+    """The control stream. The agent's first message is a Hello, and its next waits for an answer."""
 
     UploadLogs: grpc.aio.StreamUnaryMultiCallable[
         phalanx_proto.v1.agents_pb2.UploadLogsRequest,
@@ -76,7 +76,7 @@ class AgentsServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[phalanx_proto.v1.agents_pb2.AgentMessage],
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[phalanx_proto.v1.agents_pb2.SchedulerMessage], collections.abc.AsyncIterator[phalanx_proto.v1.agents_pb2.SchedulerMessage]]:
-        """The control stream. The agent's first message is a Hello."""
+        """The control stream. The agent's first message is a Hello, and its next waits for an answer."""
 
     @abc.abstractmethod
     def UploadLogs(

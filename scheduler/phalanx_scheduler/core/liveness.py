@@ -53,7 +53,9 @@ def _is_as_ever(state: State, member: Member, report: Report) -> bool:
 
 
 def _beat_s(state: State, report: Report) -> float:
-    return report.beat_s if 0 < report.beat_s <= BEAT_MAX_S else state.settings.beat_s
+    beat_s = report.beat_s if 0 < report.beat_s <= BEAT_MAX_S else state.settings.beat_s
+    # An agent says no more until it has orders, which are slow to come while a whole fleet starts.
+    return beat_s if report.orders_version else max(beat_s, state.beat_s)
 
 
 def watch(state: State, member: Member) -> None:
