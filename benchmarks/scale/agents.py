@@ -6,10 +6,12 @@ lost at any time is a false loss.
 """
 
 import argparse
+import contextlib
 import random
 import statistics
 import time
 from collections.abc import Iterator
+from urllib.error import HTTPError
 
 from benchmarks.scale import crowd, daemon, estate, readings
 from benchmarks.scale.verdicts import Figure
@@ -18,6 +20,7 @@ from phalanx.client import Client
 
 SILENCED = 20
 LOSS_S = 300.0
+SCRAPES_MAX = 10
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +39,7 @@ def run(options: argparse.Namespace) -> Iterator[Figure]:
         ):
             yield Figure("Agents", options.nodes)
             yield Figure("Tasks that they report", sum(map(len, made.running.values())))
-            beat_s = readings.scrape(scheduler.metrics_url)["phalanx_beat_seconds"]
+            beat_s = _beat_s(scheduler)
             yield Figure("The beat", beat_s, "s")
             time.sleep(2 * beat_s)
             yield Figure("The scheduler's CPU", _share(scheduler, options.seconds), "cores", at_most=0.5)
@@ -53,6 +56,14 @@ def run(options: argparse.Namespace) -> Iterator[Figure]:
             silenced = random.Random(0).sample(range(options.nodes), min(SILENCED, 1 + options.nodes // 10))
             fleet.freeze(silenced)
             yield from _detection(client, {f"n{number}" for number in silenced}, time.time())
+
+
+def _beat_s(scheduler: daemon.Daemon) -> float:
+    """The scheduler may still be too busy with the arrivals for a scrape."""
+    for _ in range(SCRAPES_MAX):
+        with contextlib.suppress(HTTPError):
+            return readings.scrape(scheduler.metrics_url)["phalanx_beat_seconds"]
+    raise SystemExit(f"the scheduler refused {SCRAPES_MAX} scrapes in a row")
 
 
 def _share(scheduler: daemon.Daemon, seconds: float) -> float:

@@ -84,8 +84,8 @@ def serve_metrics(
             raise PhalanxError(
                 f"cannot serve metrics on {flag}: {error.strerror}; change --metrics"
             ) from None
-    if targets:
-        server.set_app(_with_targets(server.get_app(), targets))
+    app = server.get_app()
+    server.set_app(_unless_busy(_with_targets(app, targets) if targets else app))
     url = f"http://{host}:{port}/metrics"
     structlog.get_logger().info("metrics", url=url)
     endpoints.announce(directory, metrics_url=url, metrics_port=port, **endpoint)
@@ -96,7 +96,20 @@ def _with_targets(metrics_app: Any, targets: Callable[[], object]) -> Any:
     def app(environ: dict[str, Any], start_response: Any) -> Any:
         if environ["PATH_INFO"] != "/targets":
             return metrics_app(environ, start_response)
+        body = json.dumps(targets()).encode()
         start_response("200 OK", [("Content-Type", "application/json")])
-        return [json.dumps(targets()).encode()]
+        return [body]
+
+    return app
+
+
+def _unless_busy(reading_app: Any) -> Any:
+    def app(environ: dict[str, Any], start_response: Any) -> Any:
+        try:
+            return reading_app(environ, start_response)
+        except TimeoutError:
+            structlog.get_logger().warning("too-busy-for-a-scrape")
+            start_response("503 Service Unavailable", [("Content-Type", "text/plain")])
+            return [b"too busy to answer in time; try again, or give the daemon cores of its own\n"]
 
     return app
