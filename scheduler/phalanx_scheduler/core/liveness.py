@@ -53,9 +53,13 @@ def _is_as_ever(state: State, member: Member, report: Report) -> bool:
 
 
 def _beat_s(state: State, report: Report) -> float:
-    beat_s = report.beat_s if 0 < report.beat_s <= BEAT_MAX_S else state.settings.beat_s
-    # An agent says no more until it has orders, which are slow to come while a whole fleet starts.
-    return beat_s if report.orders_version else max(beat_s, state.beat_s)
+    return report.beat_s if 0 < report.beat_s <= BEAT_MAX_S else state.settings.beat_s
+
+
+def watch_after_hello(state: State, member: Member) -> None:
+    """Its agent says no more until it has orders, which are slow to come while a whole fleet starts."""
+    member.beat_s = max(member.beat_s, state.beat_s)
+    watch(state, member)
 
 
 def watch(state: State, member: Member) -> None:

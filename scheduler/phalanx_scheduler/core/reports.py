@@ -63,7 +63,7 @@ def attach(state: State, event: AgentAttached) -> Refusal | None:
         elif _overdrawn(member):
             liveness.lose_tasks(state, member, "came back with less than its jobs were using", dead=False)
         state.save_node(member)
-    liveness.watch(state, member)
+    liveness.watch_after_hello(state, member)
     facility.apply(state, member)
     state.fleet.refresh(member)
     return None
