@@ -47,22 +47,26 @@ def main() -> None:
 
 
 def _serve(agent: socket.socket) -> None:
-    spare: Spare | None = Spare(supervise, prepare)
+    spare: Spare | None = _supervisor()
     agent.send(b"ready")
     while True:
         # The next spare is made after a pause, so that it does not compete with the start just before.
         if spare is None and not select.select([agent], [], [], REFILL_AFTER_S)[0]:
             with contextlib.suppress(OSError):
-                spare = Spare(supervise, prepare)
+                spare = _supervisor()
         path, descriptors, _, _ = socket.recv_fds(agent, 4096, 1)
         if not path:  # The agent has gone. Its supervisors go on.
             return
         try:
-            (spare or Spare(supervise, prepare)).start(Path(os.fsdecode(path)), descriptors=descriptors)
+            (spare or _supervisor()).start(Path(os.fsdecode(path)), descriptors=descriptors)
         except OSError as error:  # The agent sees the socket close, and refuses the launch.
             print(f"cannot start a supervisor: {error}", file=sys.stderr)
         spare = None
         os.close(descriptors[0])
+
+
+def _supervisor() -> Spare:
+    return Spare(supervise, prepare, copy_data=True)
 
 
 if __name__ == "__main__":

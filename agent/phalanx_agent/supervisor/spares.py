@@ -2,21 +2,31 @@
 
 import os
 import pickle
+import select
 import socket
 from collections.abc import Callable, Sequence
 
-from phalanx_agent.supervisor import processes
+from phalanx_agent.supervisor import paging, processes
 
 DESCRIPTORS_MAX = 4
+IDLE_MS = 100
+
+_Prepare = Callable[[], Sequence[object]]
 
 
 class Spare:
-    """A child that prepares itself and then waits for its work. It exits if its parent goes first."""
+    """A child that prepares itself and then waits for its work. It exits if its parent goes first.
 
-    def __init__(self, work: Callable[..., None], prepare: Callable[[], Sequence[object]] = tuple) -> None:
+    Once it has been idle for a while it takes its page faults too, which on a busy node would be wasted work.
+    With `copy_data` that includes its own copy of its parent's memory.
+    """
+
+    def __init__(self, work: Callable[..., None], prepare: _Prepare, *, copy_data: bool = False) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
-            self.pid = processes.fork(_wait, theirs.fileno(), work, prepare, keep=[theirs.fileno()])
+            self.pid = processes.fork(
+                _wait, theirs.fileno(), work, prepare, copy_data, keep=[theirs.fileno()]
+            )
 
     def start(self, *arguments: object, descriptors: Sequence[int]) -> None:
         """Has it call `work(*prepare(), *arguments, *descriptors)`. Raises OSError if it has died."""
@@ -25,8 +35,14 @@ class Spare:
             self._socket.sendall(pickle.dumps(arguments))
 
 
-def _wait(descriptor: int, work: Callable[..., None], prepare: Callable[[], Sequence[object]]) -> None:
+def _wait(descriptor: int, work: Callable[..., None], prepare: _Prepare, copy_data: bool) -> None:
     prepared = prepare()
+    work_comes = select.poll()
+    work_comes.register(descriptor, select.POLLIN)
+    if not work_comes.poll(IDLE_MS):
+        paging.map_code()
+        if copy_data:
+            paging.copy_data()
     with socket.socket(fileno=descriptor) as parent, parent.makefile("rb") as stream:
         wanted, descriptors, _, _ = socket.recv_fds(parent, 1, DESCRIPTORS_MAX)
         if not wanted:
