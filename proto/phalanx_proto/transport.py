@@ -37,7 +37,13 @@ SERVER_OPTIONS: list[tuple[str, int]] = [
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_timeout_ms", 20_000),
-    # A whole fleet reconnects at once after a restart.
+    # gRPC would ping after each beat to size its window, for an eighth of the scheduler's CPU time. A fixed
+    # window still carries logs at 13 MB/s over a round trip of 50 ms.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 1 << 20),
+    # A whole fleet reconnects at once after a restart. gRPC would cancel those that have waited for 30 s,
+    # and they would go to the back of the line.
+    ("grpc.server_max_unrequested_time_in_server", 600),
     ("grpc.server.max_pending_requests", 50_000),
     ("grpc.server.max_pending_requests_hard_limit", 50_000),
     ("grpc.max_receive_message_length", REQUEST_BYTES_MAX),

@@ -4,10 +4,11 @@ import asyncio
 import os
 import subprocess
 import sys
+import time
 
 import grpc
 
-from phalanx_proto.transport import new_token
+from phalanx_proto.transport import SERVER_OPTIONS, new_token
 from phalanx_proto.v1 import agents_pb2 as pb
 from phalanx_proto.v1 import agents_pb2_grpc
 
@@ -46,3 +47,23 @@ def test_an_agent_does_not_beat_until_its_hello_is_answered(tmp_path):
             await server.stop(None)
 
     assert asyncio.run(first_report()).orders_version == 1
+
+
+def test_the_scheduler_keeps_a_fleet_in_line_for_longer_than_it_takes_to_let_it_in():
+    """gRPC ignores an option that it does not know, so this one is shown to work, at one second."""
+    options, wait = dict(SERVER_OPTIONS), "grpc.server_max_unrequested_time_in_server"
+    assert options[wait] >= 300
+
+    async def answers():
+        server = grpc.aio.server(options=list((options | {wait: 1}).items()))
+        port = server.add_insecure_port("127.0.0.1:0")
+        await server.start()
+        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+            grpc.channel_ready_future(channel).result(60)
+            calls = [channel.unary_unary("/no/such").future(b"") for _ in range(3)]
+            time.sleep(OVER_TWO_BEATS_S)  # The loop is busy.
+            codes = {await asyncio.to_thread(call.code) for call in calls}
+        await server.stop(None)
+        return codes
+
+    assert grpc.StatusCode.CANCELLED in asyncio.run(answers())
