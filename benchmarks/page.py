@@ -76,7 +76,7 @@ def main() -> None:
 class StillCluster:
     """Stands in for all that the page reads: the driver, its store, the keyring and the telemetry."""
 
-    failure = None
+    failure, is_ahead_of_disk = None, False
 
     def __init__(self, state) -> None:
         self.state, self.clock = state, SimpleNamespace(now=lambda: state.now)

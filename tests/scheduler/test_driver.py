@@ -14,6 +14,9 @@ from phalanx_scheduler.server import driver
 from phalanx_scheduler.server.access.guard import Guard
 from phalanx_scheduler.server.access.keyring import Keyring
 from phalanx_scheduler.server.metrics import Metrics
+from phalanx_scheduler.server.page.routes import Routes
+from phalanx_scheduler.server.page.web import Request
+from phalanx_scheduler.server.telemetry import Telemetry
 from phalanx_scheduler.store import StoreError, sqlite
 
 
@@ -51,20 +54,23 @@ def test_submissions_count_as_open_calls_until_they_are_answered(tmp_path):
     assert guard.excess(ada) is None
 
 
-async def test_no_call_is_shown_a_change_that_could_be_neither_stored_nor_undone(tmp_path, monkeypatch):
+async def test_nobody_is_shown_a_change_that_could_be_neither_stored_nor_undone(tmp_path, monkeypatch):
     def fail(*_):
         raise StoreError("the disk is gone")
 
     async def is_let_in():
-        token = (tmp_path / "admin.token").read_text().strip()
-        call = SimpleNamespace(
-            method="/phalanx.v1.Scheduler/ListWindows", invocation_metadata=authorization(token)
-        )
+        call = SimpleNamespace(method="/phalanx.v1.Scheduler/ListWindows", invocation_metadata=credentials)
         return await guard.intercept_service(lambda _: asyncio.sleep(0), call) is None
+
+    async def page_status():
+        routes = Routes(broken, keyring, guard, Telemetry())
+        return (await routes.answer(Request("/api/cluster", dict(credentials), "127.0.0.1"))).status
 
     monkeypatch.setattr(driver, "STORE_RETRY_S", 0.01)
     broken = new_driver()
-    guard, now = Guard(broken, Keyring(broken.store, tmp_path, 0)), broken.clock.now()
+    keyring = Keyring(broken.store, tmp_path, 0)
+    guard, now = Guard(broken, keyring), broken.clock.now()
+    credentials = authorization((tmp_path / "admin.token").read_text().strip())
     running = asyncio.create_task(broken.run())
     with monkeypatch.context() as failing:
         for name in ("commit", "load"):
@@ -73,8 +79,9 @@ async def test_no_call_is_shown_a_change_that_could_be_neither_stored_nor_undone
             await broken.ask(events.WindowAdded((), now + 100, now + 200), lambda _: None)
         async with broken.settled() as state:
             assert (len(state.windows), await is_let_in()) == (1, False)
+        assert await page_status() == 503
     while broken.failure:
         await asyncio.sleep(0.01)
-    assert (broken.state.windows, await is_let_in()) == ({}, True)
+    assert (broken.state.windows, await is_let_in(), await page_status()) == ({}, True, 200)
     running.cancel()
     await asyncio.wait([running])

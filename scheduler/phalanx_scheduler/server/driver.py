@@ -3,7 +3,7 @@
 While a commit is under way the core is ahead of the disk, so readers wait their turn in `settled()`.
 A failed commit throws the core away. Until a write succeeds again, reads are served from what is on disk
 and every change is refused; running jobs go on, and their agents keep the results. If the disk cannot be
-read either, the old core has to stay, and `is_ahead_of_disk` tells the guard to let no call see it.
+read either, the old core has to stay, and `is_ahead_of_disk` keeps every call and the page from it.
 
 Once another scheduler may be leading, `run` raises DeposedError, which ends everything that uses the driver.
 Whoever asks in the meantime is cancelled at once, and so gets no answer, not even a refusal.

@@ -18,6 +18,7 @@ from phalanx_scheduler.server.telemetry import Telemetry
 from phalanx_scheduler.store import StoreError
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_NO_STORE = Response.refusal(HTTPStatus.SERVICE_UNAVAILABLE, "the scheduler cannot read its store")
 
 
 class Routes:
@@ -39,12 +40,14 @@ class Routes:
             return self._files.get(path) or Response.refusal(HTTPStatus.NOT_FOUND, "there is no such file")
         if isinstance(caller := self._admit(request), Response):
             return caller
+        if self._driver.is_ahead_of_disk:
+            return _NO_STORE
         try:
             packed = await self._data(path, query, caller)
         except NotFoundError as error:
             return Response.refusal(HTTPStatus.NOT_FOUND, str(error))
         except StoreError:
-            return Response.refusal(HTTPStatus.SERVICE_UNAVAILABLE, "the scheduler cannot read its store")
+            return _NO_STORE
         if "gzip" in request.headers.get("accept-encoding", ""):
             return Response(packed, headers={"Content-Encoding": "gzip"})
         return Response(gzip.decompress(packed))
