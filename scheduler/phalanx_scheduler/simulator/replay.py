@@ -54,7 +54,7 @@ class Replay:
 
         on_call = {name for pool in site.pools if pool.growth for name in pool.names}
         nodes = [Node(name, each, name not in on_call) for name, each in fleet.inventories(site).items()]
-        beat_s = max(settings.beat_s, len(nodes) / settings.beats_per_second)
+        beat_s = settings.beat_s_for(len(nodes))
         self._courses: dict[int, Course] = {}
         self._nodes = Nodes(self.cluster, self._clock, nodes, beat_s)
         self._gangs = Gangs(self.cluster.state, self._clock, self._nodes, self._courses, scenario.assumed)
