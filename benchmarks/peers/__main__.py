@@ -13,8 +13,8 @@ import time
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.peers import hyperqueue, isolation, rows, slurm_setup, table
-from benchmarks.support import figures
+from benchmarks.peers import hyperqueue, rows, slurm_setup, table
+from benchmarks.support import figures, isolation
 
 SOURCES = ("proto", "scheduler", "agent", "client")
 

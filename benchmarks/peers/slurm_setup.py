@@ -9,8 +9,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchmarks.peers import isolation, work
-from benchmarks.support import scratch
+from benchmarks.peers import work
+from benchmarks.support import isolation, scratch
 
 # Each with a program that it brings. A service is named after its package.
 PACKAGES = {"slurmctld": "slurmctld", "slurmd": "slurmd", "slurm-client": "sbatch", "munge": "munged"}

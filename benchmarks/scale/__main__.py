@@ -1,7 +1,7 @@
 import argparse
 
 from benchmarks.scale import agents, core, floods, restart, scrape, soak
-from benchmarks.support import figures
+from benchmarks.support import figures, isolation
 
 BENCHMARKS = {
     "core": core,
@@ -22,9 +22,10 @@ def main() -> None:
     options = parser.parse_args()
     missed = False
     try:
-        for figure in BENCHMARKS[options.name].run(options):
-            print(figure, flush=True)
-            missed |= not figure.is_met
+        with isolation.namespace():
+            for figure in BENCHMARKS[options.name].run(options):
+                print(figure, flush=True)
+                missed |= not figure.is_met
     finally:
         print(f"({figures.machine()}; {figures.stolen()})")
     raise SystemExit(missed)

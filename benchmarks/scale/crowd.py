@@ -5,11 +5,13 @@ import contextlib
 import multiprocessing
 import os
 import resource
+import sys
 import time
 from collections.abc import Iterable, Iterator
 
 from benchmarks.scale.estate import Estate
 from benchmarks.scale.light import LightAgent
+from benchmarks.support import isolation
 from phalanx_scheduler.server import collector
 
 WAIT_S = 300.0
@@ -23,6 +25,8 @@ def running(estate: Estate, address: str, agents: int) -> Iterator["Crowd"]:
     if (most := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) < agents + 100:
         raise SystemExit(f"{agents:,} agents need a file each, and `ulimit -Hn` is {most:,}")
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    if agents > (quick := isolation.connections_max()):
+        print(f"Agents past {quick:,} will be slow to connect. As root they get more ports.", file=sys.stderr)
     crowd = Crowd(estate, address, agents)
     crowd.process.start()
     try:

@@ -33,7 +33,7 @@ class LightAgent:
         self._beat = pb.AgentMessage(report=self._hello.report, telemetry=self._telemetry)
         self._tasks = {task: _status(task) for task in made.running[hello.node]}
         self._began = dict.fromkeys(self._tasks, time.monotonic())
-        self._news = asyncio.Event()
+        self._news, self._ordered = asyncio.Event(), asyncio.Event()
 
     async def run(self, address: str) -> None:
         async with Route((address,)).channel(address, grpc.aio) as channel:
@@ -67,23 +67,26 @@ class LightAgent:
                 result = pb.TaskResult(cause=types_pb2.CAUSE_COMPLETED, told_to_stop=True)
                 self._tasks[task].MergeFrom(pb.TaskStatus(ended=True, result=result))
                 self._news.set()
-        if orders.beat_s != report.beat_s or not self.epoch:
+        if orders.beat_s != report.beat_s:
             self._news.set()
+        self._ordered.set()
         self.epoch, report.orders_version, report.beat_s = orders.epoch, orders.version, orders.beat_s
 
     async def _speak(self, call: grpc.aio.StreamStreamCall) -> None:
-        self._beat.report.orders_version = 0
+        loop, self._beat.report.orders_version = asyncio.get_running_loop(), 0
+        self._news.clear()
+        self._ordered.clear()
         self._hello.report.CopyFrom(self._next_beat().report)
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             await call.write(pb.AgentMessage(hello=self._hello, telemetry=self._telemetry))
-            while not self.epoch:
-                self._news.clear()
-                await self._news.wait()
+            beat_at = loop.time()
+            await self._ordered.wait()
             while not self._is_frozen():
-                alarm = asyncio.get_running_loop().call_later(self._beat.report.beat_s, self._news.set)
+                alarm = loop.call_at(beat_at + self._beat.report.beat_s, self._news.set)
                 await self._news.wait()
                 self._news.clear()
                 alarm.cancel()
+                beat_at = loop.time()
                 if not self._is_frozen():
                     await call.write(self._next_beat())
 

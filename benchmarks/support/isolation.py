@@ -14,11 +14,13 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from functools import cache
+from pathlib import Path
 
 import psutil
 
 from phalanx_agent.supervisor import processes
 
+_PORT_RANGE = Path("/proc/sys/net/ipv4/ip_local_port_range")
 _CLONE_NEWUTS, _CLONE_NEWNET = 0x04000000, 0x40000000
 _SIOCSIFFLAGS, _SIOCSIFADDR, _IFF_UP = 0x8914, 0x8916, 1
 
@@ -41,6 +43,7 @@ def namespace() -> Iterator[None]:
     if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNET | _CLONE_NEWUTS):
         sys.exit(f"cannot make a network namespace: {os.strerror(ctypes.get_errno())}")
     socket.sethostname("localhost")  # The peers look their host's name up.
+    _PORT_RANGE.write_text("10000 65535")  # This namespace's alone. See `connections_max`.
     with socket.socket() as handle:
         fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
         # With no address but 127.0.0.1, glibc tells Slurm that there is no IPv4.
@@ -50,6 +53,12 @@ def namespace() -> Iterator[None]:
         yield
     finally:
         kill()
+
+
+def connections_max() -> int:
+    """To one address. Linux tries every even port before an odd one, so any more are slow to make."""
+    low, high = map(int, _PORT_RANGE.read_text().split())
+    return (high - low) // 2
 
 
 def kill() -> None:
