@@ -8,9 +8,10 @@ demo: .venv/.installed
 	@$(BIN)/phalanx demo
 
 # The tests start Python a thousand times, and it may not be allowed to keep bytecode by itself.
+# Many of them wait for processes, so it takes three workers to fill two cores.
 test: .venv/.installed-test
 	@$(BIN)/python -m compileall -q proto scheduler agent client
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 # As root, for Slurm and HyperQueue. ARGS may name rows, or be --help.
 bench: .venv/.installed-bench
