@@ -6,10 +6,10 @@ import select
 import socket
 from collections.abc import Callable, Sequence
 
-from phalanx_agent.supervisor import paging, processes
+from phalanx_agent.supervisor import paging, processes, procfs
 
 DESCRIPTORS_MAX = 4
-IDLE_MS = 100
+IDLE_MS, IDLE_LOOKS = 100, 50
 
 _Prepare = Callable[[], Sequence[object]]
 
@@ -17,7 +17,7 @@ _Prepare = Callable[[], Sequence[object]]
 class Spare:
     """A child that prepares itself and then waits for its work. It exits if its parent goes first.
 
-    Once it has been idle for a while it takes its page faults too, which on a busy node would be wasted work.
+    Once it has been idle for a while it takes its page faults too, unless others are waiting for the CPUs.
     With `copy_data` that includes its own copy of its parent's memory.
     """
 
@@ -37,9 +37,7 @@ class Spare:
 
 def _wait(descriptor: int, work: Callable[..., None], prepare: _Prepare, copy_data: bool) -> None:
     prepared = prepare()
-    work_comes = select.poll()
-    work_comes.register(descriptor, select.POLLIN)
-    if not work_comes.poll(IDLE_MS):
+    if _lull_comes_first(descriptor):
         paging.map_code()
         if copy_data:
             paging.copy_data()
@@ -51,3 +49,14 @@ def _wait(descriptor: int, work: Callable[..., None], prepare: _Prepare, copy_da
     for each in descriptors:
         os.set_inheritable(each, False)
     work(*prepared, *arguments, *descriptors)
+
+
+def _lull_comes_first(descriptor: int) -> bool:
+    work_comes = select.poll()
+    work_comes.register(descriptor, select.POLLIN)
+    for _ in range(IDLE_LOOKS):
+        if work_comes.poll(IDLE_MS):
+            break
+        if not procfs.cpus_are_crowded():
+            return True
+    return False
