@@ -103,14 +103,7 @@ class Site:
         if name in self._by_name:
             return self._by_name[name]
         chip = self.find(accelerator) if accelerator else None
-        if chip is None:
-            return None
-        like = next((each for each in self.pools if each.system.accelerator.name == chip.name), None)
-        return (
-            Pool("", like.system, price=like.price, uplinks=like.uplinks)
-            if like
-            else Pool("", System.usual(chip))
-        )
+        return self._unnamed_pools[chip.name] if chip else None
 
     @property
     def has_optics(self) -> bool:
@@ -122,6 +115,14 @@ class Site:
             (found.name if (found := self.find(name)) else name): s for name, s in work.step_times_s.items()
         }
         return replace(work, step_times_s=speeds)
+
+    @cached_property
+    def _unnamed_pools(self) -> dict[str, Pool]:
+        """By accelerator."""
+        return {chip.name: Pool("", System.usual(chip)) for chip in self.accelerators} | {
+            like.system.accelerator.name: Pool("", like.system, price=like.price, uplinks=like.uplinks)
+            for like in reversed(self.pools)
+        }
 
     @cached_property
     def _pool_names(self) -> dict[str, str]:
