@@ -67,6 +67,7 @@ class State:
 
     jobs: dict[int, Job] = field(default_factory=dict)  # Those that have not ended, in order of id.
     jobs_by_owner: Counter[str] = field(default_factory=Counter)
+    jobs_by_state: Counter[JobState] = field(default_factory=Counter)
     attempts: dict[int, Attempt] = field(default_factory=dict)  # Likewise, by job.
     vitals: dict[int, Vitals] = field(default_factory=dict)  # Of each of those.
     given_up: dict[int, Attempt] = field(default_factory=dict)  # The last attempts of some waiting jobs.
@@ -120,6 +121,7 @@ class State:
     def add_job(self, job: Job) -> None:
         self.jobs[job.id] = job
         self.jobs_by_owner[job.submission.owner] += 1
+        self.jobs_by_state[job.standing.state] += 1
         self.checkpoint_dirs[job.checkpoint_dir] = job.id
         if job.standing.spares:
             self.spared.add(job.id)
@@ -181,6 +183,8 @@ class State:
         standing = job.standing
         if to not in NEXT_STATES[standing.state]:
             raise BrokenInvariantError(f"job {job.id} cannot go from {standing.state} to {to}: {standing}")
+        self.jobs_by_state[standing.state] -= 1
+        self.jobs_by_state[to] += not to.ended
         standing.state, standing.reason = to, reason
         self.given_up.pop(job.id, None)
         self.save_job(job)

@@ -16,6 +16,8 @@ def validate(state: State) -> None:
         _validate_job(state, job)
     _require(state.attempts.keys() <= state.jobs.keys(), "an attempt has outlived its job", state.attempts)
     _require(state.queue.jobs.keys() <= state.jobs.keys(), "an ended job is queued", state.queue.jobs)
+    states = Counter(job.standing.state for job in state.jobs.values())
+    _require(state.jobs_by_state == states, "the counts of jobs have drifted", states)
 
     _validate_queue(state)
 

@@ -3,7 +3,6 @@
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from operator import attrgetter
 from typing import Any
 
 from prometheus_client.core import Metric
@@ -11,7 +10,7 @@ from prometheus_client.core import Metric
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.core.vitals import CONCERNS
 from phalanx_scheduler.model.attempts import Attempt
-from phalanx_scheduler.model.jobs import Account, Job, JobState
+from phalanx_scheduler.model.jobs import Account, JobState
 from phalanx_scheduler.server import spending
 from phalanx_scheduler.server.gauges.families import NAME_CHARACTERS_MAX, gauge
 from phalanx_scheduler.server.reading import Reader
@@ -19,7 +18,6 @@ from phalanx_scheduler.server.reading import Reader
 JOBS_MAX = 200
 TEAMS_MAX = 100
 OTHERS = "(others)"
-COUNTED_AT_ONCE = 2000
 
 _OF_A_JOB = {
     "gpus": "Accelerators that it holds.",
@@ -34,8 +32,8 @@ _OF_A_JOB = {
 
 
 async def read(reader: Reader) -> list[Metric]:
-    jobs, attempts, waiting = await reader.once(
-        lambda state: (list(state.jobs.values()), list(state.attempts.values()), list(state.queue.accounts))
+    attempts, waiting = await reader.once(
+        lambda state: (list(state.attempts.values()), list(state.queue.accounts))
     )
     teams, running = _Teams(), _Running()
     await reader.each(waiting, teams.count_waiting)
@@ -43,19 +41,14 @@ async def read(reader: Reader) -> list[Metric]:
     await reader.each(attempts, running.weigh)
     await reader.each(running.largest(), running.describe)
     return [
-        await _states(reader, jobs),
+        await reader.once(_states),
         *await reader.once(lambda state: list(teams.gauges(state))),
         *await reader.once(lambda _: list(running.gauges())),
     ]
 
 
-async def _states(reader: Reader, jobs: list[Job]) -> Metric:
-    counts, state_of = Counter[JobState](), attrgetter("standing.state")
-    await reader.each(
-        range(0, len(jobs), COUNTED_AT_ONCE),
-        lambda _, first: counts.update(map(state_of, jobs[first : first + COUNTED_AT_ONCE])),
-    )
-    states = {(each,): counts[each] for each in JobState if not each.ended}
+def _states(state: State) -> Metric:
+    states = {(each,): state.jobs_by_state[each] for each in JobState if not each.ended}
     return gauge("jobs", "Jobs that have not ended.", ["state"], states)
 
 
