@@ -73,7 +73,8 @@ class LightAgent:
         self.epoch, report.orders_version, report.beat_s = orders.epoch, orders.version, orders.beat_s
 
     async def _speak(self, call: grpc.aio.StreamStreamCall) -> None:
-        loop, self._beat.report.orders_version = asyncio.get_running_loop(), 0
+        loop = asyncio.get_running_loop()
+        self._beat.report.orders_version = 0
         self._news.clear()
         self._ordered.clear()
         self._hello.report.CopyFrom(self._next_beat().report)
