@@ -30,7 +30,6 @@ DISK_SHARE, TASK_SHARE_MIN = 0.8, 1 / 8
 SCRATCH_BYTES_MIN, SCRATCH_BYTES_MAX = 16 << 20, 256 << 30  # A larger one takes too long to mount.
 PROBLEMS_CHARS_MAX = 256
 
-_SHARED_TMP = ("/tmp", "/var/tmp")
 _SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
 
 
@@ -103,15 +102,15 @@ class Isolation:
             size_bytes.bit_length() - 2, 0
         )  # Each size needs a template, so there are only a few.
         size_bytes = max(self._settings.scratch_size_bytes or size_bytes // unit * unit, SCRATCH_BYTES_MIN)
-        return self._scratch(job_id, size_bytes, tuple(self._to_cover(launch)))
+        return self._scratch(job_id, size_bytes, () if self._uses_shared_memory(launch) else (scratch.SHARED_MEMORY,))
 
     def _scratch(self, job_id: int, size_bytes: int, covers: tuple[str, ...]) -> Scratch:
         return Scratch(
             f"{scratch.ROOT}/{job_id}", size_bytes, self._disk, str(self._directory / "scratch"), covers
         )
 
-    def _to_cover(self, launch: Launch) -> Iterable[str]:
-        """A job keeps the host's folder if it names something there, which it would otherwise lose."""
+    def _uses_shared_memory(self, launch: Launch) -> bool:
+        """A job keeps the host's if it names something there, which it would otherwise lose."""
         places = [launch.workdir, launch.checkpoint_dir, launch.output_dir, str(self._directory)]
         words = [
             *places,
@@ -123,18 +122,7 @@ class Isolation:
         text = "/\0".join(words) + "/"
         # Nobody keeps results in shared memory, so there it matters only what has been staged.
         staged = filter(os.path.lexists, re.findall(rf"{scratch.SHARED_MEMORY}/[\w.@+-]+", text))
-        if not (any(staged) or any(Path(each).is_relative_to(scratch.SHARED_MEMORY) for each in places)):
-            yield scratch.SHARED_MEMORY
-        # A testbed's user shares the machine with their jobs, and expects to find what those put in /tmp.
-        if not (self._hardware.simulated or self._settings.allow_root):
-            ours = self._directory.stat().st_dev
-            for each in _SHARED_TMP:
-                if (
-                    not re.search(rf"(?<![\w./-]){each}/", text)
-                    and os.path.isdir(each)
-                    and os.stat(each).st_dev == ours
-                ):
-                    yield each
+        return any(staged) or any(Path(each).is_relative_to(scratch.SHARED_MEMORY) for each in places)
 
     def _try_devices(self) -> str:
         hardware, parent = self._hardware, self._parents.devices

@@ -29,8 +29,8 @@ echo numbered $CUDA_VISIBLE_DEVICES
 echo cpus $(grep Cpus_allowed_list /proc/self/status | cut -f2)
 echo cgroup $(cut -d: -f3 /proc/self/cgroup)
 echo processes $(cat /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/pids.max)
-touch $TMPDIR/$USER /dev/shm/$USER; cd /; touch tmp/$USER
-echo sees $(find $TMPDIR /dev/shm tmp -maxdepth 1 -name ada -o -name bo | wc -l)
+touch $TMPDIR/$USER /dev/shm/$USER
+echo sees $(find $TMPDIR /dev/shm -maxdepth 1 -name ada -o -name bo | wc -l)
 exec sleep 3600
 """
 
@@ -81,7 +81,7 @@ class Trial:
         ]
         for facts, job in zip((first, second), jobs, strict=True):
             assert self._said(job, "opens").count("opens") == 1
-            assert (facts["numbered"], facts["sees"]) == ("0", "3") and facts["processes"].isdecimal()
+            assert (facts["numbered"], facts["sees"]) == ("0", "2") and facts["processes"].isdecimal()
             assert facts["cgroup"].startswith("/system.slice/phalanx-tasks.service/phalanx-")
         self._nodes["n1"].run("systemctl daemon-reload")
         assert "not permitted" in self._head.run(

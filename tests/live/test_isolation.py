@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -67,15 +68,44 @@ def test_jobs_are_pinned_to_cpus_of_their_own(site):
 
 def test_tmpdir_and_shared_memory_are_the_jobs_own_and_go_with_it(site):
     name = f"phalanx-test-{os.getpid()}"
-    job, [tmpdir] = hold(
-        site, f"touch $TMPDIR/{name} /dev/shm/{name}; cd /var; touch tmp/{name}; echo $TMPDIR"
-    )
+    job, [tmpdir] = hold(site, f"touch $TMPDIR/{name} /dev/shm/{name}; echo $TMPDIR")
 
-    assert name not in site.run("nobody", f"ls -R $TMPDIR /dev/shm; cd /var; ls tmp {tmpdir} || true")
+    assert name not in site.run("nobody", f"ls -R $TMPDIR /dev/shm; ls {tmpdir} || true")
     assert site.cli("exec", job.id, "--", "ls", f"{tmpdir}/{name}", f"/dev/shm/{name}").returncode == 0
     site.cancel(job)
-    assert not any(Path(each, name).exists() for each in (tmpdir, "/dev/shm", "/var/tmp"))
+    assert not any(Path(each, name).exists() for each in (tmpdir, "/dev/shm"))
     until(lambda: not any(str(site.strict) in backing(each) for each in Path("/sys/block").glob("loop*")))
+
+
+def test_what_a_script_leaves_in_a_folder_of_the_host_stays_there(site):
+    result = Path(f"/var/tmp/phalanx-test-result-{os.getpid()}")
+    site.run("nobody", f"cd /var; echo done > tmp/{result.name}")
+    assert result.read_text() == "done\n"
+    result.unlink()
+
+
+def test_a_job_is_stopped_before_it_fills_the_agents_disk_and_its_neighbour_goes_on(site):
+    image, disk = site.public / "disk.img", site.strict.with_name("small disk")
+    disk.mkdir()
+    subprocess.run(["/usr/sbin/mke2fs", "-q", "-t", "ext4", "-m", "0", image, "1500M"], check=True)
+    subprocess.run(["mount", "-o", "loop", image, disk], check=True)
+    try:
+        (home := disk / "home").mkdir()
+        home.chmod(0o777)
+        subprocess.run(["fallocate", "-l", "300M", home / "notes"], check=True)
+        with site.agent("small", disk / "state", "--set=allow_root=true"):
+            churn = "echo ready; while sleep 0.05; do echo >> notes; fallocate -l 50M x; rm x; done"
+            neighbour, _ = hold(site, churn, "root", node="small", workdir=home)
+            script = "for each in $(seq 100); do fallocate -l 20M part-$each; sleep 0.01; done"
+            job = site.wait(site.start("nobody", script, node="small", workdir=home, no_restart=True))
+
+            assert job.state == "failed" and job.attempts[0].blame == "job"
+            assert "before it filled the disk" in job.reason and f"{home}/part-" in job.reason
+            assert shutil.disk_usage(disk).free > 300 << 20
+            assert site.client.status(neighbour.id).state == "running"
+            site.cancel(neighbour)
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 def backing(device):

@@ -24,7 +24,7 @@ nodes:
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("sbatch --reservation=x --wrap true", "--reservation is not supported; choose nodes with"),
+        ("sbatch --tmp=1G --wrap true", "--tmp is not supported; choose nodes that"),
         ("sbatch --nodse=2 --wrap true", "did you mean --nodes?"),
         ("sbatch --image=x --wrap true", "--image is not supported; use --container-image"),
         ("sbatch -d after:1 --wrap true", "use afterok:ID"),

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from phalanx_agent.supervisor import processes
 
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PATH = "/usr/local/bin:/usr/bin:/bin"
 
 

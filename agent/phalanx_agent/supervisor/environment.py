@@ -53,6 +53,7 @@ def for_rank(
             if task.scratch.tmpdir and "TMPDIR" not in launch.given_env
             else {}
         ),
+        "PHALANX_TMPDIR": task.scratch.tmpdir,
         "PWD": launch.workdir,
         "RANK": rank,
         "WORLD_SIZE": world_size,

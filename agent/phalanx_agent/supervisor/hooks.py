@@ -6,7 +6,7 @@ import signal
 import subprocess
 from pathlib import Path
 
-from phalanx_agent.supervisor import records
+from phalanx_agent.supervisor import accounts, records
 
 QUOTED_CHARS_MAX = 120
 
@@ -55,7 +55,7 @@ def _variables(task: records.Task) -> dict[str, str]:
     launch, task_id = task.assignment.launch, task.assignment.id
     assert launch is not None
     ours = {
-        "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+        "PATH": accounts.SYSTEM_PATH,
         "PHALANX_JOB_ID": task_id.job_id,
         "PHALANX_ATTEMPT": task_id.attempt,
         "PHALANX_OWNER": launch.owner,

@@ -58,13 +58,13 @@ def out_of_memory(task: records.Task, launch: Launch) -> str:
     if not counts.get("oom_kill"):
         return ""
     peak = cgroups.read(cgroup, "memory.peak") or cgroups.read(cgroup, "memory.max_usage_in_bytes")
-    peak_bytes, limit = int(peak[0]) if peak else 0, _size(launch.memory_bytes)
+    peak_bytes, limit = int(peak[0]) if peak else 0, size(launch.memory_bytes)
     if counts.get("oom") or peak_bytes >= NEAR_LIMIT * launch.memory_bytes:
         return (
             f"ran out of memory on {task.node}: its processes needed more than their {limit}; "
             "ask for more with --memory-per-node"
         )
-    used = f"at most {_size(peak_bytes)}" if peak else "less than all"
+    used = f"at most {size(peak_bytes)}" if peak else "less than all"
     return (
         f"was killed as {task.node} itself ran out of memory, when it had used {used} of its {limit}; "
         "see what else runs there, or ask for more with --memory-per-node so that fewer jobs share it"
@@ -79,7 +79,7 @@ def were_reached(task: records.Task, root: str) -> str:
     with contextlib.suppress(OSError):
         left = os.statvfs(f"{root}{scratch.tmpdir}")
         if scratch.size_bytes and (left.f_bavail < (1 - NEAR_LIMIT) * left.f_blocks or not left.f_favail):
-            return f"the job filled its {_size(scratch.size_bytes)} of scratch space (TMPDIR) on {task.node}"
+            return f"the job filled its {size(scratch.size_bytes)} of scratch space (TMPDIR) on {task.node}"
     return ""
 
 
@@ -113,6 +113,6 @@ def _limit_processes(cgroup: str, count: int) -> None:
     cgroups.write(cgroup, "pids.max", count)
 
 
-def _size(size_bytes: int) -> str:
+def size(size_bytes: int) -> str:
     unit, shift = ("GiB", 30) if size_bytes >> 30 else ("MiB", 20)
     return f"{round(size_bytes / (1 << shift), 1):g} {unit}"

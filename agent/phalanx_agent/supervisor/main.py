@@ -33,6 +33,7 @@ from phalanx_agent.supervisor import (
 from phalanx_agent.supervisor.accounts import Account
 from phalanx_agent.supervisor.agent_connection import AgentConnection
 from phalanx_agent.supervisor.checkpoint_activity import OpenFiles
+from phalanx_agent.supervisor.disk_guard import DiskGuard
 from phalanx_agent.supervisor.idle_detector import IdleDetector
 from phalanx_agent.supervisor.lines import Lines
 from phalanx_agent.supervisor.logs import Log
@@ -107,6 +108,7 @@ class Supervisor:
         self._ranks: list[Rank] = []
         self._matcher: Matcher | None = None
         self._idle_detector = IdleDetector(self._tree, self._launch)
+        self._disk_guard = DiskGuard(directory, task.node, self._poller, self._writers, self._fills_disk)
         self._signs_of_life: int | None = None  # The idle detector has been told of this many.
         self._open_files: OpenFiles | None = None
         self._visits = Visits(directory, task, self._launch, self._poller, self._start_session, self._remark)
@@ -155,6 +157,7 @@ class Supervisor:
             self._read_reports_at,
             self._check_memory_at,
             self._idle_detector.look_at,
+            self._disk_guard.look_at,
             self._visits.input_due_at,
             self._stack_dump.over_at if self._stack_dump else math.inf,
             self._agent.publish_at,
@@ -311,6 +314,8 @@ class Supervisor:
             self._poller.watch(rank.output, partial(self._read_output, rank))
         if task.memory_cgroup:
             self._check_memory_at = now + MEMORY_POLL_S
+        if self._namespace:
+            self._disk_guard.look(now)
         try:
             if launch.step_pattern:
                 self._matcher = Matcher(
@@ -381,6 +386,9 @@ class Supervisor:
         helpers = (self._worker_pid, self._matcher and self._matcher.pid, self._visits.container_maker)
         return [pid for pid in processes.children(os.getpid()) if pid not in helpers]
 
+    def _writers(self) -> list[int]:
+        return processes.with_descendants(processes.children(os.getpid()))
+
     def _handlers(self, number: int) -> list[int]:
         roots = [pid for pid in self._tree() if pid not in self._warmth.parents]
         return processes.handlers(roots, number, self._warmth.stand_ins(self._tree()))
@@ -393,6 +401,8 @@ class Supervisor:
         if now >= self._check_memory_at:  # The victim may be a data loader, for which a rank waits for ever.
             self._check_memory_at = now + MEMORY_POLL_S
             self._check_memory(self._ranks[0], now)
+        if now >= self._disk_guard.look_at:
+            self._disk_guard.look(now)
         if now >= self._visits.input_due_at:
             self._visits.close_input()
             self._remark("its standard input is empty, as `phalanx run` is no longer there to give it")
@@ -510,6 +520,13 @@ class Supervisor:
         if not self._machine.has_result and (detail := limits.out_of_memory(self._task, self._launch)):
             exit = RankExit(rank.number, rank.exit_code or 0, "", rank.log.last_lines())
             self._machine.conclude(Cause.OUT_OF_MEMORY, detail, now, exit)
+
+    def _fills_disk(self, problem: str) -> None:
+        if self._machine.is_live:
+            rank = self._ranks[0]
+            self._remark(f"the job {problem}")
+            exit = RankExit(rank.number, 128 + signal.SIGKILL, "", rank.log.last_lines())
+            self._machine.conclude(Cause.RANK_FAILED, f"it {problem}", time.monotonic(), exit)
 
     # The storage worker.
 

@@ -24,7 +24,7 @@ class Scratch:
     size_bytes: int = 0  # With no size, `tmpdir` is a plain folder on the host.
     disk: str = ""  # The space is taken from this folder's file system.
     templates: str = ""
-    covers: tuple[str, ...] = ()  # The task gets its own in place of each of these folders.
+    covers: tuple[str, ...] = ()  # The task gets an empty tmpfs in place of each of these folders.
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,7 +28,7 @@ from phalanx_slurm.steps.job import FILE_NAME, SCRIPT_NAME
 
 SESSIONS_MAX = 256
 INPUT_WAIT_S = 60.0
-SCRATCH, HOSTS = "scratch", "hosts"
+HOSTS = "hosts"
 
 
 class Visit(msgspec.Struct):
@@ -67,8 +67,6 @@ class Visits:
         """Write the job's files, unless that has been done. Raises OSError."""
         if self._mailbox:
             return
-        (mailbox.directory / SCRATCH).mkdir(mode=0o700, exist_ok=True)
-        mailbox.give(SCRATCH)
         mailbox.write_privately(FILE_NAME, msgspec.json.encode(self._description(mailbox)))
         self._mailbox, launch = mailbox, self._launch
         if launch.addresses:
@@ -104,7 +102,6 @@ class Visits:
         """The job's processes must be gone."""
         processes.send(processes.with_descendants(filter(None, [self.container_maker])), signal.SIGKILL)
         if self._mailbox:
-            shutil.rmtree(self._mailbox.directory / SCRATCH, ignore_errors=True)
             for name in (FILE_NAME, SCRIPT_NAME):
                 (self._mailbox.directory / name).unlink(missing_ok=True)
 
@@ -124,7 +121,7 @@ class Visits:
             "gpus": len(launch.devices),
             "memory_bytes": launch.memory_bytes,
             "secret": f"{launch.secret}.{task.assignment.id.attempt}",
-            "scratch": str(mailbox.directory / SCRATCH),
+            "scratch": task.scratch.tmpdir,
             "images": str(mailbox.directory / records.IMAGES),
             "adapters": task.adapters,
             "ends_at": task.assignment.ends_at,

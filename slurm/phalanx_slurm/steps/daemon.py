@@ -161,9 +161,8 @@ class Daemon:
         env |= jobs.device_variables(gpus[local * per_task :][:per_task] if per_task else gpus)
         env |= step["variables"] | {"SLURM_PROCID": str(number), "SLURM_LOCALID": str(local)}
         env["SLURMD_NODENAME"] = self._job.node
-        if (
-            "phalanx-tmp" in env.get("TMPDIR", "phalanx-tmp") and "TMPDIR" in os.environ
-        ):  # Each node has its own.
+        callers = step["env"].get("PHALANX_TMPDIR")
+        if env.get("TMPDIR", callers) == callers and "TMPDIR" in os.environ:  # Each node has its own.
             env["TMPDIR"] = os.environ["TMPDIR"]
         # Scripts often replace PYTHONPATH, which would cost them the adapters.
         if (adapters := self._job.adapters) and adapters not in env.get("PYTHONPATH", ""):

@@ -15,13 +15,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from phalanx_agent.supervisor import mounts, records
-from phalanx_agent.supervisor.accounts import Account
+from phalanx_agent.supervisor.accounts import SYSTEM_PATH, Account
 from phalanx_agent.supervisor.holding import StopError
 from phalanx_agent.supervisor.sandbox import images, runc, scratch
 from phalanx_common.images import Mount
 from phalanx_proto.protocol import Cause, Container, Launch
 
-DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 ACCOUNTS_BYTES_MAX = 16 << 20
 _COPIED = ("/etc/hosts", "/etc/resolv.conf")
 
@@ -68,7 +67,7 @@ def make(
     finally:
         os.umask(umask)
     # Packages in the user's home are for the host's Python, and would hide the image's.
-    ours = {"PATH": DEFAULT_PATH, "PYTHONUSERBASE": f"{task.scratch.tmpdir}/.local"}
+    ours = {"PATH": SYSTEM_PATH, "PYTHONUSERBASE": f"{task.scratch.tmpdir}/.local"}
     return Made(namespace, image, ours | image.env | plan.edits.env)
 
 

@@ -61,12 +61,8 @@ def mount(plan: Scratch, account: Account | None, memory_bytes: int) -> None:
     os.mkdir(plan.tmpdir, 0o700)
     if account:
         os.chown(plan.tmpdir, account.uid, account.gid)
-    for folder in plan.covers:
-        if folder == SHARED_MEMORY:  # Its pages count towards the job's memory.
-            mounts.mount("shm", folder, "tmpfs", f"mode=1777,size={memory_bytes or '50%'}")
-        else:
-            os.chmod(own := tempfile.mkdtemp(dir=ROOT), 0o1777)
-            mounts.mount(own, folder)
+    for folder in plan.covers:  # Its pages count towards the job's memory.
+        mounts.mount("shm", folder, "tmpfs", f"mode=1777,size={memory_bytes or '50%'}")
 
 
 def make_plain(plan: Scratch) -> None:

@@ -37,7 +37,7 @@ def _start(
     assert isinstance(recorded, dict) and isinstance(secrets, list) and isinstance(command, list)
     env = {key: value for key, value in recorded.items() if not key.startswith("PHALANX_")}
     env |= {key: own_env[key] for key in (*secrets, "PHALANX_JOB_ID") if key in own_env}
-    if "phalanx-tmp" in env.get("TMPDIR", ""):  # Its name may differ from node to node.
+    if env.get("TMPDIR", "") == recorded.get("PHALANX_TMPDIR"):  # Its name may differ from node to node.
         env["TMPDIR"] = own_env["TMPDIR"]
     ours = own_env["PYTHONPATH"].split(os.pathsep)[0]  # Each node has its own copy of the adapters.
     folders = env.get("PYTHONPATH", "").split(os.pathsep)

@@ -1,0 +1,145 @@
+"""Keeps a task from filling the disk that has the agent's state and every job's log.
+
+Its scratch space has a cap, but it may also write to /tmp or a home directory on that disk, where no kernel
+limit applies to one task. So once little is left, its supervisor counts what it adds. The task has mount
+namespaces of its own, so fanotify(7) marks on their mounts hear its writes and nobody else's.
+
+A task is stopped when it has added more than is left. Each such task thus leaves half of what it found, and a
+task that writes little is never stopped for another's files.
+"""
+
+import contextlib
+import ctypes
+import math
+import os
+import shutil
+import struct
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from phalanx_agent.supervisor import limits
+from phalanx_agent.supervisor.mounts import checked, closing, libc
+from phalanx_agent.supervisor.poller import Poller
+
+LOW_BYTES = 4 << 30
+FILL_BYTES_PER_S = 20 << 30  # No disk fills faster, so this says how soon to look again.
+LOOK_MIN_S, LOOK_MAX_S = 0.1, 5.0
+FILES_KEPT = 1 << 16
+CLOCK_TICK_S = 0.02  # The times of files lag by up to this.
+
+_CLOEXEC_NONBLOCK, _MARK_ADD_MOUNT, _MODIFY, _AT_FDCWD = 3, 0x11, ctypes.c_uint64(2), -100
+_AT_EMPTY_PATH, _STATX_BTIME = 0x1000, 0x800
+_EVENT = struct.Struct("=16xi4x")  # The descriptor of fanotify_event_metadata.
+_STATX = struct.Struct("=80xqI164x")  # The time of birth of struct statx.
+
+
+class DiskGuard:
+    def __init__(
+        self,
+        directory: Path,
+        node: str,
+        poller: Poller,
+        processes: Callable[[], Iterable[int]],
+        stop: Callable[[str], None],
+    ) -> None:
+        self.look_at = math.inf
+        self._directory, self._node = directory, node
+        self._poller, self._processes, self._stop = poller, processes, stop
+        self._events: int | None = None
+        self._namespaces: set[int] = set()
+        self._sizes: dict[int, int] = {}  # These are the bytes that each inode had when it was last heard of.
+        self._added_bytes = self._most_free_bytes = 0
+        self._since = 0.0
+
+    def look(self, now: float) -> None:
+        """Start or stop counting, by how much is free. An agent that is not root cannot count."""
+        self.look_at = now + LOOK_MAX_S
+        with contextlib.suppress(OSError):
+            free_bytes = shutil.disk_usage(self._directory).free
+            if free_bytes > 2 * LOW_BYTES:
+                self.close()
+            elif free_bytes < LOW_BYTES:
+                self._count_from(free_bytes)
+            pause_s = (free_bytes - LOW_BYTES) / FILL_BYTES_PER_S
+            self.look_at = now + min(max(pause_s, LOOK_MIN_S), LOOK_MAX_S)
+
+    def close(self) -> None:
+        if self._events is not None:
+            self._poller.drop(self._events)
+            os.close(self._events)
+            self._events = None
+
+    def _count_from(self, free_bytes: int) -> None:
+        if self._events is None:
+            self._events = checked(libc.fanotify_init(_CLOEXEC_NONBLOCK, os.O_RDONLY | os.O_NONBLOCK))
+            self._poller.watch(self._events, self._hear)
+            self._namespaces = {os.stat("/proc/self/ns/mnt").st_ino}
+            self._sizes, self._added_bytes, self._most_free_bytes = {}, 0, free_bytes
+            self._since = time.time() - CLOCK_TICK_S
+        for pid in self._processes():  # A step may have been given a container since the last look.
+            with contextlib.suppress(OSError):
+                if (namespace := os.stat(f"/proc/{pid}/ns/mnt").st_ino) not in self._namespaces:
+                    self._mark_mounts(pid)
+                    self._namespaces.add(namespace)
+
+    def _mark_mounts(self, pid: int) -> None:
+        with closing(os.open(self._directory, os.O_PATH)) as directory:
+            disk, _ = _mounts("self")[_mount_id(directory)]
+        for number, (device, point) in _mounts(pid).items():
+            if device == disk:
+                with (
+                    contextlib.suppress(OSError),
+                    closing(os.open(b"/proc/%d/root%s" % (pid, point), os.O_PATH)) as root,
+                ):
+                    if _mount_id(root) == number:  # Otherwise another mount covers it.
+                        path = f"/proc/self/fd/{root}".encode()
+                        checked(libc.fanotify_mark(self._events, _MARK_ADD_MOUNT, _MODIFY, _AT_FDCWD, path))
+
+    def _hear(self) -> None:
+        assert self._events is not None
+        path = ""
+        with contextlib.suppress(OSError):
+            for [file] in _EVENT.iter_unpack(os.read(self._events, 64 * _EVENT.size)):
+                if file >= 0:  # Otherwise the queue has overflowed.
+                    with contextlib.suppress(OSError), closing(file):
+                        if grown_bytes := self._growth(file):
+                            self._added_bytes += grown_bytes
+                            path = os.readlink(f"/proc/self/fd/{file}")
+            free_bytes = shutil.disk_usage(self._directory).free
+            # What it has deleted again is not heard of, but shows in the free space.
+            self._most_free_bytes = max(self._most_free_bytes, free_bytes)
+            self._added_bytes = min(self._added_bytes, self._most_free_bytes - free_bytes)
+            if path and self._added_bytes > free_bytes:
+                self._stop(
+                    f"was stopped before it filled the disk that has the logs of {self._node}: only "
+                    f"{limits.size(free_bytes)} were left as it wrote {path!a:.300}; "
+                    "write to $TMPDIR or to shared storage, and delete what it left"
+                )
+
+    def _growth(self, file: int) -> int:
+        status = os.fstat(file)
+        size_bytes = status.st_blocks * 512
+        if (before := self._sizes.get(status.st_ino)) is None:
+            before = 0 if _born_at(file) >= self._since else size_bytes
+            if len(self._sizes) >= FILES_KEPT:
+                del self._sizes[next(iter(self._sizes))]
+        self._sizes[status.st_ino] = size_bytes
+        return max(0, size_bytes - before)
+
+
+def _mounts(pid: int | str) -> dict[int, tuple[bytes, bytes]]:
+    """Give the device and the mount point of each mount that a process sees."""
+    rows = (line.split(b" ") for line in Path(f"/proc/{pid}/mountinfo").read_bytes().splitlines())
+    return {int(row[0]): (row[2], row[4].decode("unicode_escape").encode("latin-1")) for row in rows}
+
+
+def _mount_id(descriptor: int) -> int:
+    return int(Path(f"/proc/self/fdinfo/{descriptor}").read_text().partition("mnt_id:")[2].split()[0])
+
+
+def _born_at(file: int) -> float:
+    status = ctypes.create_string_buffer(_STATX.size)
+    checked(libc.statx(file, b"", _AT_EMPTY_PATH, _STATX_BTIME, status))
+    seconds, nanoseconds = _STATX.unpack(status.raw)
+    return float(seconds + nanoseconds / 1e9)
