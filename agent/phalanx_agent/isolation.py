@@ -102,7 +102,9 @@ class Isolation:
             size_bytes.bit_length() - 2, 0
         )  # Each size needs a template, so there are only a few.
         size_bytes = max(self._settings.scratch_size_bytes or size_bytes // unit * unit, SCRATCH_BYTES_MIN)
-        return self._scratch(job_id, size_bytes, () if self._uses_shared_memory(launch) else (scratch.SHARED_MEMORY,))
+        return self._scratch(
+            job_id, size_bytes, () if self._uses_shared_memory(launch) else (scratch.SHARED_MEMORY,)
+        )
 
     def _scratch(self, job_id: int, size_bytes: int, covers: tuple[str, ...]) -> Scratch:
         return Scratch(

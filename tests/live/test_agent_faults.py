@@ -41,7 +41,7 @@ def supervisor_of(cluster, job):
 
 
 def storage_worker_of(supervisor):
-    return next(child for child in supervisor.children() if child.cmdline() == supervisor.cmdline())
+    return next(child for child in supervisor.children() if child.name() == "phalanx-storage")
 
 
 def stop_agent(cluster, number=signal.SIGKILL):

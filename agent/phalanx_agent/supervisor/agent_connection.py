@@ -64,6 +64,10 @@ class AgentConnection:
             return False
         return True
 
+    def close(self) -> None:
+        self._hang_up()
+        self._listener.close()
+
     def _accept(self) -> None:
         self._hang_up()
         agent = self._agent = self._listener.accept()[0]

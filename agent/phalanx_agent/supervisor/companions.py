@@ -56,7 +56,7 @@ def stand_by(directory: Path, descriptor: int) -> None:
     path, orders = directory / f"{records.STANDBY}.json", socket.socket(fileno=descriptor)
     if (record := records.read(path, records.Companion)) is None:
         return
-    worker, runtime = main.prepare()
+    helpers, runtime = main.prepare()
     own, name = processes.children(os.getpid()), f"phalanx-warm-{os.urandom(12).hex()}"
     lifeline, _held_until_exit = os.pipe()
     news, its_end = socket.socketpair(type=socket.SOCK_DGRAM)
@@ -73,7 +73,7 @@ def stand_by(directory: Path, descriptor: int) -> None:
             parents = [pid for pid in processes.children(os.getpid()) if pid not in own]
             task_directory = Path(os.fsdecode(message))
             warmth = _warmth(record.task, task_directory, Warmth(name, parents), news)
-            main.supervise(worker, runtime, task_directory, listeners[0], warmth)
+            main.supervise(helpers, runtime, task_directory, listeners[0], warmth)
     _end(record.task)
 
 

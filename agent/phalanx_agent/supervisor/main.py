@@ -1,7 +1,8 @@
 """The supervisor's process. It tells `machine.py` what happens to one task, and carries out its effects.
 
 It is one loop that never blocks, with or without an agent to talk to. It keeps the agent's account, so all
-that touches the job's paths, memory or pattern is left to its children.
+that touches the job's paths, memory or pattern is left to its children. After a task that ended tidily it
+takes another of the same account's.
 """
 
 import contextlib
@@ -15,14 +16,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import msgspec
-
 from phalanx_agent.supervisor import (
     cgroups,
     cleanup,
     environment,
     hooks,
     limits,
+    preparer,
     processes,
     procfs,
     ranks,
@@ -34,8 +34,8 @@ from phalanx_agent.supervisor.accounts import Account
 from phalanx_agent.supervisor.agent_connection import AgentConnection
 from phalanx_agent.supervisor.checkpoint_activity import OpenFiles
 from phalanx_agent.supervisor.disk_guard import DiskGuard
+from phalanx_agent.supervisor.helpers import Helpers
 from phalanx_agent.supervisor.idle_detector import IdleDetector
-from phalanx_agent.supervisor.lines import Lines
 from phalanx_agent.supervisor.logs import Log
 from phalanx_agent.supervisor.machine import Do, Effect, Machine, Permit, Phase, RankExit, Remark
 from phalanx_agent.supervisor.mailbox import Mailbox
@@ -43,11 +43,9 @@ from phalanx_agent.supervisor.matcher import Matcher
 from phalanx_agent.supervisor.mounts import Overlay
 from phalanx_agent.supervisor.pace import Source
 from phalanx_agent.supervisor.poller import READ_BYTES, Poller
-from phalanx_agent.supervisor.prefork import PreforkedChild
 from phalanx_agent.supervisor.ranks import HostRuntime, Rank
 from phalanx_agent.supervisor.runtime import Allocation, JobStep, Process, Runtime
-from phalanx_agent.supervisor.sandbox.for_steps import Worker
-from phalanx_agent.supervisor.sandbox.making import Sandbox
+from phalanx_agent.supervisor.sandbox.for_steps import Holder
 from phalanx_agent.supervisor.sigterm import Sigterm
 from phalanx_agent.supervisor.stack_dump import StackDump
 from phalanx_agent.supervisor.visits import HOSTS, Visits
@@ -65,26 +63,41 @@ STORE_RETRY_S = 1.0
 SETTLE_WAIT_S, SETTLE_POLL_MIN_S, SETTLE_POLL_MAX_S = 5.0, 0.005, 0.5
 LAST_COPY_WAIT_S = 20.0  # The task has ended by then, so a slow copy of its output holds up nothing.
 
-_decode_message = msgspec.json.Decoder(storage_worker.Message).decode
 
-
-def prepare() -> tuple[PreforkedChild, Runtime]:
-    """Do what can be done before the task is known."""
+def prepare() -> tuple[Helpers, Runtime]:
+    """Do what can be done before the first task is known."""
     os.setsid()
     processes.become_subreaper()
-    return PreforkedChild(storage_worker.serve), HostRuntime()
+    helpers, runtime = Helpers(), HostRuntime()
+    runtime.get_ready()
+    return helpers, runtime
 
 
 def supervise(
-    worker: PreforkedChild, runtime: Runtime, directory: Path, listener: int, warmth: Warmth | None = None
-) -> None:
-    if task := records.read(directory / records.TASK, records.Task):
-        Supervisor(directory, task, socket.socket(fileno=listener), runtime, warmth or Warmth()).run(worker)
+    helpers: Helpers, runtime: Runtime, directory: Path, listener: int, warmth: Warmth | None = None
+) -> bool:
+    """Says whether this process can take another task, for which nothing of this one may be left."""
+    if (task := records.read(directory / records.TASK, records.Task)) is None:
+        return False
+    descriptors = procfs.own_descriptors() - 1
+    link = socket.socket(fileno=listener)
+    if not Supervisor(directory, task, link, helpers, runtime, warmth or Warmth()).run():
+        return False
+    if warmth or set(processes.children(os.getpid())) != set(helpers.pids):
+        return False
+    runtime.get_ready()
+    return procfs.own_descriptors() == descriptors
 
 
 class Supervisor:
     def __init__(
-        self, directory: Path, task: records.Task, listener: socket.socket, runtime: Runtime, warmth: Warmth
+        self,
+        directory: Path,
+        task: records.Task,
+        listener: socket.socket,
+        helpers: Helpers,
+        runtime: Runtime,
+        warmth: Warmth,
     ) -> None:
         assert task.assignment.launch is not None
         self._directory, self._task, self._launch, self._runtime = (
@@ -96,8 +109,7 @@ class Supervisor:
         self._machine = Machine(task.assignment, task.node, task.fence_poll_s, time.monotonic())
         self._warmth, self._poller = warmth, Poller()
         self._agent = AgentConnection(directory, listener, self._poller, self._status, self._obey)
-        self._worker_pid: int | None = None
-        self._worker, self._worker_end = socket.socketpair()
+        self._helpers = helpers
         self._worker_is_done = self._worker_knows_result = False
 
         self._account: Account | None = None
@@ -118,37 +130,37 @@ class Supervisor:
         self._stack_dump: StackDump | None = None
         self._post_notices_at = self._read_reports_at = self._check_memory_at = math.inf
 
-    def run(self, worker: PreforkedChild) -> None:
-        self._open(worker)
-        while not self._machine.has_result or self._tree():
-            self._turn()
-        self._close()
+    def run(self) -> bool:
+        """Says whether the helpers can serve another task."""
+        with self._poller.woken_by(signal.SIGCHLD):
+            self._open()
+            while not self._machine.has_result or self._tree():
+                self._turn()
+            self._close()
+        self._agent.close()
+        self._visits.stop_listening()
+        for rank in self._ranks:
+            rank.close()
+        if self._mailbox:
+            os.close(self._mailbox.reports)
+        return bool(self._ranks) and self._helpers.worker.wants_more() and self._helpers.preparer.wants_more()
 
-    def _open(self, worker: PreforkedChild) -> None:
+    def _open(self) -> None:
         self._agent.store()  # An agent takes a task with no status for one that never began.
         (self._directory / records.LOGS).mkdir(exist_ok=True)
         (self._directory / records.LOGS).chmod(0o755)  # The storage worker reads it as the job's account.
         sandbox = self._warmth.sandbox
-        with self._worker_end as end:
-            worker.start(
-                self._task,
-                self._launch,
-                self._directory,
-                sandbox,
-                os.getpid(),
-                descriptors=[end.fileno(), *(sandbox.descriptors if sandbox else ())],
-            )
-        self._worker_pid = worker.pid
+        self._helpers.replace_the_dead()
+        self._helpers.preparer.begin(
+            self._poller,
+            self._hear_preparer,
+            *(self._task, self._launch, self._directory, sandbox),
+            descriptors=sandbox.descriptors if sandbox else (),
+        )
         self._limit_failure = limits.impose(self._task, self._launch)
         self._warmth.join(self._task)
         if self._warmth.why_cold:
             self._machine.on_reports(f"cold {self._warmth.why_cold}\n".encode(), time.monotonic())
-
-        woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        self._poller.watch(woken, partial(os.read, woken, READ_BYTES))
-        self._poller.watch(self._worker.fileno(), partial(self._hear_worker, Lines(READ_BYTES)))
 
     def _turn(self) -> None:
         machine, now = self._machine, time.monotonic()
@@ -184,7 +196,7 @@ class Supervisor:
             self._drain(rank)
             rank.log.close()
         self._read_reports()
-        self._tell_worker(storage_worker.LastRound())
+        self._helpers.worker.tell(storage_worker.LastRound())
         deadline = time.monotonic() + (LAST_ROUND_WAIT_S if self._ranks else 0)
         while self._awaits_helpers and time.monotonic() < deadline:
             self._turn()
@@ -192,13 +204,17 @@ class Supervisor:
         self._machine.on_ended(ended_at)
         self._kill()
         self._visits.close()
+        self._disk_guard.close()
         cleanup.remove(self._task)
         self._carry_out_effects()
         self._agent.publish()
         is_stored = self._agent.store(sync=True)
         if self._ranks:  # Otherwise the storage worker may still be preparing, and must not go on with that.
+            self._helpers.preparer.hang_up()
             self._settle()
-        processes.send(filter(None, [self._worker_pid]), signal.SIGKILL)
+        for helper in (self._helpers.preparer, self._helpers.worker):
+            if helper.is_at_work:
+                helper.kill()
         # On a full disk the result is in this process alone, which must stay until the task is forgotten.
         while not is_stored and (self._directory / records.TASK).exists():
             self._poller.handle_ready(STORE_RETRY_S)
@@ -209,8 +225,8 @@ class Supervisor:
 
         Its result is known, so nothing else needs watching.
         """
-        if self._worker_pid and not self._ranks:  # The prolog or a pull may still be running.
-            processes.send(processes.with_descendants([self._worker_pid])[1:], signal.SIGKILL)
+        if (pid := self._helpers.preparer.pid) and not self._ranks:  # The prolog or a pull may still run.
+            processes.send(processes.with_descendants([pid])[1:], signal.SIGKILL)
         if self._task.hooks.epilog:
             self._agent.publish()
             self._machine.on_hook_failed(hooks.epilog(self._task, self._directory))
@@ -218,22 +234,21 @@ class Supervisor:
     def _settle(self) -> None:
         """Wait until the scheduler has the result, since a successor may need its record in the fence."""
         began_at, pause_s, is_told = time.monotonic(), SETTLE_POLL_MIN_S, False
-        while self._worker.fileno() in self._poller:
+        while self._helpers.worker.is_at_work:
             if time.monotonic() > began_at + (SETTLE_WAIT_S if self._worker_is_done else LAST_COPY_WAIT_S):
                 return
             if self._worker_is_done and not (is_told or (self._directory / records.TASK).exists()):
                 if (self._directory / records.GIVEN_UP).exists():
                     return  # A successor may be on its way, with orders from before the result was heard.
                 is_told = True
-                self._tell_worker(storage_worker.Tidy())
+                self._helpers.worker.tell(storage_worker.Tidy())
             self._poller.handle_ready(pause_s)
             pause_s = min(1.5 * pause_s, SETTLE_POLL_MAX_S)
 
     @property
     def _awaits_helpers(self) -> bool:
         matching = self._matcher is not None and self._matcher.busy_with is not None
-        is_there = bool(self._worker_pid) and self._worker.fileno() in self._poller
-        return matching or (is_there and not self._worker_is_done)
+        return matching or (self._helpers.worker.is_at_work and not self._worker_is_done)
 
     # The machine's effects.
 
@@ -282,7 +297,7 @@ class Supervisor:
             case Remark(text):
                 self._remark(text)
             case Permit(until):
-                self._tell_worker(storage_worker.Permitted(until))
+                self._helpers.worker.tell(storage_worker.Permitted(until))
 
     def _start_ranks(self, now: float) -> None:
         task, launch, machine = self._task, self._launch, self._machine
@@ -365,7 +380,9 @@ class Supervisor:
             processes.send(processes.with_descendants(tree), signal.SIGKILL)
         if self._machine.has_final_result and not self._worker_knows_result:
             self._worker_knows_result = True
-            self._tell_worker(storage_worker.Ended(self._machine.status(time.monotonic()).has_finished))
+            self._helpers.worker.tell(
+                storage_worker.Ended(self._machine.status(time.monotonic()).has_finished)
+            )
 
     def _post_notices(self) -> None:
         try:
@@ -383,11 +400,11 @@ class Supervisor:
 
     def _tree(self) -> list[int]:
         """The roots of the job's process tree: its ranks, and whatever they have orphaned."""
-        helpers = (self._worker_pid, self._matcher and self._matcher.pid, self._visits.container_maker)
+        helpers = (*self._helpers.pids, self._matcher and self._matcher.pid, self._visits.container_maker)
         return [pid for pid in processes.children(os.getpid()) if pid not in helpers]
 
     def _writers(self) -> list[int]:
-        return processes.with_descendants(processes.children(os.getpid()))
+        return processes.with_descendants(filter(None, [self._helpers.preparer.pid, *self._tree()]))
 
     def _handlers(self, number: int) -> list[int]:
         roots = [pid for pid in self._tree() if pid not in self._warmth.parents]
@@ -479,8 +496,8 @@ class Supervisor:
         with contextlib.suppress(ChildProcessError):
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = child[0], os.waitstatus_to_exitcode(child[1])
-                if pid == self._worker_pid:
-                    self._worker_ended(status, time.monotonic())
+                if pid in self._helpers.pids:
+                    self._helper_ended(pid, status, time.monotonic())
                 elif self._matcher and pid == self._matcher.pid:
                     self._matcher.pid = None
                 for rank in self._ranks:
@@ -497,7 +514,7 @@ class Supervisor:
         if (
             status
             and machine.is_live
-            and (limit := limits.were_reached(self._task, f"/proc/{self._worker_pid}/root"))
+            and (limit := limits.were_reached(self._task, f"/proc/{self._helpers.preparer.pid}/root"))
         ):
             rank.log.write(f"phalanx: {limit}\n".encode())
         exit = RankExit(rank.number, rank.exit_code, _how(status), rank.log.last_lines())
@@ -528,61 +545,62 @@ class Supervisor:
             exit = RankExit(rank.number, 128 + signal.SIGKILL, "", rank.log.last_lines())
             self._machine.conclude(Cause.RANK_FAILED, f"it {problem}", time.monotonic(), exit)
 
-    # The storage worker.
+    # The helpers.
 
-    def _hear_worker(self, lines: Lines) -> None:
-        data = b""
-        with contextlib.suppress(ConnectionError):  # It has exited with some of our requests unread.
-            data = self._worker.recv(READ_BYTES)
-        if not data:
-            self._poller.drop(self._worker.fileno())
+    def _hear_preparer(self, message: preparer.Message) -> None:
         machine, now = self._machine, time.monotonic()
-        for line in lines.feed(data):
-            match _decode_message(line):
-                case storage_worker.PrologFailed(problem) if not (self._mailbox or machine.has_result):
-                    machine.on_hook_failed(problem)
-                case storage_worker.Pulling():
-                    machine.on_pulling()
-                case storage_worker.RunAs(account, sandbox, own_writes) if not (
-                    self._mailbox or machine.has_result
-                ):
-                    self._use_sandbox(sandbox, own_writes, account, now)
-                    self._run_as(now)
-                case storage_worker.Looked(at):
-                    machine.on_fence_seen(at)
-                case storage_worker.CannotLook(problem):
-                    machine.on_fence_unreachable(problem)
-                case storage_worker.Ready(resume_from, step, remarks, overlays, code) if (
-                    machine.phase is Phase.PREPARING
-                ):
-                    self._resume_from = os.fsdecode(resume_from)
-                    self._overlays, self._code = tuple(overlays), code
-                    machine.on_storage_ready(step, remarks)
-                case storage_worker.Saved(step):
-                    machine.on_checkpoint_found(step, now)
-                case storage_worker.Written(size_bytes):
-                    machine.on_checkpoints_grown(size_bytes, now)
-                case storage_worker.Notice(text):
-                    self._remark(text)
-                case storage_worker.Stop(result):
-                    self._reap()  # Ranks that have just finished keep their result.
-                    machine.on_storage_stop(result, time.monotonic())
-                case storage_worker.Done():
-                    self._worker_is_done = True
+        match message:
+            case _ if machine.has_result:
+                pass
+            case preparer.PrologFailed(problem):
+                machine.on_hook_failed(problem)
+            case preparer.Pulling():
+                machine.on_pulling()
+            case preparer.Prepared():
+                self._use_sandbox(message, now)
+            case storage_worker.Stop(result):
+                machine.on_storage_stop(result, now)
 
-    def _use_sandbox(
-        self, sandbox: Sandbox, own_writes: int | None, account: Account | None, now: float
-    ) -> None:
-        self._account = account
+    def _hear_worker(self, message: storage_worker.Message) -> None:
+        machine, now = self._machine, time.monotonic()
+        match message:
+            case storage_worker.Looked(at):
+                machine.on_fence_seen(at)
+            case storage_worker.CannotLook(problem):
+                machine.on_fence_unreachable(problem)
+            case storage_worker.Ready(resume_from, step, remarks, overlays, code) if (
+                machine.phase is Phase.PREPARING
+            ):
+                self._resume_from = os.fsdecode(resume_from)
+                self._overlays, self._code = tuple(overlays), code
+                machine.on_storage_ready(step, remarks)
+            case storage_worker.Saved(step):
+                machine.on_checkpoint_found(step, now)
+            case storage_worker.Written(size_bytes):
+                machine.on_checkpoints_grown(size_bytes, now)
+            case storage_worker.Notice(text):
+                self._remark(text)
+            case storage_worker.Stop(result):
+                self._reap()  # Ranks that have just finished keep their result.
+                machine.on_storage_stop(result, time.monotonic())
+            case storage_worker.Done():
+                self._worker_is_done = True
+
+    def _use_sandbox(self, prepared: preparer.Prepared, now: float) -> None:
+        sandbox, self._account = prepared.sandbox, prepared.account
         self._machine.on_sandbox(sandbox.digest, sandbox.remark, now)
-        if sandbox.descriptors and self._worker_pid:
-            self._namespace = f"/proc/{self._worker_pid}/fd/{sandbox.for_ranks}"
-            self._visits.worker = Worker(self._worker_pid, sandbox.descriptors[0], own_writes)
+        if sandbox.descriptors and (pid := self._helpers.preparer.pid):
+            self._namespace = f"/proc/{pid}/fd/{sandbox.for_ranks}"
+            self._visits.holder = Holder(pid, sandbox.descriptors[0], prepared.own_writes)
+        self._run_as(now)
         if self._launch.container:
             self._launch = environment.in_container(self._launch, sandbox.env)
 
     def _run_as(self, now: float) -> None:
         try:
+            self._helpers.begin_storage(
+                self._poller, self._hear_worker, self._task, self._launch, self._directory, self._account
+            )
             self._mailbox = Mailbox(self._task, self._directory, self._account)
             self._mailbox.write(records.HOSTFILE, environment.host_file(self._launch))
             if self._launch.batch or self._launch.mpi:
@@ -594,17 +612,17 @@ class Supervisor:
             self._poller.watch(self._mailbox.reports, self._read_reports)
             self._post_notices()
 
-    def _worker_ended(self, status: int, now: float) -> None:
-        self._worker_pid, worker = None, f"its storage worker on {self._task.node}"
-        if self._account and status < 0:  # Its user may signal it, and must not get the node blamed that way.
-            detail = f"{worker}, a process of {self._account.name}, {_how(status)}"
+    def _helper_ended(self, pid: int, status: int, now: float) -> None:
+        is_worker = pid == self._helpers.worker.pid
+        helper = self._helpers.worker if is_worker else self._helpers.preparer
+        helper.pid, name = None, f"its {'storage worker' if is_worker else 'preparer'} on {self._task.node}"
+        helper.hang_up()
+        # Its user may signal the worker, and must not get the node blamed that way.
+        if is_worker and self._account and status < 0:
+            detail = f"{name}, a process of {self._account.name}, {_how(status)}"
             self._machine.conclude(Cause.RANK_FAILED, detail, now)
         else:
-            self._machine.conclude(Cause.SUPERVISOR_LOST, f"{worker} died", now)
-
-    def _tell_worker(self, request: storage_worker.Request) -> None:
-        with contextlib.suppress(OSError):  # It has died, or hangs with its socket full.
-            self._worker.send(records.line(request), socket.MSG_DONTWAIT)
+            self._machine.conclude(Cause.SUPERVISOR_LOST, f"{name} died", now)
 
     # The agent.
 

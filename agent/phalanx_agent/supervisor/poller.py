@@ -1,7 +1,11 @@
 """The descriptors that a supervisor waits on, each with what to do when it can be read."""
 
+import os
 import selectors
-from collections.abc import Callable
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 READ_BYTES = 1 << 16
 
@@ -17,6 +21,19 @@ class Poller:
         """Returns its handler. It stays open, so that its number is never reused while something names it."""
         handler: Callable[[], object] = self._selector.unregister(descriptor).data
         return handler
+
+    @contextmanager
+    def woken_by(self, number: int) -> Iterator[None]:
+        """Have a signal end any wait."""
+        woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(number, lambda *_: None)
+        self.watch(woken, partial(os.read, woken, READ_BYTES))
+        yield
+        signal.set_wakeup_fd(-1)
+        self.drop(woken)
+        os.close(woken)
+        os.close(wake)
 
     def __contains__(self, descriptor: int) -> bool:
         return descriptor in self._selector.get_map()

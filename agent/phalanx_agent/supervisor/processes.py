@@ -19,7 +19,7 @@ import psutil
 from phalanx_agent.supervisor import procfs
 
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 1, 4, 36, 38
-_PR_SET_SECUREBITS, _NO_SETUID_FIXUP = 28, 4
+_PR_SET_NAME, _PR_SET_SECUREBITS, _NO_SETUID_FIXUP = 15, 28, 4
 _WRAPPERS = {
     *("sh", "bash", "dash", "zsh", "ksh", "ash", "fish", "timeout", "uv", "conda", "mpirun", "mpiexec"),
     *("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed"),
@@ -29,7 +29,7 @@ _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _prctl = ctypes.CDLL(None, use_errno=True).prctl
 
 
-def fork(work: Callable[..., None], *arguments: Any, keep: Iterable[int]) -> int:
+def fork(work: Callable[..., object], *arguments: Any, keep: Iterable[int]) -> int:
     """Run `work` in a child that has no descriptors but the standard three and `keep`, and never returns."""
     if pid := os.fork():
         return pid
@@ -51,6 +51,11 @@ def fork(work: Callable[..., None], *arguments: Any, keep: Iterable[int]) -> int
 
 def become_subreaper() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
+
+
+def take_name(name: str) -> None:
+    """`ps` and `top` show its first 15 characters."""
+    _prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
 
 
 def die_with(parent: int, by: int = signal.SIGKILL) -> None:

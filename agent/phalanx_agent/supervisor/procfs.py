@@ -103,3 +103,8 @@ def sockets(pid: int) -> dict[int, int]:
                 if (target := os.readlink(f"/proc/{pid}/fd/{name}")).startswith("socket:["):
                     found[int(name)] = int(target[len("socket:[") : -1])
     return found
+
+
+def own_descriptors() -> int:
+    """Count the descriptors that this process has open."""
+    return len(os.listdir("/proc/self/fd"))

@@ -27,12 +27,20 @@ class Rank:
     launch_error: str = ""
     exit_code: int | None = None
 
+    def close(self) -> None:
+        self.log.close()
+        os.close(self.output)
+        os.close(self.launch)
+
 
 class HostRuntime:
     """Runs a step's program on the host itself. The first rank's process is forked ahead of time."""
 
     def __init__(self) -> None:
-        self._forked: PreforkedChild | None = PreforkedChild(_become_rank, _prepare)
+        self._forked: PreforkedChild | None = None
+
+    def get_ready(self) -> None:
+        self._forked = PreforkedChild(_become_rank, _prepare)
 
     def start(
         self, allocation: Allocation, step: JobStep, env: dict[str, str], inputs: Sequence[int] = ()
@@ -45,6 +53,7 @@ class HostRuntime:
                 os.fchown(output_end, account.uid, account.gid)
             child.start(allocation, step, env, os.getpid(), descriptors=[output_end, verdict_end, *inputs])
         finally:
+            child.close()
             os.close(output_end)
             os.close(verdict_end)
         os.set_blocking(output, False)

@@ -40,6 +40,9 @@ class Process(NamedTuple):
 
 
 class Runtime(Protocol):
+    def get_ready(self) -> None:
+        """Do what can be done for the next task before it is known."""
+
     def start(
         self, allocation: Allocation, step: JobStep, env: dict[str, str], inputs: Sequence[int] = ()
     ) -> Process:

@@ -1,8 +1,8 @@
 """The supervisor's child that does all the work on the job's own paths, where a file system may hang.
 
-It first runs the prolog, makes the sandbox, and becomes the job's account. Before the ranks start it takes
-hold of the checkpoint directory, and finds the checkpoint to resume from. While they run it watches for a
-successor at the fence and for new checkpoints, and copies their output to shared storage. At the end it
+It becomes the job's account for good, and serves that account's later tasks too. Before the ranks start it
+takes hold of the checkpoint directory, and finds the checkpoint to resume from. While they run it watches for
+a successor at the fence and for new checkpoints, and copies their output to shared storage. At the end it
 records their result in the fence.
 """
 
@@ -14,21 +14,19 @@ import signal
 import socket
 import time
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from phalanx.job import fence, frameworks, lineage
-from phalanx_agent.supervisor import accounts, hooks, mounts, orphans, processes, records
+from phalanx_agent.supervisor import accounts, mounts, orphans, processes, records
 from phalanx_agent.supervisor.checkpoint_activity import Writing
 from phalanx_agent.supervisor.copier import Copier
 from phalanx_agent.supervisor.holding import Holding, StopError
 from phalanx_agent.supervisor.lines import Lines
 from phalanx_agent.supervisor.own_writes import OwnWrites
 from phalanx_agent.supervisor.poller import READ_BYTES
-from phalanx_agent.supervisor.sandbox import making, scratch
-from phalanx_agent.supervisor.sandbox.making import Sandbox
+from phalanx_agent.supervisor.sandbox import scratch
 from phalanx_agent.supervisor.submitted_code import SubmittedCode
 from phalanx_common.code import snapshots
 from phalanx_common.errors import InputError
@@ -40,22 +38,6 @@ POLLS_PER_SCAN = 2
 
 
 # What the storage worker tells the supervisor.
-
-
-class PrologFailed(msgspec.Struct, tag=True):
-    problem: str
-
-
-class Pulling(msgspec.Struct, tag=True):
-    """The worker has begun to pull the image, and has it once it sends `RunAs`."""
-
-
-class RunAs(msgspec.Struct, tag=True):
-    """This is the last message that the worker sends before it gives up root."""
-
-    account: accounts.Account | None
-    sandbox: Sandbox  # Its descriptors are the worker's, as is the next.
-    own_writes: int | None
 
 
 class Looked(msgspec.Struct, tag=True):
@@ -96,9 +78,7 @@ class Done(msgspec.Struct, tag=True):
     """The worker has made its last round."""
 
 
-Message = (
-    PrologFailed | Pulling | RunAs | Looked | CannotLook | Ready | Saved | Written | Notice | Stop | Done
-)
+Message = Looked | CannotLook | Ready | Saved | Written | Notice | Stop | Done
 
 
 # What the supervisor tells the storage worker.
@@ -130,65 +110,38 @@ def serve(
     task: records.Task,
     launch: Launch,
     directory: Path,
-    sandbox: Sandbox | None,
+    new_account: accounts.Account | None,
     parent: int,
     descriptor: int,
-    *held: int,
-) -> None:
-    """Runs until it has been told to tidy up, or the supervisor has gone.
-
-    A standby may have made the `sandbox` already, and `held` are then its descriptors.
-    """
-    processes.die_with(parent)
-    supervisor = socket.socket(fileno=descriptor)
-    # By a descriptor, since the job's account may not pass through the task's directory.
-    output = Path(f"/proc/self/fd/{os.open(directory / records.LOGS, os.O_PATH)}")
-    try:
-        if problem := hooks.prolog(task, directory):
-            supervisor.sendall(records.line(PrologFailed(problem)))
-            raise StopError(Cause.LAUNCH_REFUSED, f"the prolog failed on {task.node}")
-        account = accounts.find(launch.unix_user, task.accounts, task.node)
-        watches_code = bool(launch.code or launch.keeps_code)
-        if sandbox is None:
-            on_pull = partial(supervisor.sendall, records.line(Pulling()))
-            sandbox = making.make(task, launch, account, on_pull, wants_namespace=watches_code)
-        elif held:
-            sandbox.descriptors = list(held)
-            mounts.enter(held[0])
-        own_writes = _watch_own_writes(sandbox, launch, account) if watches_code else None
-        supervisor.sendall(
-            records.line(RunAs(account, sandbox, own_writes.descriptor if own_writes else None))
-        )
-        if account:  # Scripts tidy up with `pkill python`.
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        accounts.become(account, parent)
-        os.umask(launch.umask)
-        _StorageWorker(task, launch, output, supervisor, own_writes).run(parent, directory)
-        return
-    except StopError as stop:
-        result = replace(stop.result, detail=_printable(stop.result.detail))
-    except accounts.RefusedError as refusal:
-        result = TaskResult(Cause.LAUNCH_FAILED, str(refusal))
-    except Exception as error:  # It may have no log to write to.
-        result = TaskResult(
-            Cause.SUPERVISOR_LOST, f"its storage worker on {task.node} failed: {error!a:.300}"
-        )
-    supervisor.sendall(records.line(Stop(result)) + records.line(Done()))
-    supervisor.recv(1)  # Or the news of its exit might overtake the reason.
+    logs: int,
+    own_writes: int | None = None,
+) -> bool:
+    """Runs until it has been told to tidy up, or the supervisor has gone. Says whether all went well."""
+    with socket.socket(fileno=descriptor) as supervisor:
+        try:
+            if new_account:  # Scripts tidy up by killing all that is theirs.
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            accounts.become(new_account, parent)
+            os.umask(launch.umask)
+            output, writes = Path(f"/proc/self/fd/{logs}"), OwnWrites(own_writes) if own_writes else None
+            _StorageWorker(task, launch, output, supervisor, writes).run(parent, directory)
+        except Exception as error:
+            stop = failure(error, f"its storage worker on {task.node}")
+            supervisor.sendall(records.line(stop) + records.line(Done()))
+            supervisor.recv(1)  # Or the news of its exit might overtake the reason.
+            return False
+    for each in filter(None, (logs, own_writes)):
+        os.close(each)
+    return True
 
 
-def _watch_own_writes(sandbox: Sandbox, launch: Launch, account: accounts.Account | None) -> OwnWrites | None:
-    if sandbox.for_ranks is not None:
-        with contextlib.suppress(OSError):
-            own_writes = OwnWrites()
-            own_writes.watch(
-                sandbox.for_ranks,
-                launch.workdir,
-                launch.container.mounts if launch.container else (),
-                account,
-            )
-            return own_writes
-    return None
+def failure(error: Exception, helper: str) -> Stop:
+    """Say what an error means for the task. A helper may have no log to write to."""
+    if isinstance(error, StopError):
+        return Stop(replace(error.result, detail=_printable(error.result.detail)))
+    if isinstance(error, accounts.RefusedError):
+        return Stop(TaskResult(Cause.LAUNCH_FAILED, str(error)))
+    return Stop(TaskResult(Cause.SUPERVISOR_LOST, f"{helper} failed: {error!a:.300}"))
 
 
 class _StorageWorker:
@@ -229,6 +182,7 @@ class _StorageWorker:
             self._keep()
         while self._holds:  # The supervisor's socket closes a moment before the news of its death.
             time.sleep(0.01)
+        processes.die_with(parent)
 
     def _keep(self) -> None:
         self._prepare()

@@ -8,7 +8,6 @@ of them sends.
 import contextlib
 import math
 import os
-import shutil
 import signal
 import socket
 from collections.abc import Callable, Sequence
@@ -58,9 +57,10 @@ class Visits:
         self._input: int | None = None  # This end of the first rank's input waits for its visitor.
         self.input_due_at = math.inf
         self._sessions = 0
-        self.worker: for_steps.Worker | None = None
+        self.holder: for_steps.Holder | None = None
         self.container_maker: int | None = None
-        listener = records.listen(directory, records.VISITS, socket.SOCK_DGRAM)
+        self._listeners: list[socket.socket] = []
+        listener = self._listen(directory, records.VISITS, socket.SOCK_DGRAM)
         poller.watch(listener.fileno(), partial(self._admit, listener))
 
     def describe_job(self, mailbox: Mailbox) -> None:
@@ -76,11 +76,11 @@ class Visits:
         if launch.batch:
             if launch.batch.script:
                 mailbox.write_privately(SCRIPT_NAME, launch.batch.script)
-            listener = records.listen(mailbox.directory, records.CALLS, socket.SOCK_STREAM)
+            listener = self._listen(mailbox.directory, records.CALLS, socket.SOCK_STREAM)
             listener.listen(socket.SOMAXCONN)
             mailbox.give(records.CALLS)
             self._poller.watch(listener.fileno(), partial(self._pass_on_call, listener))
-            images = records.listen(mailbox.directory, records.IMAGES, socket.SOCK_SEQPACKET)
+            images = self._listen(mailbox.directory, records.IMAGES, socket.SOCK_SEQPACKET)
             images.listen(socket.SOMAXCONN)
             mailbox.give(records.IMAGES)
             self._poller.watch(images.fileno(), partial(self._start_container_maker, images, mailbox))
@@ -104,6 +104,15 @@ class Visits:
         if self._mailbox:
             for name in (FILE_NAME, SCRIPT_NAME):
                 (self._mailbox.directory / name).unlink(missing_ok=True)
+
+    def stop_listening(self) -> None:
+        self.close_input()
+        for each in self._listeners:
+            each.close()
+
+    def _listen(self, directory: Path, name: str, kind: socket.SocketKind) -> socket.socket:
+        self._listeners.append(listener := records.listen(directory, name, kind))
+        return listener
 
     def _description(self, mailbox: Mailbox) -> dict[str, object]:
         task, launch = self._task, self._launch
@@ -166,7 +175,7 @@ class Visits:
                 self._task,
                 self._launch,
                 mailbox.account,
-                self.worker,
+                self.holder,
                 os.getpid(),
                 descriptor,
             )

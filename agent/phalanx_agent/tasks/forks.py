@@ -20,12 +20,14 @@ class Forks:
         self._socket.recv(16)
         self._socket.setblocking(False)
 
-    def start(self, directory: Path, listener: socket.socket, kind: str = "supervisor") -> None:
+    def start(
+        self, directory: Path, listener: socket.socket, kind: str = "supervisor", account: str = ""
+    ) -> None:
         """The other kinds are `keeper` and `standby`."""
         if self._process.poll() is not None:
             self._socket.close()
             self._start()
-        socket.send_fds(self._socket, [os.fsencode(f"{kind} {directory}")], [listener.fileno()])
+        socket.send_fds(self._socket, [os.fsencode(f"{kind}\0{directory}\0{account}")], [listener.fileno()])
 
     def close(self) -> None:
         self._socket.close()

@@ -147,7 +147,7 @@ class Runner:
             listener.bind(address)
             listener.listen()
             if not self._companions.give_to_standby(assignment.id.job_id, directory, listener):
-                self._forks.start(directory, listener)
+                self._forks.start(directory, listener, account=launch.unix_user)
         self._connect(assignment.id)
         log.info(
             "task-started", job=assignment.id.job_id, attempt=assignment.id.attempt, devices=launch.devices

@@ -28,8 +28,8 @@ REQUEST_BYTES_MAX = 1 << 18
 _Answer = tuple[dict[str, object], list[int]]
 
 
-class Worker(NamedTuple):
-    """This is the task's storage worker, with two of its descriptors."""
+class Holder(NamedTuple):
+    """This is the task's preparer, with two of its descriptors."""
 
     pid: int
     namespace: int
@@ -40,14 +40,14 @@ def serve(
     task: records.Task,
     launch: Launch,
     account: Account | None,
-    worker: Worker | None,
+    holder: Holder | None,
     parent: int,
     descriptor: int,
 ) -> None:
     processes.die_with(parent)
     processes.become_subreaper()  # Otherwise what runc leaves behind would pass for the job's.
-    if worker:
-        mounts.join(f"/proc/{worker.pid}/fd/{worker.namespace}")
+    if holder:
+        mounts.join(f"/proc/{holder.pid}/fd/{holder.namespace}")
     listener, made = socket.socket(fileno=descriptor), dict[Container, _Answer]()
     listener.setblocking(True)
     while True:
@@ -55,8 +55,8 @@ def serve(
             wanted = msgspec.json.decode(link.recv(REQUEST_BYTES_MAX), type=Container)
             if not (answer := made.get(wanted)):
                 answer = _make(wanted, task, launch, account, len(made))
-                if answer[1] and worker:
-                    _watch_writes(worker, answer[1][-1], wanted, launch, account)
+                if answer[1] and holder:
+                    _watch_writes(holder, answer[1][-1], wanted, launch, account)
                     made[wanted] = made[Container(wanted.image, wanted.mounts, str(answer[0]["digest"]))] = (
                         answer
                     )
@@ -64,12 +64,12 @@ def serve(
 
 
 def _watch_writes(
-    worker: Worker, namespace: int, wanted: Container, launch: Launch, account: Account | None
+    holder: Holder, namespace: int, wanted: Container, launch: Launch, account: Account | None
 ) -> None:
     """Otherwise what a step writes would be taken for its owner's edit, and undone at a restart."""
-    if worker.own_writes is not None:
+    if holder.own_writes is not None:
         with contextlib.suppress(OSError):
-            own_writes = OwnWrites.of_process(worker.pid, worker.own_writes)
+            own_writes = OwnWrites.of_process(holder.pid, holder.own_writes)
             with mounts.closing(own_writes.descriptor):
                 own_writes.watch(namespace, launch.workdir, wanted.mounts, account)
 

@@ -1,6 +1,6 @@
 """Makes a task's sandbox.
 
-Its storage worker does so while it is still root, or a standby does so ahead of time.
+Its preparer does so, or a standby does so ahead of time.
 """
 
 import contextlib
