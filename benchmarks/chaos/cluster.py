@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.chaos import census
@@ -104,12 +104,15 @@ class Cluster:
         self.start(node)
 
     def strays(self) -> list[census.Process]:
-        """Whatever an idle cluster should not have. An agent has a fork server, and that has one spare."""
+        """Whatever an idle cluster should not have.
+
+        An agent has a fork server, and that has idle supervisors.
+        """
         daemons = {daemon.pid for daemon in self._daemons.values()}
         ours = {1, os.getpid(), *daemons, *(holder.pid for holder in self.network.holders.values())}
         everyone = census.everyone()
         for server in (each for each in everyone if each.parent in daemons):
-            ours |= {server.pid, *_spare_of(server, everyone)}
+            ours |= {server.pid, *_idle_supervisors(server, everyone)}
         return [each for each in everyone if each.pid not in ours]
 
     def crashes(self) -> list[str]:
@@ -128,13 +131,12 @@ class Cluster:
         return [each for each in census.everyone() if each.namespace == namespace and each.pid != holder]
 
 
-def _spare_of(server: census.Process, everyone: list[census.Process]) -> list[int]:
-    """A supervisor with a storage worker and a rank, none of which has been given a task."""
-    for spare in (each for each in everyone if each.parent == server.pid):
-        children = [each for each in everyone if each.parent == spare.pid]
-        if [each.command for each in children] == [server.command] * 2:
-            return [spare.pid, *(each.pid for each in children)]
-    return []
+def _idle_supervisors(server: census.Process, everyone: list[census.Process]) -> Iterator[int]:
+    """Each has a preparer, a storage worker, and a process that has yet to become a rank."""
+    for supervisor in (each for each in everyone if each.parent == server.pid):
+        children = [each for each in everyone if each.parent == supervisor.pid]
+        if [each.command for each in children] == [server.command] * 3:
+            yield from (supervisor.pid, *(each.pid for each in children))
 
 
 def until(condition: Callable[[], object], timeout_s: float = TIMEOUT_S) -> bool:

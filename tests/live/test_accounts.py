@@ -62,7 +62,7 @@ def test_the_trainer_runs_on_a_simulated_node_whose_state_it_cannot_read(site):
     assert site.run("nobody", [PYTHON, "-c", script], node="gpu01", gpus=1) == "True\n"
 
 
-def test_all_but_the_supervisor_are_the_jobs_account_and_none_has_its_variables(site):
+def test_all_but_the_supervisor_and_its_preparer_are_the_jobs_account_and_none_has_its_variables(site):
     job = site.start(
         "nobody", "echo $$; echo step 3; sleep 600", step_pattern=r"step (\d+)", env={"PYTHONPATH": "/theirs"}
     )
@@ -71,9 +71,10 @@ def test_all_but_the_supervisor_are_the_jobs_account_and_none_has_its_variables(
     rank = psutil.Process(int(site.output(job).split()[0]))
     supervisor = rank.parent()
     helpers = [child for child in supervisor.children() if child != rank]
-    assert [set(each.uids()) for each in helpers] == [set(rank.uids())] * 2
+    theirs = [each for each in helpers if each.name() != "phalanx-prepare"]
+    assert [set(each.uids()) for each in theirs] == [set(rank.uids())] * 2
     assert not any("/theirs" in each.environ().values() for each in [supervisor, *helpers])
-    assert site.run("nobody", f"cat /proc/{helpers[0].pid}/environ 2>&1 | grep -c {SECRET}; true") == "0\n"
+    assert site.run("nobody", f"cat /proc/{theirs[0].pid}/environ 2>&1 | grep -c {SECRET}; true") == "0\n"
     site.cancel(job)
 
 

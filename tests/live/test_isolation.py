@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
 from phalanx_agent.supervisor import cgroups, device_rules
@@ -194,3 +195,26 @@ def test_a_failed_epilog_holds_its_node_and_leaves_the_result(hooked, tmp_path):
     assert "its epilog for job 1 exited with status 1" in hooked.cli("node", "gpu01").stdout
     hooked.client.undrain(["gpu01"])
     until(lambda: hooked.node("gpu01").state == "ready")
+
+
+def test_a_supervisor_serves_one_accounts_jobs_in_turn_and_carries_nothing_over(site):
+    script = (
+        "echo $PPID $(umask) $SECRET $(ls $TMPDIR /dev/shm | grep left); touch $TMPDIR/left /dev/shm/left"
+    )
+    seen = {}
+
+    def is_used_again(account):
+        supervisor, *rest = site.run(account, script, node="gpu01").split()
+        assert len(rest) == 1
+        was_seen = supervisor in seen
+        assert seen.setdefault(supervisor, account) == account
+        return was_seen
+
+    site.run("nobody", "true", node="gpu01", env={"SECRET": "of-the-first"})
+    until(lambda: is_used_again("nobody"))
+    until(lambda: is_used_again("root"))
+
+    for supervisor in (psutil.Process(int(pid)) for pid, account in seen.items() if account == "nobody"):
+        [worker] = (each for each in supervisor.children() if each.name() == "phalanx-storage")
+        worker.kill()  # An epilog may do this.
+    assert len(site.wait(site.start("nobody", "true", node="gpu01")).attempts) == 1

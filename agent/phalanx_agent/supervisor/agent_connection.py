@@ -48,25 +48,29 @@ class AgentConnection:
         self.publish_at = min(self.publish_at, time.monotonic() + (0 if urgent else STEPS_EVERY_S))
 
     def publish(self) -> None:
+        status = self._status()
         if self._worth_storing:
-            self.store()
+            self._write(status, sync=False)
         self.publish_at, self._worth_storing = math.inf, False
         if self._agent:
             try:
-                self._agent.sendall(records.line(self._status()))
+                self._agent.sendall(records.line(status))
             except OSError:  # It has gone, or stopped reading. It will connect again.
                 self._hang_up()
 
     def store(self, *, sync: bool = False) -> bool:
-        try:
-            records.write(self._directory / records.STATUS, self._status(), sync=sync)
-        except OSError:  # The disk is full.
-            return False
-        return True
+        return self._write(self._status(), sync=sync)
 
     def close(self) -> None:
         self._hang_up()
         self._listener.close()
+
+    def _write(self, status: records.Status, *, sync: bool) -> bool:
+        try:
+            records.write(self._directory / records.STATUS, status, sync=sync)
+        except OSError:  # The disk is full.
+            return False
+        return True
 
     def _accept(self) -> None:
         self._hang_up()

@@ -5,9 +5,11 @@ The node's log is the buffer: what cannot be copied now is tried again for as lo
 """
 
 import contextlib
+import errno
 import itertools
 import math
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +24,7 @@ RETRY_BYTES = 4096  # While the storage refuses them, reading more would be wast
 LIMIT_BYTES = 1 << 30  # Of one rank in one attempt.
 ENDING_BYTES = 1 << 20  # Kept beyond the limit, since the end says why a job stopped.
 REWRITE_BYTES_MAX = 8 << 20
+LEFT_BYTES_MIN = 256 << 20  # Copies leave this much of the disk that has the node's own logs.
 
 
 class Copier:
@@ -30,7 +33,9 @@ class Copier:
     ) -> None:
         first, task_id = launch.node_rank * launch.procs_per_node, task.assignment.id
         ranks = range(first, first + launch.procs_per_node) if launch.output_dir else ()
-        self._copies = {rank: _Copy(Path(launch.output_dir), task_id, rank, limit_bytes) for rank in ranks}
+        self._copies = {
+            rank: _Copy(Path(launch.output_dir), task_id, rank, limit_bytes, source) for rank in ranks
+        }
         self._source = source
         self._output_dir = launch.output_dir
         self._has_begun = False
@@ -79,8 +84,9 @@ class Copier:
 class _Copy:
     """One rank's file. It is opened for each write, since a network file system sends data when it closes."""
 
-    def __init__(self, directory: Path, task_id: TaskId, rank: int, limit_bytes: int) -> None:
+    def __init__(self, directory: Path, task_id: TaskId, rank: int, limit_bytes: int, source: Path) -> None:
         self.rank = rank
+        self._source = source
         self.problem = ""  # Why the latest write failed, if it did.
         self.is_full = False
         self._path = directory / task_id.log_name(rank)
@@ -109,6 +115,7 @@ class _Copy:
         """Says whether it can take more."""
         try:
             with self._opened() as file:
+                self._check_room(file)
                 if self._size and os.fstat(file).st_size < self._size:
                     # Somebody has deleted or emptied it, so it starts again with what the node still has.
                     self._offset = self._size = 0
@@ -183,6 +190,11 @@ class _Copy:
                 self._offset, self._size, self._unmarked_bytes = before
                 self.is_full = self._is_finished = False
                 raise
+
+    def _check_room(self, file: int) -> None:
+        is_our_disk = os.fstat(file).st_dev == self._source.stat().st_dev
+        if is_our_disk and shutil.disk_usage(self._source).free < LEFT_BYTES_MIN:
+            raise OSError(errno.ENOSPC, "the node's disk is nearly full")
 
     def _skip(self, file: int, offset: int, reason: str) -> None:
         """Brings the file up to this offset, with a mark for whatever it lacks."""
