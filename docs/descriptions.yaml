@@ -34,7 +34,7 @@ introductions:
 
 scheduler:
   beat: The time between an agent's heartbeats. See [how failures are detected](../architecture.md#failures).
-  beats_per_second: The most heartbeats a second from the whole fleet. Agents slow down to stay under it.
+  beats_per_second: The most heartbeats a second from the whole fleet. Agents slow down to stay under it, and at half speed begin to use relays.
   suspect_after_beats: A node that misses this many heartbeats gets no new work.
   patience_min_beats: A silent node must miss at least this many heartbeats before its jobs are restarted.
   patience_min: The shortest wait for a silent node before its jobs are restarted elsewhere.

@@ -1,5 +1,6 @@
-"""Keeps the agent's one stream to the scheduler connected, and carries logs and sessions on a second
-connection.
+"""Keeps the agent's one stream to the scheduler connected, directly or through a relay.
+
+Logs and sessions go on a second connection, which is always direct.
 """
 
 import asyncio
@@ -16,6 +17,8 @@ import structlog
 from phalanx_agent import storage_check, tunnels
 from phalanx_agent.node import Config, Node
 from phalanx_agent.reconciler import ForeignOrdersError, Reconciler
+from phalanx_agent.relaying.lane import Lane
+from phalanx_agent.relaying.relay import Relay
 from phalanx_agent.supervisor import logs, records
 from phalanx_proto.convert import from_message, to_message
 from phalanx_proto.protocol import Hello, Orders, Reading, Report, TaskId
@@ -38,8 +41,6 @@ _REFUSALS = {
     grpc.StatusCode.ALREADY_EXISTS,
 }
 
-# A handler starts its work in the background.
-_RequestHandler = Callable[[pb.LogRequest | pb.StorageProbe | pb.TunnelRequest], object]
 _Ending = str | grpc.aio.AioRpcError
 
 log = structlog.get_logger()
@@ -72,6 +73,9 @@ class Link:
         self._replies: list[pb.StorageReply] = []
         self._leaving = False
         self._bulk: grpc.aio.Channel | None = None
+        self._relay: Relay | None = None  # This agent is a relay,
+        self._relay_order: pb.RelayOrder | None = None  # or it has one.
+        self._next_lane: Lane | None = None
 
     def wake(self) -> None:
         """Wakes the sender, because the reconciler may have something to report."""
@@ -92,26 +96,37 @@ class Link:
     async def run(self) -> None:
         route = self._config.scheduler
         async with contextlib.AsyncExitStack() as held:
-            channels = [
-                [
+            channels = {
+                address: [
                     await held.enter_async_context(route.channel(address, grpc.aio))
                     for _ in ("control", "bulk")
                 ]
                 for address in route.addresses
-            ]
+            }
             background = await held.enter_async_context(asyncio.TaskGroup())
             job_calls = tunnels.JobCalls(
                 self._node, self._metadata, lambda: self._bulk if self.connected else None
             )
             held.callback(background.create_task(job_calls.serve()).cancel)
             backoff_s, last_errors = BACKOFF_MIN_S, dict[str, str]()
-            for address, (control, bulk) in itertools.cycle(zip(route.addresses, channels, strict=True)):
-                problem = await self._serve(control, bulk, background)
-                if self._leaving:
-                    self.connected = False
-                    return
+            for address, (control, bulk) in itertools.cycle(channels.items()):
+                self._bulk = bulk
+                problem = await self._serve(control, address, background)
                 if self.connected:
-                    self.connected, backoff_s, last_errors = False, BACKOFF_MIN_S, {}
+                    backoff_s, last_errors = BACKOFF_MIN_S, {}
+                    self._relay_order = self._relay_order if self._next_lane else None
+                self.connected = False
+                # A node waits at its relay for a scheduler that is down, and only now and then looks itself.
+                while not self._leaving and (lane := self._next_lane or await self._open_lane()):
+                    self._next_lane = None
+                    self._bulk = channels[lane.scheduler][1] if lane.scheduler in channels else self._bulk
+                    await self._run_stream(lane, lane.scheduler, background, None)
+                    was_answered, self.connected, problem = self.connected, False, "its relay has failed"
+                    backoff_s = BACKOFF_MIN_S if was_answered else backoff_s
+                    if not (was_answered and lane.was_closed_by_relay):
+                        break
+                if self._leaving:
+                    return
                 if problem != last_errors.get(address):
                     last_errors[address] = problem
                     log.warning("disconnected", scheduler=address, error=problem)
@@ -119,22 +134,15 @@ class Link:
                 await asyncio.sleep(random.uniform(0.5, 1) * backoff_s / len(channels))
                 backoff_s = min(2 * backoff_s, BACKOFF_MAX_S)
 
-    async def _serve(
-        self, control: grpc.aio.Channel, bulk: grpc.aio.Channel, background: asyncio.TaskGroup
-    ) -> str:
+    async def _serve(self, control: grpc.aio.Channel, address: str, background: asyncio.TaskGroup) -> str:
         """Attaches to one scheduler, joining first if it must. Returns why the stream ended."""
 
-        self._bulk = bulk
+        def attach() -> Awaitable[_Ending]:
+            return self._run_stream(
+                _stub(control).Attach(metadata=self._metadata), address, background, control
+            )
 
-        def start_request(request: pb.LogRequest | pb.StorageProbe | pb.TunnelRequest) -> None:
-            if isinstance(request, pb.LogRequest):
-                background.create_task(self._upload(bulk, request))
-            elif isinstance(request, pb.TunnelRequest):
-                background.create_task(tunnels.carry_session(self._node, bulk, self._metadata, request))
-            else:
-                background.create_task(self._check_storage(request))
-
-        config, ended = self._config, await self._attach(control, start_request)
+        config, ended = self._config, await attach()
         if (
             isinstance(ended, grpc.aio.AioRpcError)
             and ended.code() is grpc.StatusCode.UNAUTHENTICATED
@@ -143,7 +151,7 @@ class Link:
             request = pb.JoinRequest(node=config.name, digest=digest(config.token))
             try:
                 await _stub(control).Join(request, metadata=authorization(config.join_token), timeout=JOIN_S)
-                ended = await self._attach(control, start_request)
+                ended = await attach()
             except grpc.aio.AioRpcError as error:
                 ended = error
         if isinstance(ended, str):
@@ -156,45 +164,86 @@ class Link:
             raise RefusedError(f"the scheduler at {config.scheduler} {said}")
         return mistrust(details) or details
 
-    async def _attach(self, channel: grpc.aio.Channel, start_request: _RequestHandler) -> _Ending:
+    async def _run_stream(
+        self, call: Any, address: str, background: asyncio.TaskGroup, direct: grpc.aio.Channel | None
+    ) -> _Ending:
         """Runs one stream until it ends, and returns why it did."""
-        call = _stub(channel).Attach(metadata=self._metadata)
         async with asyncio.TaskGroup() as group:  # If the sender crashed unnoticed, the node would look dead.
-            sending = group.create_task(self._send_reports(call))
+            sending, relaying = group.create_task(self._send_reports(call)), None
             try:
-                return await self._receive(call, start_request)
+                async for message in call:
+                    is_first = not self.connected
+                    self._hear(message, background)
+                    if not direct or (relaying and not relaying.done()):
+                        continue
+                    if message.be_relay or (self._relay and (is_first or message.HasField("use_relay"))):
+                        relaying = group.create_task(self._be_relay(direct, address))
+                    elif message.HasField("use_relay"):
+                        relaying = group.create_task(self._move_to(message.use_relay))
+            except ForeignOrdersError as error:
+                return str(error)
+            except grpc.aio.AioRpcError as error:
+                return error
             finally:
-                sending.cancel()
-                call.cancel()
-
-    async def _receive(self, call: Any, start_request: _RequestHandler) -> _Ending:
-        try:
-            async for message in call:
-                if not self.connected:
-                    self.connected, self.connections = True, self.connections + 1
-                    self.wake()
-                    log.info("connected", scheduler=str(self._config.scheduler))
-                if message.HasField("orders"):
-                    self._on_orders(from_message(Orders, message.orders))
-                elif message.HasField("log_request"):
-                    start_request(message.log_request)
-                elif message.HasField("storage_probe"):
-                    start_request(message.storage_probe)
-                elif message.HasField("tunnel_request"):
-                    start_request(message.tunnel_request)
-                elif message.HasField("telemetry_wanted"):
-                    self._telemetry_wanted = message.telemetry_wanted
-        except ForeignOrdersError as error:
-            return str(error)
-        except grpc.aio.AioRpcError as error:
-            return error
+                for each in filter(None, (sending, relaying, call)):
+                    each.cancel()
         return "the scheduler closed the stream"
+
+    def _hear(self, message: pb.SchedulerMessage, background: asyncio.TaskGroup) -> None:
+        if not self.connected:
+            self.connected, self.connections = True, self.connections + 1
+            self.wake()
+            log.info("connected", scheduler=str(self._config.scheduler))
+        assert self._bulk is not None
+        match message.WhichOneof("kind"):
+            case "orders":
+                self._on_orders(from_message(Orders, message.orders))
+            case "log_request":
+                background.create_task(self._upload(self._bulk, message.log_request))
+            case "storage_probe":
+                background.create_task(self._check_storage(message.storage_probe))
+            case "tunnel_request":
+                request = message.tunnel_request
+                background.create_task(tunnels.carry_session(self._node, self._bulk, self._metadata, request))
+            case "telemetry_wanted":
+                self._telemetry_wanted = message.telemetry_wanted
+
+    async def _be_relay(self, direct: grpc.aio.Channel, address: str) -> None:
+        if self._relay is None:
+            relay = Relay()
+            try:
+                await relay.listen(self._node.inventory.address)
+            except OSError as error:  # The scheduler then asks another node.
+                log.warning("relay-not-started", error=str(error))
+                return
+            self._relay = relay
+            log.info("relaying", port=relay.port)
+        if await self._relay.carry(_stub(direct).Relay(metadata=self._metadata), address):
+            self._relay.close()
+            self._relay = None
+
+    async def _move_to(self, order: pb.RelayOrder) -> None:
+        """The direct stream is given up only once the relay has answered."""
+        self._relay_order = order
+        self._next_lane = await self._open_lane()
+        log.info("relay-chosen" if self._next_lane else "relay-unreachable", host=order.host, port=order.port)
+        self.wake()
+
+    async def _open_lane(self) -> Lane | None:
+        if self._relay_order is None:
+            return None
+        return await Lane.open(
+            self._relay_order, self._node.name, self._config.token, lambda: self._reconciler.beat_s
+        )
 
     async def _send_reports(self, call: Any) -> None:
         reconciler = self._reconciler
 
-        async def send(report: Report, telemetry: pb.Telemetry | None = None) -> None:
-            await call.write(pb.AgentMessage(report=to_message(pb.Report, report), telemetry=telemetry))
+        async def send(
+            report: Report, telemetry: pb.Telemetry | None = None, *, can_wait: bool = False
+        ) -> None:
+            message = pb.AgentMessage(report=to_message(pb.Report, report), telemetry=telemetry)
+            await (call.write(message, can_wait=can_wait) if isinstance(call, Lane) else call.write(message))
 
         self._telemetry_wanted = True
         try:
@@ -207,14 +256,14 @@ class Link:
             while not (self.connected or self._leaving):
                 self._wake.clear()
                 await self._wake.wait()
-            while not self._leaving:
+            while not (self._leaving or self._next_lane):
                 self._wake.clear()
                 now = time.monotonic()
                 if reconciler.take_crash():
                     await self._sample_hardware()
                 elif now >= beat_at + reconciler.beat_s:
-                    beat_at = now
-                    await send(reconciler.beat(now), self._take_telemetry())
+                    beat_at, can_wait = now, not reconciler.has_news
+                    await send(reconciler.beat(now), self._take_telemetry(), can_wait=can_wait)
                 elif report := reconciler.urgent_report(now):
                     await send(report)
                 elif self._replies:
@@ -225,7 +274,8 @@ class Link:
                     )
                     await self._wake.wait()
                     alarm.cancel()
-            await send(reconciler.beat(time.monotonic(), leaving=True))
+            if self._leaving:
+                await send(reconciler.beat(time.monotonic(), leaving=True))
             await call.done_writing()
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
             pass  # The reader sees the same failure, with its reason.

@@ -204,13 +204,17 @@ class Reconciler:
     def beat(self, now: float, *, leaving: bool = False) -> Report:
         return self._report(sorted(self.observed), now, whole=True, leaving=leaving)
 
+    @property
+    def has_news(self) -> bool:
+        return bool(self._changed_tasks or self._health_changed or self._recalled)
+
     def urgent_report(self, now: float) -> Report | None:
         """Returns a report of the changes that should not wait for the next beat, if there are any."""
         # Only a whole report can say that a task is gone. The scheduler also times us by the interval that we
         # last reported, so it must hear of a longer one before we use it.
         if self._changed_tasks - self.observed.keys() or self.beat_s != self._announced_beat_s:
             return self.beat(now)
-        if self._changed_tasks or self._health_changed or self._recalled:
+        if self.has_news:
             return self._report(sorted(self._changed_tasks), now, whole=False)
         return None
 

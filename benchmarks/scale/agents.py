@@ -41,15 +41,16 @@ def run(options: argparse.Namespace) -> Iterator[Figure]:
             yield Figure("Tasks that they report", sum(map(len, made.running.values())))
             beat_s = _beat_s(scheduler)
             yield Figure("The beat", beat_s, "s")
+            yield Figure("Agents with no relay", fleet.wait_for_relays())
             time.sleep(2 * beat_s)
-            yield Figure("The scheduler's CPU", _share(scheduler, options.seconds), "cores", at_most=0.5)
+            yield Figure("The scheduler's CPU", _share(scheduler, options.seconds), "cores", at_most=0.25)
             yield Figure("Its memory", readings.resident_mb(scheduler.process), "MB")
 
             scheduler.kill()
             began = time.monotonic()
             scheduler.start()
             fleet.wait_until_connected()
-            yield Figure("All are back after a restart", time.monotonic() - began, "s", at_most=30)
+            yield Figure("All are back after a restart", time.monotonic() - began, "s", at_most=15)
             yield Figure("The scheduler's CPU time until then", readings.cpu_s(scheduler.process), "s")
 
             time.sleep(2 * beat_s)
@@ -82,5 +83,5 @@ def _detection(client: Client, silenced: set[str], since: float) -> Iterator[Fig
         after_s = [event.at.timestamp() - since for event in events if event.node in silenced]
         true_s = [seconds for seconds in after_s if seconds > 0]
         yield Figure(f"A silent node is {state} after, median", statistics.median(true_s), "s")
-        yield Figure("  at worst", max(true_s), "s")
+        yield Figure("  at worst", max(true_s), "s", at_most=5 if state == "suspect" else None)
         yield Figure(f"Nodes falsely {state}", len(events) - len(true_s), at_most=false_most)

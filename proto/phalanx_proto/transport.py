@@ -10,6 +10,7 @@ REQUEST_BYTES_MAX = 4 << 20
 BATCH_JOBS_MAX = 500
 BATCH_BYTES_MAX = 32 << 20  # Of its jobs as they are stored, each with the environment that they share.
 EXCHANGE_REQUESTS_MAX = 64  # One message of the `Exchange` stream may carry this many.
+LANES_MAX = 256  # A relay carries the streams of at most this many nodes.
 TOKEN_PREFIX = "phx_"  # So that one can be recognised, and kept out of a job's environment.
 TICKET_PREFIX = "phxt_"
 TASK_METADATA = "phalanx-task"

@@ -5,7 +5,7 @@ import pytest
 from phalanx_proto.v1 import agents_pb2
 from phalanx_scheduler.core import events
 from phalanx_scheduler.model.jobs import JobSpec
-from phalanx_scheduler.server.agents import _is_sound
+from phalanx_scheduler.server.sessions import _is_sound
 from phalanx_scheduler.store import batch
 
 

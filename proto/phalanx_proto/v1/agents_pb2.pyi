@@ -167,8 +167,12 @@ class SchedulerMessage(google.protobuf.message.Message):
     TELEMETRY_WANTED_FIELD_NUMBER: builtins.int
     STORAGE_PROBE_FIELD_NUMBER: builtins.int
     TUNNEL_REQUEST_FIELD_NUMBER: builtins.int
+    BE_RELAY_FIELD_NUMBER: builtins.int
+    USE_RELAY_FIELD_NUMBER: builtins.int
     telemetry_wanted: builtins.bool
     """False while this node's telemetry reaches the scheduler through a broker. A new stream wants it."""
+    be_relay: builtins.bool
+    """The agent is to listen for its neighbours, and call Relay."""
     @property
     def orders(self) -> global___Orders: ...
     @property
@@ -177,6 +181,10 @@ class SchedulerMessage(google.protobuf.message.Message):
     def storage_probe(self) -> global___StorageProbe: ...
     @property
     def tunnel_request(self) -> global___TunnelRequest: ...
+    @property
+    def use_relay(self) -> global___RelayOrder:
+        """The agent is to move its stream to this relay, if it can reach it."""
+
     def __init__(
         self,
         *,
@@ -185,12 +193,118 @@ class SchedulerMessage(google.protobuf.message.Message):
         telemetry_wanted: builtins.bool = ...,
         storage_probe: global___StorageProbe | None = ...,
         tunnel_request: global___TunnelRequest | None = ...,
+        be_relay: builtins.bool = ...,
+        use_relay: global___RelayOrder | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["kind", b"kind", "log_request", b"log_request", "orders", b"orders", "storage_probe", b"storage_probe", "telemetry_wanted", b"telemetry_wanted", "tunnel_request", b"tunnel_request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["kind", b"kind", "log_request", b"log_request", "orders", b"orders", "storage_probe", b"storage_probe", "telemetry_wanted", b"telemetry_wanted", "tunnel_request", b"tunnel_request"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["orders", "log_request", "telemetry_wanted", "storage_probe", "tunnel_request"] | None: ...
+    def HasField(self, field_name: typing.Literal["be_relay", b"be_relay", "kind", b"kind", "log_request", b"log_request", "orders", b"orders", "storage_probe", b"storage_probe", "telemetry_wanted", b"telemetry_wanted", "tunnel_request", b"tunnel_request", "use_relay", b"use_relay"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["be_relay", b"be_relay", "kind", b"kind", "log_request", b"log_request", "orders", b"orders", "storage_probe", b"storage_probe", "telemetry_wanted", b"telemetry_wanted", "tunnel_request", b"tunnel_request", "use_relay", b"use_relay"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["orders", "log_request", "telemetry_wanted", "storage_probe", "tunnel_request", "be_relay", "use_relay"] | None: ...
 
 global___SchedulerMessage = SchedulerMessage
+
+@typing.final
+class RelayOrder(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: builtins.int
+    PORT_FIELD_NUMBER: builtins.int
+    PASSWORD_FIELD_NUMBER: builtins.int
+    PING_S_FIELD_NUMBER: builtins.int
+    host: builtins.str
+    port: builtins.int
+    password: builtins.bytes
+    ping_s: builtins.float
+    def __init__(
+        self,
+        *,
+        host: builtins.str = ...,
+        port: builtins.int = ...,
+        password: builtins.bytes = ...,
+        ping_s: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "password", b"password", "ping_s", b"ping_s", "port", b"port"]) -> None: ...
+
+global___RelayOrder = RelayOrder
+
+@typing.final
+class Parcel(google.protobuf.message.Message):
+    """One message in a lane, which is one node's stream through a relay. Between the two, an empty one is a ping.
+
+    The node sends the password. The relay greets it with the scheduler's challenge as `nonce`. The node then sends
+    its Hello, with its name and a nonce of its own. The scheduler answers each beat with an empty SchedulerMessage.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LANE_FIELD_NUMBER: builtins.int
+    SEALED_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
+    NONCE_FIELD_NUMBER: builtins.int
+    CAN_WAIT_FIELD_NUMBER: builtins.int
+    CLOSED_FIELD_NUMBER: builtins.int
+    FELL_SILENT_FIELD_NUMBER: builtins.int
+    PASSWORD_FIELD_NUMBER: builtins.int
+    SCHEDULER_FIELD_NUMBER: builtins.int
+    lane: builtins.int
+    """The relay numbers its lanes."""
+    sealed: builtins.bytes
+    """An AgentMessage or a SchedulerMessage, as phalanx_proto.sealing seals it."""
+    node: builtins.str
+    nonce: builtins.bytes
+    can_wait: builtins.bool
+    """It is only a beat, and may wait for the relay's next round."""
+    closed: builtins.bool
+    fell_silent: builtins.bool
+    """With `closed`: the node's pings had stopped."""
+    password: builtins.bytes
+    scheduler: builtins.str
+    """In the greeting: the address at which the relay has found the leader."""
+    def __init__(
+        self,
+        *,
+        lane: builtins.int = ...,
+        sealed: builtins.bytes = ...,
+        node: builtins.str = ...,
+        nonce: builtins.bytes = ...,
+        can_wait: builtins.bool = ...,
+        closed: builtins.bool = ...,
+        fell_silent: builtins.bool = ...,
+        password: builtins.bytes = ...,
+        scheduler: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["can_wait", b"can_wait", "closed", b"closed", "fell_silent", b"fell_silent", "lane", b"lane", "node", b"node", "nonce", b"nonce", "password", b"password", "scheduler", b"scheduler", "sealed", b"sealed"]) -> None: ...
+
+global___Parcel = Parcel
+
+@typing.final
+class Parcels(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PARCELS_FIELD_NUMBER: builtins.int
+    PORT_FIELD_NUMBER: builtins.int
+    PASSWORD_FIELD_NUMBER: builtins.int
+    CHALLENGE_FIELD_NUMBER: builtins.int
+    PING_S_FIELD_NUMBER: builtins.int
+    port: builtins.int
+    """In the relay's first message: how its neighbours reach it."""
+    password: builtins.bytes
+    challenge: builtins.bytes
+    """In the scheduler's first message. The relay must send something every `ping_s`."""
+    ping_s: builtins.float
+    @property
+    def parcels(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Parcel]: ...
+    def __init__(
+        self,
+        *,
+        parcels: collections.abc.Iterable[global___Parcel] | None = ...,
+        port: builtins.int = ...,
+        password: builtins.bytes = ...,
+        challenge: builtins.bytes = ...,
+        ping_s: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["challenge", b"challenge", "parcels", b"parcels", "password", b"password", "ping_s", b"ping_s", "port", b"port"]) -> None: ...
+
+global___Parcels = Parcels
 
 @typing.final
 class TunnelRequest(google.protobuf.message.Message):

@@ -45,6 +45,11 @@ class AgentsStub(object):
                 request_serializer=phalanx__proto_dot_v1_dot_agents__pb2.AgentMessage.SerializeToString,
                 response_deserializer=phalanx__proto_dot_v1_dot_agents__pb2.SchedulerMessage.FromString,
                 _registered_method=True)
+        self.Relay = channel.stream_stream(
+                '/phalanx.v1.Agents/Relay',
+                request_serializer=phalanx__proto_dot_v1_dot_agents__pb2.Parcels.SerializeToString,
+                response_deserializer=phalanx__proto_dot_v1_dot_agents__pb2.Parcels.FromString,
+                _registered_method=True)
         self.UploadLogs = channel.stream_unary(
                 '/phalanx.v1.Agents/UploadLogs',
                 request_serializer=phalanx__proto_dot_v1_dot_agents__pb2.UploadLogsRequest.SerializeToString,
@@ -69,6 +74,13 @@ class AgentsServicer(object):
 
     def Attach(self, request_iterator, context):
         """The control stream. The agent's first message is a Hello, and its next waits for an answer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Relay(self, request_iterator, context):
+        """Carries the control streams of a relay's neighbours. The scheduler dismisses the relay by ending it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -101,6 +113,11 @@ def add_AgentsServicer_to_server(servicer, server):
                     servicer.Attach,
                     request_deserializer=phalanx__proto_dot_v1_dot_agents__pb2.AgentMessage.FromString,
                     response_serializer=phalanx__proto_dot_v1_dot_agents__pb2.SchedulerMessage.SerializeToString,
+            ),
+            'Relay': grpc.stream_stream_rpc_method_handler(
+                    servicer.Relay,
+                    request_deserializer=phalanx__proto_dot_v1_dot_agents__pb2.Parcels.FromString,
+                    response_serializer=phalanx__proto_dot_v1_dot_agents__pb2.Parcels.SerializeToString,
             ),
             'UploadLogs': grpc.stream_unary_rpc_method_handler(
                     servicer.UploadLogs,
@@ -167,6 +184,33 @@ class Agents(object):
             '/phalanx.v1.Agents/Attach',
             phalanx__proto_dot_v1_dot_agents__pb2.AgentMessage.SerializeToString,
             phalanx__proto_dot_v1_dot_agents__pb2.SchedulerMessage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Relay(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/phalanx.v1.Agents/Relay',
+            phalanx__proto_dot_v1_dot_agents__pb2.Parcels.SerializeToString,
+            phalanx__proto_dot_v1_dot_agents__pb2.Parcels.FromString,
             options,
             channel_credentials,
             insecure,

@@ -40,6 +40,12 @@ class AgentsStub:
     ]
     """The control stream. The agent's first message is a Hello, and its next waits for an answer."""
 
+    Relay: grpc.StreamStreamMultiCallable[
+        phalanx_proto.v1.agents_pb2.Parcels,
+        phalanx_proto.v1.agents_pb2.Parcels,
+    ]
+    """Carries the control streams of a relay's neighbours. The scheduler dismisses the relay by ending it."""
+
     UploadLogs: grpc.StreamUnaryMultiCallable[
         phalanx_proto.v1.agents_pb2.UploadLogsRequest,
         phalanx_proto.v1.agents_pb2.UploadLogsResponse,
@@ -66,6 +72,12 @@ class AgentsAsyncStub:
         phalanx_proto.v1.agents_pb2.SchedulerMessage,
     ]
     """The control stream. The agent's first message is a Hello, and its next waits for an answer."""
+
+    Relay: grpc.aio.StreamStreamMultiCallable[
+        phalanx_proto.v1.agents_pb2.Parcels,
+        phalanx_proto.v1.agents_pb2.Parcels,
+    ]
+    """Carries the control streams of a relay's neighbours. The scheduler dismisses the relay by ending it."""
 
     UploadLogs: grpc.aio.StreamUnaryMultiCallable[
         phalanx_proto.v1.agents_pb2.UploadLogsRequest,
@@ -97,6 +109,14 @@ class AgentsServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[phalanx_proto.v1.agents_pb2.SchedulerMessage], collections.abc.AsyncIterator[phalanx_proto.v1.agents_pb2.SchedulerMessage]]:
         """The control stream. The agent's first message is a Hello, and its next waits for an answer."""
+
+    @abc.abstractmethod
+    def Relay(
+        self,
+        request_iterator: _MaybeAsyncIterator[phalanx_proto.v1.agents_pb2.Parcels],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[phalanx_proto.v1.agents_pb2.Parcels], collections.abc.AsyncIterator[phalanx_proto.v1.agents_pb2.Parcels]]:
+        """Carries the control streams of a relay's neighbours. The scheduler dismisses the relay by ending it."""
 
     @abc.abstractmethod
     def UploadLogs(

@@ -192,6 +192,7 @@ class AgentReported:
 class AgentDetached:
     session: int
     node: str
+    fell_silent: bool = False  # Its relay no longer hears it, or has itself fallen silent.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,69 +1,24 @@
-"""The `Agents` service turns each agent's stream into events for the core, and carries its orders back."""
+"""The `Agents` service lets nodes join, and serves their streams."""
 
 import asyncio
-import itertools
-import math
-import secrets
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 
 import grpc
 
-from phalanx_proto.convert import from_message
-from phalanx_proto.protocol import Hello, Report
-from phalanx_proto.v1 import agents_pb2, agents_pb2_grpc, types_pb2
 from phalanx_proto.v1 import agents_pb2 as pb
-from phalanx_scheduler.core import events
+from phalanx_proto.v1 import agents_pb2_grpc, types_pb2
 from phalanx_scheduler.core.outcome import RefusalCode
 from phalanx_scheduler.model.access import Role, Token
 from phalanx_scheduler.model.checks import name_problem
+from phalanx_scheduler.server import sessions
 from phalanx_scheduler.server.access import audit, calls
 from phalanx_scheduler.server.access.keyring import Keyring
 from phalanx_scheduler.server.committing import Context, commit, forbid, nothing, refuse
-from phalanx_scheduler.server.driver import Driver, Outbox
+from phalanx_scheduler.server.driver import Driver
 from phalanx_scheduler.server.logs import LogRelay
-from phalanx_scheduler.server.telemetry import Telemetry
+from phalanx_scheduler.server.relays import Relays
+from phalanx_scheduler.server.sessions import Session, Sessions
 from phalanx_scheduler.server.tunnels import Tunnels
-
-PROBED_NODES_MAX = 1000
-PROBE_ANSWER_S = 12.0
-
-
-class StorageProbes:
-    """This asks agents whether they can see a file, for `phalanx doctor`."""
-
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self._asked: dict[tuple[str, str], asyncio.Future[types_pb2.StorageAnswer]] = {}
-
-    async def ask(self, nodes: Iterable[str], path: str, unix_user: str) -> list[types_pb2.StorageAnswer]:
-        probe = agents_pb2.StorageProbe(request_id=secrets.token_hex(16), path=path, unix_user=unix_user)
-        return await asyncio.gather(*(self._ask(node, probe) for node in dict.fromkeys(nodes)))
-
-    def on_reply(self, node: str, reply: agents_pb2.StorageReply) -> None:
-        if (asked := self._asked.get((node, reply.request_id))) and not asked.done():
-            asked.set_result(
-                types_pb2.StorageAnswer(
-                    node=node, failure=reply.answer.failure[:300], digest=reply.answer.digest[:64]
-                )
-            )
-
-    async def _ask(self, node: str, probe: agents_pb2.StorageProbe) -> types_pb2.StorageAnswer:
-        member = self._driver.state.fleet.members.get(node)
-        outbox = self._driver.outboxes.get(member.session.id) if member and member.session else None
-        if outbox is None:
-            return types_pb2.StorageAnswer(node=node, failure="it is not connected")
-        asked = self._asked[node, probe.request_id] = asyncio.Future[types_pb2.StorageAnswer]()
-        outbox.put_nowait(agents_pb2.SchedulerMessage(storage_probe=probe))
-        try:
-            return await asyncio.wait_for(asked, PROBE_ANSWER_S)
-        except TimeoutError:
-            return types_pb2.StorageAnswer(node=node, failure=f"it did not answer in {PROBE_ANSWER_S:g} s")
-        finally:
-            del self._asked[node, probe.request_id]
-
-
-SECONDS_MAX = 1e12
-READING_MAX = 1e6
 
 
 class AgentsService(agents_pb2_grpc.AgentsServicer):
@@ -73,15 +28,13 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
         keyring: Keyring,
         logs: LogRelay,
         tunnels: Tunnels,
-        probes: StorageProbes,
-        telemetry: Telemetry,
+        all_sessions: Sessions,
+        relays: Relays,
     ) -> None:
         self._keyring = keyring
-        self._probes = probes
         self._driver = driver
         self._logs, self._tunnels = logs, tunnels
-        self._session_ids = itertools.count(1)
-        self._telemetry = telemetry
+        self._sessions, self._relays = all_sessions, relays
 
     async def Join(self, request: pb.JoinRequest, context: Context) -> pb.JoinResponse:
         """Register a node's token.
@@ -110,22 +63,19 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
         self, messages: AsyncIterator[pb.AgentMessage], context: Context
     ) -> None:
         first = await anext(messages, pb.AgentMessage())
-        if not (
-            first.hello.HasField("inventory")
-            and first.hello.HasField("report")
-            and _is_sound(first.hello.report)
-        ):
+        if not sessions.is_hello(first):
             await refuse(context, RefusalCode.INVALID, "an agent's first message must be a whole Hello")
-        hello, session = from_message(Hello, first.hello), next(self._session_ids)
-        if hello.node != (own := audit.caller().name):
+        if first.hello.node != (own := audit.caller().name):
             await forbid(
                 self._driver, context, f"this token speaks only for {own}; give the agent --name {own}"
             )
-        outbox = self._driver.outboxes[session] = Outbox()
+        outbox = asyncio.Queue[pb.SchedulerMessage | None]()
+        session, event = self._sessions.open(first, outbox)
         try:
-            await commit(self._driver, context, events.AgentAttached(session, hello), nothing)
-            self._keep_telemetry(hello.node, first)
-            listening = asyncio.create_task(self._listen(messages, session, hello.node, outbox))
+            await commit(self._driver, context, event, nothing)
+            self._relays.direct[own] = session
+            await self._sessions.hear(session, first)
+            listening = asyncio.create_task(self._listen(messages, session))
             listening.add_done_callback(lambda _: outbox.put_nowait(None))
             try:
                 while message := await outbox.get():
@@ -135,30 +85,19 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
         except grpc.aio.InternalError:  # The stream broke under a write.
             return
         finally:
-            del self._driver.outboxes[session]
-            await self._driver.post(events.AgentDetached(session, hello.node))
+            if self._relays.direct.get(own) is session:
+                del self._relays.direct[own]
+            await self._sessions.close(session)
 
-    async def _listen(
-        self, messages: AsyncIterator[pb.AgentMessage], session: int, node: str, outbox: Outbox
-    ) -> None:
-        telemetry_wanted = True
+    async def _listen(self, messages: AsyncIterator[pb.AgentMessage], session: Session) -> None:
         async for message in messages:
-            if not _is_sound(message.report):
+            if not await self._sessions.hear(session, message):
                 return
-            self._keep_telemetry(node, message)
-            if message.HasField("report"):
-                await self._driver.post(
-                    events.AgentReported(session, node, from_message(Report, message.report))
-                )
-            elif message.HasField("storage_reply"):
-                self._probes.on_reply(node, message.storage_reply)
-            if telemetry_wanted == self._telemetry.comes_by_broker(node):
-                telemetry_wanted = not telemetry_wanted
-                outbox.put_nowait(pb.SchedulerMessage(telemetry_wanted=telemetry_wanted))
 
-    def _keep_telemetry(self, node: str, message: pb.AgentMessage) -> None:
-        if message.HasField("telemetry"):
-            self._telemetry.put(node, message.telemetry.readings)
+    async def Relay(  # type: ignore[override]
+        self, frames: AsyncIterator[pb.Parcels], context: Context
+    ) -> None:
+        await self._relays.serve(audit.caller().name, frames, context)
 
     async def UploadLogs(
         self, messages: AsyncIterator[pb.UploadLogsRequest], context: Context
@@ -170,32 +109,3 @@ class AgentsService(agents_pb2_grpc.AgentsServicer):
         self, pieces: AsyncIterator[types_pb2.Piece], context: Context
     ) -> None:
         await self._tunnels.serve_agent(audit.caller().name, pieces, context)
-
-
-def _is_sound(report: pb.Report) -> bool:
-    """A faulty agent must not get a NaN or an infinity into the store, which could not read it back.
-
-    A figure that is merely absurd may be a job's or a sensor's, and is dropped.
-    """
-    for task in report.tasks:
-        progress, pace, usage = task.progress, task.progress.pace, task.usage
-        seconds = (
-            *(
-                task.result_age_s,
-                progress.checkpoint_age_s,
-                progress.save_s,
-                progress.startup_s,
-                progress.age_s,
-            ),
-            *(progress.last_step_s, progress.saving_s, progress.still_s, pace.step_s, pace.longest_step_s),
-            *(pace.compute_s, pace.slowest_compute_s, pace.input_s, progress.snapshot_s),
-        )
-        if not (task.HasField("id") and math.isfinite(total_s := sum(map(abs, seconds)))):
-            return False
-        if total_s > SECONDS_MAX:
-            task.ClearField("progress")
-            task.result_age_s = 0.0
-        readings = (usage.utilization, usage.clock_mhz, usage.lowest_clock_mhz, usage.power_watts)
-        if not all(0 <= each <= READING_MAX for each in readings):
-            task.ClearField("usage")
-    return True

@@ -26,7 +26,6 @@ from phalanx_scheduler.model.nodes import Window
 from phalanx_scheduler.model.settings import Settings
 from phalanx_scheduler.server import ledger_views, privacy, reloading, views
 from phalanx_scheduler.server.access import audit
-from phalanx_scheduler.server.agents import PROBED_NODES_MAX, StorageProbes
 from phalanx_scheduler.server.committing import (
     Context,
     commit,
@@ -38,6 +37,7 @@ from phalanx_scheduler.server.committing import (
 )
 from phalanx_scheduler.server.driver import Driver
 from phalanx_scheduler.server.reading import Reader
+from phalanx_scheduler.server.storage_probes import PROBED_NODES_MAX, StorageProbes
 from phalanx_scheduler.server.telemetry import Telemetry
 from phalanx_scheduler.store import EventFilter, StoreError, backup
 from phalanx_scheduler.store.sqlite import FILE_NAME

@@ -29,7 +29,7 @@ from phalanx_scheduler.server.access import groups
 from phalanx_scheduler.server.access.certificates import Certificates
 from phalanx_scheduler.server.access.guard import Guard
 from phalanx_scheduler.server.access.keyring import Keyring
-from phalanx_scheduler.server.agents import AgentsService, StorageProbes
+from phalanx_scheduler.server.agents import AgentsService
 from phalanx_scheduler.server.driver import Driver, off_loop
 from phalanx_scheduler.server.gauges.nodes import scrape_targets
 from phalanx_scheduler.server.job_service import SchedulerService
@@ -38,6 +38,9 @@ from phalanx_scheduler.server.metrics import AtScrapeTime, Metrics
 from phalanx_scheduler.server.notifications import Notifier
 from phalanx_scheduler.server.optics import reconciler
 from phalanx_scheduler.server.reading import Reader
+from phalanx_scheduler.server.relays import Relays
+from phalanx_scheduler.server.sessions import Sessions
+from phalanx_scheduler.server.storage_probes import StorageProbes
 from phalanx_scheduler.server.telemetry import Telemetry
 from phalanx_scheduler.server.tunnels import Tunnels
 from phalanx_scheduler.store import Store, StoreError, files
@@ -182,8 +185,10 @@ async def _lead(
     # gRPC also finds each method by its name. If they were registered, it would go through all at every call.
     server.add_registered_method_handlers = lambda *_: None  # type: ignore[method-assign]
     logs, tunnels, probes = LogRelay(driver), Tunnels(driver), StorageProbes(driver)
+    sessions = Sessions(driver, probes, telemetry)
+    relays = Relays(driver, keyring, sessions)
     agents_pb2_grpc.add_AgentsServicer_to_server(
-        AgentsService(driver, keyring, logs, tunnels, probes, telemetry), server
+        AgentsService(driver, keyring, logs, tunnels, sessions, relays), server
     )
     job_service = SchedulerService(
         driver, keyring, guard, certificates, telemetry, logs, tunnels, probes, directory, read_settings
@@ -227,6 +232,7 @@ async def _lead(
             tasks.create_task(site_commands.run(driver))
             tasks.create_task(reconciler.run(driver, directory, circuits.wanted))
             tasks.create_task(notifier.run())
+            tasks.create_task(relays.run())
             tasks.create_task(_prune_history(driver))
             tasks.create_task(_warn_of_unknown_groups(settings))
             tasks.create_task(_reload_on_hangup(driver, read_settings, hung_up))

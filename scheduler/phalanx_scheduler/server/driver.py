@@ -15,7 +15,7 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import structlog
 
@@ -45,7 +45,11 @@ STORE_RETRY_S = 1.0
 REFUSALS_PERIOD_S, REFUSALS_MAX = 600, 100
 
 T = TypeVar("T")
-Outbox = asyncio.Queue[agents_pb2.SchedulerMessage | None]  # None closes the stream.
+
+
+class Outbox(Protocol):
+    def put_nowait(self, message: agents_pb2.SchedulerMessage | None, /) -> None:
+        """None closes the stream."""
 
 
 class Record(NamedTuple):

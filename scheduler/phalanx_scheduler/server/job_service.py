@@ -35,7 +35,6 @@ from phalanx_scheduler.server.access.certificates import Certificates
 from phalanx_scheduler.server.access.groups import LOOKUP_S, Groups
 from phalanx_scheduler.server.access.guard import Guard
 from phalanx_scheduler.server.access.keyring import Keyring
-from phalanx_scheduler.server.agents import StorageProbes
 from phalanx_scheduler.server.cluster_calls import ClusterCalls
 from phalanx_scheduler.server.committing import (
     Context,
@@ -51,6 +50,7 @@ from phalanx_scheduler.server.driver import Driver
 from phalanx_scheduler.server.exchange import Exchange
 from phalanx_scheduler.server.logs import NODES_MAX, LogRelay
 from phalanx_scheduler.server.site_calls import SiteCalls
+from phalanx_scheduler.server.storage_probes import StorageProbes
 from phalanx_scheduler.server.telemetry import Telemetry
 from phalanx_scheduler.server.tunnels import Tunnels
 from phalanx_scheduler.store.batch import read_history, with_history

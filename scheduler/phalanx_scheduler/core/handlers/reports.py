@@ -95,6 +95,9 @@ def detach(state: State, event: AgentDetached) -> None:
     member = state.fleet.members.get(event.node)
     if member and member.session and member.session.id == event.session:
         member.session = None
+        if event.fell_silent and not (member.silent or member.leaving):
+            member.silent = True  # Its tasks are still given up only by the time since its last report.
+            state.note("node-suspect", "has fallen silent, or its relay has", node=member.name)
         state.fleet.refresh(member)
 
 

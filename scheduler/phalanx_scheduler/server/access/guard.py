@@ -51,6 +51,7 @@ _ROLES: dict[str, tuple[Role, ...]] = {
     **{f"/phalanx.v1.Scheduler/{name}": (Role.ADMIN,) for name in _FOR_ADMINS},
     "/phalanx.v1.Agents/Join": (Role.JOIN, Role.ADMIN),
     "/phalanx.v1.Agents/Attach": (Role.NODE,),
+    "/phalanx.v1.Agents/Relay": (Role.NODE,),
     "/phalanx.v1.Agents/UploadLogs": (Role.NODE,),
     "/phalanx.v1.Agents/Tunnel": (Role.NODE,),
     "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": (Role.USER, Role.ADMIN),

@@ -1,0 +1,1 @@
+"""In a large fleet, some agents carry their neighbours' streams. `agents.proto` has the protocol."""
