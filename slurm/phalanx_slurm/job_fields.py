@@ -36,6 +36,7 @@ _STATES = {
     "SUCCEEDED": "COMPLETED",
     "CANCELLED": "CANCELLED",
     "FAILED": "FAILED",
+    "REQUEUED": "REQUEUED",  # No job has this state. `sacct -D` gives it to an earlier run.
 }
 _FAILURES = {
     "CAUSE_TIME_LIMIT": "TIMEOUT",
@@ -73,7 +74,7 @@ class Shown:
     @cached_property
     def state(self) -> str:
         state = _STATES[self.job["state"].removeprefix("JOB_STATE_")]
-        if state == "FAILED":
+        if state in ("FAILED", "REQUEUED"):
             blamed = "NODE_FAIL" if self.attempt.get("blame") == "BLAME_NODE" else state
             return _FAILURES.get(self.attempt.get("cause", ""), blamed)
         return state
@@ -173,7 +174,9 @@ class Shown:
 
     @property
     def elapsed_s(self) -> float:
-        return max(0.0, (self.ended_at or self._now) - self.started_at) if self.started_at else 0.0
+        # A job that is cancelled while it waits to run again ends later than its last run did.
+        until = unix_time(self.attempt.get("ended_at")) or self.ended_at or self._now
+        return max(0.0, until - self.started_at) if self.started_at else 0.0
 
     @property
     def limit_s(self) -> float:
@@ -195,7 +198,8 @@ def joined(jobs: list[Shown]) -> list[Shown]:
     """Put the jobs of an array that wait for one reason in one row."""
     rows: dict[tuple[str, str], Shown] = {}
     for job in jobs:
-        key = (job.job["array_id"], job.reason) if job.is_waiting and job.indices else (job.raw_id, "")
+        own = (job.raw_id, str(job.attempt.get("number", "")))
+        key = (job.job["array_id"], job.reason) if job.is_waiting and job.indices else own
         if rows.setdefault(key, job) is not job:
             rows[key].indices += job.indices
     return list(rows.values())

@@ -1,18 +1,20 @@
 """`sacct`: lists jobs, those that have ended too.
 
-A batch script has a row of its own, but steps have none.
+A batch script has a row of its own, but steps have none. With -D, so has each earlier run of a job.
 """
 
+import contextlib
 import os
 import re
 import time
 from collections.abc import Callable
 from datetime import date, datetime
 
-from phalanx_common.errors import InputError
+from phalanx_common.errors import InputError, NotFoundError
 from phalanx_common.inputs.escaping import quote
 from phalanx_slurm import job_fields, selection
-from phalanx_slurm.job_fields import Shown, duration, moment
+from phalanx_slurm.cluster import Cluster, Record
+from phalanx_slurm.job_fields import Shown, duration, moment, unix_time
 from phalanx_slurm.main import connect
 from phalanx_slurm.options import Table
 
@@ -20,7 +22,7 @@ _TABLE = Table(
     "sacct",
     "jobs=/j user|uid=/u allusers/a name= partition=/r account|accounts=/A qos=/q nodelist=/N state=/s "
     "starttime=/S endtime=/E format|fields=/o brief/b noheader/n parsable/p parsable2/P delimiter= "
-    "allocations/X array helpformat/e help/h",
+    "allocations/X duplicates/D array helpformat/e help/h",
 )
 _USUAL = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 _UNITS_S = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400, "week": 604_800}
@@ -104,19 +106,38 @@ def main(arguments: list[str]) -> int:
 
 
 def _jobs(options: dict[str, str]) -> list[Shown]:
-    cluster = connect()
+    cluster, since_s = connect(), 0.0
     if "jobs" in options:
         ids = selection.ids_in([options["jobs"]])
         jobs = selection.by_id((each.partition(".")[0] for each in ids), cluster)
     else:
-        since = time.strftime("%FT%TZ", time.gmtime(_time(options.get("starttime", "today"))))
-        jobs = cluster.jobs(include_ended=True, ended_since=since)
+        since_s = _time(options.get("starttime", "today"))
+        jobs = cluster.jobs(include_ended=True, ended_since=time.strftime("%FT%TZ", time.gmtime(since_s)))
         if not options.keys() & {"allusers", "user"}:
             options["me"] = ""
+    if "duplicates" in options:
+        runs = (run for job in jobs for run in _runs(job, cluster))
+        jobs = [run for run in runs if (unix_time(run.get("ended_at")) or since_s) >= since_s]
     shown = selection.matching(jobs, options, cluster)
     if "endtime" in options:
         shown = [job for job in shown if (job.submitted_at or 0) <= _time(options["endtime"])]
     return shown if "array" in options else job_fields.joined(shown)
+
+
+def _runs(job: Record, cluster: Cluster) -> list[Record]:
+    """Return a record for each of a job's runs. As in Slurm, each was submitted when the one before ended."""
+    if not job["attempts"]:
+        return [job]
+    if job["restarts"]:  # A list has only the latest attempt of each job.
+        with contextlib.suppress(NotFoundError):
+            job = cluster.call("GetJob", id=job["id"])
+    attempts, runs = job["attempts"], []
+    for attempt in attempts if Shown(job, 0).is_waiting else attempts[:-1]:
+        ended = {"state": "REQUEUED", "attempts": [attempt], "ended_at": attempt.get("ended_at")}
+        exit_code = attempt.get("first_failure", {}).get("exit_code", 0)
+        runs.append(job | ended | {"restarts": attempt["number"] - 1, "exit_code": exit_code})
+        job = job | {"submitted_at": ended["ended_at"] or job["submitted_at"]}
+    return [*runs, job]
 
 
 def _column(item: str) -> tuple[str, int]:

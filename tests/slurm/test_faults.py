@@ -4,6 +4,8 @@ import os
 import re
 import signal
 
+from phalanx_tools.replay.traces import jobs as traces
+from phalanx_tools.replay.traces import sacct
 from tests.slurm.conftest import PATIENT
 from tests.support.live import until
 
@@ -35,6 +37,7 @@ def test_a_lost_node_restarts_the_script_with_its_id_its_output_and_the_files_of
         ("completed", None),
     ]
     assert lost not in ended.attempts[1].nodes
+    assert slurm.sh("sacct -DnXP -o State,NNodes").stdout.split() == ["NODE_FAIL|2", "COMPLETED|2"]
     said = [line for line in slurm.file_of(job).splitlines() if line != "up" and not line.startswith("srun:")]
     assert said == [f"{job.id} 0 at the first start", f"{job.id} 1 at the first start", "after"]
 
@@ -52,6 +55,15 @@ def test_a_script_that_requeues_itself_at_its_time_limit_gets_a_new_one(slurm):
 
     assert [each.cause for each in slurm.wait(job).attempts] == ["requeued", "completed"]
     assert slurm.file_of(job).split()[-1] == "1"
+
+    listed = slurm.sh(f"sacct --duplicates -nXP -j {job.id} -o State,Restarts,Submit,End").stdout
+    first, second = (line.split("|") for line in listed.splitlines())
+    assert (first[:2], second[:3]) == (["REQUEUED", "0"], ["COMPLETED", "1", first[3]])
+    assert slurm.sh(f"sacct -nXP -j {job.id} -o State").stdout == "COMPLETED\n"
+    (log := slurm.work / "jobs.txt").write_text(slurm.sh(sacct.COMMAND).stdout)
+    long, short = (each for each in traces.read(log).jobs if each.id.startswith(str(job.id)))
+    assert long.run_s > short.run_s
+    assert short.submit_s >= long.submit_s + long.run_s
 
 
 def test_a_job_acts_as_its_owner_with_no_token_and_no_more_rights(slurm):
