@@ -68,7 +68,9 @@ def listed(config: Config) -> tuple[str, list[Kind]] | None:
 def window(config: Config) -> int:
     if not config.flag("use_sliding_window", default=True):
         return 0
-    return config.count("sliding_window attention_chunk_size sliding_window_size window_size")
+    # This layout gives the span on both sides of a token, and a decoder sees one side.
+    one_side = config.count("local_attention") // 2 if config.has("global_attn_every_n_layers") else 0
+    return config.count("sliding_window attention_chunk_size sliding_window_size window_size", one_side)
 
 
 def _rule(config: Config, family: str) -> tuple[Callable[[int], bool], Kind]:

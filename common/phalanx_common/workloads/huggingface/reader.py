@@ -43,6 +43,7 @@ _CLASS_DEFAULTS: dict[str, Mapping[str, Any]] = {
     **dict.fromkeys(["gemma", "gemma2", "gemma3_text", "gemma3n_text", "gemma4_text"], _GEMMA),
     **dict.fromkeys(["gpt2", "gpt_bigcode", "starcoder2", "opt", "bloom", "falcon", "mpt"], _PLAIN),
     **dict.fromkeys(["gpt_neox", "gptj", "phi"], _PLAIN | {"tied_embeddings": False}),
+    "modernbert-decoder": _GATED | {"tied_embeddings": True},
 }
 # A `text_config` is often saved as its differences from these.
 _NESTED_DEFAULTS = {
@@ -114,7 +115,8 @@ def keys_of(document: Document, path: Path) -> dict[str, Any]:
 def _refuse_unmodelled(config: Config, family: str) -> None:
     # Only models of BERT's kind have embeddings for the types of tokens.
     is_encoder = config.has("type_vocab_size") and not config.flag("is_decoder")
-    if is_encoder or any(word in family for word in _ENCODERS) or config.flag("is_encoder_decoder"):
+    is_encoder |= any(word in family for word in _ENCODERS) and not family.endswith("decoder")
+    if is_encoder or config.flag("is_encoder_decoder"):
         raise InputError(
             f"{config.place('model_type')}: {quote(family)} has an encoder, and only decoders are modelled "
             "by their shape: give the workload's flops_per_step or step_times instead"
