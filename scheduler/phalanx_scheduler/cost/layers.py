@@ -1,5 +1,6 @@
 """This module times one transformer layer's forward pass on one device, kernel by kernel."""
 
+import math
 from typing import NamedTuple
 
 from phalanx_proto.workload import Kernels, Precision, Split, Transformer, Workload
@@ -16,6 +17,7 @@ CAST_TO_FP8 = 6  # A value is read for its range and again for the cast, and wri
 LATER_TILES = 2  # The tiles of FlashAttention-2 are this many times as long as those of the first.
 ROTARY_DIM = 64  # With latent attention, a head's queries and keys are this much wider than its values.
 CAPACITY = 1.25  # Static shapes pad each expert's tokens to this many times an even load.
+TILE = 256  # A grouped product works out whole tiles of this many columns, whatever the experts' width.
 SOFTMAX_HEAD_DIM = 128  # A narrower head takes as long, because the softmax of its scores sets the pace.
 
 # A layer's forward pass issues this many operations.
@@ -52,14 +54,18 @@ def forward(
         chance = 1 - (1 - model.active_experts / model.experts) ** (routed * split.ep)
         busy = each.visits / model.active_experts * model.experts / split.ep * chance
         rows, expert = routed * each.visits / busy, model.expert_ffn / cuts
+        up, down, passes = inputs * expert, float(hidden), fitted.routing_passes
         if system.accelerator.static_graphs:
             rows *= CAPACITY
         elif not work.is_inference:  # Serving runs all the experts in one kernel.
             products.append((0.0, 2 * busy * fitted.expert_tail_s))
-        products += chip.matmul(rows, hidden, inputs * expert, busy), chip.matmul(rows, expert, hidden, busy)
+            up, down = TILE * math.ceil(up / TILE), TILE * math.ceil(down / TILE)
+            if work.precision is Precision.FP8:  # Its products need each expert's tokens padded, in a copy.
+                passes += 1
+        products += chip.matmul(rows, hidden, up, busy), chip.matmul(rows, expert, down, busy)
         routed_s = products[-2][0] + products[-1][0]
         # A copy is read and written in each pass, on its way out and on its way back.
-        sorted_bytes = 8 * fitted.routing_passes * each.visits * hidden * cuts / tp
+        sorted_bytes = 8 * passes * each.visits * hidden * cuts / tp
         mlp += each.visits * model.expert_ffn / tp
     matmuls_s, operands_s = map(sum, zip(*products, strict=True))
 
