@@ -132,7 +132,7 @@ KEYS: Converters = {
     "output_len": whole(0, 100_000_000),
     "global_batch": whole(1, 100_000_000),
     "precision": spellings.precision,
-    "cache_precision": spellings.precision,
+    "cache_precision": spellings.cache_precision,
     "kernels": spellings.kernels,
     "steps": _steps,
     "tokens": _amount(1, 1e18),

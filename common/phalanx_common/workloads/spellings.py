@@ -12,6 +12,13 @@ def precision(text: object) -> Precision:
     return word(text, _PRECISIONS, "bf16, fp16, fp8 or fp32")
 
 
+def cache_precision(text: object) -> Precision:
+    """Reads a cache's precision. Only its size counts, so 8-bit integers are taken as FP8."""
+    if isinstance(text, str) and letters(text).startswith("fp8"):
+        return Precision.FP8
+    return word(text, _CACHE_PRECISIONS, "bf16, fp16, fp8, int8 or fp32")
+
+
 def is_engine_recipe(text: str) -> bool:
     """Returns whether a precision is named as Transformer Engine names its ways of scaling FP8."""
     return letters(text).startswith(
@@ -47,6 +54,7 @@ _PRECISIONS = {
     for spelling in spellings.split()
     for before, after in [("", ""), ("amp", ""), ("torch", ""), ("mixed", ""), ("", "mixed")]
 }
+_CACHE_PRECISIONS = _PRECISIONS | dict.fromkeys(["int8", "uint8", "torchint8", "q8", "q80"], Precision.FP8)
 _RECOMPUTES = {
     spelling: meaning
     for meaning, spellings in {

@@ -158,7 +158,7 @@ def _run(table: Table, row: Row, system_of: Callable[[str], System], warn: _Warn
     }
     system = table.value(row, "accelerator", system_of)
     precision = table.value(row, "precision", spellings.precision) or Precision.BF16
-    cache_precision = table.value(row, "cache_precision", spellings.precision)
+    cache_precision = table.value(row, "cache_precision", spellings.cache_precision)
     recompute = _if_known(row, "recompute", spellings.recompute, warn)
     sharding = _if_known(row, "sharding", spellings.sharding, warn)
     kernels = table.value(row, "kernels", spellings.kernels)
