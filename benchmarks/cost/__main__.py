@@ -15,6 +15,7 @@ from phalanx_scheduler.cost.calibration import Calibration
 from phalanx_scheduler.cost.predict import memory_bytes
 
 LARGE_BYTES = 256 << 20
+SHIFT = 1.05  # A range has a margin if it still holds when every run is this much slower, or faster.
 
 
 def main() -> None:
@@ -28,15 +29,11 @@ def main() -> None:
     blind = {name: fit(links, OF_STEPS, _others(tables, name)) for name in tables}
     unseen = {name: [row.resplit(blind[name]) for row in rows] for name, rows in tables.items()}
     left_out = {name: errors(rows, blind[name]) for name, rows in unseen.items()}
-    _step_times(
-        tables, left_out, fitted, {name: cases.in_range(unseen[name], blind[name]) for name in tables}
-    )
+    _step_times(tables, left_out, fitted)
     for name in cases.CHIPS:
         rows = cases.steps(blind[name], chips={}, only=name)[name]
-        print(
-            f"With the catalogue's chip, {name} is off by {np.abs(errors(rows, blind[name])).mean():.1%}, "
-            f"and {cases.in_range(rows, blind[name]):.0%} of its rows are in range"
-        )
+        print(f"With the catalogue's chip, {name} is off by {np.abs(errors(rows, blind[name])).mean():.1%}")
+    _ranges(blind)
     _repeats(tables)
 
     print("\nOnly vTrain's table shows the host's time, so with it left out that comes from the prior:")
@@ -84,24 +81,40 @@ def _collectives() -> Calibration:
 
 
 def _step_times(
-    tables: dict[str, list[cases.Step]],
-    left_out: dict[str, np.ndarray],
-    fitted: Calibration,
-    in_range: dict[str, float],
+    tables: dict[str, list[cases.Step]], left_out: dict[str, np.ndarray], fitted: Calibration
 ) -> None:
-    print(f"\n{'Mean error':30}{'rows':>6}{'left out':>10}{'in the fit':>12}{'constant':>10}{'in range':>10}")
+    print(f"\n{'Mean error':30}{'rows':>6}{'left out':>10}{'in the fit':>12}{'constant':>10}")
     lines = []
     for name, rows in tables.items():
         alike = [other for other in _others(tables, name) if _kind(other) == _kind(rows)]
         efficiency = np.median([np.median(_efficiencies(other)) for other in alike])
         offs = (left_out[name], errors(rows, fitted), _efficiencies(rows) / efficiency - 1)
-        lines.append((name, len(rows), *(np.abs(off).mean() for off in offs), in_range[name]))
+        lines.append((name, len(rows), *(np.abs(off).mean() for off in offs)))
     for kind in dict.fromkeys(map(_kind, tables.values())):
         own = [line for line in lines[: len(tables)] if _kind(tables[line[0]]) == kind]
         means = np.mean([line[2:] for line in own], axis=0)
         lines.append((f"mean of the {kind} tables", sum(line[1] for line in own), *means))
-    for name, count, blind, seen, constant, held in lines:
-        print(f"{name:30}{count:6}{blind:10.1%}{seen:12.1%}{constant:10.1%}{held:10.0%}")
+    for name, count, blind, seen, constant in lines:
+        print(f"{name:30}{count:6}{blind:10.1%}{seen:12.1%}{constant:10.1%}")
+
+
+def _ranges(blind: dict[str, Calibration]) -> None:
+    print("\nThe range that `plan` shows, on the catalogue's chips, by a fit that left the table out.")
+    print(
+        f"`shifted` is what still holds if all runs take {SHIFT - 1:.0%} more, or less. The ends are medians."
+    )
+    heading = f"{'holds':>10}{'shifted':>9}{'from':>6}{'to':>6}"
+    print(f"{'':30}{'as written':>31}{'kernels given':>31}\n{'':30}{heading}{heading}")
+    for name, rows in cases.steps(Calibration(), chips={}).items():
+        line = f"{name:30}"
+        for known in (False, True):
+            found = cases.ranges(rows, blind[name], kernels_known=known)
+            shifted = min(cases.share_held(found, scale) for scale in (SHIFT, 1 / SHIFT))
+            low, high = np.median(
+                [(each.low_s / each.step_s, each.high_s / each.step_s) for each in found], 0
+            )
+            line += f"{cases.share_held(found):10.0%}{shifted:9.0%}{low:6.2f}{high:6.2f}"
+        print(line)
 
 
 def _kind(rows: list[cases.Step]) -> str:

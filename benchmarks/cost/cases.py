@@ -5,14 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from benchmarks.support import data
-from phalanx_proto.workload import Split
+from phalanx_proto.workload import Kernels, Split
 from phalanx_scheduler import cluster_config
-from phalanx_scheduler.cost import uncertainty
+from phalanx_scheduler.cost import planner, recipes
 from phalanx_scheduler.cost.calibration import Calibration
 from phalanx_scheduler.cost.collectives import Group
 from phalanx_scheduler.cost.hardware import System
 from phalanx_scheduler.cost.predict import predict
-from phalanx_tools.planner import recipes, runs
+from phalanx_scheduler.cost.site import Pool, Site
+from phalanx_tools.planner import runs
 
 TABLES = (
     *("korthikanti_2022", "megatron_sc21_table1", "vtrain/ground_truth_single"),
@@ -75,14 +76,37 @@ def steps(
     return tables
 
 
-def in_range(rows: list[Step], calibration: Calibration) -> float:
-    """The share of the rows whose measurement lies in the range that `phalanx plan` would show."""
-    held = 0
+@dataclass(frozen=True)
+class Range:
+    """This is what `phalanx plan` shows first for a row, with the row's measurement."""
+
+    step_s: float
+    low_s: float
+    high_s: float
+    measured_s: float
+
+    def holds(self, scale: float = 1.0) -> bool:
+        return self.low_s <= scale * self.measured_s <= self.high_s
+
+
+def ranges(rows: list[Step], calibration: Calibration, *, kernels_known: bool) -> list[Range]:
+    """Give each row's keys to the planner, which chooses whatever the row leaves open.
+
+    A row that states no kernels gets the default, or with `kernels_known` those that `estimate` guesses.
+    """
+    found = []
     for row in rows:
-        system, step_s = replace(row.run.system, calibration=calibration), row.predicted_s(calibration)
-        low_s, high_s = uncertainty.range_s(row.run.workload, row.split, system, step_s, learned=False)
-        held += low_s <= row.measured_s <= high_s
-    return held / len(rows)
+        known = kernels_known or row.run.states_kernels
+        work = row.run.workload if known else replace(row.run.workload, kernels=Kernels.FUSED)
+        site = Site(pools=(Pool("all", replace(row.run.system, calibration=calibration)),))
+        best = planner.plan(work, site, [row.run.count], kernels_known=known).options[0]
+        found.append(Range(best.step_s, *best.range_s, row.measured_s))
+    return found
+
+
+def share_held(found: list[Range], scale: float = 1.0) -> float:
+    """Return the share of the ranges that hold, if every run had taken `scale` times as long."""
+    return sum(each.holds(scale) for each in found) / len(found)
 
 
 def all_reduces(find: Callable = data.path) -> dict[str, list[AllReduce]]:

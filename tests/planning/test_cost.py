@@ -12,7 +12,7 @@ from benchmarks.cost import cases
 from phalanx_common import workloads
 from phalanx_proto.workload import Kernels, Precision, Recompute, Sharding, Split, Transformer, Workload
 from phalanx_scheduler import cluster_config
-from phalanx_scheduler.cost import experts, memory, money, planner, shapes, splits, uncertainty
+from phalanx_scheduler.cost import experts, layers, memory, money, planner, shapes, splits, uncertainty
 from phalanx_scheduler.cost.calibration import Calibration
 from phalanx_scheduler.cost.collectives import Group
 from phalanx_scheduler.cost.hardware import GIB, System
@@ -324,12 +324,55 @@ def test_routing_leaves_a_small_micro_batch_waiting_for_the_host():
     assert large.step_s < small.step_s / 2
 
 
-def test_the_range_of_serving_takes_in_plainer_kernels():
+def shown(work, count, system=H100, *, kernels_known=False):
+    site = Site(pools=(Pool("all", system),))
+    return planner.plan(work, site, [count], kernels_known=kernels_known).options[0]
+
+
+def test_the_range_of_serving_takes_in_plainer_kernels_unless_they_are_known():
     work = replace(LLAMA, output_len=500, global_batch=32)
-    step_s = predict(work, ALONE, H100).step_s
-    low_s, high_s = uncertainty.range_s(work, ALONE, H100, step_s, learned=False)
-    assert low_s < step_s < predict(replace(work, kernels=Kernels.COMPILED), ALONE, H100).step_s < high_s
-    assert uncertainty.range_s(work, ALONE, H100, step_s, learned=True)[1] == pytest.approx(1.1 * step_s)
+    option, plain_s = shown(work, 1), shown(replace(work, kernels=Kernels.COMPILED), 1).step_s
+    assert option.range_s[0] < option.step_s < plain_s < option.range_s[1]
+    assert shown(work, 1, kernels_known=True).range_s[1] < option.range_s[1]
+    learned = uncertainty.range_s(work, ALONE, H100, option.step_s, learned=True, kernels_known=False)
+    assert learned[1] == pytest.approx(1.1 * option.step_s)
+
+
+def test_the_range_takes_in_the_usual_micro_batch_unless_one_is_given():
+    work = workloads.read({"preset": "mixtral-8x22b", "seq_len": 4096, "global_batch": 256})
+    work = replace(work, split=Split(8, 1, 1, 16, 1, sharding=Sharding.FSDP))
+    tuned = shown(work, 128, kernels_known=True)
+    usual_s = shown(replace(work, split=replace(work.split, micro_batch=1)), 128).step_s
+    given = shown(replace(work, split=tuned.split), 128, kernels_known=True)
+    assert given.step_s == tuned.step_s
+    assert given.range_s[1] < usual_s < tuned.range_s[1]
+
+
+def test_ddp_may_mean_that_the_optimizer_is_sharded():
+    work = replace(GPT3, split=Split(8, 6, 1, 16, 1, 1, 1, sharding=Sharding.DDP))
+    sharded = replace(work, split=replace(work.split, sharding=Sharding.ZERO1))
+    assert shown(work, 768).range_s[0] == pytest.approx(shown(sharded, 768).range_s[0])
+    whole = replace(GPT3, split=Split(8, 2, sharding=Sharding.DDP))
+    (ruled_out,) = planner.plan(whole, Site(pools=(Pool("all", H100),)), [256]).ruled_out
+    assert "write sharding zero1" in ruled_out.reason
+
+
+def test_the_range_widens_with_the_share_of_communication():
+    work = replace(LLAMA, split=Split(1, 1, 1, 64, 1, 1, 1, Recompute.NONE, Sharding.FSDP))
+    fast, slow = (shown(work, 64, replace(H100, nic_gbps=gbps), kernels_known=True) for gbps in (400, 10))
+    assert slow.range_s[1] / slow.step_s > 1.1 * fast.range_s[1] / fast.step_s
+
+
+def test_fp8_pays_for_a_copy_of_the_experts_tokens_and_an_odd_width_for_whole_tiles():
+    def layer(precision=Precision.FP8, output_len=0, expert_ffn=1024):
+        work = reshaped(LLAMA, experts=8, active_experts=2, expert_ffn=expert_ffn)
+        work = replace(work, precision=precision, output_len=output_len)
+        return layers.forward(work, work.transformer, ALONE, H100, 8192, 4096)
+
+    casts = layers.CAST_TO_FP8 * (5 * 4096 + 2 * 1024)
+    extra_s = layer().elementwise_s - layer(output_len=1).elementwise_s
+    assert extra_s * Roofline(H100, Precision.FP8).bytes_per_s / 8192 == pytest.approx(casts + 8 * 2 * 4096)
+    assert layer(expert_ffn=1032).routed_s > 1.05 * layer().routed_s
 
 
 def test_other_work_goes_by_its_flops_its_bytes_its_measured_speed_or_its_input():
@@ -416,7 +459,7 @@ def test_a_faster_network_never_slows_a_step(chip, count, kernels):
 # A table's mean error is at most 8%, but for these, whose rows differ in software that they do not state.
 LOOSER = {
     "torchtitan_llama3": 0.13,
-    "megatron_bridge_moe": 0.2,
+    "megatron_bridge_moe": 0.19,
     "moe_modelzoo_qwen3": 0.13,
     "moe_parallel_folding": 0.12,
     "inference_trtllm_first_token": 0.1,
@@ -427,10 +470,18 @@ def test_every_published_run_fits_and_every_table_is_near_its_predictions():
     for name, rows in cases.steps(Calibration(), data).items():
         errors = [abs(row.predicted_s(Calibration()) / row.measured_s - 1) for row in rows]
         assert statistics.fmean(errors) <= LOOSER.get(name, 0.08), name
-        assert cases.in_range(rows, Calibration()) >= 0.9, name
         assert all(
             memory_bytes(r.run.workload, r.split, r.run.system) <= r.run.system.memory_bytes for r in rows
         ), name
+
+
+def test_the_range_that_plan_shows_holds_for_nine_rows_in_ten_of_every_table():
+    for name, rows in cases.steps(Calibration(), data, chips={}).items():
+        sample = rows[::7] if len(rows) > 1000 else rows
+        for known in (False, True):
+            found = cases.ranges(sample, Calibration(), kernels_known=known)
+            assert cases.share_held(found) >= 0.9, (name, known)
+        assert statistics.median(each.high_s / each.low_s for each in found) < 2.8, name
 
 
 def test_large_all_reduces_are_within_fifteen_per_cent_on_average():

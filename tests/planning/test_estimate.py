@@ -9,8 +9,8 @@ import pytest
 from phalanx_common.errors import InputError
 from phalanx_proto.workload import Kernels, Precision, Recompute, Sharding, Split, Transformer
 from phalanx_scheduler import cluster_config
-from phalanx_scheduler.cost import shapes
-from phalanx_tools.planner import recipes, runs
+from phalanx_scheduler.cost import recipes, shapes
+from phalanx_tools.planner import runs
 from tests.support.shared import data
 
 GPT = {"layers": 32, "hidden": 4096, "seq_len": 2048, "global_batch": 64, "accelerator": "h100", "n_accel": 8}
@@ -149,6 +149,7 @@ def test_a_row_with_an_output_is_inference(warned, run):
         < 80 * 2**30
         < best(run(**served, cache_precision="bf16")).prediction.memory_bytes
     )
+    assert run(**served, cache_precision="INT8").workload.cache_precision.bytes == 1
     assert run(**served, tflops_per_accel=100).measured_s is None
     assert not run(output_len=0).workload.is_inference
 

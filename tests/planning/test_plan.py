@@ -26,6 +26,13 @@ def file(text, name="job.yaml"):
     return name
 
 
+def test_stating_the_kernels_narrows_the_range(plan):
+    arguments = ["llama3-8b", "--gpus", "8", "--accelerator", "H100", "--set", "sharding=fsdp"]
+    unsure, sure = (plan(*arguments, *more)["options"][0] for more in ([], ["--set", "kernels=fused"]))
+    assert unsure["step_time_s"] == sure["step_time_s"]
+    assert unsure["step_time_range_s"][1] > 1.1 * sure["step_time_range_s"][1]
+
+
 def test_the_examples_plan_a_whole_run(plan, phalanx):
     arguments = [EXAMPLES / "gpt.yaml", "--cluster-file", OWNED]
     found = plan(*arguments)

@@ -282,6 +282,23 @@ def test_configs_say_their_attention_in_many_ways(attention, kv_heads, from_conf
     assert from_config(sized(2, 1024, 16, 1000, **attention)).transformer.kv_heads == kv_heads
 
 
+@pytest.mark.parametrize("window", [{"sliding_window": 64}, {"local_attention": 128}])
+def test_a_decoder_that_is_named_after_an_encoder_is_read(window, from_config):
+    config = sized(22, 768, 12, 50368, intermediate_size=1152, hidden_activation="gelu", **window)
+    config |= {"model_type": "modernbert-decoder", "global_attn_every_n_layers": 3}
+    model = from_config(config).transformer
+    assert shapes.total_parameters(model) == pytest.approx(149.7e6, rel=0.02)
+    assert model.window == 64
+    with pytest.raises(InputError, match="has an encoder"):
+        from_config(config | {"model_type": "modernbert"})
+
+
+def test_only_a_cache_may_hold_integers():
+    assert workloads.read(SMALL | {"output_len": 9, "cache_precision": "int8"}).cache_precision.bytes == 1
+    with pytest.raises(InputError, match="bf16, fp16, fp8 or fp32"):
+        workloads.read(SMALL | {"precision": "int8"})
+
+
 def test_a_nested_config_leaves_out_its_defaults(from_config):
     nested = {"model_type": "llama", "vocab_size": 32064}
     model = from_config({"model_type": "llava", "hidden_size": 8, "text_config": nested}).transformer
@@ -326,6 +343,7 @@ def test_what_is_left_out_gets_usual_values_that_are_reported():
         "tied_embeddings": True,
         "seq_len": 2048,
         "global_batch": 2049,
+        "kernels": "fused",
     }
 
 

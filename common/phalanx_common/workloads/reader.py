@@ -12,7 +12,7 @@ from phalanx_common.inputs import fields
 from phalanx_common.inputs.escaping import quote
 from phalanx_common.workloads import defaults, huggingface, presets
 from phalanx_common.workloads.keys import KEYS, OTHER_WORK, SHAPE, SPLIT, STEPS_MAX
-from phalanx_proto.workload import Split, Transformer, Workload
+from phalanx_proto.workload import Kernels, Split, Transformer, Workload
 
 Place = Callable[[str], str]
 _Refusal = Callable[[str, str], InputError]
@@ -128,6 +128,8 @@ def _complete(keys: dict[str, Any], base: Mapping[str, Any], refusal: _Refusal) 
     if "params_b" not in keys and (missing := [key for key in ("layers", "hidden") if key not in keys]):
         raise refusal("", f"a transformer needs {' and '.join(missing)}; or give a preset or a config")
     taken = defaults.shape(keys) | defaults.batch(keys, base)
+    if "kernels" not in keys:
+        taken["kernels"] = Kernels.FUSED
     for key, value in taken.items():
         try:
             KEYS[key](value)

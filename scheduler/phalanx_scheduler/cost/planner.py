@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
-from phalanx_proto.workload import Split, Workload
+from phalanx_proto.workload import Sharding, Split, Workload
 from phalanx_scheduler.cost import money, splits, uncertainty
 from phalanx_scheduler.cost.hardware import GIB, Accelerator, System
 from phalanx_scheduler.cost.learning import Correction, CorrectionKey, fingerprint
@@ -56,10 +56,13 @@ def plan(
     counts: Sequence[int] = (),
     objective: Objective = Objective.TIME,
     corrections: Mapping[CorrectionKey, Correction] | None = None,
+    *,
+    kernels_known: bool = False,
 ) -> Plan:
     """Search all the site's pools for the best plan.
 
-    With no `counts`, all sizes that are worth a try are searched.
+    With no `counts`, all sizes that are worth a try are searched. `kernels_known` says that the
+    workload's kernels were given, and are not only the default, which narrows the ranges.
     """
     found, learned = Plan(), fingerprint(work)
     for pool in site.pools:
@@ -69,7 +72,7 @@ def plan(
             found.ruled_out.append(RuledOut(pool, (), "it has no price"))
         else:
             correction = (corrections or {}).get(CorrectionKey(learned, pool.system.accelerator.name))
-            _search(found, work, pool, counts, site.electricity, correction)
+            _search(found, work, pool, counts, site.electricity, correction, kernels_known)
     found.options.sort(
         key=lambda each: (each.cost if objective is Objective.COST else 0, each.step_s, each.count)
     )
@@ -96,6 +99,7 @@ def _search(
     counts: Sequence[int],
     electricity: money.Electricity,
     correction: Correction | None,
+    kernels_known: bool,
 ) -> None:
     system, sizes = pool.system, counts or list(_sizes(work, pool))
     too_small: list[int] = []
@@ -121,6 +125,8 @@ def _search(
             too_small.append(count)
             has_gb = system.accelerator.memory_gb
             reason = f"on {count:,} it needs at least {needed / GIB:,.0f} GiB of each, and has {has_gb:g}"
+            if work.split.sharding is Sharding.DDP and work.transformer and not work.is_inference:
+                reason += "; for Megatron's DDP with a distributed optimizer, write sharding zero1"
             found.ruled_out.append(RuledOut(pool, tuple(too_small), reason))
         elif not counts and least_s < SCALING_MIN * count * candidates[0].prediction.step_s:
             reason = f"each would do under {SCALING_MIN:.0%} of what it does in a smaller job"
@@ -130,7 +136,8 @@ def _search(
             least_s = min(least_s, count * candidates[0].prediction.step_s)
             shown = candidates[: SPLITS_SHOWN if len(sizes) == 1 else 1]
             found.options += (
-                _option(work, pool, count, candidate, electricity, correction) for candidate in shown
+                _option(work, pool, count, candidate, electricity, correction, kernels_known)
+                for candidate in shown
             )
 
 
@@ -178,6 +185,7 @@ def _option(
     candidate: splits.PredictedSplit,
     electricity: money.Electricity,
     correction: Correction | None,
+    kernels_known: bool,
 ) -> Option:
     chip = pool.system.accelerator
     prediction = (
@@ -195,7 +203,14 @@ def _option(
         prediction,
         correction,
         step_s,
-        uncertainty.range_s(work, candidate.split, pool.system, step_s, learned=correction is not None),
+        uncertainty.range_s(
+            work,
+            candidate.split,
+            pool.system,
+            step_s,
+            learned=correction is not None,
+            kernels_known=kernels_known,
+        ),
         watts * hours / 1000,
         None if price is None else price * hours,
     )

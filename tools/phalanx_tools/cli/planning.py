@@ -171,8 +171,8 @@ def estimate(
 
 
 def _estimate(run: "Run") -> Estimate:
+    from phalanx_scheduler.cost import recipes
     from phalanx_scheduler.cost.hardware import GIB
-    from phalanx_tools.planner import recipes
 
     way = recipes.usual(run.workload, run.count, run.system)
     prediction = way.prediction

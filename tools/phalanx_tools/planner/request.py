@@ -37,6 +37,10 @@ class Request:
     counts: tuple[int, ...]  # These are the numbers of accelerators to try. If it is empty, any will do.
     objective: Objective
 
+    @property
+    def kernels_known(self) -> bool:
+        return "kernels" not in self.defaults
+
 
 def read(
     file: str,

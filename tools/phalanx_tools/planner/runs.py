@@ -93,6 +93,7 @@ class Run:
     count: int
     system: System
     measured_s: float | None
+    states_kernels: bool  # Otherwise the workload's kernels are a guess.
 
 
 def read(path: Path, site: Site, *, warn: _Warn = lambda text: None) -> list[Run]:
@@ -198,7 +199,7 @@ def _run(table: Table, row: Row, system_of: Callable[[str], System], warn: _Warn
             work, checked = _as_it_ran(work, model, warn)
         if problem := splits.problem(checked, checked.split, count):
             raise InputError(f"{problem}: change one of these numbers")
-    return Run(row.line, work, count, system, measured_s)
+    return Run(row.line, work, count, system, measured_s, "kernels" in row.cells)
 
 
 def _if_known(row: Row, column: str, meaning: Callable[[str], T], warn: _Warn) -> T | None:

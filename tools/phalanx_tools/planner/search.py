@@ -24,7 +24,10 @@ def run(asked: Request, *, learned: bool) -> Plan:
             "--objective cost needs prices, and none are built in: give --cluster-file a file with a line "
             f"such as `prices: {{{site.pools[0].system.accelerator.name}: {{per_hour: 2.5}}}}`"
         )
-    found = planner.plan(work, site, asked.counts, asked.objective, _corrections(work) if learned else None)
+    corrections = _corrections(work) if learned else None
+    found = planner.plan(
+        work, site, asked.counts, asked.objective, corrections, kernels_known=asked.kernels_known
+    )
     if not found.options and asked.counts:
         _check_some_split_exists(asked)
     return found
@@ -40,7 +43,8 @@ def faster_on_fewer(asked: Request, found: Plan) -> Option | None:
         return None
     known = best.correction
     corrections = {CorrectionKey(known.workload, known.accelerator): known} if known else None
-    fewer = planner.plan(asked.work, replace(asked.site, pools=(best.pool,)), counts, corrections=corrections)
+    site = replace(asked.site, pools=(best.pool,))
+    fewer = planner.plan(asked.work, site, counts, corrections=corrections, kernels_known=asked.kernels_known)
     return next((each for each in fewer.options if each.step_s < FASTER_SHARE * best.step_s), None)
 
 

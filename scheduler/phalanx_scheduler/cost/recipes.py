@@ -1,4 +1,4 @@
-"""Completes a row's split as people usually run it, which is seldom the fastest way that fits."""
+"""This module completes a split as people usually run it, which is seldom the fastest way that fits."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ MICRO_BATCH_VALUES = 4096 * 4096
 
 
 def usual(work: Workload, count: int, system: System) -> splits.PredictedSplit:
-    """Returns the usual split with its prediction. What no habit settles is the fastest that fits."""
+    """Return the usual split with its prediction. What no habit settles is the fastest that fits."""
     habitual = splits.ranked(replace(work, split=_habits(work, system)), count, system)
     if habitual and habitual[0].prediction.memory_bytes <= system.memory_bytes:
         return habitual[0]
