@@ -52,10 +52,10 @@ def jobs_per_s(as_array: bool) -> float:
         return work.TRIVIAL_JOBS / took_s
 
 
-def submissions_per_s() -> float:
+def submissions_per_s(connections: int = work.CLIENTS) -> float:
     with _cluster() as cluster:
-        keys, clients = cluster.fill(), [cluster.connect() for _ in range(work.CLIENTS)]
-        return work.submissions_per_s(lambda number: clients[number].submit(**keys))
+        keys, clients = cluster.fill(), [cluster.connect() for _ in range(connections)]
+        return work.submissions_per_s(lambda number: clients[number % connections].submit(**keys))
 
 
 @cache

@@ -68,6 +68,13 @@ def _rates() -> list[Row]:
         trivial("Trivial jobs completed, submitted one by one", as_array=False),
         trivial("The same, as one array", as_array=True),
         Row("submit", f"Durable submissions, {CLIENTS} clients", phalanx.submissions_per_s, singly, True),
+        Row(
+            "submit",
+            f"The same, from {CLIENTS} threads of one client",
+            partial(phalanx.submissions_per_s, 1),
+            singly[:1],
+            True,
+        ),
         Row("batch", "The same, in batches from one client", lambda: phalanx.long_queue()[0], batched, True),
     ]
 
