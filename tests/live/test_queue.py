@@ -1,6 +1,7 @@
 """Who goes first: preemption, quotas, backfill, elastic jobs, maintenance and reloads."""
 
 import json
+import sys
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -231,3 +232,32 @@ def test_an_elastic_trainer_shrinks_when_a_node_dies_and_grows_when_it_is_back(s
     assert "1 to 2 nodes, now 2" in cluster.cli("status", job.id).stdout
     assert {line.attempt for line in cluster.client.logs(job.id, rank=1)} == {1, 3}
     assert "has no rank 1" in cluster.cli("logs", job.id, "--rank", 1, "--attempt", 2).stderr
+
+
+def test_a_job_that_leaves_its_gpus_idle_is_told_saves_and_is_paused(start_cluster):
+    cluster = start_cluster(
+        nodes=1,
+        scheduler_settings=("policy.idle.after=1s", "policy.idle.notice=1s", "patience_min=20s"),
+        agent_settings=("telemetry=200ms",),
+    )
+    script = """
+import signal, time
+from phalanx import job
+
+def save(*_):
+    with job.save(11) as folder:
+        (folder / "state").write_text("kept")
+
+signal.signal(signal.SIGUSR1, save)
+for step in range(12):
+    time.sleep(0.02)
+    job.report_step(step)
+time.sleep(600)
+"""
+    job = cluster.submit(sys.executable, "-c", script, gpus=1, checkpoint_dir="idle", save_signal="USR1")
+
+    paused = cluster.wait_for(job, lambda now: now.state == "paused")
+
+    assert "GPUs had been idle" in paused.attempts[0].detail
+    assert any("unless it uses them" in event.text for event in cluster.client.events(job_id=job.id))
+    assert [path.read_text() for path in (cluster.work / "idle").rglob("state")] == ["kept"]

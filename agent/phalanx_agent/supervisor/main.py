@@ -25,34 +25,28 @@ from phalanx_agent.supervisor import (
     preparer,
     processes,
     procfs,
-    ranks,
     records,
     storage_worker,
-    submitted_code,
 )
-from phalanx_agent.supervisor.accounts import Account
 from phalanx_agent.supervisor.agent_connection import AgentConnection
 from phalanx_agent.supervisor.checkpoint_activity import OpenFiles
 from phalanx_agent.supervisor.disk_guard import DiskGuard
 from phalanx_agent.supervisor.helpers import Helpers
 from phalanx_agent.supervisor.idle_detector import IdleDetector
-from phalanx_agent.supervisor.logs import Log
-from phalanx_agent.supervisor.machine import Do, Effect, Machine, Permit, Phase, RankExit, Remark
+from phalanx_agent.supervisor.machine import Do, Effect, Machine, Permit, Phase, Remark
 from phalanx_agent.supervisor.mailbox import Mailbox
 from phalanx_agent.supervisor.matcher import Matcher
-from phalanx_agent.supervisor.mounts import Overlay
 from phalanx_agent.supervisor.pace import Source
 from phalanx_agent.supervisor.poller import READ_BYTES, Poller
-from phalanx_agent.supervisor.ranks import HostRuntime, Rank
-from phalanx_agent.supervisor.runtime import Allocation, JobStep, Process, Runtime
+from phalanx_agent.supervisor.rank_group import RankGroup, Surroundings, how_it_ended
+from phalanx_agent.supervisor.ranks import HostRuntime
+from phalanx_agent.supervisor.runtime import Process, Runtime
 from phalanx_agent.supervisor.sandbox.for_steps import Holder
 from phalanx_agent.supervisor.sigterm import Sigterm
 from phalanx_agent.supervisor.stack_dump import StackDump
-from phalanx_agent.supervisor.visits import HOSTS, Visits
+from phalanx_agent.supervisor.visits import Visits
 from phalanx_agent.supervisor.warmth import Warmth
 from phalanx_proto.protocol import Assignment, Cause, Code
-from phalanx_slurm.main import DAEMON, MPI_RANK, SESSION
-from phalanx_slurm.steps.job import FILE_NAME, FILE_VARIABLE
 
 WAIT_MAX_S = 60.0
 # Waking for each report costs more than reading it, so those of a fast job are left to gather.
@@ -100,27 +94,22 @@ class Supervisor:
         warmth: Warmth,
     ) -> None:
         assert task.assignment.launch is not None
-        self._directory, self._task, self._launch, self._runtime = (
-            directory,
-            task,
-            task.assignment.launch,
-            runtime,
-        )
+        self._directory, self._task, self._launch = directory, task, task.assignment.launch
         self._machine = Machine(task.assignment, task.node, task.fence_poll_s, time.monotonic())
         self._warmth, self._poller = warmth, Poller()
         self._agent = AgentConnection(directory, listener, self._poller, self._status, self._obey)
         self._helpers = helpers
         self._worker_is_done = self._worker_knows_result = False
 
-        self._account: Account | None = None
-        self._mailbox: Mailbox | None = None  # It is made once the account is known.
-        self._resume_from = self._limit_failure = ""
-        self._namespace = ""
-        self._overlays: tuple[Overlay, ...] = ()
-        self._ranks: list[Rank] = []
+        self._around = Surroundings(self._launch, warmth.name if warmth.parents else "")
+        self._group = RankGroup(task, self._around, self._machine, self._poller, runtime, self._on_output)
+        self._ranks, self._remark = self._group.ranks, self._group.remark
+        self._limit_failure = ""
         self._matcher: Matcher | None = None
         self._idle_detector = IdleDetector(self._tree, self._launch)
-        self._disk_guard = DiskGuard(directory, task.node, self._poller, self._writers, self._fills_disk)
+        self._disk_guard = DiskGuard(
+            directory, task.node, self._poller, self._writers, self._group.on_filling_disk
+        )
         self._signs_of_life: int | None = None  # The idle detector has been told of this many.
         self._open_files: OpenFiles | None = None
         self._visits = Visits(directory, task, self._launch, self._poller, self._start_session, self._remark)
@@ -141,8 +130,8 @@ class Supervisor:
         self._visits.stop_listening()
         for rank in self._ranks:
             rank.close()
-        if self._mailbox:
-            os.close(self._mailbox.reports)
+        if self._around.mailbox:
+            os.close(self._around.mailbox.reports)
         return bool(self._ranks) and self._helpers.worker.wants_more() and self._helpers.preparer.wants_more()
 
     def _open(self) -> None:
@@ -193,7 +182,7 @@ class Supervisor:
     def _close(self) -> None:
         ended_at = time.monotonic()
         for rank in self._ranks:
-            self._drain(rank)
+            self._group.drain(rank)
             rank.log.close()
         self._read_reports()
         self._helpers.worker.tell(storage_worker.LastRound())
@@ -281,7 +270,7 @@ class Supervisor:
                     self._ranks,
                     self._tree(),
                     self._warmth.stand_ins(self._tree()),
-                    self._account,
+                    self._around.account,
                     self._poller,
                 )
             case Do.HAND_IN_STACKS:
@@ -304,75 +293,31 @@ class Supervisor:
         if self._limit_failure:
             machine.conclude(Cause.LAUNCH_REFUSED, self._limit_failure, now)
             return
-        assert self._mailbox is not None
-        starter = (
-            [f"{task.programs}/{DAEMON if launch.batch else MPI_RANK}"] if launch.batch or launch.mpi else []
-        )
-        step = JobStep((*starter, *launch.command), launch.workdir, launch.umask)
-        for local_rank, number in enumerate(machine.ranks):
-            try:
-                inputs = (
-                    [self._visits.open_input(self._mailbox, now)] if launch.takes_input and not number else []
-                )
-                log = Log(self._directory / records.LOGS, number, task.log_bytes)
-                process = self._runtime.start(self._allocation(), step, self._environment(local_rank), inputs)
-                rank = Rank(number, *process, log)
-                for each in inputs:
-                    os.close(each)
-            except OSError as error:
-                machine.conclude(
-                    Cause.LAUNCH_REFUSED, f"{task.node} could not start a process: {error.strerror}", now
-                )
-                return
-            self._ranks.append(rank)
-            self._poller.watch(rank.launch, partial(self._read_launch, rank))
-            self._poller.watch(rank.output, partial(self._read_output, rank))
+        mailbox = self._around.mailbox
+        assert mailbox is not None
+        try:
+            self._group.start(self._directory / records.LOGS, partial(self._visits.open_input, mailbox, now))
+        except OSError as error:
+            detail = f"{task.node} could not start a process: {error.strerror}"
+            machine.conclude(Cause.LAUNCH_REFUSED, detail, now)
+            return
         if task.memory_cgroup:
             self._check_memory_at = now + MEMORY_POLL_S
-        if self._namespace:
+        if self._around.namespace:
             self._disk_guard.look(now)
         try:
             if launch.step_pattern:
                 self._matcher = Matcher(
-                    launch.step_pattern, self._account, self._poller, self._printed_step, self._remark
+                    launch.step_pattern, self._around.account, self._poller, self._printed_step, self._remark
                 )
         except OSError as error:
             self._remark(f"--step-pattern is ignored, as no process could be had for it: {error.strerror}")
 
     def _start_session(self, programs: str, inputs: Sequence[int]) -> Process | None:
-        if self._machine.phase is not Phase.RUNNING or not self._mailbox:
+        if self._machine.phase is not Phase.RUNNING or not self._around.mailbox:
             return None
-        self._visits.describe_job(self._mailbox)
-        env = self._environment(0) | {FILE_VARIABLE: str(self._mailbox.directory / FILE_NAME)}
-        step = JobStep(
-            (f"{self._task.programs or programs}/{SESSION}",), self._launch.workdir, self._launch.umask
-        )
-        return self._runtime.start(self._allocation(), step, env, inputs)
-
-    def _allocation(self) -> Allocation:
-        task, mailbox = self._task, self._mailbox
-        return Allocation(
-            task.node,
-            self._account,
-            task.device_env,
-            tuple(task.cgroups),
-            task.limiting_cgroups,
-            self._namespace,
-            self._overlays,
-            str(mailbox.directory / HOSTS) if mailbox and self._launch.addresses else "",
-        )
-
-    def _environment(self, local_rank: int) -> dict[str, str]:
-        assert self._mailbox is not None
-        return environment.for_rank(
-            self._task,
-            self._launch,
-            self._account,
-            self._mailbox.directory,
-            local_rank,
-            self._resume_from,
-            has_fence=self._machine.has_fence,
-        ) | ({"PHALANX_WARM": self._warmth.name} if self._warmth.parents else {})
+        self._visits.describe_job(self._around.mailbox)
+        return self._group.start_session(programs, inputs)
 
     def _kill(self) -> None:
         if tree := self._tree():
@@ -386,15 +331,11 @@ class Supervisor:
 
     def _post_notices(self) -> None:
         try:
-            if self._mailbox:
-                self._mailbox.write(records.NOTICES, self._machine.notices())
+            if self._around.mailbox:
+                self._around.mailbox.write(records.NOTICES, self._machine.notices())
             self._post_notices_at = math.inf
         except OSError:  # The disk is full.
             self._post_notices_at = time.monotonic() + STORE_RETRY_S
-
-    def _remark(self, text: str) -> None:
-        for rank in self._ranks[:1]:
-            rank.log.write(f"phalanx: {text}\n".encode(errors="replace"))
 
     # The job's processes.
 
@@ -412,12 +353,12 @@ class Supervisor:
 
     def _watch_job(self, now: float) -> None:
         machine = self._machine
-        if self._mailbox and now >= self._read_reports_at:
+        if self._around.mailbox and now >= self._read_reports_at:
             self._read_reports_at = math.inf
-            self._poller.watch(self._mailbox.reports, self._read_reports)
+            self._poller.watch(self._around.mailbox.reports, self._read_reports)
         if now >= self._check_memory_at:  # The victim may be a data loader, for which a rank waits for ever.
             self._check_memory_at = now + MEMORY_POLL_S
-            self._check_memory(self._ranks[0], now)
+            self._group.check_memory(self._ranks[0], now)
         if now >= self._disk_guard.look_at:
             self._disk_guard.look(now)
         if now >= self._visits.input_due_at:
@@ -448,34 +389,19 @@ class Supervisor:
             if any(map(procfs.waits_in_kernel, tree)):
                 machine.on_writing(now)
 
-    def _read_launch(self, rank: Rank) -> None:
-        rank.launch_error = os.read(rank.launch, READ_BYTES).decode(errors="replace")
-        self._poller.drop(rank.launch)
-        if not rank.launch_error:
-            self._machine.on_rank_launched(time.monotonic())
-
-    def _read_output(self, rank: Rank) -> bool:
-        try:
-            data = os.read(rank.output, READ_BYTES)
-        except BlockingIOError:
-            return False
-        if not data:
-            self._poller.drop(rank.output)
-            return False
-        rank.log.write(data)
+    def _on_output(self, rank: int, data: bytes) -> None:
         self._idle_detector.printed_at = time.monotonic()
         if self._matcher:
-            self._matcher.feed(rank.number, data)
-        return True
+            self._matcher.feed(rank, data)
 
     def _printed_step(self, rank: int, step: int) -> None:
         self._machine.tracker.stepped(Source(rank, printed=True), step, time.monotonic())
         self._agent.changed(urgent=False)
 
     def _read_reports(self) -> None:
-        if self._mailbox is None:
+        if self._around.mailbox is None:
             return
-        reports = self._mailbox.reports
+        reports = self._around.mailbox.reports
         with contextlib.suppress(BlockingIOError):
             data, now = os.read(reports, READ_BYTES), time.monotonic()
             self._machine.on_reports(data, now)
@@ -483,14 +409,6 @@ class Supervisor:
             if is_fast and len(data) < GATHER_BYTES_MAX and reports in self._poller:
                 self._poller.drop(reports)
                 self._read_reports_at = now + GATHER_S
-
-    def _drain(self, rank: Rank) -> None:
-        if rank.launch in self._poller:
-            self._read_launch(rank)
-        # This is more than a pipe holds. A child that it left behind could write for ever.
-        for _ in range(32):
-            if not (rank.output in self._poller and self._read_output(rank)):
-                return
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -502,48 +420,9 @@ class Supervisor:
                     self._matcher.pid = None
                 for rank in self._ranks:
                     if rank.pid == pid and rank.exit_code is None:
-                        self._rank_ended(rank, status)
-
-    def _rank_ended(self, rank: Rank, status: int) -> None:
-        rank.exit_code = status if status >= 0 else 128 - status
-        self._drain(rank)
-        self._read_reports()
-        machine, now = self._machine, time.monotonic()
-        if machine.is_live:  # Even after a success, a script may have gone on without its killed trainer.
-            self._check_memory(rank, now)
-        if (
-            status
-            and machine.is_live
-            and (limit := limits.were_reached(self._task, f"/proc/{self._helpers.preparer.pid}/root"))
-        ):
-            rank.log.write(f"phalanx: {limit}\n".encode())
-        exit = RankExit(rank.number, rank.exit_code, _how(status), rank.log.last_lines())
-        if not rank.launch_error:
-            machine.on_rank_exit(exit, now)
-        elif status == ranks.EXIT_NOT_LIMITED:
-            machine.conclude(Cause.LAUNCH_REFUSED, rank.launch_error, now)
-        elif status == ranks.EXIT_NOT_OVERLAID:
-            names = [
-                os.path.relpath(os.fsdecode(each.target), self._launch.workdir) for each in self._overlays
-            ]
-            problem = f"{submitted_code.listed(names)!a} changed, and {rank.launch_error}"
-            machine.conclude(
-                Cause.CODE_CHANGED, submitted_code.paused_for(problem, self._task.assignment.id.job_id), now
-            )
-        else:
-            machine.conclude(Cause.LAUNCH_FAILED, rank.launch_error, now, exit)
-
-    def _check_memory(self, rank: Rank, now: float) -> None:
-        if not self._machine.has_result and (detail := limits.out_of_memory(self._task, self._launch)):
-            exit = RankExit(rank.number, rank.exit_code or 0, "", rank.log.last_lines())
-            self._machine.conclude(Cause.OUT_OF_MEMORY, detail, now, exit)
-
-    def _fills_disk(self, problem: str) -> None:
-        if self._machine.is_live:
-            rank = self._ranks[0]
-            self._remark(f"the job {problem}")
-            exit = RankExit(rank.number, 128 + signal.SIGKILL, "", rank.log.last_lines())
-            self._machine.conclude(Cause.RANK_FAILED, f"it {problem}", time.monotonic(), exit)
+                        self._group.drain(rank)
+                        self._read_reports()
+                        self._group.on_exit(rank, status, time.monotonic())
 
     # The helpers.
 
@@ -571,8 +450,8 @@ class Supervisor:
             case storage_worker.Ready(resume_from, step, remarks, overlays, code) if (
                 machine.phase is Phase.PREPARING
             ):
-                self._resume_from = os.fsdecode(resume_from)
-                self._overlays, self._code = tuple(overlays), code
+                self._around.resume_from = os.fsdecode(resume_from)
+                self._around.overlays, self._code = tuple(overlays), code
                 machine.on_storage_ready(step, remarks)
             case storage_worker.Saved(step):
                 machine.on_checkpoint_found(step, now)
@@ -587,29 +466,27 @@ class Supervisor:
                 self._worker_is_done = True
 
     def _use_sandbox(self, prepared: preparer.Prepared, now: float) -> None:
-        sandbox, self._account = prepared.sandbox, prepared.account
+        around, sandbox = self._around, prepared.sandbox
+        around.account = prepared.account
         self._machine.on_sandbox(sandbox.digest, sandbox.remark, now)
         if sandbox.descriptors and (pid := self._helpers.preparer.pid):
-            self._namespace = f"/proc/{pid}/fd/{sandbox.for_ranks}"
+            around.namespace, around.root = f"/proc/{pid}/fd/{sandbox.for_ranks}", f"/proc/{pid}/root"
             self._visits.holder = Holder(pid, sandbox.descriptors[0], prepared.own_writes)
-        self._run_as(now)
         if self._launch.container:
-            self._launch = environment.in_container(self._launch, sandbox.env)
-
-    def _run_as(self, now: float) -> None:
+            around.launch = environment.in_container(self._launch, sandbox.env)
         try:
             self._helpers.begin_storage(
-                self._poller, self._hear_worker, self._task, self._launch, self._directory, self._account
+                self._poller, self._hear_worker, self._task, self._launch, self._directory, around.account
             )
-            self._mailbox = Mailbox(self._task, self._directory, self._account)
-            self._mailbox.write(records.HOSTFILE, environment.host_file(self._launch))
+            mailbox = around.mailbox = Mailbox(self._task, self._directory, around.account)
+            mailbox.write(records.HOSTFILE, environment.host_file(self._launch))
             if self._launch.batch or self._launch.mpi:
-                self._visits.describe_job(self._mailbox)
+                self._visits.describe_job(mailbox)
         except OSError as error:
             detail = f"{self._task.node} could not make the job's files: {error}"
             self._machine.conclude(Cause.LAUNCH_REFUSED, detail, now)
         else:
-            self._poller.watch(self._mailbox.reports, self._read_reports)
+            self._poller.watch(mailbox.reports, self._read_reports)
             self._post_notices()
 
     def _helper_ended(self, pid: int, status: int, now: float) -> None:
@@ -618,8 +495,8 @@ class Supervisor:
         helper.pid, name = None, f"its {'storage worker' if is_worker else 'preparer'} on {self._task.node}"
         helper.hang_up()
         # Its user may signal the worker, and must not get the node blamed that way.
-        if is_worker and self._account and status < 0:
-            detail = f"{name}, a process of {self._account.name}, {_how(status)}"
+        if is_worker and self._around.account and status < 0:
+            detail = f"{name}, a process of {self._around.account.name}, {how_it_ended(status)}"
             self._machine.conclude(Cause.RANK_FAILED, detail, now)
         else:
             self._machine.conclude(Cause.SUPERVISOR_LOST, f"{name} died", now)
@@ -640,11 +517,3 @@ class Supervisor:
         )
         outputs = tuple(os.fstat(rank.output).st_ino for rank in self._ranks)
         return records.Status(replace(task, progress=progress, code=self._code), now, outputs)
-
-
-def _how(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    with contextlib.suppress(ValueError):
-        return f"was killed by {signal.Signals(-status).name}"
-    return f"was killed by signal {-status}"
