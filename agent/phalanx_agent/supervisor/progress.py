@@ -184,7 +184,11 @@ class Tracker:
 
     def saved(self, step: int | None, now: float, request: int | None = None) -> None:
         progress, self._saved_at = self._progress, now
-        answered = self.save_request if request is None else min(request, self.save_request)
+        # A save that a signal's handler makes has read no notice, but it answers the request all the same.
+        follows_signal = self.asked_at is not None and (self._save_began_at or 0) >= self.asked_at
+        if request is None or (follows_signal and step == progress.saving_step):
+            request = self.save_request
+        answered = min(request, self.save_request)
         self.signs_of_life += 1
         self._saves.end(Source(), now)  # A script that names no ranks need not send `unblocked` as well.
         began_at = self._save_began_at if self.asked_at is None else self.asked_at
