@@ -81,10 +81,11 @@ def test_what_the_job_writes_is_never_rolled_back_though_an_edit_made_meanwhile_
         (project / name).write_text("old\n")
     writes = "echo new > state.json; echo new > draft; mv draft best.yaml"
     reads = "cat state.json best.yaml config.yaml > out"
-    script = f'[ "$PHALANX_ATTEMPT" -gt 1 ] || {{ {writes}; }}\n{WAITS_ONCE}\n{reads}'
+    script = f'[ "$PHALANX_ATTEMPT" -gt 1 ] || {{ {writes}; }}\n{WAITS_ONCE}\n{reads}\n'
     (project / "train.sh").write_text(script)
     job = started(cluster, project)
     (project / "config.yaml").write_text("later config\n")
+    assert cluster.cli("exec", job.id, "--", "sh", "-c", "echo 'rm out' >> train.sh").returncode == 0
 
     restarted(cluster, job)
 

@@ -75,7 +75,8 @@ class RankGroup:
         launch, mailbox = self._around.launch, self._around.mailbox
         assert mailbox is not None
         env = self._environment(0) | {FILE_VARIABLE: str(mailbox.directory / FILE_NAME)}
-        step = JobStep((f"{self._task.programs or programs}/{SESSION}",), launch.workdir, launch.umask)
+        program = f"{self._task.programs or programs}/{SESSION}"
+        step = JobStep((program,), launch.workdir, launch.umask, is_session=True)
         return self._runtime.start(self._allocation(), step, env, inputs)
 
     def remark(self, text: str) -> None:

@@ -86,6 +86,8 @@ def _become_rank(
     try:
         if allocation.namespace:
             mounts.join(allocation.namespace)
+            if step.is_session:  # In a copy of the mounts, its edits do not pass for the job's output.
+                mounts.unshare()
         elif allocation.overlays:
             mounts.unshare()
         mounts.overlay(allocation.overlays, account)

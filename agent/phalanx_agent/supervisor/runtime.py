@@ -31,6 +31,7 @@ class JobStep:
     command: tuple[str, ...]
     workdir: str
     umask: int
+    is_session: bool = False
 
 
 class Process(NamedTuple):
