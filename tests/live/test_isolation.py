@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -85,6 +86,18 @@ def test_what_a_script_leaves_in_a_folder_of_the_host_stays_there(site):
     result.unlink()
 
 
+WRITES_FILES = "for each in $(seq 100); do fallocate -l 20M part-$each; sleep 0.01; done"
+MAPS_A_FILE = """
+import mmap, time
+file = open("part-0", "w+b")
+file.truncate(1 << 30)
+memory = mmap.mmap(file.fileno(), 0)
+for at in range(0, 700 << 20, 4096):
+    memory[at] = 1
+time.sleep(30)
+"""
+
+
 def test_a_job_is_stopped_before_it_fills_the_agents_disk_and_its_neighbour_goes_on(site):
     image, disk = site.public / "disk.img", site.strict.with_name("small disk")
     disk.mkdir()
@@ -97,12 +110,14 @@ def test_a_job_is_stopped_before_it_fills_the_agents_disk_and_its_neighbour_goes
         with site.agent("small", disk / "state", "--set=allow_root=true"):
             churn = "echo ready; while sleep 0.05; do echo >> notes; fallocate -l 50M x; rm x; done"
             neighbour, _ = hold(site, churn, "root", node="small", workdir=home)
-            script = "for each in $(seq 100); do fallocate -l 20M part-$each; sleep 0.01; done"
-            job = site.wait(site.start("nobody", script, node="small", workdir=home, no_restart=True))
+            for user, script in (("nobody", WRITES_FILES), ("root", f"{sys.executable} -c '{MAPS_A_FILE}'")):
+                job = site.wait(site.start(user, script, node="small", workdir=home, no_restart=True))
 
-            assert job.state == "failed" and job.attempts[0].blame == "job"
-            assert "before it filled the disk" in job.reason and f"{home}/part-" in job.reason
-            assert shutil.disk_usage(disk).free > 300 << 20
+                assert job.state == "failed" and job.attempts[0].blame == "job"
+                assert "before it filled the disk" in job.reason and f"{home}/part-" in job.reason
+                assert shutil.disk_usage(disk).free > 300 << 20
+                for each in home.glob("part-*"):
+                    each.unlink()
             assert site.client.status(neighbour.id).state == "running"
             site.cancel(neighbour)
     finally:

@@ -2,7 +2,8 @@
 
 Its scratch space has a cap, but it may also write to /tmp or a home directory on that disk, where no kernel
 limit applies to one task. So once little is left, its supervisor counts what it adds. The task has mount
-namespaces of its own, so fanotify(7) marks on their mounts hear its writes and nobody else's.
+namespaces of its own, so fanotify(7) marks on their mounts hear its writes and nobody else's. Files
+that it writes through memory are found among its processes' mappings.
 
 A task is stopped when it has added more than is left. Each such task thus leaves half of what it found, and a
 task that writes little is never stopped for another's files.
@@ -15,7 +16,7 @@ import os
 import shutil
 import struct
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from phalanx_agent.supervisor import limits
@@ -47,9 +48,9 @@ class DiskGuard:
         self._directory, self._node = directory, node
         self._poller, self._processes, self._stop = poller, processes, stop
         self._events: int | None = None
-        self._namespaces: set[int] = set()
+        self._marked: set[tuple[int, int]] = set()  # Each is a namespace, and a process that was in it.
         self._sizes: dict[int, int] = {}  # These are the bytes that each inode had when it was last heard of.
-        self._added_bytes = self._most_free_bytes = 0
+        self._added_bytes = self._most_free_bytes = self._last_free_bytes = 0
         self._since = 0.0
 
     def look(self, now: float) -> None:
@@ -74,14 +75,29 @@ class DiskGuard:
         if self._events is None:
             self._events = checked(libc.fanotify_init(_CLOEXEC_NONBLOCK, os.O_RDONLY | os.O_NONBLOCK))
             self._poller.watch(self._events, self._hear)
-            self._namespaces = {os.stat("/proc/self/ns/mnt").st_ino}
+            self._marked = set()
             self._sizes, self._added_bytes, self._most_free_bytes = {}, 0, free_bytes
             self._since = time.time() - CLOCK_TICK_S
-        for pid in self._processes():  # A step may have been given a container since the last look.
+        pids = list(self._processes())
+        self._mark_new_namespaces(pids)
+        # Mappings are slow to list, and matter only while the disk fills far enough to stop a task.
+        if free_bytes < min(self._last_free_bytes, self._most_free_bytes / 2):
+            self._count(_mapped_files(pids, os.stat(self._directory).st_dev))
+        self._last_free_bytes = free_bytes
+
+    def _mark_new_namespaces(self, pids: Iterable[int]) -> None:
+        """Steps and sessions bring new ones. A number is used again once a namespace's processes are gone."""
+        members = set()
+        for pid in pids:
             with contextlib.suppress(OSError):
-                if (namespace := os.stat(f"/proc/{pid}/ns/mnt").st_ino) not in self._namespaces:
+                members.add((os.stat(f"/proc/{pid}/ns/mnt").st_ino, pid))
+        known = {namespace for namespace, _ in members & self._marked} | {os.stat("/proc/self/ns/mnt").st_ino}
+        for namespace, pid in members:
+            if namespace not in known:
+                with contextlib.suppress(OSError):
                     self._mark_mounts(pid)
-                    self._namespaces.add(namespace)
+                    known.add(namespace)
+        self._marked = {each for each in members if each[0] in known}
 
     def _mark_mounts(self, pid: int) -> None:
         with closing(os.open(self._directory, os.O_PATH)) as directory:
@@ -98,24 +114,28 @@ class DiskGuard:
 
     def _hear(self) -> None:
         assert self._events is not None
-        path = ""
         with contextlib.suppress(OSError):
-            for [file] in _EVENT.iter_unpack(os.read(self._events, 64 * _EVENT.size)):
-                if file >= 0:  # Otherwise the queue has overflowed.
-                    with contextlib.suppress(OSError), closing(file):
-                        if grown_bytes := self._growth(file):
-                            self._added_bytes += grown_bytes
-                            path = os.readlink(f"/proc/self/fd/{file}")
-            free_bytes = shutil.disk_usage(self._directory).free
-            # What it has deleted again is not heard of, but shows in the free space.
-            self._most_free_bytes = max(self._most_free_bytes, free_bytes)
-            self._added_bytes = min(self._added_bytes, self._most_free_bytes - free_bytes)
-            if path and self._added_bytes > free_bytes:
-                self._stop(
-                    f"was stopped before it filled the disk that has the logs of {self._node}: only "
-                    f"{limits.size(free_bytes)} were left as it wrote {path!a:.300}; "
-                    "write to $TMPDIR or to shared storage, and delete what it left"
-                )
+            events = _EVENT.iter_unpack(os.read(self._events, 64 * _EVENT.size))
+            self._count(file for [file] in events if file >= 0)  # Otherwise the queue has overflowed.
+
+    def _count(self, files: Iterable[int]) -> None:
+        """Add what these files have grown by, and close them."""
+        path = ""
+        for file in files:
+            with contextlib.suppress(OSError), closing(file):
+                if grown_bytes := self._growth(file):
+                    self._added_bytes += grown_bytes
+                    path = os.readlink(f"/proc/self/fd/{file}")
+        free_bytes = shutil.disk_usage(self._directory).free
+        # What it has deleted again is not heard of, but shows in the free space.
+        self._most_free_bytes = max(self._most_free_bytes, free_bytes)
+        self._added_bytes = min(self._added_bytes, self._most_free_bytes - free_bytes)
+        if path and self._added_bytes > free_bytes:
+            self._stop(
+                f"was stopped before it filled the disk that has the logs of {self._node}: only "
+                f"{limits.size(free_bytes)} were left as it wrote {path!a:.300}; "
+                "write to $TMPDIR or to shared storage, and delete what it left"
+            )
 
     def _growth(self, file: int) -> int:
         status = os.fstat(file)
@@ -126,6 +146,18 @@ class DiskGuard:
                 del self._sizes[next(iter(self._sizes))]
         self._sizes[status.st_ino] = size_bytes
         return max(0, size_bytes - before)
+
+
+def _mapped_files(pids: Iterable[int], device: int) -> Iterator[int]:
+    """Open the files on a device that these processes can write through memory, of which no mark hears."""
+    wanted = b"%02x:%02x" % (os.major(device), os.minor(device))
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            for line in Path(f"/proc/{pid}/maps").read_bytes().splitlines():
+                span, rights, _, where, _ = line.split(b" ", 4)
+                if where == wanted and rights[1::2] == b"ws":
+                    start, end = (int(each, 16) for each in span.split(b"-"))
+                    yield os.open(f"/proc/{pid}/map_files/{start:x}-{end:x}", os.O_PATH)
 
 
 def _mounts(pid: int | str) -> dict[int, tuple[bytes, bytes]]:
