@@ -157,6 +157,9 @@ class Link:
         if isinstance(ended, str):
             return ended
         details = ended.details() or ""
+        if self._relay and ended.code() in _REFUSALS:  # Its neighbours would wait here for a scheduler.
+            self._relay.close()
+            self._relay = None
         if (ended.code() in _REFUSALS or mistrust(details)) and not (
             self.connections or self._reconciler.observed
         ):

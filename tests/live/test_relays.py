@@ -1,5 +1,6 @@
 """Real agents speak through one of their own, which dies, freezes and lies."""
 
+import contextlib
 import dataclasses
 import os
 import signal
@@ -122,3 +123,18 @@ async def test_a_relay_can_neither_forge_nor_repeat_what_a_node_says(cluster):
         assert not await is_answered(tokens["honest"], clock_s=2.0, boot_id="earlier")
         assert await is_answered(tokens["honest"], clock_s=2.0)
         assert not await is_answered(tokens["honest"], clock_s=2.0)
+
+
+def test_a_revoked_relay_sends_its_neighbours_away(tmp_path):
+    def listeners():
+        return sum(each.status == psutil.CONN_LISTEN for each in agent.net_connections())
+
+    with contextlib.closing(LiveCluster(tmp_path)) as cluster:
+        cluster.up(nodes=len(NODES), scheduler_settings=SETTINGS)
+        relay, _ = relay_of(cluster)
+        agent = psutil.Process(cluster.bed.pid(relay))
+        before = listeners()
+
+        cluster.client.revoke_tokens(relay, node=True)
+
+        until(lambda: listeners() < before)
