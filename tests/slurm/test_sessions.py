@@ -13,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import phalanx
+from phalanx_tools.slurm import FromOutside
 from tests.slurm.conftest import PATIENT
 from tests.support.live import until
 
@@ -132,6 +134,9 @@ def test_forward_reaches_a_server_in_the_job(slurm):
             address = forward.stdout.readline().strip()
             with ThreadPoolExecutor() as pool:
                 assert all(pool.map(lambda _: fetch(f"{address}/big", timeout=60).read() == data, range(3)))
+            if os.geteuid() == 0:
+                ask = f"exec 3<>/dev/tcp/127.0.0.1/{address.split(':')[2]}; printf 'GET /\\n\\n' >&3; cat <&3"
+                assert not subprocess.run(["bash", "-c", ask], user="nobody", capture_output=True).stdout
         finally:
             slurm.client.cancel(job.id)
     assert forward.returncode == 0
@@ -163,6 +168,10 @@ def test_a_shell_outlives_both_daemons(start_slurm):
             shell.ask("echo $kept", "yes")
             os.kill(slurm.bed.pid(part), signal.SIGKILL)
             until(lambda part=part: not slurm.bed.pid(part))
+            if part == "gpu01":
+                is_away = pytest.raises(phalanx.UnavailableError, match="as gpu01 is not")
+                with slurm.bed.client(retry_s=0) as client, is_away:
+                    FromOutside(client).open_tunnel(last_job(slurm).id, 1)
             shell.type(f"kept=$kept; echo typed-for-$((1 + 1))-{part}\n")
             slurm.up()
             shell.expect(f"typed-for-2-{part}")

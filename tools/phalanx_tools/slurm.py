@@ -10,12 +10,13 @@ from typing import Any
 import grpc
 
 from phalanx.client import Client
-from phalanx_common.errors import InputError
+from phalanx_common.errors import InputError, UnavailableError
 from phalanx_proto import json_calls
 from phalanx_proto.v1 import scheduler_pb2 as pb
 from phalanx_slurm.cluster import Cluster, Record
 
 PIECE_BYTES = 1 << 17
+_NODE_IS_AWAY = (" is not connected", " is not answering")  # The scheduler says these, so it is there itself.
 
 
 class FromOutside(Cluster):
@@ -41,7 +42,12 @@ class FromOutside(Cluster):
                 next(call, None)
             except grpc.RpcError as error:
                 theirs.close()
-                time.sleep(retries.pause_s(error))
+                try:
+                    time.sleep(retries.pause_s(error))
+                except UnavailableError:
+                    if (details := error.details() or "").endswith(_NODE_IS_AWAY):
+                        raise UnavailableError(f"cannot enter job {job_id} now, as {details}") from None
+                    raise
             else:
                 threading.Thread(target=_deliver, args=(call, ours), daemon=True).start()
                 return theirs

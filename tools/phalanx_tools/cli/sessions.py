@@ -8,12 +8,13 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from phalanx_common import job_options
-from phalanx_common.errors import InputError, PhalanxError
+from phalanx_common.errors import AccessError, InputError, PhalanxError
 from phalanx_common.job_options import Panel
 from phalanx_tools.cli.job_flags import given_flags, takes_flags
 from phalanx_tools.output import connect, remark
@@ -114,6 +115,8 @@ def forward(
     def serve(visitor: socket.socket) -> None:
         with visitor, contextlib.suppress(OSError):
             try:
+                if not _is_own(visitor):
+                    raise AccessError("refused a connection that did not come from your own account")
                 link = visiting.open_session(_entrance(client, job_id, node), {"port": port})
                 visiting.follow(link, iter(lambda: _receive(visitor), b""), visitor.fileno())
             except PhalanxError as error:
@@ -232,6 +235,24 @@ def _entrance(client: "Client", job_id: int, node: str) -> "Connect":
     cluster = FromOutside(client)
     job = next(each for each in cluster.watch(str(job_id)) if each["state"] != "JOB_STATE_STARTING")
     return allocation.entrance(job, cluster, node)
+
+
+def _is_own(visitor: socket.socket) -> bool:
+    """Say whether this account or root is at the other end, or the system does not tell whose sockets are."""
+    ours, theirs = (
+        f"{int.from_bytes(socket.inet_aton(host), sys.byteorder):08X}:{port:04X}"
+        for host, port in (visitor.getsockname(), visitor.getpeername())
+    )
+    is_listed = False
+    for table in ("tcp", "tcp6") * 2:  # A table that changes while it is read may skip a row.
+        with contextlib.suppress(OSError):
+            for row in map(str.split, Path("/proc/net", table).read_text().splitlines()[1:]):
+                local, remote, uid, inode = row[1][-13:], row[2][-13:], int(row[7]), int(row[9])
+                is_listed |= local == ours
+                # One that has been closed has no inode, and passes for root's.
+                if (local, remote) == (theirs, ours) and inode and uid in (0, os.geteuid()):
+                    return True
+    return not is_listed
 
 
 def _receive(link: socket.socket) -> bytes:
