@@ -4,6 +4,7 @@ These peers speak by field number, with only the fields that the API began with.
 """
 
 import queue
+from dataclasses import replace
 
 import grpc
 import pytest
@@ -12,6 +13,7 @@ from phalanx_common.credentials import read_credentials
 from phalanx_proto.protocol import PROTOCOL
 from phalanx_proto.transport import authorization, digest, new_token
 from phalanx_proto.v1 import agents_pb2, scheduler_pb2
+from phalanx_tools import doctor
 from tests.support.live import until
 
 
@@ -65,6 +67,9 @@ def test_an_older_clients_job_runs_on_an_agent_only_if_it_speaks_this_protocol(p
         job = scheduler_pb2.Job.FromString(call("Scheduler/SubmitJob", (1, spec)))
         if not protocol:
             assert [hold.owner for hold in cluster.node("old").holds] == ["upgrade"]
+            info, node = cluster.client.info(), cluster.node("old")
+            same_number = replace(node, agent=replace(node.agent, version=info.version))
+            assert "old: an older build" in doctor._versions(info, [same_number]).detail
             assert cluster.client.status(job.id).state == "queued"
             return
         orders = next(each for each in all_orders if each.tasks)

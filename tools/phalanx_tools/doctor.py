@@ -135,8 +135,12 @@ def _versions(info: Info, nodes: list[Node]) -> Finding:
     def other(theirs: str) -> str:
         return "" if theirs == info.version else theirs or "unknown"
 
+    def of_agent(node: Node) -> str:
+        is_too_old = any(hold.owner == "upgrade" for hold in node.holds)
+        return other(node.agent.version) or ("an older build" if is_too_old else "")
+
     own = other(version("phalanx"))
-    problems = [own and f"this host: {own}", _grouped(nodes, lambda node: other(node.agent.version))]
+    problems = [own and f"this host: {own}", _grouped(nodes, of_agent)]
     if differing := "; ".join(filter(None, problems)):
         detail = f"the scheduler, which must be the newest, has {info.version}; {differing}"
         return Finding("versions", "warning", detail)
