@@ -254,7 +254,9 @@ for step in range(12):
     job.report_step(step)
 time.sleep(600)
 """
-    job = cluster.submit(sys.executable, "-c", script, gpus=1, checkpoint_dir="idle", save_signal="USR1", grace="1h")
+    job = cluster.submit(
+        sys.executable, "-c", script, gpus=1, checkpoint_dir="idle", save_signal="USR1", grace="1h"
+    )
 
     paused = cluster.wait_for(job, lambda now: now.state == "paused")
 
