@@ -29,6 +29,7 @@ from phalanx_agent.reconciler import (
     Start,
     SwitchBurnIn,
 )
+from phalanx_agent.supervisor import disk_reserve
 from phalanx_agent.tasks import retention
 from phalanx_agent.tasks.forks import Forks
 from phalanx_agent.tasks.runner import Runner
@@ -193,6 +194,8 @@ class Agent:
     async def _prune(self) -> None:
         settings = self._node.settings
         while True:
+            if self._node.isolation.enforces and not self._node.inventory.simulated:
+                await asyncio.to_thread(disk_reserve.set_aside, self._node.tasks_dir)
             before = time.time() - settings.kept_logs_age_s
             await asyncio.to_thread(
                 retention.prune, self._node.tasks_dir, before, settings.kept_logs_size_bytes

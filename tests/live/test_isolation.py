@@ -120,6 +120,10 @@ def test_a_job_is_stopped_before_it_fills_the_agents_disk_and_its_neighbour_goes
                     each.unlink()
             assert site.client.status(neighbour.id).state == "running"
             site.cancel(neighbour)
+
+            script = "fallocate -l 2G all; yes word | head -n 400000"
+            said = site.run("nobody", script, node="small", workdir=home)
+            assert "No space left on device" in said and said.count("word\n") == 400_000
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
 

@@ -92,6 +92,21 @@ def test_what_the_job_writes_is_never_rolled_back_though_an_edit_made_meanwhile_
     assert (project / "out").read_text() == "new\nnew\nfirst config\n"
 
 
+def test_a_shell_in_a_job_edits_the_owners_file_and_not_the_submitted_copy(cluster, project):
+    script = "cat config.yaml; until [ -e go ]; do sleep 0.02; done; cat config.yaml"
+    first = cluster.submit("sleep", "600")
+    job = cluster.submit("sh", "-c", script, workdir=project, after_any=first.id)
+    edit(project / "config.yaml", "later config\n")
+    cluster.client.cancel(first.id)
+    until(lambda: "first config" in cluster.output(job))
+
+    assert cluster.cli("exec", job.id, "--", "sh", "-c", "echo more >> config.yaml").returncode == 0
+
+    (project / "go").touch()
+    assert cluster.output(cluster.wait(job)).endswith("first config\nfirst config\n")
+    assert (project / "config.yaml").read_text() == "later config\nmore\n"
+
+
 def test_a_job_sees_what_the_job_before_it_wrote(cluster, project):
     (project / "best.json").write_text("old\n")
     script = "until [ -e go ]; do sleep 0.02; done; echo new > best.json"

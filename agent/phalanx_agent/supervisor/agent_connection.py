@@ -13,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from phalanx_agent.supervisor import records
+from phalanx_agent.supervisor import disk_reserve, records
 from phalanx_agent.supervisor.lines import Lines
 from phalanx_agent.supervisor.poller import READ_BYTES, Poller
 from phalanx_proto.protocol import Assignment
@@ -67,7 +67,8 @@ class AgentConnection:
 
     def _write(self, status: records.Status, *, sync: bool) -> bool:
         try:
-            records.write(self._directory / records.STATUS, status, sync=sync)
+            path = self._directory / records.STATUS
+            disk_reserve.drawing_on(self._directory, partial(records.write, path, status, sync=sync))
         except OSError:  # The disk is full.
             return False
         return True

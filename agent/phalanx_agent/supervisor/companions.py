@@ -72,7 +72,9 @@ def stand_by(directory: Path, descriptor: int) -> None:
             os.waitpid(host, 0)
             parents = [pid for pid in processes.children(os.getpid()) if pid not in own]
             task_directory = Path(os.fsdecode(message))
-            warmth = _warmth(record.task, task_directory, Warmth(name, parents), news)
+            warmth = _warmth(
+                record.task, task_directory, Warmth(name, parents, cgroups=tuple(record.task.cgroups)), news
+            )
             main.supervise(helpers, runtime, task_directory, listeners[0], warmth)
     _end(record.task)
 

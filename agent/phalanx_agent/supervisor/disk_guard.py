@@ -11,16 +11,19 @@ task that writes little is never stopped for another's files.
 
 import contextlib
 import ctypes
+import errno
 import math
 import os
 import shutil
 import struct
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from phalanx_agent.supervisor import limits
 from phalanx_agent.supervisor.mounts import checked, closing, libc
+from phalanx_agent.supervisor.own_writes import handle_of
 from phalanx_agent.supervisor.poller import Poller
 
 LOW_BYTES = 4 << 30
@@ -33,6 +36,13 @@ _CLOEXEC_NONBLOCK, _MARK_ADD_MOUNT, _MODIFY, _AT_FDCWD = 3, 0x11, ctypes.c_uint6
 _AT_EMPTY_PATH, _STATX_BTIME = 0x1000, 0x800
 _EVENT = struct.Struct("=16xi4x")  # The descriptor of fanotify_event_metadata.
 _STATX = struct.Struct("=80xqI164x")  # The time of birth of struct statx.
+
+
+@dataclass(slots=True)
+class _File:
+    handle: bytes
+    first_bytes: int
+    last_bytes: int
 
 
 class DiskGuard:
@@ -49,7 +59,7 @@ class DiskGuard:
         self._poller, self._processes, self._stop = poller, processes, stop
         self._events: int | None = None
         self._marked: set[tuple[int, int]] = set()  # Each is a namespace, and a process that was in it.
-        self._sizes: dict[int, int] = {}  # These are the bytes that each inode had when it was last heard of.
+        self._files: dict[tuple[int, float], _File] = {}  # The key is the inode and its time of birth.
         self._added_bytes = self._most_free_bytes = self._last_free_bytes = 0
         self._since = 0.0
 
@@ -76,7 +86,7 @@ class DiskGuard:
             self._events = checked(libc.fanotify_init(_CLOEXEC_NONBLOCK, os.O_RDONLY | os.O_NONBLOCK))
             self._poller.watch(self._events, self._hear)
             self._marked = set()
-            self._sizes, self._added_bytes, self._most_free_bytes = {}, 0, free_bytes
+            self._files, self._added_bytes, self._most_free_bytes = {}, 0, free_bytes
             self._since = time.time() - CLOCK_TICK_S
         pids = list(self._processes())
         self._mark_new_namespaces(pids)
@@ -123,29 +133,43 @@ class DiskGuard:
         path = ""
         for file in files:
             with contextlib.suppress(OSError), closing(file):
-                if grown_bytes := self._growth(file):
-                    self._added_bytes += grown_bytes
+                self._added_bytes += (grown_bytes := self._growth(file))
+                if grown_bytes > 0:
                     path = os.readlink(f"/proc/self/fd/{file}")
         free_bytes = shutil.disk_usage(self._directory).free
-        # What it has deleted again is not heard of, but shows in the free space.
         self._most_free_bytes = max(self._most_free_bytes, free_bytes)
-        self._added_bytes = min(self._added_bytes, self._most_free_bytes - free_bytes)
-        if path and self._added_bytes > free_bytes:
+        taken_bytes = self._most_free_bytes - free_bytes  # All the node's processes have taken this much.
+        if path and min(self._added_bytes, taken_bytes) > free_bytes and self._recount() > free_bytes:
             self._stop(
                 f"was stopped before it filled the disk that has the logs of {self._node}: only "
                 f"{limits.size(free_bytes)} were left as it wrote {path!a:.300}; "
                 "write to $TMPDIR or to shared storage, and delete what it left"
             )
 
-    def _growth(self, file: int) -> int:
-        status = os.fstat(file)
+    def _growth(self, descriptor: int) -> int:
+        status, born_at = os.fstat(descriptor), _born_at(descriptor)
         size_bytes = status.st_blocks * 512
-        if (before := self._sizes.get(status.st_ino)) is None:
-            before = 0 if _born_at(file) >= self._since else size_bytes
-            if len(self._sizes) >= FILES_KEPT:
-                del self._sizes[next(iter(self._sizes))]
-        self._sizes[status.st_ino] = size_bytes
-        return max(0, size_bytes - before)
+        if (file := self._files.get((status.st_ino, born_at))) is None:
+            if len(self._files) >= FILES_KEPT:
+                self._recount()
+                for key in list(self._files)[: -FILES_KEPT // 2]:  # What these added stays in the sum.
+                    del self._files[key]
+            before = 0 if born_at >= self._since else size_bytes
+            file = _File(handle_of(f"/proc/self/fd/{descriptor}"), before, before)
+            self._files[status.st_ino, born_at] = file
+        grown_bytes, file.last_bytes = size_bytes - file.last_bytes, size_bytes
+        return grown_bytes
+
+    def _recount(self) -> int:
+        """Take out the files that have been deleted again, of which no mark hears."""
+        with closing(os.open(self._directory, os.O_RDONLY)) as disk:
+            for key, file in list(self._files.items()):
+                try:
+                    os.close(checked(libc.open_by_handle_at(disk, file.handle, os.O_PATH)))
+                except OSError as error:
+                    if error.errno == errno.ESTALE:
+                        self._added_bytes -= self._files.pop(key).last_bytes - file.first_bytes
+        return self._added_bytes
 
 
 def _mapped_files(pids: Iterable[int], device: int) -> Iterator[int]:

@@ -10,7 +10,10 @@ been closed. Renaming that file needs no space.
 import contextlib
 import os
 import re
+from functools import partial
 from pathlib import Path
+
+from phalanx_agent.supervisor import disk_reserve
 
 SEGMENTS = 4
 TAIL_BYTES = 4096
@@ -35,15 +38,12 @@ class Log:
 
     def write(self, data: bytes) -> None:
         self.tail = (self.tail + data)[-TAIL_BYTES:]
+        end = self._offset + len(data)
         with contextlib.suppress(OSError):  # A full disk costs the output, not the job.
-            if not self._starts or self._written >= self._segment_bytes or self._has_gap():
-                self._file = self._rotate()
-            elif self._file is None:  # A remark may come after the ranks have ended.
-                last = _segment(self._directory, self._rank, self._starts[-1])
-                self._file = os.open(last, os.O_WRONLY | os.O_APPEND)
-            self._written += os.write(self._file, data)
-            self._kept_to = self._starts[-1] + self._written
-        self._offset += len(data)
+            while self._offset < end:
+                rest = data[self._offset - end :]
+                self._offset += disk_reserve.drawing_on(self._directory.parent, partial(self._append, rest))
+        self._offset = end
         if self._has_gap():
             self._note_end()
 
@@ -57,6 +57,17 @@ class Log:
     def last_lines(self) -> str:
         whole_lines = self.tail.partition(b"\n")[2] if self._offset > TAIL_BYTES else b""
         return (whole_lines or self.tail).decode(errors="replace")
+
+    def _append(self, data: bytes) -> int:
+        if not self._starts or self._written >= self._segment_bytes or self._has_gap():
+            self._file = self._rotate()
+        elif self._file is None:  # A remark may come after the ranks have ended.
+            last = _segment(self._directory, self._rank, self._starts[-1])
+            self._file = os.open(last, os.O_WRONLY | os.O_APPEND)
+        written = os.write(self._file, data)
+        self._written += written
+        self._kept_to = self._starts[-1] + self._written
+        return written
 
     def _has_gap(self) -> bool:
         return self._kept_to != self._offset

@@ -6,7 +6,7 @@ import socket
 import stat
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ _MS_NOSUID, _MS_NODEV, _MS_BIND, _MS_REC, _MS_SLAVE = 2, 4, 0x1000, 0x4000, 0x80
 # These calls have the same numbers on every architecture.
 _SYS_OPEN_TREE, _SYS_MOVE_MOUNT, _SYS_MOUNT_SETATTR = map(ctypes.c_long, (428, 429, 442))
 _AT_FDCWD, _CLONE_RECURSIVE, _FROM_DESCRIPTOR_THROUGH_LINKS = -100, 0x8001, 0x34
-_READ_ONLY, _WHOLE_TREE = 1, 0x9000
+_READ_ONLY, _WHOLE_TREE, _MNT_DETACH = 1, 0x9000, 2
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -134,6 +134,15 @@ def overlay(overlays: Sequence[Overlay], account: Account | None) -> None:
                     raise PermissionError(0, "the file is another user's")
                 if not os.path.samefile(source, target):  # Another rank may have been here first.
                     checked(libc.mount(source, target, None, ctypes.c_ulong(_MS_BIND), None))
+
+
+def remove_overlays(overlays: Sequence[Overlay], account: Account | None) -> None:
+    """Show the owner's own files again. This process must have a copy of the job's namespace."""
+    with file_rights_of(account):
+        for each in overlays:
+            with suppress(OSError), _opened(each.source) as source, _opened(each.target) as target:
+                if os.path.samefile(source, target):
+                    checked(libc.umount2(target, _MNT_DETACH))
 
 
 @contextmanager

@@ -69,10 +69,15 @@ class OwnWrites:
         return has_written
 
     def includes(self, path: str) -> bool:
-        handle = ctypes.create_string_buffer(struct.pack("=I", _HANDLE_BYTES_MAX), 8 + _HANDLE_BYTES_MAX)
-        mount_id = ctypes.byref(ctypes.c_int())
-        failed = libc.name_to_handle_at(_AT_FDCWD, os.fsencode(path), handle, mount_id, _AT_SYMLINK_FOLLOW)
-        return not failed and _trimmed(handle.raw) in self._handles
+        return handle_of(path) in self._handles
+
+
+def handle_of(path: str) -> bytes:
+    """Return a file's handle, or an empty one if it has none."""
+    handle = ctypes.create_string_buffer(struct.pack("=I", _HANDLE_BYTES_MAX), 8 + _HANDLE_BYTES_MAX)
+    mount_id = ctypes.byref(ctypes.c_int())
+    failed = libc.name_to_handle_at(_AT_FDCWD, os.fsencode(path), handle, mount_id, _AT_SYMLINK_FOLLOW)
+    return bytes(8) if failed else _trimmed(handle.raw)
 
 
 def _trimmed(file_handle: bytes) -> bytes:

@@ -86,17 +86,19 @@ def _become_rank(
     try:
         if allocation.namespace:
             mounts.join(allocation.namespace)
-            if step.is_session:  # In a copy of the mounts, its edits do not pass for the job's output.
+        if step.is_session and allocation.namespace:
+            mounts.unshare()  # In a copy of the mounts, its edits do not pass for the job's output.
+            mounts.remove_overlays(allocation.overlays, account)
+        elif allocation.overlays and not step.is_session:
+            if not allocation.namespace:
                 mounts.unshare()
-        elif allocation.overlays:
-            mounts.unshare()
-        mounts.overlay(allocation.overlays, account)
+            mounts.overlay(allocation.overlays, account)
     except OSError as error:
         os.write(verdict, f"{allocation.node} could not change its mounts: {error.strerror}".encode())
         os._exit(EXIT_NOT_OVERLAID if allocation.overlays else EXIT_NOT_LIMITED)
     if allocation.hosts_file:
         with contextlib.suppress(OSError):  # A container may forbid this, and has names of its own.
-            if not (allocation.namespace or allocation.overlays):
+            if not (allocation.namespace or (allocation.overlays and not step.is_session)):
                 mounts.unshare()
             mounts.take_host_name(allocation.node, allocation.hosts_file)
     try:

@@ -20,6 +20,7 @@ class Warmth:
     parents: list[int] = field(default_factory=list)
     sandbox: Sandbox | None = None  # The parents run in this, so the ranks must too.
     why_cold: str = ""
+    cgroups: tuple[str, ...] = ()  # The parents have been in these.
 
     def join(self, task: records.Task) -> None:
         """Move the parents under the task's limits. One that cannot be moved must not be used."""
@@ -31,6 +32,8 @@ class Warmth:
                 processes.send([pid], signal.SIGKILL)
             with contextlib.suppress(OSError):
                 Path(f"/proc/{pid}/oom_score_adj").write_text("0")
+        for cgroup in self.cgroups:
+            cgroups.remove(cgroup)
 
     def stand_ins(self, roots: list[int]) -> dict[int, int]:
         """Map each stub to the process that does its work. A stub's name says which that is."""
