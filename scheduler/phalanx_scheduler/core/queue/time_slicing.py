@@ -29,7 +29,7 @@ from phalanx_scheduler.placement.capacity import NodeResources
 
 TIMES_THE_USUAL = 2.0
 # A stopped job goes back in its user's order, by at most this much in all. Between users, fair share decides.
-SET_BACK_MAX_S = 7 * DAY_S
+SET_BACK_MAX_S = 3 * DAY_S
 WEIGHED_MAX = 64  # A pass weighs at most this many long runs, and as many buckets.
 CHEAP_WEIGHED_MAX = 256
 AGAIN_AFTER_S = 10.0
