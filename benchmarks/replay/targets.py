@@ -1,7 +1,8 @@
 """Phalanx against `slurm-tuned`, on each trace at its own load and at 90%.
 
-It runs with the default assumptions, with the users of `slurm-tuned`, and with every job adapted and
-preemptible. Each figure is a mean over the seeds. One that misses its target is in bold.
+It runs with the users of `slurm-tuned`, with ordinary users, and with every job adapted and preemptible.
+Ordinary users are also run under `slurm`, to compare like with like. Each figure is a mean over the seeds.
+One that misses its target is in bold.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from phalanx_common.inputs.units import format_duration
 
 SITES = {
     "rival": ("--policy=slurm-tuned",),
+    "ordinary rival": ("--policy=slurm",),
     "default": (),
     "tuned users": runs.TUNED_USERS,
     "preemptible": runs.ALL_PREEMPTIBLE,
@@ -50,7 +52,7 @@ def run(options: argparse.Namespace) -> None:
             figure(results[each]) for each in cases[trace, load, site]
         )
 
-    for cells in (_losses, _waits):
+    for cells in (_losses, _causes, _waits):
         table = [(trace, load, cells(mean_for(trace, load))) for trace, load in rows]
         runs.print_row("Trace", "Load", *table[0][2])
         runs.print_row("---", "---", *["--:"] * len(table[0][2]))
@@ -62,33 +64,43 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _losses(mean: Mean) -> dict[str, str]:
-    def share(site: str, figure: Figure) -> str:
-        return f"{mean(site, figure) / mean(site, lambda each: each['gpu_hours']):.2%}"
-
-    def against_rival(site: str) -> str:
-        ratio = mean(site, runs.lost_hours) / mean("rival", runs.lost_hours)
-        return f"{share(site, runs.lost_hours)}, {_marked(f'{ratio:.1f}x', ratio > LOST_TARGET)}"
-
-    def saves(result: dict) -> float:
-        return result["lost_gpu_hours"]["saves"]
-
-    def placing(result: dict) -> float:
-        return result["lost_gpu_hours"]["placement"] + result["lost_gpu_hours"]["moves"]
+    def against(site: str, rival: str) -> str:
+        ratio = mean(site, runs.lost_hours) / mean(rival, runs.lost_hours)
+        return f"{_share(mean, site)}, {_marked(f'{ratio:.2f}x', ratio > LOST_TARGET)}"
 
     return {
-        "`slurm-tuned`": share("rival", runs.lost_hours),
-        "Default": against_rival("default"),
-        "Tuned users": against_rival("tuned users"),
-        "Of that, saves": share("tuned users", saves),
-        "Placement and moves": share("tuned users", placing),
-        "The rival's placement": share("rival", placing),
-        "Preemptible": share("preemptible", runs.lost_hours),
+        "Careful: `slurm-tuned`": _share(mean, "rival"),
+        "Careful: Phalanx": against("tuned users", "rival"),
+        "Ordinary: `slurm`": _share(mean, "ordinary rival"),
+        "Ordinary: Phalanx": against("default", "ordinary rival"),
+        "Ordinary, against careful": against("default", "rival").partition(", ")[2],
+        "Preemptible": against("preemptible", "rival"),
     }
+
+
+def _causes(mean: Mean) -> dict[str, str]:
+    def lost_to(*causes: str) -> Figure:
+        return lambda result: sum(result["lost_gpu_hours"][each] for each in causes)
+
+    saves, placing = lost_to("saves", "faults"), lost_to("placement", "moves")
+    return {
+        "Saves and faults: `slurm-tuned`": _share(mean, "rival", saves),
+        "Saves and faults: Phalanx": _share(mean, "tuned users", saves),
+        "Placement and moves: `slurm-tuned`": _share(mean, "rival", placing),
+        "Placement and moves: Phalanx": _share(mean, "tuned users", placing),
+        "Preemption, if preemptible": _share(mean, "preemptible", lost_to("preemption")),
+    }
+
+
+def _share(mean: Mean, site: str, figure: Figure = runs.lost_hours) -> str:
+    return f"{mean(site, figure) / mean(site, lambda each: each['gpu_hours']):.3%}"
 
 
 def _waits(mean: Mean) -> dict[str, str]:
     theirs_s, their_largest_s = mean("rival", runs.wait_s), mean("rival", runs.largest_p99_s)
-    default, preemptible = (mean(site, runs.wait_s) / (theirs_s or 1) for site in ("default", "preemptible"))
+    careful, preemptible = (
+        mean(site, runs.wait_s) / (theirs_s or 1) for site in ("tuned users", "preemptible")
+    )
 
     def largest(site: str) -> str:
         ours_s = mean(site, runs.largest_p99_s)
@@ -96,10 +108,10 @@ def _waits(mean: Mean) -> dict[str, str]:
 
     return {
         "Mean, `slurm-tuned`": format_duration(theirs_s),
-        "Default": f"{default:.2f}x",
+        "Careful": f"{careful:.2f}x",
         "Preemptible": _marked(f"{preemptible:.2f}x", preemptible > WAIT_TARGET),
         "p99 of the largest, `slurm-tuned`": format_duration(their_largest_s),
-        "p99, default": largest("default"),
+        "p99, careful": largest("tuned users"),
         "p99, preemptible": largest("preemptible"),
     }
 

@@ -20,7 +20,7 @@ from phalanx_scheduler.simulator.trace import Assumptions, FaultTrace, Outage, T
 
 HOUR_S = 3600
 EXAMPLES = Path(__file__).parents[2] / "examples" / "clusters"
-SNAPSHOTS = {"snapshot_interval_s": snapshot_plans.interval_s}
+SNAPSHOTS = {"snapshot_rules": snapshot_plans}
 
 
 def scenario(jobs, nodes=2, cuts=None, faults=outages.NONE, site=None, **assumed):
@@ -96,12 +96,24 @@ def test_a_job_does_not_end_before_its_last_save_is_on_disk():
     assert play(scenario([(0, 100, 8)], listening=1))[1] == {0: [(0, 60 + 30 + 60)]}
 
 
-def test_snapshots_cost_the_share_that_the_job_library_allows_them():
-    without, taken = (
-        play(scenario([(0, 10 * HOUR_S, 8)], listening=1, cold_restarts=cold, **SNAPSHOTS))[0]
-        for cold in (True, False)
-    )
-    assert taken.hours_lost - without.hours_lost == pytest.approx(80 * snapshot_plans.BLOCKED_SHARE, rel=0.05)
+def test_snapshots_cost_what_the_job_librarys_rule_comes_to():
+    def lost_s(snapshot_s):
+        story = scenario([(0, 3000, 8)], listening=1, snapshot_s=snapshot_s, **SNAPSHOTS)
+        return play(story)[0].hours_lost * HOUR_S / 8
+
+    taken, age_s = 3, 11
+    while (age_s := age_s + snapshot_plans.interval_s(0.1, 14 * HOUR_S, age_s)) < 2940:
+        taken += 1
+    without_s = play(scenario([(0, 3000, 8)], listening=1))[0].hours_lost * HOUR_S / 8
+    assert lost_s(0.1) - without_s == pytest.approx(0.1 * taken, rel=0.1)
+
+
+def test_long_jobs_spend_less_on_saves_as_their_owners_record_stays_clean():
+    def share_lost(jobs):
+        result, _ = play(scenario([(0, 48 * HOUR_S, 8)] * jobs, nodes=1, listening=1, **SNAPSHOTS))
+        return result.hours_lost / result.gpu_hours
+
+    assert share_lost(20) < 0.0013 < share_lost(1) < 0.0025
 
 
 @pytest.mark.parametrize(("spares", "cold", "startup_s"), [(1, False, 36), (0, False, 36), (0, True, 60)])

@@ -100,6 +100,16 @@ def test_the_headline_counts_every_loss_but_start_up_and_takes_the_best_rival_fo
     assert "GPU-hours lost: 120 with phalanx, and 60 with frugal, a ratio of 2.00." in verdict
     assert "Mean wait: 10m00s with phalanx, and 6m40s with quick, a ratio of 1.50." in verdict
     assert "half of the jobs" in verdict
+    assert "like for like" not in verdict
+
+
+def test_the_verdict_says_when_the_best_rival_has_better_users():
+    ours, tuned, plain = result(), result("tuned", policy="slurm-tuned"), result("plain", policy="slurm")
+    tuned = replace(tuned, lost_gpu_hours={cause: hours / 2 for cause, hours in ours.lost_gpu_hours.items()})
+    page = Page(study(ours, tuned, plain, better_users=["tuned"]))
+    verdict = "".join(page.root.find(".//section[@id='verdict']").itertext())
+    assert "a ratio of 2.00. That is not like for like, as the users of tuned save better." in verdict
+    assert "with the same users: 120 with phalanx, and 120 with plain, a ratio of 1.00." in verdict
     assert "best rival" not in Page(study(result(), result("other"))).text
 
 

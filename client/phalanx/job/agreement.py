@@ -44,7 +44,7 @@ class Agreement:
         """`listen` is called at the first poll. It connects the ranks, if there are several."""
         self.request = 0  # The last request that all ranks have heard of.
         self.stop = self.is_asked = False
-        self.decide_snapshot: Callable[[Notices], tuple[int, ...]] | None = None
+        self.decide_snapshot: Callable[[Notices, float], tuple[int, ...]] | None = None
         self.snapshot_order: tuple[int, ...] = ()  # This is what the latest call says to do.
         self._environment = environment
         self._listen: Callable[[], Channel | None] | None = listen
@@ -64,7 +64,9 @@ class Agreement:
         if self._environment.rank == 0:
             notices = read_notices(self._environment.notices)
             decision = self._decide(step, use_interval, notices)
-            order = self.decide_snapshot(notices) if self.decide_snapshot and not decision.save else (0,) * 4
+            order: tuple[int, ...] = (0,) * 4
+            if self.decide_snapshot and not decision.save:
+                order = self.decide_snapshot(notices, self._saved_s)
             message = _WIRE.pack(*decision, *order)
         fields = _WIRE.unpack(self._channel.share(message) if self._channel else message)
         decision, self.snapshot_order = _Decision(*fields[:-4]), fields[-4:]

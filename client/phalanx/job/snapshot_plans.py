@@ -8,8 +8,15 @@ from typing import Any, NamedTuple
 Id = tuple[int, int]  # This is the attempt, and a number that rises with each of its snapshots.
 
 USES_MAX = 2  # A snapshot is passed over once so many attempts have resumed from it and got no further.
-BLOCKED_SHARE = 0.004  # Failure rates are only estimates, so snapshots come at least as often as costs this.
+# Failure rates are only estimates, so a new attempt takes snapshots at least as often as costs this share of
+# its time. The share has halved at this age, and goes on falling.
+YOUNG_SHARE, YOUNG_S = 0.004, 600.0
 INTERVAL_MIN_S = 1.0
+# The first use of each buffer is slow, and says nothing of later ones. So an attempt begins with a few
+# snapshots close together, to learn what one costs.
+FIRST_AFTER_S, WARM_UP_COUNT, WARM_UP_INTERVAL_S = 1.0, 2, 5.0
+# A save to disk takes the place of a snapshot if those are so far apart that its time to land matters little.
+REPLACED_FROM_S = 300.0
 
 
 class Address(NamedTuple):
@@ -61,10 +68,12 @@ def usable(holdings: Iterable[Holding], ranks: int, newer_than: int) -> list[lis
     return [] if is_suspect else whole
 
 
-def interval_s(blocked_s: float, mtbf_s: float | None) -> float:
-    """Return the time between snapshots.
+def interval_s(blocked_s: float, mtbf_s: float | None, age_s: float) -> float:
+    """Return the time between the snapshots of an attempt of this age.
 
     They block so briefly that the first term of Daly's formula is enough.
     """
-    daly_s = math.sqrt(2 * blocked_s * mtbf_s) if mtbf_s else math.inf
-    return max(INTERVAL_MIN_S, min(daly_s, blocked_s / BLOCKED_SHARE))
+    young_s = blocked_s / YOUNG_SHARE
+    if not mtbf_s:
+        return max(INTERVAL_MIN_S, young_s)
+    return max(INTERVAL_MIN_S, min(math.sqrt(2 * blocked_s * mtbf_s), young_s * (1 + age_s / YOUNG_S)))

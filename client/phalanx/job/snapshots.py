@@ -29,11 +29,8 @@ from .snapshot_plans import Address, Holding, Id, Label
 
 KEEPER_START_S = 3.0
 ANSWER_S = 120.0  # A keeper may have to find the memory, or fetch a part.
-FIRST_AFTER_S = 1.0
 OVERDUE_S = 120.0
 RETRY_MIN_S, RETRY_MAX_S, WARN_AFTER_S = 0.5, 600.0, 4.0
-# The first use of each buffer is slow, and says nothing of later ones.
-WARM_UP_COUNT, WARM_UP_INTERVAL_S = 2, 5.0
 
 
 class Group(Protocol):
@@ -78,7 +75,8 @@ class Snapshots:
         self._is_arranged = False
         # Only rank 0 uses the rest.
         self._keep: Id = (0, 0)
-        self._number, self._due_at, self._taken_at = 0, time.monotonic() + FIRST_AFTER_S, 0.0
+        self._began_at = time.monotonic()
+        self._number, self._due_at, self._taken_at = 0, self._began_at + plans.FIRST_AFTER_S, 0.0
         self._blocked_s: list[float] = []
         self._retry_s = RETRY_MIN_S
         self._mtbf_s: float | None = None
@@ -129,13 +127,15 @@ class Snapshots:
 
     # Taking snapshots.
 
-    def decide(self, notices: Notices) -> Order:
-        """Rank 0 calls this between steps, and every rank must then obey."""
+    def decide(self, notices: Notices, saved_at: float) -> Order:
+        """Rank 0 calls this between steps, with the time of its last save. Every rank must then obey."""
         now = time.monotonic()
         if now < self._due_at:
             return Order()
         if not self._is_arranged:
             return Order(Action.ARRANGE)
+        if self._is_replaced_by_save(notices, saved_at, now):
+            return Order()
         try:
             status = self._keeper.ask(verb="status")
             if self._taken_at and status["is_pending"]:
@@ -196,13 +196,19 @@ class Snapshots:
                 )
                 self._keeper.ask(verb="failed", label=label, why=why)
 
+    def _is_replaced_by_save(self, notices: Notices, saved_at: float, now: float) -> bool:
+        if len(self._blocked_s) <= plans.WARM_UP_COUNT or not 0 < self._taken_at < saved_at:
+            return False
+        interval_s = plans.interval_s(min(self._blocked_s), notices.mtbf_s, saved_at - self._began_at)
+        return interval_s >= plans.REPLACED_FROM_S and now < saved_at + interval_s
+
     def _plan_next(self, blocked_s: float) -> None:
         self._reporter.send("copied", blocked_s=blocked_s)
-        self._blocked_s = [*self._blocked_s[-WARM_UP_COUNT:], blocked_s]
-        interval_s = plans.interval_s(min(self._blocked_s), self._mtbf_s)
-        if len(self._blocked_s) <= WARM_UP_COUNT:
-            interval_s = min(interval_s, WARM_UP_INTERVAL_S)
-        self._due_at = time.monotonic() + interval_s
+        self._blocked_s, now = [*self._blocked_s[-plans.WARM_UP_COUNT :], blocked_s], time.monotonic()
+        interval_s = plans.interval_s(min(self._blocked_s), self._mtbf_s, now - self._began_at)
+        if len(self._blocked_s) <= plans.WARM_UP_COUNT:
+            interval_s = min(interval_s, plans.WARM_UP_INTERVAL_S)
+        self._due_at = now + interval_s
 
     def _arrange(self) -> None:
         """Find every rank's keeper, and tell each its partner."""

@@ -1,6 +1,36 @@
 """This module says how often to save. Too often wastes time on saves, and too seldom on lost work."""
 
 import math
+from dataclasses import dataclass
+
+# In its first hour a job meets mostly the mistakes that show at once, which say little of the rest.
+YOUNG_S = 3600.0
+# Past that hour, jobs in Argonne's ThetaGPU log failed or were killed early once in seven times their age.
+USUAL_MTBF_AGES = 7.0
+USUAL_WEIGHT = 3.0  # That figure counts for this many mishaps in a user's record.
+EXPOSURE_KEPT = 1000.0  # A record covers about this much, which is 300 jobs of a day.
+
+
+@dataclass(slots=True)
+class Mishaps:
+    """This is the record of how often one user's jobs crash or are cancelled, once they are no longer young.
+
+    The hazard is taken to be `rate` divided by the job's age. So a job's exposure is the logarithm of the
+    factor by which it has aged.
+    """
+
+    count: float = USUAL_WEIGHT
+    exposure: float = USUAL_WEIGHT * USUAL_MTBF_AGES
+
+    @property
+    def rate(self) -> float:
+        return max(self.count, 1.0) / self.exposure
+
+    def add(self, from_age_s: float, to_age_s: float, *, is_mishap: bool) -> None:
+        self.count += is_mishap
+        self.exposure += math.log(to_age_s / max(from_age_s, YOUNG_S))
+        if self.exposure > EXPOSURE_KEPT:
+            self.count, self.exposure = self.count * EXPOSURE_KEPT / self.exposure, EXPOSURE_KEPT
 
 
 def daly_interval_s(save_s: float, mtbf_s: float) -> float:

@@ -1,8 +1,9 @@
 """Gangs are the attempts on virtual nodes. They follow the core's orders, and report as supervisors do.
 
 Every save is paid for, but a report of each would be most of a replay's work. So a job that listens reports
-its first save, and those that it is asked for. A preemptible one also reports a save each hour, since the
-choice of victims depends on their unsaved work.
+its first save, those that it is asked for, and one whenever its attempt has aged by half, since the advice
+changes with age. A preemptible one also reports a save each hour, since the choice of victims depends on
+their unsaved work.
 """
 
 import math
@@ -14,13 +15,14 @@ from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.simulator.clock import Clock
 from phalanx_scheduler.simulator.nodes import Node, Nodes
-from phalanx_scheduler.simulator.restarts import Restarts
+from phalanx_scheduler.simulator.restarts import Cadence, Restarts
 from phalanx_scheduler.simulator.submitting import ReplayedJob
 from phalanx_scheduler.simulator.trace import Assumptions
 from phalanx_scheduler.simulator.training import Training
 
 STEPS_PER_S = 1000
 REPORT_EVERY_S = 3600.0
+REPORT_AGED_BY = 0.5
 _FINISHED = TaskResult(Cause.COMPLETED)
 _YIELDED = TaskResult(Cause.COMPLETED, told_to_stop=True)
 _KILLED = TaskResult(Cause.INTERRUPTED, told_to_stop=True)
@@ -41,7 +43,9 @@ class Gang:
     owes_save_after: int = -1  # The core waits to hear of a save beyond this many.
     stops_when_saved: bool = False
     save_blocks_s: float = 0.0
-    snapshot_every_s: float = 0.0
+    mtbf_s: float = 0.0  # The core has said that its snapshots cover failures this far apart.
+    cadence: Cadence | None = None
+    reported_at: float = 0.0  # It last reported a save at this time.
     plans: int = 0  # This numbers the plans, so that actions set on the clock by an earlier one are ignored.
     is_over: bool = False
 
@@ -110,15 +114,18 @@ class Gangs:
         _set_interval(training, order.save_interval_s)
         if replayed.listens:
             gang.owes_save_after = 0
-            mtbf_s = order.mtbf_s or self._state.settings.node_mtbf_s / len(gang.nodes)
-            if every_s := self._restarts.snapshot_every_s(mtbf_s):
-                gang.snapshot_every_s = every_s
-                training.snapshot_share = assumed.snapshot_blocks_s / (assumed.snapshot_blocks_s + every_s)
-                training.slowdown /= 1 - training.snapshot_share
+            training.warm_up_s = self._restarts.warm_up_s(training.work - training.saved)
+            gang.mtbf_s = order.mtbf_s
+            self._pace_snapshots(gang, training)
         status = self._status(gang)
         for node in gang.nodes:
             self._nodes.send_report(node, status)
         self._plan(gang, training)
+
+    def _pace_snapshots(self, gang: Gang, training: Training) -> None:
+        cadence = gang.cadence = self._restarts.cadence(gang.mtbf_s, training)
+        if cadence:
+            training.set_snapshot_share(cadence.share(self._assumed.snapshot_blocks_s, training.interval_s))
 
     def _slowdown(self, gang: Gang, attempt: Attempt) -> float:
         if self._assumed.workload and (quote := attempt.quote):
@@ -133,10 +140,14 @@ class Gangs:
             self._clock.at(self._clock.now, self._end, gang, _KILLED)
             return
         is_asked = gang.replayed.listens and order.save_request > gang.request
-        if gang.stops_when_saved or not (is_asked or order.save_interval_s != training.first_interval_s):
+        is_advised = order.save_interval_s != training.first_interval_s or order.mtbf_s != gang.mtbf_s
+        if gang.stops_when_saved or not (is_asked or is_advised):
             return
         training.advance(self._clock.now)
         _set_interval(training, order.save_interval_s)
+        gang.mtbf_s = order.mtbf_s
+        if gang.cadence:
+            self._pace_snapshots(gang, training)
         if is_asked:
             gang.request, gang.owes_save_after = order.save_request, training.saves
             gang.stops_when_saved = stops
@@ -154,9 +165,12 @@ class Gangs:
             lands_at = max(self._clock.now, training.lands_at)
         elif is_owed:
             lands_at = training.next_saved_at + training.landing_s
-        elif gang.replayed.listens and gang.replayed.is_preemptible:
+        elif gang.replayed.listens:
+            quiet_s = REPORT_AGED_BY * (gang.reported_at - gang.began_at)
+            if gang.replayed.is_preemptible:
+                quiet_s = min(quiet_s, REPORT_EVERY_S)
             period_s = training.interval_s + training.save_s
-            lands_at = training.next_saved_at + training.landing_s + REPORT_EVERY_S // period_s * period_s
+            lands_at = training.next_saved_at + training.landing_s + quiet_s // period_s * period_s
         ends_at = training.ends_at
         if lands_at < ends_at:
             self._clock.at(lands_at, self._saved, gang, training, gang.plans)
@@ -170,7 +184,9 @@ class Gangs:
         if gang.stops_when_saved:
             self._end(gang, _YIELDED)
         else:
-            gang.owes_save_after = -1
+            gang.owes_save_after, gang.reported_at = -1, self._clock.now
+            if gang.cadence:
+                self._pace_snapshots(gang, training)
             self._plan(gang, training)
             self._nodes.send_report(gang.nodes[0], self._status(gang))
 
@@ -191,7 +207,7 @@ class Gangs:
         gang.is_over, gang.plans = True, gang.plans + 1
         gang.nodes, status = [], self._status(gang, result)
         if training and result is _CRASHED:
-            self._restarts.crashed(gang.replayed, training, nodes, gang.snapshot_every_s, now)
+            self._restarts.crashed(gang.replayed, training, nodes, gang.cadence, now)
         elif training:
             self._restarts.stopped(gang.replayed, training, now)
         for node in nodes:
@@ -207,8 +223,8 @@ class Gangs:
         goes_on = result is not _FINISHED
         has_saved, wants_companions = goes_on and saves > 0, goes_on and listens and has_stepped
         snapshot_s = 0.0
-        if wants_companions and gang.snapshot_every_s:
-            snapshot_s = now - gang.began_at - training.computing_s % gang.snapshot_every_s
+        if wants_companions and gang.cadence:
+            snapshot_s = now - gang.began_at - gang.cadence.since_last_s(training)
         step = int(training.done * STEPS_PER_S) if has_stepped else None
         progress = Progress(
             step=step,

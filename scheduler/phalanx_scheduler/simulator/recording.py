@@ -85,11 +85,10 @@ class Recorder:
                 self.snapshot_lost(replayed)
             kept = (training.saved if cut_by else training.done) - replayed.saved
             starting_s = min(training.ready_at, training.at) - attempt.placed_at
-            saving_s = min(training.saving_s, training.saving_before_stop_s)
+            saving_s = min(training.saving_s, training.saving_before_stop_s) + training.snapshots_s
             self.useful_gpu_s += gpus * kept
-            copying_s = kept * training.slowdown * training.snapshot_share
-            lost["placement"] += gpus * max(0.0, kept * (training.slowdown - 1) - copying_s)
-            lost["saves"] += gpus * (saving_s + copying_s)
+            lost["placement"] += gpus * max(0.0, kept * (training.slowdown - 1))
+            lost["saves"] += gpus * saving_s
             lost[replayed.restarts_for] += gpus * starting_s
             rest_s = held_s - kept * training.slowdown - saving_s - starting_s
             lost[cut_by or "saves"] += gpus * max(0.0, rest_s)

@@ -93,3 +93,5 @@ class Study:
     results: list[Result]
     # These of the assumptions have most bearing on how the policies compare.
     deciding: list[Fact] = field(default_factory=list)
+    # Under these policies, users save better than they do under the rest.
+    better_users: list[str] = field(default_factory=list)

@@ -1,7 +1,7 @@
 """A trace has a real cluster's jobs and faults. Assumptions fill in what it does not say."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from phalanx_proto.records import record
 from phalanx_proto.workload import Workload
@@ -37,6 +37,17 @@ class FaultTrace:
     began_at: float | None = None  # This is the first fault's Unix time, if the log has dates.
 
 
+class SnapshotRules(Protocol):
+    """These are the job library's rules for when to take snapshots. The scheduler cannot import them."""
+
+    FIRST_AFTER_S: float
+    WARM_UP_COUNT: int
+    WARM_UP_INTERVAL_S: float
+    REPLACED_FROM_S: float
+
+    def interval_s(self, blocked_s: float, mtbf_s: float | None, age_s: float) -> float: ...
+
+
 # Copying a GiB of state to memory blocked a job for 0.12 s, and saving it for 3.55 s (docs/performance.md).
 COPY_SHARE = 1 / 30
 # A warm start was measured at 0.2 to 0.3 of a cold one, but on CPUs. With GPUs it still has to set up NCCL.
@@ -51,9 +62,7 @@ class Assumptions:
     # If this is set, every job saves in the background, and a save blocks for only this long.
     save_blocks_s: float | None = None
     snapshot_s: float | None = None  # A snapshot blocks this long, or else as long as a background save.
-    # This is the job library's rule for the time between snapshots, given how long one blocks and the job's
-    # mean time between failures. The scheduler cannot import it. Without it, no job takes snapshots.
-    snapshot_interval_s: Callable[[float, float | None], float] | None = None
+    snapshot_rules: SnapshotRules | None = None  # Without these, no job takes snapshots.
     startup_s: float = 60.0  # A traced run includes one start-up.
     warm_startup_s: float | None = None
     cold_restarts: bool = False

@@ -23,7 +23,8 @@ class Training:
 
     landing_s: float = 0.0  # A save then goes on in the background for this long.
     first_interval_s: float = math.inf  # The first save may come sooner than the rest.
-    snapshot_share: float = 0.0  # Snapshots take this share of the computing time, as a part of `slowdown`.
+    warm_up_s: float = 0.0  # The first snapshots block for this long in all, once the start-up is over.
+    snapshot_share: float = 0.0  # Later ones take this share of the computing time.
     unsaved_s: float = 0.0  # The attempt has computed for this long since its last save.
     save_left_s: float | None = None
     is_asked: bool = False
@@ -33,10 +34,25 @@ class Training:
     saving_s: float = 0.0
     saving_before_stop_s: float = math.inf  # This much of `saving_s` came before any order to stop.
     computing_s: float = 0.0
+    copying_s: float = 0.0  # Snapshots have taken this much of `computing_s`.
+
+    @property
+    def pace(self) -> float:
+        """Return the computing time that a second of work takes."""
+        return self.slowdown / (1 - self.snapshot_share)
+
+    @property
+    def snapshots_s(self) -> float:
+        """Return for how long snapshots have blocked the attempt."""
+        return self.copying_s + min(self.warm_up_s, max(0.0, self.at - self.ready_at))
+
+    def set_snapshot_share(self, share: float) -> None:
+        self.unsaved_s *= (1 - self.snapshot_share) / (1 - share)  # The work that is done stays the same.
+        self.snapshot_share = share
 
     @property
     def done(self) -> float:
-        return self.saved + self.unsaved_s / self.slowdown
+        return self.saved + self.unsaved_s / self.pace
 
     @property
     def lands_at(self) -> float:
@@ -61,7 +77,7 @@ class Training:
 
     @property
     def ends_at(self) -> float:
-        begins_at, left_s = max(self.at, self.ready_at), self._left_s
+        begins_at, left_s = self._computes_from, self._left_s
         if self.save_left_s is not None:
             return (
                 begins_at + self.save_left_s + left_s + self._saves_in(left_s, self.interval_s) * self.save_s
@@ -71,7 +87,7 @@ class Training:
     @property
     def next_saved_at(self) -> float:
         """Return when the next save will be complete, or infinity if the work is over first."""
-        begins_at = max(self.at, self.ready_at)
+        begins_at = self._computes_from
         if self.save_left_s is not None:
             return begins_at + self.save_left_s
         wait_s = self._until_save_s
@@ -86,7 +102,7 @@ class Training:
             if more := min(int((now - saved_at) // period_s), self._saves_in(self._left_s, self.interval_s)):
                 self._compute(more * self.interval_s)
                 self._saved(saved_at + more * period_s, more, more * self.save_s)
-        passed_s, self.at = max(0.0, now - max(self.at, self.ready_at)), max(self.at, now)
+        passed_s, self.at = max(0.0, now - self._computes_from), max(self.at, now)
         if self.save_left_s is None:
             self._compute(computed_s := min(passed_s, self._until_save_s, self._left_s))
             passed_s -= computed_s
@@ -97,8 +113,12 @@ class Training:
             self.saving_s += passed_s
 
     @property
+    def _computes_from(self) -> float:
+        return max(self.at, self.ready_at + self.warm_up_s)
+
+    @property
     def _left_s(self) -> float:
-        return max(0.0, (self.work - self.saved) * self.slowdown - self.unsaved_s)
+        return max(0.0, (self.work - self.saved) * self.pace - self.unsaved_s)
 
     @property
     def _until_save_s(self) -> float:
@@ -111,9 +131,10 @@ class Training:
     def _compute(self, seconds: float) -> None:
         self.unsaved_s += seconds
         self.computing_s += seconds
+        self.copying_s += seconds * self.snapshot_share
 
     def _saved(self, at: float, saves: int, saving_s: float) -> None:
-        self.saved_before = self.done - self.unsaved_s / saves / self.slowdown
+        self.saved_before = self.done - self.unsaved_s / saves / self.pace
         self.saved, self.unsaved_s, self.save_left_s, self.is_asked = self.done, 0.0, None, False
         self.at = self.saved_at = at
         self.saves += saves

@@ -200,7 +200,8 @@ def simulate(
     if overrides:
         inputs.append(Fact("Settings changed", ", ".join(overrides)))
     described, deciding = assumptions.describe(assumed), assumptions.deciding(assumed, compared)
-    study = Study(trace.name, cluster.gpus(site), inputs, described, results, deciding)
+    better_users = assumptions.better_users(assumed, compared)
+    study = Study(trace.name, cluster.gpus(site), inputs, described, results, deciding, better_users)
     if report:
         outputs.write_report(report, study)
     if as_json:

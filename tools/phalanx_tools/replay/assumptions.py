@@ -64,7 +64,7 @@ def read(
         if text is not None:
             with fields.prefixed(flag):
                 given[name] = convert(text)
-    return Assumptions(**given, cold_restarts=cold_restarts, snapshot_interval_s=snapshot_plans.interval_s)
+    return Assumptions(**given, cold_restarts=cold_restarts, snapshot_rules=snapshot_plans)
 
 
 def describe(assumed: Assumptions) -> list[Fact]:
@@ -97,12 +97,20 @@ def deciding(assumed: Assumptions, policies: list[Policy]) -> list[Fact]:
     if tuned := next((each for each in policies if each.tunes_saves), None):
         tuned_saves = assumed.with_tuned_saves()
         text = f"every job saves {_saving(tuned_saves)}"
-        if tuned_saves != assumed and assumed.listening < 1:
+        if better_users(assumed, policies):
             flags = f"--checkpoint-interval daly --save-blocks {tuned_saves.background_blocks_s:.3g}s"
             text += f"; to give the other policies such users too, add {flags}"
         facts.append(Fact(f"Under {tuned.name}", text))
-    crashes = "none, so the saves and snapshots with which Phalanx insures against them are only a cost"
+    crashes = (
+        "none; Phalanx learns that, but still insures young jobs against them, which here is only a cost"
+    )
     return [*facts, *rest, Fact("Jobs' own crashes", crashes)]
+
+
+def better_users(assumed: Assumptions, policies: list[Policy]) -> list[str]:
+    """Returns the policies whose users save better than those whom Phalanx does not advise."""
+    differs = assumed.with_tuned_saves() != assumed and assumed.listening < 1
+    return [each.name for each in policies if each.tunes_saves and differs]
 
 
 def _habits(assumed: Assumptions) -> list[Fact]:

@@ -56,7 +56,7 @@ def print_study(study: Study) -> None:
                 for size, result in sizes
             ),
         )
-    if sentences := verdict(results):
+    if sentences := verdict(study):
         print("", *map(plain, sentences), sep="\n")
         _show_facts("That depends most on these assumptions", study.deciding)
     if lines := [

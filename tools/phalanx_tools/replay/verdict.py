@@ -1,28 +1,51 @@
 """Says in words how Phalanx did against the best of its rivals, which may differ from measure to measure."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from phalanx_common.inputs.units import format_duration
-from phalanx_scheduler.simulator.results import Result
+from phalanx_scheduler.simulator.results import Result, Study
 
 
-def verdict(results: Sequence[Result]) -> list[str]:
+def verdict(study: Study) -> list[str]:
     """Returns nothing unless Phalanx and a rival both finished some jobs."""
+    results = study.results
     ours = next((each for each in results if each.policy == "phalanx" and each.finished), None)
     rivals = [each for each in results if each.policy != "phalanx" and each.finished]
     if ours is None or not rivals:
         return []
-    measures: dict[str, tuple[Callable[[Result], float], Callable[[float], str]]] = {
-        "GPU-hours lost": (lambda each: each.hours_lost, _hours),
-        "Mean wait": (lambda each: each.wait.mean_s, format_duration),
-        "The largest jobs' p99 wait": (lambda each: each.by_size[-1].wait.p99_s, format_duration),
-    }
-    sentences = []
-    for title, (read, write) in measures.items():
-        best = min(rivals, key=read)
-        figures = f"{write(read(ours))} with {ours.name}, and {write(read(best))} with {best.name}"
-        sentences.append(f"{title}: {figures}{_ratio(read(ours), read(best))}.")
-    return sentences
+    best = min(rivals, key=_lost)
+    sentences = [_compared("GPU-hours lost", ours, [best], _lost, _hours)]
+    if best.name in study.better_users:
+        sentences[0] += f" That is not like for like, as the users of {best.name} save better."
+        if alike := [each for each in rivals if each.name not in study.better_users]:
+            sentences.append(_compared("GPU-hours lost with the same users", ours, alike, _lost, _hours))
+    return [
+        *sentences,
+        _compared("Mean wait", ours, rivals, lambda each: each.wait.mean_s, format_duration),
+        _compared(
+            "The largest jobs' p99 wait",
+            ours,
+            rivals,
+            lambda each: each.by_size[-1].wait.p99_s,
+            format_duration,
+        ),
+    ]
+
+
+def _compared(
+    title: str,
+    ours: Result,
+    rivals: list[Result],
+    read: Callable[[Result], float],
+    write: Callable[[float], str],
+) -> str:
+    best = min(rivals, key=read)
+    figures = f"{write(read(ours))} with {ours.name}, and {write(read(best))} with {best.name}"
+    return f"{title}: {figures}{_ratio(read(ours), read(best))}."
+
+
+def _lost(result: Result) -> float:
+    return result.hours_lost
 
 
 def _hours(hours: float) -> str:

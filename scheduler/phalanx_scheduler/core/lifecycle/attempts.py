@@ -21,7 +21,7 @@ from phalanx_scheduler.core.lifecycle import (
     saves,
     strikes,
 )
-from phalanx_scheduler.core.lifecycle.progress import next_interval_s
+from phalanx_scheduler.core.lifecycle.advice import first_interval_s
 from phalanx_scheduler.core.outcome import Refusal, RefusalCode
 from phalanx_scheduler.core.records.fleet import Member
 from phalanx_scheduler.core.records.reservations import PlacementNow
@@ -61,7 +61,7 @@ def start(state: State, job: Job, placement: PlacementNow) -> None:
         master_port=members[0].lease_port(),
         predecessor_unconfirmed=status.may_have_a_copy,
         predecessors=predecessors.to_shut_out(state, job),
-        save_interval_s=next_interval_s(state, job, nodes),
+        save_interval_s=first_interval_s(state, job, nodes),
         placed_at=state.now,
         accelerator=members[0].node.inventory.accelerator,
         backfilled=placement.backfilled,
@@ -343,6 +343,7 @@ def _end(state: State, attempt: Attempt) -> None:
     attempt.stopped_at = min(attempt.stopped_at, attempt.ended_at)
     if not attempt.is_preparing:
         job.status.run_s += max(0.0, attempt.stopped_at - attempt.placed_at)
+        state.shares.count_mishaps(job, attempt, attempt.stopped_at - attempt.placed_at)
 
     saves.warn_if_cut_off(state, attempt)
     forecasts.review(state, attempt)

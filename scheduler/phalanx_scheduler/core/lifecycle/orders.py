@@ -16,7 +16,7 @@ from phalanx_proto.protocol import (
     TaskId,
 )
 from phalanx_proto.records import changed
-from phalanx_scheduler.core.lifecycle import progress
+from phalanx_scheduler.core.lifecycle import advice
 from phalanx_scheduler.core.records.fleet import Member, Session
 from phalanx_scheduler.core.state import State
 from phalanx_scheduler.model.attempts import Attempt, Task, TaskState
@@ -111,7 +111,7 @@ def _assignment(state: State, attempt: Attempt, task: Task) -> Assignment:
         saving=state.attempts.health[job.id].told_of_saving,
         permit=task.permit,
         may_start=attempt.may_start,
-        mtbf_s=_mtbf_s(state, job, attempt) if job.status.has_keepers else 0.0,
+        mtbf_s=advice.snapshot_mtbf_s(state, job, attempt) if job.status.has_keepers else 0.0,
         ends_at=attempt.placed_at + job.time_left_s if job.spec.batch and job.time_left_s else 0.0,
     )
 
@@ -164,12 +164,6 @@ def _launch(state: State, job: Job, attempt: Attempt, task: Task) -> Launch:
         is_gated=attempt.is_gated,
         given_env=job.given_env,
     )
-
-
-def _mtbf_s(state: State, job: Job, attempt: Attempt) -> float:
-    health = state.attempts.health[job.id]
-    health.mtbf_s = health.mtbf_s or 1 / progress.failures_per_s_of(state, job, attempt.tasks)
-    return health.mtbf_s
 
 
 def _keeps_code(job: Job) -> bool:

@@ -1,25 +1,17 @@
-"""This module records the steps and checkpoints that a job reports, and advises it how often to save."""
+"""This module records the steps and checkpoints that a job reports."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 from phalanx_proto.protocol import Progress
-from phalanx_scheduler.core.lifecycle import ledger, strikes
+from phalanx_scheduler.core.lifecycle import advice, ledger, strikes
 from phalanx_scheduler.core.state import State
-from phalanx_scheduler.cost.checkpointing import daly_interval_s, failures_per_s
 from phalanx_scheduler.model.attempts import Attempt, Task
 from phalanx_scheduler.model.jobs import Job
 
-SAVE_MIN_S = 0.001
 PROVEN_AFTER_S = 600.0
 ON_TRUST_MAX = 3
 SAVES_KEPT = 50
-FIRST_SAVE_S = 30.0
 NOTE_CHARS_MAX = 300
-FALLBACK_SHARE = 0.05  # A job with snapshots is taken to need its disk after this share of its failures.
-# The advised interval is capped where saves would take this share of the run, but the cap is never shorter
-# than this.
-SAVES_SHARE, CHEAP_INTERVAL_MIN_S = 0.01, 600.0
 
 
 def record(state: State, attempt: Attempt, task: Task, progress: Progress) -> None:
@@ -60,7 +52,7 @@ def record(state: State, attempt: Attempt, task: Task, progress: Progress) -> No
     if is_timed := task.node_rank == 0 and progress.save_s not in (None, job.status.save_s):
         job.status.save_s = progress.save_s
     if has_saved or is_timed:
-        _advise(state, job, attempt)
+        advice.review(state, job, attempt)
 
 
 def _record_companions(state: State, job: Job, attempt: Attempt, task: Task, progress: Progress) -> None:
@@ -94,40 +86,6 @@ def _fix_size(state: State, job: Job, attempt: Attempt) -> None:
     state.passes.growing.discard(job.id)
     attempt.warn(f"keeps its present size from now on, as {attempt.adapter} cannot resume exactly on another")
     state.save_attempt(attempt)
-
-
-def advised_interval_s(state: State, job: Job, nodes: Iterable[str]) -> float:
-    """Return the time between saves, which is Daly's optimum for the job's crashes and its nodes' faults.
-
-    Failure rates are only estimates, so the advice is never longer than an interval that is cheap anyway.
-    """
-    status, settings = job.status, state.settings
-    if job.spec.checkpoint_interval_s:
-        return job.spec.checkpoint_interval_s
-    running = state.attempts.get(job.id)
-    rate = failures_per_s_of(state, job, nodes) * (FALLBACK_SHARE if running and running.has_partner else 1)
-    save_s = settings.assumed_save_s if status.save_s is None else max(status.save_s, SAVE_MIN_S)
-    cheap_s = max(save_s / SAVES_SHARE - save_s, CHEAP_INTERVAL_MIN_S)
-    return min(daly_interval_s(save_s, 1 / rate), cheap_s, settings.checkpoint_interval_max_s)
-
-
-def failures_per_s_of(state: State, job: Job, nodes: Iterable[str]) -> float:
-    """Return the rate of the job's own crashes and its nodes' faults."""
-    status, running, usual_s = job.status, state.attempts.get(job.id), state.settings.node_mtbf_s
-    records = (state.fleet.members[name].node for name in nodes)
-    rate = sum(failures_per_s(node.failures, state.now - node.joined_at, usual_s) for node in records)
-    run_s = status.earlier_runs_s + status.run_s + (state.now - running.placed_at if running else 0.0)
-    return rate + status.crashes / max(run_s, PROVEN_AFTER_S)
-
-
-def next_interval_s(state: State, job: Job, nodes: Iterable[str]) -> float:
-    """Return the time until the next save.
-
-    The first save comes early, to show that saving works and what it costs while little is at stake.
-    """
-    status, interval_s = job.status, advised_interval_s(state, job, nodes)
-    has_saved = status.has_saved or status.save_s is not None
-    return interval_s if has_saved or job.spec.checkpoint_interval_s else min(interval_s, FIRST_SAVE_S)
 
 
 def _resumed_step(state: State, attempt: Attempt, progress: Progress) -> int | None:
@@ -215,13 +173,3 @@ def _is_progress(job: Job, attempt: Attempt, step: int | None, saved_at: float) 
             return False
         status.taken_on_trust += 1
     return True
-
-
-def _advise(state: State, job: Job, attempt: Attempt) -> None:
-    advice_s = next_interval_s(state, job, attempt.tasks)
-    if abs(advice_s - attempt.save_interval_s) > 0.1 * attempt.save_interval_s:
-        attempt.save_interval_s = advice_s
-        state.save_attempt(attempt)
-        state.save_job(job)
-        state.mark_orders_dirty(attempt)
-    state.advance_time_limit_warning(job, attempt)

@@ -44,7 +44,7 @@ class AttemptHealth:
     idle_notice_s: float | None = None  # Its owner was told at this time.
     hang: str = ""
     node_list: str = ""  # The host list is made once, since every node's orders have it.
-    mtbf_s: float = 0.0
+    mtbf_s: float = 0.0  # The job has been told this mean time between the failures that snapshots cover.
     prepared: set[str] = field(default_factory=set)  # These nodes of a gated attempt are ready to start.
     savers: set[str] = field(default_factory=set)  # These nodes report a save under way.
     saving_step: int | None = None  # This is the step of the latest save that any node has announced.

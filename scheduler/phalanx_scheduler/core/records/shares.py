@@ -5,6 +5,8 @@ import itertools
 from collections import Counter, deque
 from collections.abc import Collection, Iterable
 
+from phalanx_proto.protocol import Cause
+from phalanx_scheduler.cost.checkpointing import YOUNG_S, Mishaps
 from phalanx_scheduler.model import causes
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.causes import Trait
@@ -64,6 +66,7 @@ class Shares:
         self.preemptible_cpu_jobs: dict[int, None] = {}
         self.lengths = RunTimes()
         self._usual_s: dict[Account, float] = {}
+        self._mishaps: dict[Account, Mishaps] = {}  # These are not stored, so a restart errs towards saving.
         for use in stored:
             use.change(-use.gpus, now, half_life_s)  # The user's attempts are added again as they are loaded.
             account = Account(use.team, use.user)
@@ -148,3 +151,12 @@ class Shares:
 
     def usual_run_s(self, account: Account) -> float:
         return self._usual_s.get(account, FIRST_GUESS_S)
+
+    def mishaps_of(self, account: Account) -> Mishaps:
+        return self._mishaps.get(account) or self._mishaps.setdefault(account, Mishaps())
+
+    def count_mishaps(self, job: Job, attempt: Attempt, ran_s: float) -> None:
+        """Add an attempt to its owner's record, once the job's run time includes it."""
+        if ran_s > 0 and (age_s := job.status.earlier_runs_s + job.status.run_s) > YOUNG_S:
+            is_mishap = attempt.cause is Cause.CANCELLED or causes.has(attempt.cause, Trait.CRASH)
+            self.mishaps_of(job.account).add(age_s - ran_s, age_s, is_mishap=is_mishap)

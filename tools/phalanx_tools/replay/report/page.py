@@ -34,7 +34,7 @@ def render(study: Study) -> str:
         results=results,
         jobs=max((result.jobs for result in results), default=0),
         labels_leave_something_out=any(series.label(result) != result.policy for result in results),
-        verdict=verdict(results),
+        verdict=verdict(study),
         headline=headline(results),
         losses=losses(results),
         distribution=distribution(results),
