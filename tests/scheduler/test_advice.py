@@ -100,3 +100,19 @@ def test_a_job_on_spot_nodes_saves_for_their_interruptions():
         cluster="nodes: [{name: spot, names: s1, accelerator: H100, tenure: spot, interrupted_every: 1d}]"
     )
     assert advice_s(sim, aged(sim, 90 * DAY_S)) == pytest.approx(daly_interval_s(SAVE_S, DAY_S), rel=0.01)
+
+
+@pytest.mark.parametrize(("unsaved_s", "cancels", "saves"), [(60, 1, False), (900, 1, True), (900, 2, False)])
+def test_a_cancel_first_saves_what_the_advice_has_put_off(sim, unsaved_s, cancels, saves):
+    job = aged(sim, 9 * DAY_S)
+    assert advice_s(sim, job) > 900
+    attempt = state(sim).attempts[job]
+    attempt.checkpoint_at -= unsaved_s
+    before = attempt.checkpoint_step
+
+    for _ in range(cancels):
+        sim.cancel(job)
+    sim.run(20)
+
+    assert sim.state(job) == "cancelled"
+    assert (sim.attempts(job)[0].checkpoint_step > before) == saves

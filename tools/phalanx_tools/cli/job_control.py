@@ -40,7 +40,11 @@ def cancel(
         typer.Option(metavar="NAME", help="Cancel all of this user's jobs, in place of giving ids."),
     ] = None,
 ) -> None:
-    """Cancel jobs, or whole arrays. Their ranks get SIGTERM, and SIGKILL a few seconds later."""
+    """Cancel jobs, or whole arrays. Their ranks get SIGTERM, and SIGKILL a few seconds later.
+
+    A job that has put off saving for over 10 minutes on the scheduler's advice saves first, unless it is
+    cancelled again.
+    """
 
     def describe(job: "Job") -> str:
         return f"had already {job.state}" if job.state in ("succeeded", "failed") else ""

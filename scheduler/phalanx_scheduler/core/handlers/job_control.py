@@ -18,6 +18,7 @@ from phalanx_scheduler.core.events import (
 from phalanx_scheduler.core.handlers import restoring
 from phalanx_scheduler.core.lifecycle import (
     admission,
+    advice,
     attempts,
     eligibility,
     predecessors,
@@ -38,9 +39,12 @@ def cancel(state: State, event: CancelRequested) -> None:
     # An array is cancelled from the back, so that no job enters the queue only to be cancelled.
     for job in reversed(_jobs_named(state, event.job_id, whole_array=event.whole_array)):
         if attempt := state.attempts.get(job.id):
-            if not job.status.cancel_requested:
-                job.status.cancel_requested = True
-                state.save_job(job)
+            saves_first = not job.status.cancel_requested and advice.has_put_off_saving(state, job, attempt)
+            job.status.cancel_requested = True
+            state.save_job(job)
+            if saves_first:
+                attempts.stop_after_save(state, attempt, Cause.CANCELLED, f"cancelled by {event.by}")
+            else:
                 attempts.stop(state, attempt, Intent.TERMINATE, Cause.CANCELLED, f"cancelled by {event.by}")
         else:
             state.transition(job, JobState.CANCELLED, f"cancelled by {event.by}", EXIT_CANCELLED)

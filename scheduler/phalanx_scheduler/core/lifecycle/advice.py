@@ -57,6 +57,14 @@ def review(state: State, job: Job, attempt: Attempt) -> None:
     state.advance_time_limit_warning(job, attempt)
 
 
+def has_put_off_saving(state: State, job: Job, attempt: Attempt) -> bool:
+    """Return whether the job, by following the advice, has more unsaved work than a young one would."""
+    if job.spec.checkpoint_interval_s or not attempt.listening or attempt.cause:
+        return False
+    unsaved_s = state.now - (attempt.checkpoint_at or attempt.started_at or state.now)
+    return min(unsaved_s, attempt.save_interval_s) > YOUNG_INTERVAL_MIN_S
+
+
 def snapshot_mtbf_s(state: State, job: Job, attempt: Attempt) -> float:
     """Return the mean time between the failures that the attempt's snapshots cover."""
     health = state.attempts.health[job.id]
