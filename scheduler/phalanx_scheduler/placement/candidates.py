@@ -3,11 +3,9 @@
 They are valid only until the capacity changes.
 """
 
-import copy
 import heapq
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from functools import cached_property
 from itertools import chain, repeat
 
 from phalanx_scheduler.model.jobs import Shape
@@ -39,37 +37,34 @@ class Candidates:
         if shape.exclude:
             self._without = self._without | nodes.intersection(shape.exclude)
         self._caps: dict[Domain, int] = {}
-        if not self._without:
-            self._counts = self._uncapped = self._fit_index.counts
+        # Many instances are made only for their total, so the counts by switch are computed on demand.
+        self._counted = None if self._without else self._fit_index.counts
+        self._lessened: set[Domain] = set()  # These switches have been counted lower than in the fit index.
         if caps:
             self._cap(caps)
 
-    # Many instances are made only for their total, so the counts by switch are computed on demand.
-    @cached_property
-    def _less(self) -> dict[Domain, int]:
-        return self._by_switch(self._without) if self._without else {}
-
-    @cached_property
-    def _uncapped(self) -> dict[Domain, int]:
-        counts, less = self._fit_index.counts, self._less
-        return counts | {each: counts[each] - less[each] for each in less} if less else counts
-
-    @cached_property
+    @property
     def _counts(self) -> dict[Domain, int]:
-        return self._uncapped
+        if self._counted is None:
+            self._counted = self._uncapped()
+        return self._counted
 
-    @cached_property
-    def _lessened(self) -> set[Domain]:
-        return set(self._less)
+    def _uncapped(self) -> dict[Domain, int]:
+        counts, less = self._fit_index.counts.copy(), self._by_switch(self._without)
+        for domain, count in less.items():
+            counts[domain] -= count
+        self._lessened.update(less)
+        return counts
 
     def excluding(self, switches: Iterable[Domain]) -> "Candidates":
-        other = copy.copy(self)
+        other = Candidates(self.capacity, self.shape)
+        other._fit_index, other._without = self._fit_index, self._without
         other._cap({each.key: most for each, most in self._caps.items()} | {each.key: 0 for each in switches})
         return other
 
     def _cap(self, caps: Mapping[str, int]) -> None:
         """Apply caps on the number of nodes below switches. Only those that bind are kept."""
-        counts, by_key, binding = dict(self._uncapped), self.capacity.by_key, dict[Domain, int]()
+        counts, by_key, binding = self._uncapped(), self.capacity.by_key, dict[Domain, int]()
         for key in sorted(caps, key=len, reverse=True):  # The lowest switches come first.
             domain, most = by_key.get(key), caps[key]
             if domain and (excess := counts.get(domain, 0) - most) > 0:
@@ -77,7 +72,8 @@ class Candidates:
                 while domain:
                     counts[domain] -= excess
                     domain = domain.parent
-        self._counts, self._lessened, self._caps = counts, self._lessened.union(binding), binding
+        self._counted, self._caps = counts, binding
+        self._lessened.update(binding)
 
     def __contains__(self, node: str) -> bool:
         return node in self._fit_index.nodes and node not in self._without
@@ -123,16 +119,17 @@ class Candidates:
         """Return the candidates below a switch as a bit mask, with each node's bit at its place."""
         if domain.parent:
             return bits(self.nodes(domain), places)
-        shut = (each for top in self._lessened if not self._counts[top] for each in top.walk())
+        counts = self._counts
+        shut = (each for top in self._lessened if not counts[top] for each in top.walk())
         return self._fit_index.bits(places) & ~bits(
             self._without.union(*(each.nodes for each in shut)), places
         )
 
     def leaves(self, at_least: int) -> Iterator[list[Domain]]:
         """Yield the lowest switches with enough candidates, in groups of one count, fewest first."""
-        lessened: dict[int, list[Domain]] = {}
+        counts, lessened = self._counts, dict[int, list[Domain]]()
         for domain in self._lessened:
-            if (count := self._counts[domain]) >= at_least and not domain.children:
+            if (count := counts[domain]) >= at_least and not domain.children:
                 lessened.setdefault(count, []).append(domain)
         for count in sorted(self._fit_index.leaves.keys() | lessened.keys()):
             if count >= at_least:
