@@ -130,13 +130,19 @@ class PoolOptions:
         self._made: dict[tuple[object, ...], PoolOption | str] = {}
         self._step_models: dict[tuple[object, ...], StepModel | None] = {}
         self._fabrics: dict[tuple[object, ...], Fabric] = {}
+        self._last_job: Submission | None = None
+        self._last_options: list[PoolOption] = []
 
     def of(self, job: Submission) -> list[PoolOption]:
-        return self.feasibility(job).options
+        # One decision asks several times about one job, and a shape is slow to hash.
+        if job is not self._last_job or self._version != self._known.version:
+            self._last_job, self._last_options = job, self.feasibility(job).options
+        return self._last_options
 
     def feasibility(self, job: Submission) -> Feasibility:
         if self._version != self._known.version or max(len(self._made), len(self._feasibilities)) > KEPT_MAX:
             self._version, self._feasibilities, self._made = self._known.version, {}, {}
+            self._last_job = None
         if (found := self._feasibilities.get(key := _key(job, job.shape))) is None:
             found = self._feasibilities[key] = Feasibility()
             for shape in self._typed(job):

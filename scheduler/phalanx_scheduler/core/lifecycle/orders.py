@@ -25,15 +25,16 @@ from phalanx_scheduler.placement import devices
 
 
 def write(state: State) -> None:
+    launches: dict[int, Launch] = {}  # This has one node's launch for each job.
     for name in sorted(state.outbox.owed_orders):
         member = state.fleet.members[name]
         if session := member.session:
-            state.outcome.orders[session.id] = _orders(state, member, session)
+            state.outcome.orders[session.id] = _orders(state, member, session, launches)
     state.outbox.owed_orders.clear()
     state.outbox.settled.clear()
 
 
-def _orders(state: State, member: Member, session: Session) -> Orders:
+def _orders(state: State, member: Member, session: Session, launches: dict[int, Launch]) -> Orders:
     dropped: list[TaskId] = []
     if session.whole:
         wanted = member.live_attempts()
@@ -45,7 +46,7 @@ def _orders(state: State, member: Member, session: Session) -> Orders:
             else:
                 dropped.append(task_id)
     tasks = [
-        _assignment(state, each, each.tasks[member.name])
+        _assignment(state, each, each.tasks[member.name], launches)
         for each in wanted
         if not (each.awaits_circuits and each.intent is Intent.RUN)
     ]
@@ -97,12 +98,12 @@ def _devices_for_standby(member: Member, job: Job, task: Task) -> tuple[str, ...
     )
 
 
-def _assignment(state: State, attempt: Attempt, task: Task) -> Assignment:
+def _assignment(state: State, attempt: Attempt, task: Task, launches: dict[int, Launch]) -> Assignment:
     job = state.jobs[attempt.job_id]
     return Assignment(
         id=TaskId(job.id, attempt.number),
         intent=attempt.intent,
-        launch=_launch(state, job, attempt, task) if task.state is TaskState.PENDING else None,
+        launch=_launch_like(state, attempt, task, launches) if task.state is TaskState.PENDING else None,
         save_request=attempt.save_request,
         save_interval_s=attempt.save_interval_s,
         kill_after_s=attempt.kill_after_s,
@@ -113,6 +114,16 @@ def _assignment(state: State, attempt: Attempt, task: Task) -> Assignment:
         may_start=attempt.may_start,
         mtbf_s=_mtbf_s(state, job, attempt) if job.status.has_keepers else 0.0,
         ends_at=attempt.placed_at + job.time_left_s if job.spec.batch and job.time_left_s else 0.0,
+    )
+
+
+def _launch_like(state: State, attempt: Attempt, task: Task, launches: dict[int, Launch]) -> Launch:
+    """A gang's launches differ only in the task, so all but the first are copies."""
+    if (first := launches.get(attempt.job_id)) is None:
+        first = launches[attempt.job_id] = _launch(state, state.jobs[attempt.job_id], attempt, task)
+        return first
+    return changed(
+        first, node_rank=task.node_rank, devices=task.devices, cpus=task.cpus, memory_bytes=task.memory_bytes
     )
 
 
@@ -189,6 +200,8 @@ def _addresses(state: State, attempt: Attempt) -> tuple[str, ...]:
 def _node_list(state: State, attempt: Attempt) -> str:
     if (health := state.attempts.health.get(attempt.job_id)) is None:
         return ""  # A companion's job is between attempts.
+    if len(attempt.tasks) == 1:
+        return next(iter(attempt.tasks))
     health.node_list = health.node_list or hostlist.fold(attempt.tasks)
     return health.node_list
 

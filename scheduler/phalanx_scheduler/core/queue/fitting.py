@@ -244,7 +244,7 @@ class _Fitter:
     def largest(self, least: PoolOption) -> Fit | None:
         """Return the largest placement in one pool. Only an elastic job has more than one size."""
         state, job, reservations = self._state, self._job, self._reservations
-        if quotas.status(state, job, least.shape, reservations) is None:
+        if (status := quotas.status(state, job, least.shape, reservations)) is None:
             return None
         nodes_with_room = state.fleet.free.fit_index(least.shape).nodes
         kept = (
@@ -276,24 +276,32 @@ class _Fitter:
             return None
         reserved = [node for node in kept if not _is_own(kept[node], job)]
         # Budgets of power seldom bind, and seeing that they do not is cheaper than working out the caps.
-        found = None if has_budgets and job.spec.min_nodes else self._sized(least, barred, reserved, {})
+        is_capped = has_budgets and job.spec.min_nodes
+        found = None if is_capped else self._sized(least, status, barred, reserved, {})
         if has_budgets and (
             job.spec.min_nodes or (found and not power.allows(state, job, found.placement, reservations))
         ):
             found = self._sized(
-                least, barred, reserved, power.caps_on_free(state, job, least, self._closed())
+                least, status, barred, reserved, power.caps_on_free(state, job, least, self._closed())
             )
         if not (found or job.spec.min_nodes):
             reservations.no_room.add(search_key)
         return found
 
     def _sized(
-        self, least: PoolOption, barred: frozenset[str], reserved: list[str], caps: dict[str, int]
+        self,
+        least: PoolOption,
+        least_status: QuotaStatus,
+        barred: frozenset[str],
+        reserved: list[str],
+        caps: dict[str, int],
     ) -> Fit | None:
         state, job = self._state, self._job
         for nodes in self._sizes(least, barred, caps):
-            shape = least.shape if nodes == least.shape.nodes else replace(least.shape, nodes=nodes)
-            quota_status = quotas.status(state, job, shape, self._reservations)
+            quota_status: QuotaStatus | None = least_status
+            if nodes != least.shape.nodes:
+                shape = replace(least.shape, nodes=nodes)
+                quota_status = quotas.status(state, job, shape, self._reservations)
             # A job that preempted others to reclaim its quota must not then borrow, or they would preempt it
             # in turn.
             if quota_status is None or (
