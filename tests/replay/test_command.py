@@ -33,6 +33,16 @@ def test_it_says_what_it_read_and_assumed_beside_the_figures(simulate):
         assert said in text
 
 
+def test_policies_that_run_in_forks_give_the_same_results(simulate):
+    flags = "--nodes=3", "--policy=phalanx,slurm,fifo", "--fault-rate=300", "--json"
+    code = (
+        "from phalanx_tools.cli.main import main; from phalanx_tools.replay import policies; "
+        "policies.FORK_FROM_JOBS = 0; policies.STEPS_PER_UPDATE = 10; main()"
+    )
+    forked = subprocess.check_output([sys.executable, "-c", code, "simulate", "jobs.csv", *flags])
+    assert json.loads(forked) == json.loads(simulate(*flags).out)
+
+
 def test_the_schedule_has_a_row_for_each_attempt_and_node_and_overbooks_none(simulate):
     study = json.loads(
         simulate("--nodes=3", "--fault-rate=3000", "--repair-time=1h", "--schedule=s.csv", "--json").out

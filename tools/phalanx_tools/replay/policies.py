@@ -1,16 +1,20 @@
-"""Chooses the policies that a replay compares, by name or by settings file, and runs each in turn."""
+"""Chooses the policies that a replay compares, by name or by settings file, and runs them together."""
 
 import contextlib
 import gc
+import multiprocessing
+import os
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from phalanx_common.errors import InputError
+from phalanx_common.errors import InputError, PhalanxError
 from phalanx_common.inputs import fields, ranges, settings
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.settings import Settings
@@ -22,6 +26,7 @@ from phalanx_tools.output import plain
 
 POLICIES_MAX = 6
 STEPS_PER_UPDATE = 1000
+FORK_FROM_JOBS = 1000  # A shorter trace takes about a second for each policy.
 YOUNG_OBJECTS_MAX = 100_000
 
 
@@ -66,7 +71,10 @@ def cluster_file(policies: list[Policy]) -> Path | None:
 def replay_all(
     scenario: Scenario, policies: list[Policy], on_attempt: Callable[[TracedJob, Attempt], None] | None
 ) -> list[Result]:
-    """Replays each policy, with a progress bar on a terminal. `on_attempt` gets the first one's attempts."""
+    """Replays the policies, with a progress bar on a terminal. `on_attempt` gets the first one's attempts.
+
+    With a long trace, each policy but the first runs in a fork, so that they use as many cores.
+    """
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -74,26 +82,84 @@ def replay_all(
         TextColumn("jobs"),
         TimeRemainingColumn(),
     )
-    results: list[Result] = []
-    with (
-        _few_collections(),
-        Progress(
-            *columns,
-            console=Console(stderr=True),
-            transient=True,
-            auto_refresh=False,
-            disable=not sys.stderr.isatty(),
-        ) as bar,
-    ):
-        for policy in policies:
-            replay, steps = Replay(scenario, policy, None if results else on_attempt), 0
-            task = bar.add_task(plain(policy.name), total=len(scenario.jobs))
-            while replay.step():
-                if (steps := steps + 1) % STEPS_PER_UPDATE == 0:
-                    bar.update(task, completed=replay.jobs_over, refresh=True)
-            bar.update(task, completed=len(scenario.jobs))
-            results.append(replay.result())
-    return results
+    bar = Progress(
+        *columns,
+        console=Console(stderr=True),
+        transient=True,
+        auto_refresh=False,
+        disable=not sys.stderr.isatty(),
+    )
+    tasks = [bar.add_task(plain(policy.name), total=len(scenario.jobs)) for policy in policies]
+    results: dict[int, Result] = {}
+
+    def tell(place: int, news: int | Result) -> None:
+        if isinstance(news, Result):
+            results[place] = news
+        bar.update(tasks[place], completed=news if isinstance(news, int) else len(scenario.jobs))
+
+    def hear_forks(timeout_s: float | None) -> None:
+        ready = wait([pipe for place, pipe in pipes.items() if place not in results], timeout_s)
+        for place, pipe in pipes.items():
+            while pipe in ready and place not in results and pipe.poll():
+                tell(place, _receive(pipe, policies[place]))
+        bar.refresh()
+
+    here = 1 if len(scenario.jobs) >= FORK_FROM_JOBS else len(policies)
+    with _few_collections(), contextlib.ExitStack() as stack:
+        pipes = {
+            place: stack.enter_context(_forked(scenario, policy))
+            for place, policy in enumerate(policies[here:], here)
+        }
+        stack.enter_context(bar)
+        for place, policy in enumerate(policies[:here]):
+            for news in _news_of(Replay(scenario, policy, None if place else on_attempt)):
+                tell(place, news)
+                hear_forks(0)
+        while len(results) < len(policies):
+            hear_forks(None)
+    return [results[place] for place in range(len(policies))]
+
+
+def _news_of(replay: Replay) -> Iterator[int | Result]:
+    """Runs the replay. Yields now and then how many jobs are over, and last the result."""
+    steps = 0
+    while replay.step():
+        if (steps := steps + 1) % STEPS_PER_UPDATE == 0:
+            yield replay.jobs_over
+    yield replay.result()
+
+
+@contextlib.contextmanager
+def _forked(scenario: Scenario, policy: Policy) -> Iterator[Connection]:
+    """Replays the policy in a fork, which sends its news through the pipe that is given."""
+    parent, (receiver, sender) = os.getpid(), multiprocessing.Pipe(duplex=False)
+
+    def work() -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C too, and ends its forks.
+        for news in _news_of(Replay(scenario, policy)):
+            if os.getppid() != parent:
+                return
+            sender.send(news)
+
+    process = multiprocessing.get_context("fork").Process(target=work)
+    process.start()
+    sender.close()
+    try:
+        yield receiver
+    finally:
+        process.kill()
+        process.join()
+        receiver.close()
+
+
+def _receive(pipe: Connection, policy: Policy) -> int | Result:
+    try:
+        news: int | Result = pipe.recv()
+    except EOFError:
+        raise PhalanxError(
+            f"the replay of {policy.name} died; if memory ran out, compare fewer policies at once"
+        ) from None
+    return news
 
 
 @contextlib.contextmanager
