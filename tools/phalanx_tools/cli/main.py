@@ -172,8 +172,10 @@ def _load(path: str) -> Callable[..., None]:
 def _show_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
+        from importlib.util import find_spec
 
-        print(f"phalanx {version('phalanx')}")
+        build = " (compiled)" if find_spec("phalanx_scheduler__mypyc") else ""
+        print(f"phalanx {version('phalanx')}{build}")
         raise typer.Exit
 
 
