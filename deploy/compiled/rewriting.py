@@ -6,7 +6,8 @@
 - It inlines `sum` of a generator, which from Python 3.12 rounds differently, so `sum` is given a list.
 - In `1 - sum(floats)` it takes the call for an int, so such an operand is shielded from its context.
 
-The result is plain Python with the same behaviour, except that a frozen dataclass can be assigned to.
+The result behaves as the source does, except that a frozen dataclass can be assigned to. The model's records
+are never part of a cycle, so they are also hidden from the garbage collector.
 """
 
 import ast
@@ -17,7 +18,11 @@ CONSUMERS = {"any", "all", "next", "fsum", "min", "max", "sorted", "join", "exte
 CONSUMERS |= {"list", "tuple", "set", "frozenset", "dict", "fromkeys", "Counter"}
 GENERIC = {"sum", "min", "max", "abs", "next", "get", "pop"}
 ORDERINGS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-IMPORTS = "import dataclasses as _dataclasses, itertools as _itertools, typing as _typing"
+IMPORTS = """
+import dataclasses as _dataclasses, itertools as _itertools, typing as _typing
+if _typing.TYPE_CHECKING:
+    from mypy_extensions import mypyc_attr
+"""
 
 
 class Field(NamedTuple):
@@ -63,6 +68,8 @@ def _rewrite_class(cls: ast.ClassDef, place: str) -> list[ast.stmt]:
         cls.body += [ast.parse(text).body[0] for name, text in methods.items() if name not in own]
         kw_only = options.get("kw_only", False)
         cls.decorator_list = [_expression(f"_dataclasses.dataclass(init=False, eq=False, {kw_only=})")]
+        if place.startswith("phalanx_scheduler/model/"):
+            cls.decorator_list.append(_expression("mypyc_attr(acyclic=True)"))
         restored["__slots__"] = tuple(each.name for each in fields)
     lines = [f"setattr({cls.name}, {name!r}, {value!r})" for name, value in restored.items() if fields]
     return ast.parse("\n".join(lines)).body
