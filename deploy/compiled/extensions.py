@@ -27,7 +27,7 @@ def main() -> None:
         path.write_text(rewritten(path.read_text("utf-8"), str(path)), "utf-8")
     extensions = mypycify(
         [*MYPY_FLAGS, *map(str, paths)],
-        opt_level="1",  # Three quarters of the time is spent in Python's own library.
+        opt_level="1",  # A higher level takes half as long again to build, and is no faster.
         debug_level="0",
         multi_file=True,
         group_name="phalanx_scheduler",

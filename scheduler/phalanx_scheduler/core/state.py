@@ -280,7 +280,8 @@ class State:
 
     def mark_orders_dirty(self, attempt: Attempt, node: str | None = None) -> None:
         """Have the next orders, to one node or the whole gang, carry this attempt's news."""
+        task_id = TaskId(attempt.job_id, attempt.number)
         for name in [node] if node else [task.node for task in attempt.tasks.values() if task.state.live]:
             if session := self.fleet.members[name].session:
-                session.changed.add(TaskId(attempt.job_id, attempt.number))
+                session.changed.add(task_id)
                 self.outbox.owed_orders.add(name)

@@ -147,12 +147,10 @@ class Search:
         candidates = self._candidates
         if here := [node for node, has in domain.nodes.items() if has == resources and node in candidates]:
             return min(here)
-        for child in sorted(domain.children, key=_FULLNESS):
-            if (
-                resources in child.counts_by_resources
-                and candidates.count(child)
-                and (node := self._with_room(child, resources))
-            ):
+        # In a busy cluster few switches have any candidate, so only those are sorted.
+        with_any = itertools.compress(domain.children, candidates.counts(domain.children))
+        for child in sorted(with_any, key=_FULLNESS):
+            if resources in child.counts_by_resources and (node := self._with_room(child, resources)):
                 return node
         return None
 

@@ -54,7 +54,7 @@ def start(state: State, job: Job, placement: PlacementNow) -> None:
     attempt = Attempt(
         job_id=job.id,
         number=status.last_attempt,
-        tasks={member.name: _task(job, member, node_rank) for node_rank, member in enumerate(members)},
+        tasks={member.name: _task(state, job, member, rank) for rank, member in enumerate(members)},
         within=str(above[-1]) if above else "",
         simulated=any(member.node.inventory.simulated for member in members),
         master_address=members[0].node.inventory.address,
@@ -90,8 +90,8 @@ def start(state: State, job: Job, placement: PlacementNow) -> None:
     state.mark_orders_dirty(attempt)
 
 
-def _task(job: Job, member: Member, node_rank: int) -> Task:
-    demand = member.resources().demand(job.shape)
+def _task(state: State, job: Job, member: Member, node_rank: int) -> Task:
+    demand = (state.fleet.free.resources(member.name) or member.resources()).demand(job.shape)
     chosen = devices.choose(member.node.inventory, member.free_devices(), demand.gpus)
     return Task(member.name, node_rank, chosen, demand.cpus, demand.memory_bytes, fence=Fence.EXPECTED)
 

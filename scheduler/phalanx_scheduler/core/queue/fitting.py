@@ -454,4 +454,6 @@ class _Fitter:
                 lender for lender in promised if lender in state.queue.jobs and lender not in guest_of
             ]
             backfilled |= last.backfilled
+        if not (backfilled or guest_of):
+            return placement
         return placement._replace(backfilled=backfilled, guest_of=tuple(guest_of))
