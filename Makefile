@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo check test bench lint compiled proto client dashboards docs clean
+.PHONY: demo check test bench lint proto client dashboards docs clean
 
 demo: .venv/.installed
 	@$(BIN)/phalanx demo
@@ -29,14 +29,6 @@ lint: .venv/.installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# This compiles the core, compares it with the plain build, and runs its tests. It takes about ten minutes.
-compiled: .venv/.installed-test
-	$(PYTHON) -m venv .venv-compiled
-	HATCH_BUILD_HOOKS_ENABLE=1 .venv-compiled/bin/python $(INSTALL) '.[test]'
-	$(BIN)/python -m benchmarks.builds .venv-compiled/bin/python
-	.venv-compiled/bin/pytest -q -n 2 --dist worksteal $(or $(ARGS),$(CORE_TESTS:%=tests/%))
-CORE_TESTS := scheduler simulation replay planning compatibility
-
 # Generated code refuses a runtime older than its generator, so the generator is kept old, and apart.
 proto: .venv-proto/.installed
 	PATH="$(CURDIR)/.venv-proto/bin:$$PATH" python -m grpc_tools.protoc -I proto \
@@ -55,7 +47,7 @@ docs: .venv/.installed-test
 	$(BIN)/python -m docs.generate
 
 clean:
-	rm -rf .venv .venv-compiled .venv-proto dist
+	rm -rf .venv .venv-proto dist
 
 .venv/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Phalanx needs Python 3.11 or later: try make PYTHON=python3.11")'

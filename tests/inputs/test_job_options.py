@@ -101,8 +101,7 @@ def test_resubmission_handles_every_option_that_only_a_copy_may_change():
 def test_the_client_and_the_scheduler_draw_the_same_line(key, allowed, refused, sent):
     others = {"nodes": 100_000} if key == "node_multiple" else {}
     job = received(**{key: allowed}, **others)
-    value = refused if sent is None else sent
-    beyond = dataclasses.replace(job, **{OPTIONS[key].field: tuple(value) if type(value) is list else value})
+    beyond = dataclasses.replace(job, **{OPTIONS[key].field: refused if sent is None else sent})
 
     assert spec_problem(job) is None
     assert spec_problem(beyond).startswith(f"{key} m")

@@ -2,9 +2,6 @@
 
 import gc
 
-import pytest
-
-from phalanx_scheduler.model import jobs
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import Job
 from phalanx_scheduler.server import gc_tuning
@@ -19,7 +16,6 @@ def test_the_survivors_of_a_slow_collection_are_not_walked_again(monkeypatch):
     assert any(each is kept for each in gc.get_objects())
 
 
-@pytest.mark.skipif(not jobs.__file__.endswith(".py"), reason="the collector does not see compiled records")
 def test_a_job_that_has_ended_is_freed_without_the_collector(sim):
     def held():
         return {type(each) for each in gc.get_objects()} & {Job, Attempt}

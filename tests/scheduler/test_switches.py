@@ -77,18 +77,18 @@ async def test_circuits_come_back_after_each_fault(switch, tmp_path):
     assert await settle(switch, AB, CD) == CircuitsReported(failure="the simulated switch cannot be reached")
     simulated.inject(tmp_path, "clear")
     simulated.inject(tmp_path, "port-down:c")
-    assert await settle(switch, AB, CD) == CircuitsReported(frozenset({AB}), frozenset({"c"}))
+    assert await settle(switch, AB, CD) == CircuitsReported({AB}, {"c"})
     assert simulated.touches(tmp_path) == {AB: 1, CD: 1}
     simulated.inject(tmp_path, "clear")
     simulated.inject(tmp_path, "reboot")
-    assert await settle(switch, AB, CD) == CircuitsReported(frozenset({AB, CD}))
+    assert await settle(switch, AB, CD) == CircuitsReported({AB, CD})
 
 
 async def test_a_refused_change_hides_no_circuit_and_frees_no_port(tmp_path):
     command = f"""tee -a {tmp_path}/asked | grep -q '"read"' || {{ echo locked >&2; exit 4; }}
         echo '{{"circuits": [["b", "a"], ["x", "y"]], "vendor": 1}}'"""
     report, trouble = await reconciler.reconcile(CommandSwitch(command), frozenset({AC, EF, Circuit(*"xy")}))
-    assert report == CircuitsReported(frozenset({Circuit(*"xy")}))
+    assert report == CircuitsReported({Circuit(*"xy")})
     assert trouble == "the switch command, asked to connect, exited with status 4: locked"
     asked = map(json.loads, (tmp_path / "asked").read_text().splitlines())
     assert [each for each in asked if each["action"] != "read"] == [
@@ -135,11 +135,11 @@ async def test_the_task_follows_changes_reloads_and_the_store(tmp_path, monkeypa
         change(site=SimpleNamespace(has_optics=True, switch_command=""), failure="the disk is full")
         await asyncio.to_thread(until, lambda: driver.turns)
         change(state=[AB], failure=None)
-        assert await driver.heard() == CircuitsReported(frozenset({AB}))
+        assert await driver.heard() == CircuitsReported({AB})
         assert simulated.touches(tmp_path) == {AB: 1}
         command = """echo '{"circuits": [], "broken_ports": ["a"]}'"""
         change(site=SimpleNamespace(has_optics=True, switch_command=command))
-        assert await driver.heard() == CircuitsReported(broken_ports=frozenset({"a"}))
+        assert await driver.heard() == CircuitsReported(broken_ports={"a"})
 
 
 async def test_a_reboot_is_mended_unasked(tmp_path):
@@ -148,5 +148,5 @@ async def test_a_reboot_is_mended_unasked(tmp_path):
     async with running(reconciler.run(driver, tmp_path, frozenset)):
         await driver.heard()
         simulated.inject(tmp_path, "reboot")
-        assert await driver.heard() == CircuitsReported(frozenset({AB}))
+        assert await driver.heard() == CircuitsReported({AB})
     assert simulated.touches(tmp_path) == {AB: 2}

@@ -29,7 +29,7 @@ from phalanx_scheduler.placement.proposals import Network
 SAVE_MARGIN = 1.25  # The next step or save may take this much longer than the last.
 
 
-class BrokenInvariantError(Exception):
+class BrokenInvariantError(AssertionError):
     """Phalanx has a bug. The scheduler stops rather than act on state that it cannot trust."""
 
 

@@ -134,16 +134,11 @@ def _text_problems(spec: JobSpec) -> Iterator[str]:
             yield "code.manifest must be an absolute path on one line"
         if not _DIGESTS.fullmatch(f"{code.sources} {code.commit}"):
             yield "code.sources and code.commit must be digests in hex"
-    if spec.step_pattern and (problem := _pattern_problem(spec.step_pattern)):
-        yield problem
-
-
-def _pattern_problem(pattern: str) -> str | None:
     try:
-        groups = re.compile(pattern).groups
+        if spec.step_pattern and not re.compile(spec.step_pattern).groups:
+            yield r"step_pattern needs a group round the step, as in 'step (\d+)'"
     except (re.error, OverflowError, ValueError, RecursionError) as error:
-        return f"step_pattern is not a regular expression: {error}"
-    return None if groups else r"step_pattern needs a group round the step, as in 'step (\d+)'"
+        yield f"step_pattern is not a regular expression: {error}"
 
 
 def _queue_problems(spec: JobSpec) -> Iterator[str]:

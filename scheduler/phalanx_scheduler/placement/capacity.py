@@ -91,11 +91,8 @@ class NodeResources(NamedTuple):
         gpus, cpus, memory_bytes = self.free
         if shape.gpus_per_node > gpus or shape.gpus_per_node > self.widest:
             return False
-        is_part = 0 < shape.gpus_per_node < self.total.gpus
-        if (
-            is_part
-            and shape.gpus_per_node not in TPU_PARTS
-            and is_tpu_host(self.accelerator, self.total.gpus)
+        if shape.gpus_per_node not in (0, *TPU_PARTS, self.total.gpus) and is_tpu_host(
+            self.accelerator, self.total.gpus
         ):
             return False
         wanted = self.demand(shape)

@@ -190,8 +190,11 @@ class PoolOptions:
         fabric = self._fabrics.get(key) or self._fabrics.setdefault(key, fabric_for(pool, shape))
         option = PoolOption(replace(shape, segment=min(shape.segment, shape.nodes)), pool, fabric)
         if Candidates(self._known, shape).total < shape.nodes:
-            chips = shape.gpus_per_node
-            is_odd = is_tpu_host(shape.accelerator, chips) and chips not in (0, 8) and chips not in TPU_PARTS
+            is_odd = is_tpu_host(shape.accelerator, shape.gpus_per_node) and shape.gpus_per_node not in (
+                0,
+                *TPU_PARTS,
+                8,
+            )
             return "a task takes a whole TPU host, or 1, 2 or 4 of its chips" if is_odd else ""
         if (
             problem := fabric.problem(shape)

@@ -26,7 +26,7 @@ from phalanx_scheduler.model.attempts import ATTEMPTS_REMEMBERED, Attempt
 from phalanx_scheduler.model.jobs import ArrayElement, Job, JobStatus, Submission
 from phalanx_scheduler.model.ledger import Amount, FairShareUsage, LedgerKey
 from phalanx_scheduler.model.nodes import Node, Window
-from phalanx_scheduler.store import decoding, schema
+from phalanx_scheduler.store import schema
 from phalanx_scheduler.store.database import Database, DeposedError, StoreError, damaged
 from phalanx_scheduler.store.interning import Common
 
@@ -74,8 +74,7 @@ class _StateAlone(Struct):
     state: str
 
 
-@dataclass(slots=True)
-class _ElementAlone:
+class _ElementAlone(Struct):
     element: ArrayElement | None = None
 
 
@@ -446,7 +445,7 @@ class Store:
 
     def _decode(self, record: bytes, kind: type[T]) -> T:
         try:
-            return decoding.decode(record, kind)
+            return json.decode(record, type=kind)
         except (DecodeError, UnicodeDecodeError) as error:
             raise damaged(self._db.name, str(error)) from error
 

@@ -172,10 +172,8 @@ def _load(path: str) -> Callable[..., None]:
 def _show_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
-        from importlib.util import find_spec
 
-        build = " (compiled)" if find_spec("phalanx_scheduler__mypyc") else ""
-        print(f"phalanx {version('phalanx')}{build}")
+        print(f"phalanx {version('phalanx')}")
         raise typer.Exit
 
 

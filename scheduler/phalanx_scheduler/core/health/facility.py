@@ -1,6 +1,6 @@
 """This module acts on the facility's reports about a rack or a pod: a leak, its coolant, its power limit."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 
 from phalanx_proto.protocol import Switch
 from phalanx_scheduler.core.events import FacilityReported
@@ -15,7 +15,7 @@ EMPTY_SWITCHES_MAX = 10_000  # At most this many switches are remembered that ha
 
 def on_report(state: State, event: FacilityReported) -> None:
     where, before = event.where, state.facilities.get(event.where, Facility())
-    said = {each.name: value for each in fields(Facility) if (value := getattr(event, each.name)) is not None}
+    said = {name: value for name in Facility.__slots__ if (value := getattr(event, name)) is not None}
     after = replace(before, **said)
     if after == before:
         return

@@ -186,7 +186,7 @@ def observe(state: State, attempt: Attempt, node: str, usage: Usage | None) -> N
     has_settled = state.now >= began_at + state.settings.queue.power_settle_s
     if peak > attempt.booked_watts or (has_settled and MARGIN * wanted < attempt.booked_watts):
         # Without rounding, each watt of a ramp would be a write.
-        attempt.booked_watts = math.ceil(wanted / 5) * 5.0
+        attempt.booked_watts = math.ceil(wanted / 5) * 5
         job = state.jobs[attempt.job_id]
         expected = job.status.watts.get(attempt.accelerator, state.fleet.members[node].device_watts)
         if has_settled or wanted > expected:
