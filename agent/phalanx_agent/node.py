@@ -19,6 +19,7 @@ from phalanx_agent.libraries import Libraries
 from phalanx_agent.reconciler import ClusterEpoch
 from phalanx_agent.settings import Settings
 from phalanx_agent.supervisor import accounts, mailbox, records
+from phalanx_agent.supervisor.plans import Policy
 from phalanx_agent.supervisor.sandbox import runc
 from phalanx_agent.telemetry.hardware import Hardware
 from phalanx_proto.protocol import Agent, Inventory, Launch, Switch, TaskId
@@ -172,10 +173,10 @@ def _require_private(directory: Path) -> None:
         )
 
 
-def _account_policy(settings: Settings) -> accounts.Policy | None:
+def _account_policy(settings: Settings) -> Policy | None:
     if os.geteuid() != 0:
         return None
-    return accounts.Policy(settings.allow_root, settings.min_uid, settings.allow_setuid)
+    return Policy(settings.allow_root, settings.min_uid, settings.allow_setuid)
 
 
 def _cgroup_parents(settings: Settings, hardware: Hardware) -> cgroup_setup.Parents:

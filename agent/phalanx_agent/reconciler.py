@@ -23,6 +23,7 @@ from phalanx_proto.protocol import (
     TaskStatus,
     Usage,
 )
+from phalanx_proto.records import changed
 
 
 class ForeignOrdersError(Exception):
@@ -245,7 +246,7 @@ class Reconciler:
             if not task.status.ended:
                 if task_id in self._spared and not wanted:
                     continue
-                instruction = replace(wanted, launch=None) if wanted else _kill(task_id)
+                instruction = changed(wanted, launch=None) if wanted else _kill(task_id)
                 if instruction != task.instructed:
                     task.instructed = instruction
                     effects.append(Instruct(instruction))
@@ -261,9 +262,9 @@ class Reconciler:
             if busy.isdisjoint(devices):  # Otherwise the devices' last task is still dying.
                 busy.update(devices)
                 self.observed[task_id] = Observed(
-                    TaskStatus(task_id), now, devices, replace(assignment, launch=None)
+                    TaskStatus(task_id), now, devices, changed(assignment, launch=None)
                 )
-                effects.append(Start(replace(assignment, launch=launch)))
+                effects.append(Start(changed(assignment, launch=launch)))
         return effects
 
     def _report(self, task_ids: list[TaskId], now: float, *, whole: bool, leaving: bool = False) -> Report:
@@ -318,5 +319,5 @@ def _health_summary(health: Health) -> tuple[object, ...]:
 def _with_current_ages(task: Observed, now: float) -> TaskStatus:
     status, since_s = task.status, max(0.0, now - task.at)
     then = status.progress
-    progress = replace(then, checkpoint_age_s=then.checkpoint_age_s + since_s, age_s=then.age_s + since_s)
-    return replace(status, progress=progress, result_age_s=status.result_age_s + since_s, usage=task.usage)
+    progress = changed(then, checkpoint_age_s=then.checkpoint_age_s + since_s, age_s=then.age_s + since_s)
+    return changed(status, progress=progress, result_age_s=status.result_age_s + since_s, usage=task.usage)

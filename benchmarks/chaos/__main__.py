@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.chaos import faults, snapshots, trial
 from benchmarks.support import figures, scratch
 from phalanx_agent.node import IDENTITY, Identity
-from phalanx_agent.supervisor import cgroups, processes, records
+from phalanx_agent.supervisor import cgroups, prctl, processes, records
 
 TOOLS = ("ip", "nft", "unshare", "nsenter", "setsid", "mount")
 UNSHARE = ("unshare", "--net", "--pid", "--mount-proc", "--kill-child")
@@ -71,7 +71,7 @@ def _run_inside(*arguments: str) -> int:
     unshare = subprocess.Popen(
         [*UNSHARE, *INIT, sys.executable, "-u", "-m", "benchmarks.chaos", *arguments],
         start_new_session=True,
-        preexec_fn=partial(processes.die_with, os.getpid()),
+        preexec_fn=partial(prctl.die_with, os.getpid()),
     )
     try:
         return unshare.wait()

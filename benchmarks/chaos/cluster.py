@@ -132,10 +132,10 @@ class Cluster:
 
 
 def _idle_supervisors(server: census.Process, everyone: list[census.Process]) -> Iterator[int]:
-    """Each has a preparer, a storage worker, and a process that has yet to become a rank."""
+    """Each has a preparer, a storage worker and a launcher, and no other child."""
     for supervisor in (each for each in everyone if each.parent == server.pid):
         children = [each for each in everyone if each.parent == supervisor.pid]
-        if [each.command for each in children] == [server.command] * 3:
+        if len(children) == 3 and not any(each.job_id for each in children):
             yield from (supervisor.pid, *(each.pid for each in children))
 
 

@@ -26,8 +26,8 @@ FOR_A_LONG_QUEUE = ("SchedulerParameters=defer",)  # Or it would try to schedule
 
 # A node's first process. Slurm sleeps until a job's orphans have been reaped, and some hosts' init is slow.
 _INIT = (
-    "import os, sys; from phalanx_agent.supervisor import processes; "
-    "processes.become_subreaper(); os.execvp(sys.argv[1], sys.argv[1:])"
+    "import os, sys; from phalanx_agent.supervisor import prctl; "
+    "prctl.become_subreaper(); os.execvp(sys.argv[1], sys.argv[1:])"
 )
 _CONFIGURATION = """
 ClusterName=bench

@@ -3,13 +3,13 @@
 import msgspec
 import pytest
 
-from phalanx_agent.supervisor import accounts
+from phalanx_agent.supervisor import accounts, plans
 
 
 @pytest.mark.parametrize("name", ["no-such-account", ""])
 def test_nobody_becomes_root_by_lacking_an_account_even_under_a_stored_policy_that_allowed_it(name):
     stored = '{"allow_root": true, "min_uid": 1000, "allow_setuid": false, "strangers_as_root": true}'
-    policy = msgspec.json.decode(stored, type=accounts.Policy)
+    policy = msgspec.json.decode(stored, type=plans.Policy)
 
     assert accounts.find("root", policy, "n0") is None
     with pytest.raises(accounts.RefusedError, match="no account"):

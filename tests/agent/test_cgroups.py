@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from phalanx_agent import cgroup_setup
-from phalanx_agent.supervisor import cgroups, limits
+from phalanx_agent.supervisor import cgroups, launcher, limits
 from phalanx_agent.supervisor.plans import Confinement
 from phalanx_agent.supervisor.runtime import Allocation
 
@@ -113,7 +113,7 @@ def test_a_limit_that_cannot_be_set_or_joined_is_a_reason_to_refuse_the_launch(t
         node="n1", confinement=Confinement(), cgroups=[cgroup], memory_cgroup="", cpu_cgroup=cgroup
     )
     assert "could not limit the job's CPUs" in limits.impose(limited, SimpleNamespace(cpus=1, memory_bytes=1))
-    assert "could not put the job under its limits" in limits.join(
+    assert "could not put the job under its limits" in launcher.join_cgroups(
         Allocation("n1", None, {}, (cgroup,), (cgroup,))
     )
-    assert limits.join(Allocation("n1", None, {}, (cgroup,), ())) == ""
+    assert launcher.join_cgroups(Allocation("n1", None, {}, (cgroup,), ())) == ""

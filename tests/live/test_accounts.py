@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from phalanx_agent.supervisor import cgroups
-from phalanx_agent.supervisor.accounts import Policy
+from phalanx_agent.supervisor.plans import Policy
 from phalanx_agent.supervisor.processes import is_alive
 from phalanx_agent.tasks.forks import Forks
 from tests.agent.test_stalls import Task
@@ -62,7 +62,7 @@ def test_the_trainer_runs_on_a_simulated_node_whose_state_it_cannot_read(site):
     assert site.run("nobody", [PYTHON, "-c", script], node="gpu01", gpus=1) == "True\n"
 
 
-def test_all_but_the_supervisor_and_its_preparer_are_the_jobs_account_and_none_has_its_variables(site):
+def test_all_but_those_that_need_root_are_the_jobs_account_and_none_has_its_variables(site):
     job = site.start(
         "nobody", "echo $$; echo step 3; sleep 600", step_pattern=r"step (\d+)", env={"PYTHONPATH": "/theirs"}
     )
@@ -71,7 +71,7 @@ def test_all_but_the_supervisor_and_its_preparer_are_the_jobs_account_and_none_h
     rank = psutil.Process(int(site.output(job).split()[0]))
     supervisor = rank.parent()
     helpers = [child for child in supervisor.children() if child != rank]
-    theirs = [each for each in helpers if each.name() != "phalanx-prepare"]
+    theirs = [each for each in helpers if each.name() not in ("phalanx-prepare", "phalanx-launch")]
     assert [set(each.uids()) for each in theirs] == [set(rank.uids())] * 2
     assert not any("/theirs" in each.environ().values() for each in [supervisor, *helpers])
     assert site.run("nobody", f"cat /proc/{theirs[0].pid}/environ 2>&1 | grep -c {SECRET}; true") == "0\n"

@@ -1,13 +1,17 @@
 """Whose account a job runs as, and becoming it for good.
 
-Only the supervisor stays root. Each of its children calls `become` before it touches anything of the job's.
+Only the supervisor, its preparer and its launcher stay root. Each other child calls `become` before it
+touches anything of the job's.
 """
 
 import os
 import pwd
-from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
-from phalanx_agent.supervisor import processes
+from phalanx_agent.supervisor import prctl
+
+if TYPE_CHECKING:  # A launcher loads this module, and has no use for that one.
+    from phalanx_agent.supervisor.plans import Policy
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -17,18 +21,7 @@ class RefusedError(Exception):
     """The job may not run here. The message names the remedy."""
 
 
-@dataclass(frozen=True, slots=True)
-class Policy:
-    """The accounts as which an agent that is root may run jobs."""
-
-    allow_root: bool
-    min_uid: int
-    allow_setuid: bool
-    strangers_as_root: bool = False  # It has no effect, and stays because stored task records have it.
-
-
-@dataclass(frozen=True, slots=True)
-class Account:
+class Account(NamedTuple):
     name: str
     uid: int
     gid: int
@@ -41,7 +34,7 @@ class Account:
         return {"HOME": self.home, "USER": self.name, "LOGNAME": self.name}
 
 
-def find(name: str, policy: Policy | None, node: str) -> Account | None:
+def find(name: str, policy: "Policy | None", node: str) -> Account | None:
     """Find the job's account, or return None if it is the agent's own.
 
     This may wait for a directory server.
@@ -93,7 +86,7 @@ def become(account: Account | None, parent: int) -> None:
             "give the agent CAP_SETUID and CAP_SETGID, or run it as an ordinary account"
         ) from None
     finally:
-        processes.die_with(parent)  # Last, since a change of uid undoes it.
+        prctl.die_with(parent)  # Last, since a change of uid undoes it.
 
 
 def base_environment(account: Account | None) -> dict[str, str]:
@@ -112,4 +105,4 @@ def _drop(account: Account) -> None:
     os.setgroups(account.groups)
     os.setresgid(account.gid, account.gid, account.gid)
     os.setresuid(account.uid, account.uid, account.uid)
-    processes.seal(allow_setuid=account.allow_setuid)
+    prctl.seal(allow_setuid=account.allow_setuid)

@@ -8,6 +8,8 @@ import contextlib
 import os
 from pathlib import Path, PurePosixPath
 
+REMEDY = "its administrator should check the agent's cgroups"
+
 
 def own_directory(controller: str = "") -> Path | None:
     """This process's cgroup, if it can have children: of version 2, or of version 1 for a `controller`."""

@@ -19,11 +19,12 @@ from phalanx_agent.supervisor import (
     accounts,
     cgroups,
     environment,
+    launcher,
     limits,
     main,
     mounts,
+    prctl,
     processes,
-    ranks,
     records,
 )
 from phalanx_agent.supervisor.keeper.server import Keeper
@@ -112,7 +113,7 @@ def _be_keeper(record: records.Companion, parent: int) -> None:
 
 
 def _be_host(task: records.Task, name: str, lifeline: int, news: int, parent: int) -> None:
-    processes.die_with(parent)
+    prctl.die_with(parent)
     launch = _launch(task)
     account = accounts.find(launch.unix_user, task.accounts, task.node)
     sandbox = making.make(task, launch, account, on_pull=lambda: None, wants_namespace=True)
@@ -134,11 +135,11 @@ def _be_host(task: records.Task, name: str, lifeline: int, news: int, parent: in
 def _enter(task: records.Task, account: accounts.Account | None, parent: int) -> None:
     """Put this process under the job's limits and account. It is the first to go if memory runs out."""
     allocation = Allocation(task.node, None, {}, tuple(task.cgroups), task.limiting_cgroups)
-    if limits.impose(task, _launch(task)) or limits.join(allocation):
+    if limits.impose(task, _launch(task)) or launcher.join_cgroups(allocation):
         os._exit(1)
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-    ranks.raise_limits()
+    launcher.raise_limits()
     accounts.become(account, parent)
 
 

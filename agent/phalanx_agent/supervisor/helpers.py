@@ -15,7 +15,7 @@ from typing import Any
 
 import msgspec
 
-from phalanx_agent.supervisor import preparer, processes, records, storage_worker
+from phalanx_agent.supervisor import prctl, preparer, processes, records, storage_worker
 from phalanx_agent.supervisor.accounts import Account
 from phalanx_agent.supervisor.lines import Lines
 from phalanx_agent.supervisor.poller import READ_BYTES, Poller
@@ -147,6 +147,6 @@ def _worker() -> Helper:
 
 
 def _become(name: str, parent: int) -> tuple[()]:
-    processes.die_with(parent)
-    processes.take_name(name)
+    prctl.die_with(parent)
+    prctl.take_name(name)
     return ()

@@ -6,12 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from phalanx_agent.supervisor import cgroups, device_rules, records
-from phalanx_agent.supervisor.runtime import Allocation
 from phalanx_proto.protocol import Launch
 
 PERIOD_US = 100_000
 NEAR_LIMIT = 0.95  # The charge that fails may be that of a huge page.
-_REMEDY = "its administrator should check the agent's cgroups"
 
 
 def impose(task: records.Task, launch: Launch) -> str:
@@ -32,20 +30,7 @@ def impose(task: records.Task, launch: Launch) -> str:
             if cgroup:
                 limit(cgroup, amount)
         except OSError as error:
-            return f"{task.node} could not limit the job's {what}: {error.strerror}; {_REMEDY}"
-    return ""
-
-
-def join(allocation: Allocation) -> str:
-    """Move this process into the task's cgroups. Returns why it would escape a limit, if it would."""
-    for cgroup in allocation.cgroups:
-        try:
-            cgroups.join(cgroup)
-        except OSError as error:
-            if cgroup in allocation.limiting_cgroups:
-                return (
-                    f"{allocation.node} could not put the job under its limits: {error.strerror}; {_REMEDY}"
-                )
+            return f"{task.node} could not limit the job's {what}: {error.strerror}; {cgroups.REMEDY}"
     return ""
 
 

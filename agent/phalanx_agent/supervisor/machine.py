@@ -21,6 +21,7 @@ from phalanx_agent.supervisor.progress import Tracker
 from phalanx_agent.supervisor.save_signal import SaveSignal
 from phalanx_agent.supervisor.termination import Termination
 from phalanx_proto.protocol import Assignment, Cause, Intent, Stall, TaskResult, TaskStatus
+from phalanx_proto.records import changed
 
 DYING_POLL_S = 0.02
 SAVE_POLL_S = 0.5
@@ -393,7 +394,7 @@ class Machine:
         return TaskStatus(
             id=self.assignment.id,
             started=self._started_s is not None,
-            progress=replace(progress, save_under_way=self.is_saving),
+            progress=changed(progress, save_under_way=self.is_saving),
             result=result,
             ended=self.phase is Phase.ENDED,
             result_age_s=now - self._result_at if result else 0.0,

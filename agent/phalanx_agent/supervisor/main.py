@@ -12,7 +12,6 @@ import signal
 import socket
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +21,7 @@ from phalanx_agent.supervisor import (
     environment,
     hooks,
     limits,
+    prctl,
     preparer,
     processes,
     procfs,
@@ -47,6 +47,7 @@ from phalanx_agent.supervisor.stack_dump import StackDump
 from phalanx_agent.supervisor.visits import Visits
 from phalanx_agent.supervisor.warmth import Warmth
 from phalanx_proto.protocol import Assignment, Cause, Code
+from phalanx_proto.records import changed
 
 WAIT_MAX_S = 60.0
 # Waking for each report costs more than reading it, so those of a fast job are left to gather.
@@ -61,10 +62,8 @@ LAST_COPY_WAIT_S = 20.0  # The task has ended by then, so a slow copy of its out
 def prepare() -> tuple[Helpers, Runtime]:
     """Do what can be done before the first task is known."""
     os.setsid()
-    processes.become_subreaper()
-    helpers, runtime = Helpers(), HostRuntime()
-    runtime.get_ready()
-    return helpers, runtime
+    prctl.become_subreaper()
+    return Helpers(), HostRuntime()
 
 
 def supervise(
@@ -77,9 +76,8 @@ def supervise(
     link = socket.socket(fileno=listener)
     if not Supervisor(directory, task, link, helpers, runtime, warmth or Warmth()).run():
         return False
-    if warmth or set(processes.children(os.getpid())) != set(helpers.pids):
+    if warmth or set(processes.children(os.getpid())) != {*helpers.pids, runtime.pid}:
         return False
-    runtime.get_ready()
     return procfs.own_descriptors() == descriptors
 
 
@@ -98,7 +96,7 @@ class Supervisor:
         self._machine = Machine(task.assignment, task.node, task.fence_poll_s, time.monotonic())
         self._warmth, self._poller = warmth, Poller()
         self._agent = AgentConnection(directory, listener, self._poller, self._status, self._obey)
-        self._helpers = helpers
+        self._helpers, self._runtime = helpers, runtime
         self._worker_is_done = self._worker_knows_result = False
 
         self._around = Surroundings(self._launch, warmth.name if warmth.parents else "")
@@ -341,7 +339,12 @@ class Supervisor:
 
     def _tree(self) -> list[int]:
         """The roots of the job's process tree: its ranks, and whatever they have orphaned."""
-        helpers = (*self._helpers.pids, self._matcher and self._matcher.pid, self._visits.container_maker)
+        helpers = (
+            *self._helpers.pids,
+            self._runtime.pid,
+            self._matcher and self._matcher.pid,
+            self._visits.container_maker,
+        )
         return [pid for pid in processes.children(os.getpid()) if pid not in helpers]
 
     def _writers(self) -> list[int]:
@@ -416,6 +419,8 @@ class Supervisor:
                 pid, status = child[0], os.waitstatus_to_exitcode(child[1])
                 if pid in self._helpers.pids:
                     self._helper_ended(pid, status, time.monotonic())
+                elif pid == self._runtime.pid:
+                    self._runtime.pid = None
                 elif self._matcher and pid == self._matcher.pid:
                     self._matcher.pid = None
                 for rank in self._ranks:
@@ -512,8 +517,8 @@ class Supervisor:
         self._carry_out_effects()  # A hung job's result is not whole until its stacks have been handed in.
         now = time.monotonic()
         task = self._machine.status(now)
-        progress = replace(
+        progress = changed(
             task.progress, still_s=self._idle_detector.still_s, standstill=self._idle_detector.standstill
         )
         outputs = tuple(os.fstat(rank.output).st_ino for rank in self._ranks)
-        return records.Status(replace(task, progress=progress, code=self._code), now, outputs)
+        return records.Status(changed(task, progress=progress, code=self._code), now, outputs)

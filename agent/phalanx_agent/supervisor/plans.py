@@ -5,6 +5,16 @@ from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
+class Policy:
+    """The accounts as which an agent that is root may run jobs."""
+
+    allow_root: bool
+    min_uid: int
+    allow_setuid: bool
+    strangers_as_root: bool = False  # It has no effect, and stays because stored task records have it.
+
+
+@dataclass(frozen=True, slots=True)
 class Confinement:
     """Each cgroup is empty if the task is not confined in that way. In version 2 they are all the same."""
 

@@ -6,7 +6,6 @@ which holds the tree together even if the supervisor dies.
 """
 
 import contextlib
-import ctypes
 import os
 import signal
 import traceback
@@ -18,15 +17,12 @@ import psutil
 
 from phalanx_agent.supervisor import procfs
 
-_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 1, 4, 36, 38
-_PR_SET_NAME, _PR_SET_SECUREBITS, _NO_SETUID_FIXUP = 15, 28, 4
 _WRAPPERS = {
     *("sh", "bash", "dash", "zsh", "ksh", "ash", "fish", "timeout", "uv", "conda", "mpirun", "mpiexec"),
     *("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed"),
     *("accelerate.commands.launch", "deepspeed.launcher.launch"),
 }
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
-_prctl = ctypes.CDLL(None, use_errno=True).prctl
 
 
 def fork(work: Callable[..., object], *arguments: Any, keep: Iterable[int]) -> int:
@@ -47,35 +43,6 @@ def fork(work: Callable[..., object], *arguments: Any, keep: Iterable[int]) -> i
         traceback.print_exc()
     finally:
         os._exit(status)
-
-
-def become_subreaper() -> None:
-    _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
-
-
-def take_name(name: str) -> None:
-    """`ps` and `top` show its first 15 characters."""
-    _prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
-
-
-def die_with(parent: int, by: int = signal.SIGKILL) -> None:
-    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(by), 0, 0, 0)
-    if os.getppid() != parent:
-        os._exit(1)
-
-
-def seal(*, allow_setuid: bool) -> None:
-    """Closes this process's memory and descriptors to its own account, and its children's way to root."""
-    zeros = [ctypes.c_ulong(0)] * 3
-    if _prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(0), *zeros) or (
-        not allow_setuid and _prctl(_PR_SET_NO_NEW_PRIVS, ctypes.c_ulong(1), *zeros)
-    ):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
-
-def keep_capabilities() -> None:
-    """A change of uid then leaves this process all that root may do."""
-    _prctl(_PR_SET_SECUREBITS, ctypes.c_ulong(_NO_SETUID_FIXUP), 0, 0, 0)
 
 
 def children(pid: int) -> list[int]:

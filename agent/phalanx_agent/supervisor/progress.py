@@ -7,6 +7,7 @@ from dataclasses import replace
 from phalanx_agent.supervisor.lines import Lines
 from phalanx_agent.supervisor.pace import RANK_MAX, SOURCES_MAX, Layout, Pacer, Source
 from phalanx_proto.protocol import Progress
+from phalanx_proto.records import changed
 
 LINE_MAX = 4096
 STEP_MAX = 2**62
@@ -69,7 +70,7 @@ class Tracker:
 
     def progress(self, now: float, *, is_final: bool = False) -> Progress:
         first_step, stride = self._beginning(is_final=is_final)
-        return replace(
+        return changed(
             self._progress,
             step=self._step,
             checkpoint_age_s=now - self._saved_at,

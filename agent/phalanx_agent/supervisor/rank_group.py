@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from phalanx_agent.supervisor import environment, limits, ranks, records, submitted_code
+from phalanx_agent.supervisor import environment, launcher, limits, records, submitted_code
 from phalanx_agent.supervisor.accounts import Account
 from phalanx_agent.supervisor.logs import Log
 from phalanx_agent.supervisor.machine import Machine, RankExit
@@ -101,9 +101,9 @@ class RankGroup:
         exit = RankExit(rank.number, rank.exit_code, how_it_ended(status), rank.log.last_lines())
         if not rank.launch_error:
             machine.on_rank_exit(exit, now)
-        elif status == ranks.EXIT_NOT_LIMITED:
+        elif status == launcher.EXIT_NOT_LIMITED:
             machine.conclude(Cause.LAUNCH_REFUSED, rank.launch_error, now)
-        elif status == ranks.EXIT_NOT_OVERLAID:
+        elif status == launcher.EXIT_NOT_OVERLAID:
             names = [
                 os.path.relpath(os.fsdecode(each.target), around.launch.workdir) for each in around.overlays
             ]

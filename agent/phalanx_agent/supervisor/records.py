@@ -25,8 +25,7 @@ from typing import TypeVar
 
 import msgspec
 
-from phalanx_agent.supervisor.accounts import Policy
-from phalanx_agent.supervisor.plans import Confinement, Containers, Hooks, Scratch
+from phalanx_agent.supervisor.plans import Confinement, Containers, Hooks, Policy, Scratch
 from phalanx_common import atomic
 from phalanx_proto.protocol import Assignment, TaskStatus
 

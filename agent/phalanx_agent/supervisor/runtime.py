@@ -7,15 +7,13 @@ since to it a container is only a mount namespace: see `sandbox/runc.py`.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from phalanx_agent.supervisor.accounts import Account
 from phalanx_agent.supervisor.mounts import Overlay
 
 
-@dataclass(frozen=True, slots=True)
-class Allocation:
+class Allocation(NamedTuple):
     node: str
     account: Account | None  # With none, the job runs as the agent does.
     device_env: dict[str, str]
@@ -26,8 +24,7 @@ class Allocation:
     hosts_file: str = ""  # A simulated node shows this as /etc/hosts, and its own name as the host's.
 
 
-@dataclass(frozen=True, slots=True)
-class JobStep:
+class JobStep(NamedTuple):
     command: tuple[str, ...]
     workdir: str
     umask: int
@@ -41,8 +38,7 @@ class Process(NamedTuple):
 
 
 class Runtime(Protocol):
-    def get_ready(self) -> None:
-        """Do what can be done for the next task before it is known."""
+    pid: int | None  # This child is the runtime's own. The supervisor sets None once it has reaped it.
 
     def start(
         self, allocation: Allocation, step: JobStep, env: dict[str, str], inputs: Sequence[int] = ()

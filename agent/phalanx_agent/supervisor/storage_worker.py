@@ -19,7 +19,7 @@ from pathlib import Path
 import msgspec
 
 from phalanx.job import fence, frameworks, lineage
-from phalanx_agent.supervisor import accounts, mounts, orphans, processes, records
+from phalanx_agent.supervisor import accounts, mounts, orphans, prctl, records
 from phalanx_agent.supervisor.checkpoint_activity import Writing
 from phalanx_agent.supervisor.copier import Copier
 from phalanx_agent.supervisor.holding import Holding, StopError
@@ -177,12 +177,12 @@ class _StorageWorker:
                     os._exit(1)
 
         signal.signal(signal.SIGHUP, outlive_supervisor)
-        processes.die_with(parent, by=signal.SIGHUP)
+        prctl.die_with(parent, by=signal.SIGHUP)
         with contextlib.suppress(ConnectionError):
             self._keep()
         while self._holds:  # The supervisor's socket closes a moment before the news of its death.
             time.sleep(0.01)
-        processes.die_with(parent)
+        prctl.die_with(parent)
 
     def _keep(self) -> None:
         self._prepare()

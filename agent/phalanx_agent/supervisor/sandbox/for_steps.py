@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from phalanx_agent.supervisor import mounts, processes, records
+from phalanx_agent.supervisor import mounts, prctl, processes, records
 from phalanx_agent.supervisor.accounts import Account
 from phalanx_agent.supervisor.holding import StopError
 from phalanx_agent.supervisor.own_writes import OwnWrites
@@ -44,8 +44,8 @@ def serve(
     parent: int,
     descriptor: int,
 ) -> None:
-    processes.die_with(parent)
-    processes.become_subreaper()  # Otherwise what runc leaves behind would pass for the job's.
+    prctl.die_with(parent)
+    prctl.become_subreaper()  # Otherwise what runc leaves behind would pass for the job's.
     if holder:
         mounts.join(f"/proc/{holder.pid}/fd/{holder.namespace}")
     listener, made = socket.socket(fileno=descriptor), dict[Container, _Answer]()
@@ -120,7 +120,7 @@ def _hand_over(namespace: int, account: Account) -> list[int]:
 
 def _become_owner(namespace: int, account: Account, descriptor: int) -> None:
     mounts.enter(namespace)
-    processes.keep_capabilities()  # Many systems let only a privileged process make a user namespace.
+    prctl.keep_capabilities()  # Many systems let only a privileged process make a user namespace.
     os.setegid(account.gid)
     os.seteuid(account.uid)
     mounts.unshare_for_own_account()

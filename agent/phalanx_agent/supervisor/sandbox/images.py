@@ -20,7 +20,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from phalanx_agent.supervisor import mounts, processes
+from phalanx_agent.supervisor import mounts, prctl
 from phalanx_agent.supervisor.accounts import Account
 from phalanx_agent.supervisor.holding import StopError
 from phalanx_agent.supervisor.plans import Containers
@@ -233,7 +233,7 @@ class _Store:
             stderr=subprocess.PIPE,
             env=os.environ | {"TMPDIR": str(self.folder / "tmp")},
             errors="replace",
-            preexec_fn=lambda: processes.die_with(parent),
+            preexec_fn=lambda: prctl.die_with(parent),
         )
         deadline = time.monotonic() + self._plan.pull_timeout_s
         while time.monotonic() < deadline:
