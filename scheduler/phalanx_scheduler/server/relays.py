@@ -30,7 +30,7 @@ from phalanx_scheduler.store import StoreError
 
 SLOWED_BEATS_MIN = 2  # Relays are used once the fleet's size has slowed the beat by this factor.
 LANES = LANES_MAX // 2  # The rest are for nodes that have been told, and are still on their way.
-ORDERS_AT_ONCE = 500
+ORDERS_AT_ONCE = 400
 ORDER_AGAIN_BEATS = 4
 QUIET_PINGS, LATE = 4, 1.25
 
@@ -175,6 +175,7 @@ class Relays:
         self.direct: dict[str, Session] = {}  # These nodes have streams of their own.
         self.by_node: dict[str, Relay] = {}
         self._ordered_at: dict[str, float] = {}
+        self._appointed: set[str] = set()  # These have been told to relay, and have yet to.
 
     @property
     def are_wanted(self) -> bool:
@@ -192,6 +193,7 @@ class Relays:
             ping_s=self._driver.settings.beat_s,
         )
         relay = self.by_node[node] = Relay(self._driver, self._keyring, self._sessions, order)
+        self._appointed.discard(node)
         try:
             await relay.serve(frames, context)
         finally:
@@ -204,16 +206,29 @@ class Relays:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(self._driver.settings.beat_s)
-            if self.are_wanted:
+            state = self._driver.state
+            # Nobody is moved while nodes are still arriving, since those need the scheduler more.
+            if self.are_wanted and state.listened_s - state.arrived_s > state.settings.beat_s:
                 self._assign()
 
     def _assign(self) -> None:
         """Send nodes that speak directly to a relay of their pod, and appoint one where none has room."""
-        now, state = time.monotonic(), self._driver.state
-        before = now - ORDER_AGAIN_BEATS * state.beat_s
-        due = (each for each in self.direct if self._ordered_at.get(each, -math.inf) < before)
-        relays, orders_left = self._by_pod(self.by_node), ORDERS_AT_ONCE
-        for pod, nodes in self._by_pod(each for each in due if each not in self.by_node).items():
+        now = time.monotonic()
+        before = now - ORDER_AGAIN_BEATS * self._driver.state.beat_s
+        self._appointed = {each for each in self._appointed if self._ordered_at[each] >= before}
+        due = [
+            each
+            for each in self.direct.keys() - self.by_node
+            if self._ordered_at.get(each, -math.inf) < before
+        ]
+        if not due:
+            return
+        relays, awaited, orders_left = (
+            self._by_pod(self.by_node),
+            self._by_pod(self._appointed),
+            ORDERS_AT_ONCE,
+        )
+        for pod, nodes in self._by_pod(due).items():
             for relay in (self.by_node[each] for each in relays.get(pod, ())):
                 room = min(max(0, LANES - len(relay.lanes)), orders_left)
                 for node in nodes[:room]:
@@ -222,18 +237,18 @@ class Relays:
                 del nodes[:room]
             if not orders_left:
                 return
-            for node in nodes[: -1 : LANES + 1]:  # One that is alone has nobody to relay for.
-                self._order(node, pb.SchedulerMessage(be_relay=True), now)
+            if pod not in awaited:
+                for node in nodes[: -1 : LANES + 1]:  # One that is alone has nobody to relay for.
+                    self._appointed.add(node)
+                    self._order(node, pb.SchedulerMessage(be_relay=True), now)
 
     def _order(self, node: str, order: pb.SchedulerMessage, now: float) -> None:
         self._ordered_at[node] = now
         self.direct[node].outbox.put_nowait(order)
 
     def _by_pod(self, nodes: Iterable[str]) -> dict[tuple[Switch, ...], list[str]]:
-        """A pod is here whatever is above a node's own switch. Each list has its racks one after another."""
+        """A pod is here whatever is above a node's own switch."""
         members, pods = self._driver.state.fleet.members, defaultdict(list)
-        for path, name in sorted(
-            (members[each].node.inventory.path, each) for each in nodes if each in members
-        ):
-            pods[path[:-1]].append(name)
+        for name in sorted(each for each in nodes if each in members):
+            pods[members[name].node.inventory.path[:-1]].append(name)
         return pods
