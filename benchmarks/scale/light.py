@@ -21,8 +21,8 @@ from phalanx_agent.relaying.relay import Relay
 from phalanx_agent.relaying.wire import PING, SILENT_PINGS
 from phalanx_proto.convert import to_message
 from phalanx_proto.protocol import Reading, Report, TaskId
-from phalanx_proto.sealing import NONCE_BYTES, Seal
-from phalanx_proto.transport import Route, authorization, digest
+from phalanx_proto.sealing import Seal
+from phalanx_proto.transport import NONCE_BYTES, Route, authorization, digest
 from phalanx_proto.v1 import agents_pb2 as pb
 from phalanx_proto.v1 import agents_pb2_grpc, types_pb2
 

@@ -10,12 +10,6 @@ import itertools
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-NONCE_BYTES = 16
-
-
-class BrokenSealError(Exception):
-    """A message is not the next that the other end sealed."""
-
 
 class Seal:
     def __init__(self, token_digest: str, challenge: bytes, nonce: bytes, *, is_node: bool) -> None:
@@ -27,8 +21,9 @@ class Seal:
     def close(self, message: bytes) -> bytes:
         return self._cipher.encrypt(next(self._sent).to_bytes(12), message, None)
 
-    def open(self, sealed: bytes) -> bytes:
+    def open(self, sealed: bytes) -> bytes | None:
+        """Returns None unless this is the next message that the other end sealed."""
         try:
             return self._cipher.decrypt(next(self._received).to_bytes(12), sealed, None)
         except InvalidTag:
-            raise BrokenSealError from None
+            return None

@@ -11,6 +11,7 @@ BATCH_JOBS_MAX = 500
 BATCH_BYTES_MAX = 32 << 20  # Of its jobs as they are stored, each with the environment that they share.
 EXCHANGE_REQUESTS_MAX = 64  # One message of the `Exchange` stream may carry this many.
 LANES_MAX = 256  # A relay carries the streams of at most this many nodes.
+NONCE_BYTES = 16
 TOKEN_PREFIX = "phx_"  # So that one can be recognised, and kept out of a job's environment.
 TICKET_PREFIX = "phxt_"
 TASK_METADATA = "phalanx-task"

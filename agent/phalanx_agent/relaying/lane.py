@@ -8,11 +8,14 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Callable
+from typing import TYPE_CHECKING
 
 from phalanx_agent.relaying.wire import PING, SILENT_PINGS, Wire
-from phalanx_proto.sealing import NONCE_BYTES, BrokenSealError, Seal
-from phalanx_proto.transport import MESSAGE_BYTES_MAX, digest
+from phalanx_proto.transport import MESSAGE_BYTES_MAX, NONCE_BYTES, digest
 from phalanx_proto.v1 import agents_pb2 as pb
+
+if TYPE_CHECKING:
+    from phalanx_proto.sealing import Seal
 
 CONNECT_S = 1.0
 UNANSWERED_BEATS_MAX = 1.5
@@ -20,7 +23,7 @@ GREETING_WAIT_MAX_S = 30.0  # A scheduler that has just started waits twice as l
 
 
 class Lane:
-    _seal: Seal
+    _seal: "Seal"
 
     def __init__(self, wire: Wire, node: str, ping_s: float, beat_s: Callable[[], float]) -> None:
         self.scheduler = ""  # The relay says that this one leads.
@@ -35,6 +38,8 @@ class Lane:
         cls, order: pb.RelayOrder, node: str, token: str, beat_s: Callable[[], float]
     ) -> "Lane | None":
         """Wait until the relay has a scheduler, or return None if it cannot be used."""
+        from phalanx_proto.sealing import Seal  # The ciphers take 6 MB, which a small cluster's agents save.
+
         try:
             wire = Wire(*await asyncio.wait_for(asyncio.open_connection(order.host, order.port), CONNECT_S))
         except (OSError, OverflowError):
@@ -74,9 +79,7 @@ class Lane:
 
     async def __aiter__(self) -> AsyncIterator[pb.SchedulerMessage]:
         while parcel := await self._receive():
-            try:
-                message = self._seal.open(parcel.sealed)
-            except BrokenSealError:
+            if (message := self._seal.open(parcel.sealed)) is None:
                 self._has_given_up = True
                 return
             self._answered_at = time.monotonic()

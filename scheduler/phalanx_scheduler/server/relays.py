@@ -16,8 +16,8 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from phalanx_proto.protocol import Switch
-from phalanx_proto.sealing import NONCE_BYTES, BrokenSealError, Seal
-from phalanx_proto.transport import LANES_MAX
+from phalanx_proto.sealing import Seal
+from phalanx_proto.transport import LANES_MAX, NONCE_BYTES
 from phalanx_proto.v1 import agents_pb2 as pb
 from phalanx_scheduler.core.outcome import Refusal
 from phalanx_scheduler.model.access import Token
@@ -49,6 +49,11 @@ class Lane:
             self.relay.send(pb.Parcel(lane=self.number, sealed=self.seal.close(message.SerializeToString())))
         else:
             self.relay.close_soon(self.number)
+
+    def read(self, parcel: pb.Parcel) -> pb.AgentMessage:
+        if (message := self.seal.open(parcel.sealed)) is None:
+            raise DecodeError("the seal is broken")
+        return pb.AgentMessage.FromString(message)
 
     def on_answer(self, answer: asyncio.Future[bool]) -> None:
         """A node that is refused goes directly, and is told why there."""
@@ -105,7 +110,7 @@ class Relay:
                 try:
                     lane = self.lanes.get(parcel.lane)
                     is_sound = await (self._hear(lane, parcel) if lane else self._open(parcel))
-                except (BrokenSealError, DecodeError, StoreError):
+                except (DecodeError, StoreError):
                     is_sound = False
                 if not is_sound:
                     await self._close(parcel.lane)
@@ -140,7 +145,7 @@ class Relay:
         lane = Lane(
             self, parcel.lane, token, Seal(token.digest, self._challenge, parcel.nonce, is_node=False)
         )
-        first = pb.AgentMessage.FromString(lane.seal.open(parcel.sealed))
+        first = lane.read(parcel)
         hello, node = first.hello, member.node
         # A relay could repeat a Hello or hold one back, and an old one would pass for news of a reboot.
         is_new = hello.clock_s > self._sessions.latest_hello_at[node.name]
@@ -154,7 +159,7 @@ class Relay:
         return await self._sessions.hear(lane.session, first)
 
     async def _hear(self, lane: Lane, parcel: pb.Parcel) -> bool:
-        message = pb.AgentMessage.FromString(lane.seal.open(parcel.sealed))
+        message = lane.read(parcel)
         if message.report.whole:  # By this answer the node knows that its relay passes its beats on.
             lane.put_nowait(pb.SchedulerMessage())
         return self.may_speak(lane.token) and await self._sessions.hear(lane.session, message)
