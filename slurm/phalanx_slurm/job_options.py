@@ -20,7 +20,6 @@ _NO_EFFECT = {
     "gpu-bind": "only --gpus-per-task gives a task GPUs of its own",
     "container-name": "steps with the same image and mounts share a container",
     "no-container-mount-home": "your home is mounted, but its Python packages are not used",
-    "reservation": "a job may use its team's reserved nodes without naming them",
     "time-min": "the job gets all of its --time",
     "propagate": "a job gets the node's limits",
     "get-user-env": "a job gets your present environment",
@@ -35,6 +34,7 @@ _MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
 # Within each group, an option from a later source takes the place of the others.
 _RIVALS = (_MEMORY, ("requeue", "no-requeue"), ("gres", "gpus-per-node"))
 _REFUSED = {
+    "reservation": "leave it out, as a job may use its team's reserved nodes without naming them",
     **dict.fromkeys(("container", "image"), "use --container-image"),
     "container-remap-root": "a container runs as your own account",
     "container-entrypoint": "give the image's entry point as the command",
