@@ -32,7 +32,7 @@ ADMINS = """
     SetPowerLimit ForgetCopy ReloadSettings Backup AddToken RevokeTokens ListTokens ListAudit Release Join
     RemoveUser
 """
-OPEN_TO = {"user": USERS, "admin": USERS + ADMINS, "node": "Attach UploadLogs Tunnel", "join": "Join"}
+OPEN_TO = {"user": USERS, "admin": USERS + ADMINS, "node": "Attach Relay UploadLogs Tunnel", "join": "Join"}
 
 
 @pytest.fixture(scope="module")
