@@ -112,7 +112,7 @@ class Isolation:
         )
 
     def _uses_shared_memory(self, launch: Launch) -> bool:
-        """A job keeps the host's if it names something there, which it would otherwise lose."""
+        """A job keeps the host's /dev/shm if it names something there, which it would otherwise lose."""
         places = [launch.workdir, launch.checkpoint_dir, launch.output_dir, str(self._directory)]
         words = [
             *places,

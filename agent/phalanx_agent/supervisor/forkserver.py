@@ -58,7 +58,7 @@ def main() -> None:
 
 
 class _Server:
-    """A supervisor serves only one account, as whom its storage worker runs. One that is new serves any."""
+    """A used supervisor serves only the account that its storage worker has become. A new one serves any."""
 
     def __init__(self, agent: socket.socket) -> None:
         self._agent, self._poller = agent, Poller()

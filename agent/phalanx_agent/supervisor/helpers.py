@@ -1,4 +1,4 @@
-"""A supervisor's two lasting children, its preparer and its storage worker, and how it talks to them.
+"""A supervisor talks here to its preparer and its storage worker, which do the work that may hang.
 
 Each serves one task after another, over a new connection for each. The supervisor never waits for either
 while it has a task, and gives them up, with itself, after any task that did not end tidily.
@@ -34,7 +34,7 @@ class Helper:
         self._decode = msgspec.json.Decoder(messages).decode
         self._link: socket.socket | None = None
         self._poller = Poller()
-        self._untold: list[object] = []
+        self._untold: object = None
         self.pid: int | None = self._child.pid  # This is None once it has been reaped.
         self.descriptors: list[int] = []  # It has sent these.
 
@@ -44,8 +44,8 @@ class Helper:
         with theirs, contextlib.suppress(OSError):
             self._child.start(*arguments, descriptors=[theirs.fileno(), *descriptors])
         poller.watch(self._link.fileno(), partial(self._read, self._link, Lines(LINE_BYTES_MAX), hear))
-        while self._untold:
-            self.tell(self._untold.pop())
+        if self._untold is not None:
+            self.tell(self._untold)
 
     @property
     def is_at_work(self) -> bool:
@@ -54,7 +54,7 @@ class Helper:
     def tell(self, request: object) -> None:
         """If it has yet to begin, only the latest request is kept for it."""
         if self._link is None:
-            self._untold = [request]
+            self._untold = request
             return
         with contextlib.suppress(OSError):  # It has died, or hangs with its socket full.
             self._link.send(records.line(request), socket.MSG_DONTWAIT)
@@ -68,7 +68,7 @@ class Helper:
             os.close(self.descriptors.pop())
 
     def wants_more(self) -> bool:
-        self._untold.clear()
+        self._untold = None
         return not self.is_at_work and self._child.wants_more(RELEASE_WAIT_S)
 
     def has_died(self) -> bool:
