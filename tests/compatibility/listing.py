@@ -23,7 +23,7 @@ from phalanx_agent.supervisor import records as task_records
 from phalanx_common.inputs.settings import keys
 from phalanx_proto.v1 import agents_pb2, scheduler_pb2, types_pb2, workload_pb2
 from phalanx_scheduler.cost import learning
-from phalanx_scheduler.model import access, attempts, jobs, ledger, nodes
+from phalanx_scheduler.model import access, attempts, jobs, ledger, messages, nodes
 from phalanx_scheduler.model.settings import Settings as SchedulerSettings
 from phalanx_tools import endpoints
 from phalanx_tools.cli import main
@@ -156,6 +156,7 @@ STORED = {
     "corrections": learning.Correction,
     "tokens": access.Token,
     "audit": access.AuditEntry,
+    "messages": messages.Message,
     "task.json": task_records.Task,
     "status.json": task_records.Status,
     "identity": agent_node.Identity,

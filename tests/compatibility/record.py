@@ -6,6 +6,7 @@ used until each table and file holds something, and then all of it loses power u
 
 import json
 import re
+import socket
 import sys
 import tempfile
 from datetime import UTC, datetime
@@ -31,7 +32,10 @@ datasets: {text: {size: 1G, at: [west]}}
 staging: {command: "true"}
 """
 # Nothing expires for ten years, which is the longest that a setting may say.
-SETTINGS = ("history=3650d", "limits.audit=3650d", "teams.vision.weight=2", "probe=3s", "patience_min=20s")
+SETTINGS = (
+    *("history=3650d", "limits.audit=3650d", "probe=3s", "patience_min=20s"),
+    *("teams.vision.weight=2", "teams.vision.members=*"),
+)
 TRAINER = """
 import json, os, time
 from phalanx import job
@@ -47,22 +51,25 @@ for step in range(start.step + 1 if start else 1, 10**6):
     if os.path.exists("finish"):
         break
 """
-NOT_STORED = re.compile(r"daemon\.log|pid\.json|endpoint\.json|.*lock|.*-(wal|shm)")
+# A blank scratch disk is named by its size.
+NOT_STORED = re.compile(r"daemon\.log|pid\.json|endpoint\.json|.*lock|.*-(wal|shm)|\d+")
 QUESTIONS = ("status 1", "status 2", "status 3", "goodput 1", "logs 1", "maintenance", "datasets", "tokens")
 
 
 def main(target: Path) -> None:
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))  # It never listens, so a message stays stored.
+        webhook = f"notify.webhook=http://127.0.0.1:{deaf.getsockname()[1]}/"
         cluster = LiveCluster(root := Path(folder).resolve())
         try:
-            _use(cluster)
+            _use(cluster, webhook)
             answers = {each: json.loads(cluster.cli(*each.split(), "--json").stdout) for each in QUESTIONS}
             (root / "answers.json").write_text(json.dumps(answers))
             cluster.bed._kill(cluster.bed.directory)
             files = [
                 each for each in root.rglob("*") if each.is_file() and not NOT_STORED.fullmatch(each.name)
             ]
-            text = archive.pack(root, files)
+            text = archive.pack(root, files).replace(webhook, "notify.domain=example.org")
         finally:
             cluster.close()
     for number, secret in enumerate(dict.fromkeys(re.findall(rf"{TOKEN_PREFIX}\w+", text))):
@@ -73,10 +80,10 @@ def main(target: Path) -> None:
     target.write_text(f"{text}==> invitation <==\n{invited}\n")
 
 
-def _use(cluster: LiveCluster) -> None:
+def _use(cluster: LiveCluster, webhook: str) -> None:
     (cluster.work / "cluster.yaml").write_text(CLUSTER)
     (cluster.work / "train.py").write_text(TRAINER)
-    flags = [f"--set={each}" for each in SETTINGS]
+    flags = [f"--set={each}" for each in (*SETTINGS, webhook)]
     started = cluster.cli("up", "--detach", "--cluster-file=cluster.yaml", *flags)
     assert started.returncode == 0, started.stderr
     client = cluster.client = cluster.bed.client()
@@ -87,7 +94,7 @@ def _use(cluster: LiveCluster) -> None:
     steps = "for step in $(seq 40); do echo step $step; sleep 0.02; done"
     timed = {"step_pattern": r"step (\d+)", "workload": {"preset": "llama3-8b"}}
     cluster.wait(submit("sh", "-c", steps, gpus=8, data=["text"], team="vision", **timed))
-    cluster.wait(submit("sh", "-c", "echo no >&2; exit 3", retries=1))
+    cluster.wait(submit("sh", "-c", "echo no >&2; exit 3", retries=1, notify="fail"))
     cluster.wait(client.cancel(submit("sleep", "600", nodes=3, gpus_per_node=8).id))
     training = submit(
         sys.executable, "train.py", nodes=2, gpus_per_node=8, checkpoint_dir="saves", name="train"

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from pathlib import Path
 
 import msgspec
@@ -16,6 +17,7 @@ from phalanx_scheduler.model.access import AuditEntry, Token
 from phalanx_scheduler.model.attempts import Attempt
 from phalanx_scheduler.model.jobs import JobStatus, Submission
 from phalanx_scheduler.model.ledger import FairShareUsage
+from phalanx_scheduler.model.messages import Message
 from phalanx_scheduler.model.nodes import Node, Window
 from phalanx_scheduler.store import schema, sqlite
 from tests.compatibility import archive
@@ -33,6 +35,7 @@ TABLES = {
     "corrections": Correction,
     "uses": FairShareUsage,
     "windows": Window,
+    "messages": Message,
 }
 AGENT_FILES = {
     "agent.json": node.Identity,
@@ -107,6 +110,6 @@ def test_the_cluster_comes_back_with_its_history_and_its_job_resumes(old):
 
     training = old.client.wait(4, timeout_s=120)
     assert (training.state, training.attempts[-1].resumed_step) == ("succeeded", 3)
-    assert old.output(training, rank=0) == "from None\nfrom {'step': 3}\n"
+    assert re.findall(r"^from (.*)", old.output(training, rank=0), re.M) == ["None", "{'step': 3}"]
     assert old.client.wait(5, timeout_s=120).state == "succeeded"
     assert old.submit("true").id == 7

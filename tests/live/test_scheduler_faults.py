@@ -20,11 +20,6 @@ PATIENT = ("probe=10s", "patience_min=30s")
 UNTIL_TOLD = "until [ -e {} ]; do sleep 0.05; done"
 
 
-def kill_scheduler(cluster):
-    os.kill(cluster.bed.pid("scheduler"), signal.SIGKILL)
-    until(lambda: not cluster.bed.pid("scheduler"))
-
-
 def has_ended_on_node(cluster, job):
     paths = cluster.bed.directory.glob(f"*/tasks/{job.id}.1/{records.STATUS}")
     return any(records.read(path, records.Status).task.ended for path in paths)
@@ -46,7 +41,7 @@ def test_fifty_jobs_acknowledged_just_before_a_kill_all_run_once(cluster):
 
     with ThreadPoolExecutor(10) as pool:
         jobs = list(pool.map(submit, range(50)))
-    kill_scheduler(cluster)
+    cluster.kill_scheduler()
     cluster.up()
 
     assert {cluster.wait(job).state for job in jobs} == {"succeeded"}
@@ -61,7 +56,7 @@ def test_results_that_arrive_during_an_outage_are_kept(cluster):
     for job in (failing, lasting):
         cluster.wait_for(job, lambda job: job.state == "running")
 
-    kill_scheduler(cluster)
+    cluster.kill_scheduler()
     (cluster.work / "outage").touch()
     until(lambda: has_ended_on_node(cluster, failing))
     cluster.up()
@@ -86,7 +81,7 @@ def test_wait_and_follow_carry_on_with_no_line_lost_or_repeated(cluster):
         try:
             waiting = pool.submit(cluster.wait, job)
             until(followed.read_text)
-            kill_scheduler(cluster)
+            cluster.kill_scheduler()
             size = counted.stat().st_size
             until(lambda: counted.stat().st_size > size)
             cluster.up()

@@ -391,6 +391,8 @@ def test_restoring_something_else_changes_nothing(place, tmp_path):
 
 # Upgrades.
 
+FORMAT = schema.latest()
+
 
 def add_labels(db):
     db.define("CREATE TABLE labels (job_id INTEGER PRIMARY KEY, label TEXT NOT NULL)")
@@ -401,46 +403,51 @@ def add_labels(db):
 def test_a_migration_takes_a_backup_first_which_the_old_release_can_restore(place, monkeypatch, request):
     with place.opened() as store:
         add_job(store, 1)
-    monkeypatch.setattr(schema, "MIGRATIONS", [add_labels])
+    monkeypatch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, add_labels])
     with place.opened() as store:
         kept = backup.upgrade(store, place.directory, now=5)
-        assert (store.format(), store.jobs_for_requests("lovelace", ["request-1"])[0].id) == (2, 1)
+        assert (store.format(), store.jobs_for_requests("lovelace", ["request-1"])[0].id) == (FORMAT + 1, 1)
         assert backup.upgrade(store, place.directory, now=6) is None
         backup.copy(store, place.directory / "new.db", now=7)
     with contextlib.closing(sqlite.SQLite(place.directory / "new.db")) as file:
         assert file.rows("SELECT * FROM labels") == [(1, "old")]
 
     monkeypatch.undo()
-    with pytest.raises(StoreError, match="has format 2, and this Phalanx reads 1"), place.opened():
+    with (
+        pytest.raises(StoreError, match=f"has format {FORMAT + 1}, and this Phalanx reads {FORMAT}"),
+        place.opened(),
+    ):
         pass
     if place.url:  # It could not keep a copy of what it replaced there.
         place = Place(place.directory, request.getfixturevalue("postgres").new_database())
     place.restore(kept, now=8)
     with place.opened() as store:
-        assert (store.format(), store.jobs_for_requests("ada", ["request-1"])[0].id) == (1, 1)
+        assert (store.format(), store.jobs_for_requests("ada", ["request-1"])[0].id) == (FORMAT, 1)
 
 
 def test_an_old_backup_is_migrated_as_it_is_restored(place, monkeypatch, tmp_path):
     with place.opened() as store:
         add_job(store, 1)
         backup.copy(store, tmp_path / "old.db", now=0)
-    monkeypatch.setattr(schema, "MIGRATIONS", [add_labels])
+    monkeypatch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, add_labels])
     place.restore(tmp_path / "old.db", now=1)
     with place.opened() as store:
-        assert (store.format(), store.jobs_for_requests("lovelace", ["request-1"])[0].id) == (2, 1)
+        assert (store.format(), store.jobs_for_requests("lovelace", ["request-1"])[0].id) == (FORMAT + 1, 1)
 
 
 def test_migrations_happen_all_or_not_at_all_and_not_without_a_backup(place, monkeypatch):
     with place.opened() as store:
         add_job(store, 1)
-    monkeypatch.setattr(schema, "MIGRATIONS", [add_labels, lambda db: db.change("DELETE FROM nowhere")])
+    monkeypatch.setattr(
+        schema, "MIGRATIONS", [*schema.MIGRATIONS, add_labels, lambda db: db.change("DELETE FROM nowhere")]
+    )
     with place.opened() as store:
         with pytest.raises(StoreError, match="nowhere"):
             backup.upgrade(store, place.directory, now=0)
         schema.MIGRATIONS.pop()
         with pytest.raises(StoreError, match="missing"):
             backup.upgrade(store, place.directory / "missing", now=0)
-        assert (store.format(), store.jobs_for_requests("ada", ["request-1"])[0].id) == (1, 1)
+        assert (store.format(), store.jobs_for_requests("ada", ["request-1"])[0].id) == (FORMAT, 1)
         assert backup.upgrade(store, place.directory, now=0)
 
 
@@ -593,7 +600,7 @@ def test_a_lease_lasts_while_it_is_kept_and_is_free_once_given_up(in_postgres, r
 
 def test_a_release_that_cannot_read_the_state_does_not_take_the_lease(postgres, in_postgres, rivals):
     first, _, second = rivals
-    postgres.sql("UPDATE format SET number = 2", in_postgres.url)
+    postgres.sql(f"UPDATE format SET number = {FORMAT + 1}", in_postgres.url)
     first.close()
     with pytest.raises(schema.NewerFormatError):
         second.take()
@@ -605,7 +612,7 @@ def test_a_database_that_hangs_is_given_up_on(postgres, in_postgres):
         contextlib.closing(Lease(in_postgres.address, 600)) as lease,
         contextlib.closing(Connection(in_postgres.address)) as plain,
     ):
-        assert lease.take() and plain.format() == 1
+        assert lease.take() and plain.format() == FORMAT
         with contextlib.closing(lease.open_store()) as store:
             plain.answer_s, lease.length_s = 0.2, 1.0
             lease.take()

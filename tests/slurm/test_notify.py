@@ -15,13 +15,15 @@ from tests.support.live import until
 
 
 @contextlib.contextmanager
-def receivers():
+def receivers(status=lambda post: 204):
     posts, mails = [], []
 
     class Hook(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
-            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(204)
+            post = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if (answer := status(post)) == 204:
+                posts.append(post)
+            self.send_response(answer)
             self.end_headers()
 
     class Mailbox(Message):
@@ -74,6 +76,23 @@ def test_a_receiver_that_never_answers_holds_up_neither_jobs_nor_the_other(start
 
         until(lambda: [post["event"] for post in posts].count("end") == 5)
     assert states == ["succeeded"] * 5
+
+
+def test_messages_outlast_an_outage_and_a_crash_and_one_that_is_refused_holds_up_none(start_slurm):
+    statuses = dict.fromkeys((1, 2, 3), 503)
+    with receivers(lambda post: statuses.get(post["job"], 204)) as (settings, posts, _):
+        slurm = start_slurm(nodes=1, scheduler_settings=settings[:1])
+        for _ in statuses:
+            slurm.wait(slurm.submit("true", notify="end"))
+
+        slurm.kill_scheduler()
+        statuses = {2: 400}
+        slurm.up()
+        until(lambda: len(posts) == 2)
+        slurm.wait(slurm.submit("true", notify="end"))
+        until(lambda: len(posts) == 3)
+
+    assert [post["job"] for post in posts] == [1, 3, 4]
 
 
 def test_a_cluster_that_sends_nothing_says_so(slurm):

@@ -3,6 +3,7 @@
 import contextlib
 import getpass
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -24,6 +25,12 @@ def until(condition, timeout_s=60):
         assert time.monotonic() < deadline, f"still not true after {timeout_s} s"
         time.sleep(0.02)
     return value
+
+
+def is_listening(job):
+    """A loop reports its first step before it first asks whether to save, so only the second shows that."""
+    attempt = job.attempts[-1] if job.attempts else None
+    return attempt and (attempt.step or 0) >= (attempt.resumed_step or 0) + 2
 
 
 def processes_with(name, value):
@@ -50,6 +57,10 @@ class LiveCluster:
         started = self.bed.up(Layout(**layout) if layout else None)
         self.client = self.client or self.bed.client(retry_s=60)
         return started
+
+    def kill_scheduler(self):
+        os.kill(self.bed.pid("scheduler"), signal.SIGKILL)
+        until(lambda: not self.bed.pid("scheduler"))
 
     def submit(self, *command, **keys):
         return self.client.submit(command=list(command), **{"workdir": self.work, **keys})

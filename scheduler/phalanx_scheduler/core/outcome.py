@@ -11,6 +11,7 @@ from phalanx_scheduler.model.access import AuditEntry, Token
 from phalanx_scheduler.model.attempts import Attempt, Recovery, Span
 from phalanx_scheduler.model.jobs import Account, Job
 from phalanx_scheduler.model.ledger import Amount, FairShareUsage, LedgerKey, by_hour
+from phalanx_scheduler.model.messages import Message, Receiver
 from phalanx_scheduler.model.nodes import Node, Window
 from phalanx_scheduler.model.site_commands import SiteCommand
 
@@ -55,7 +56,8 @@ class Outcome:
     # These are to be added to the ledger.
     bookings: list[tuple[Span, LedgerKey, Amount]] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
-    # These two are added by the server.
+    # These three are added by the server.
+    messages: list[tuple[Receiver, Message]] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
     audit: list[AuditEntry] = field(default_factory=list)
 

@@ -165,7 +165,7 @@ async def _lead(
         log.error("policy-unusable", error=str(error))
     driver.on_tokens, guard = keyring.learn, Guard(driver, keyring)
     notifier = Notifier(driver)
-    driver.on_outcome = notifier.hear
+    driver.on_outcome = notifier.add_messages
     metrics.registry.register(
         AtScrapeTime(_from_thread(driver, lambda reader: gauges.read(reader, metrics.booked, certificates)))
     )

@@ -86,7 +86,8 @@ class Driver:
         self.circuits_changed = asyncio.Event()
         # This is called with tokens once they are on disk.
         self.on_tokens: Callable[[Iterable[Token]], None] = lambda _: None
-        self.on_outcome: Callable[[Outcome], None] = lambda _: None  # So is this, and it must not block.
+        # This may add to an outcome before it is committed, and must not block.
+        self.on_outcome: Callable[[Outcome], None] = lambda _: None
         self.failure: StoreError | None = None
         self._agrees_with_disk = asyncio.Event()
         self._agrees_with_disk.set()
@@ -241,6 +242,7 @@ class Driver:
                     entry, tokens = asker[2](reply)
                     outcome.audit.append(entry)
                     outcome.tokens += tokens
+            self.on_outcome(outcome)
             if outcome.has_changes:
                 with self._metrics.commit_seconds.time():
                     await self._on_disk(self.store.commit, outcome)
@@ -273,7 +275,6 @@ class Driver:
             # Logging waits a moment, because gRPC needs the loop to get the orders out, and that comes first.
             asyncio.get_running_loop().call_later(0.02, _log, outcome)
         self._metrics.count(outcome)
-        self.on_outcome(outcome)
 
     async def _discard_core(self, error: StoreError, batch: list[tuple[Event, _Asker | None]]) -> None:
         log.error("store-failed", error=str(error))

@@ -1,6 +1,8 @@
 """Tells owners what has become of their jobs, by webhook and by mail.
 
-Messages wait in bounded queues, one for each receiver, so one that is slow or dead delays nothing else.
+A message is committed with the event that it tells of, and forgotten once its receiver has taken it. So a
+restart loses none, and repeats only one that was on its way. Each receiver has a task of its own, so one that
+is slow or dead delays nothing else.
 """
 
 import asyncio
@@ -8,8 +10,6 @@ import contextlib
 import smtplib
 import ssl
 import threading
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from email.message import EmailMessage
 from email.utils import formatdate
 from html import escape
@@ -20,53 +20,42 @@ import structlog
 
 from phalanx_scheduler.core.outcome import Note, Outcome
 from phalanx_scheduler.model.jobs import EXIT_TIME_LIMIT, Job
-from phalanx_scheduler.model.settings import Notifications
+from phalanx_scheduler.model.messages import Message, Receiver
+from phalanx_scheduler.model.settings import DAY_S, Notifications
 from phalanx_scheduler.server import privacy
 from phalanx_scheduler.server.driver import Driver
+from phalanx_scheduler.store import StoreError
 
-WAITING_MAX = 10_000
+ARRAYS_REMEMBERED = 10_000
+READ_AT_ONCE = 100
 SEND_S = 10.0
-RETRY_AFTER_S = (1.0, 10.0, 60.0)
+RETRY_FIRST_S, RETRY_MAX_S = 1.0, 300.0
+GIVE_UP_AFTER_S = DAY_S
 
 log = structlog.get_logger()
-
-
-@dataclass(frozen=True, slots=True)
-class Message:
-    job_id: int
-    name: str
-    owner: str
-    to: str
-    event: str
-    headline: str
-    reason: str  # A webhook's readers may be anyone, so only mail has this.
-    public_reason: str
-
-
-_Send = Callable[[Notifications, Message], Awaitable[None]]
 
 
 class Notifier:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._waiting: dict[_Send, asyncio.Queue[Message]] = {
-            send: asyncio.Queue(WAITING_MAX) for send in (_post, _mail)
-        }
+        self._has_news = {receiver: asyncio.Event() for receiver in Receiver}
         self._told_of_arrays: dict[int, set[str]] = {}
+        self._epoch = driver.state.epoch
 
-    def hear(self, outcome: Outcome) -> None:
-        settings = self._driver.settings.notify
+    def add_messages(self, outcome: Outcome) -> None:
+        state = self._driver.state
+        if state.epoch != self._epoch:  # A commit has failed, and may have taken messages with it.
+            self._epoch, self._told_of_arrays = state.epoch, {}
+        settings = state.settings.notify
         for note in outcome.notes if settings.are_on else ():
             job = outcome.jobs.get(note.job_id or 0)
             if job and (job.spec.notify or note.kind == "job-idle") and (message := self._message(job, note)):
-                for send in [_post] * bool(settings.webhook) + [_mail] * bool(settings.smtp):
-                    try:
-                        self._waiting[send].put_nowait(message)
-                    except asyncio.QueueFull:
-                        log.warning("notification-dropped", job=job.id, error="too many are waiting")
+                for receiver in _receivers(settings):
+                    outcome.messages.append((receiver, message))
+                    self._has_news[receiver].set()
 
     async def run(self) -> None:
-        await asyncio.gather(*(self._keep_sending(send, waiting) for send, waiting in self._waiting.items()))
+        await asyncio.gather(*map(self._keep_sending, Receiver))
 
     def _message(self, job: Job, note: Note) -> Message | None:
         state, element = self._driver.state, job.submission.element
@@ -81,7 +70,7 @@ class Notifier:
             job_id = element.array_id
             if events == ["end"]:
                 subject = f"Array {job_id} ({job.name}) has ended"
-            if len(self._told_of_arrays) > WAITING_MAX:
+            if len(self._told_of_arrays) > ARRAYS_REMEMBERED:
                 del self._told_of_arrays[next(iter(self._told_of_arrays))]
         # The notice of idle GPUs is the site's, so it goes out whatever the owner has asked for.
         if event := next((each for each in events if each in (*job.spec.notify, "idle")), None):
@@ -90,22 +79,75 @@ class Notifier:
                 privacy.reason(state, job, None) if job.status.state.ended else "",
             )
             return Message(
-                job_id, job.name, owner, job.spec.notify_to or owner, event, subject, note.text, public
+                note.at,
+                job_id,
+                job.name,
+                owner,
+                job.spec.notify_to or owner,
+                event,
+                subject,
+                note.text,
+                public,
             )
         return None
 
-    async def _keep_sending(self, send: _Send, waiting: asyncio.Queue[Message]) -> None:
-        while message := await waiting.get():
-            for pause_s in (*RETRY_AFTER_S, 0.0):
-                try:
-                    await send(self._driver.settings.notify, message)
+    async def _keep_sending(self, receiver: Receiver) -> None:
+        while True:
+            self._has_news[receiver].clear()
+            try:
+                if not await self._send_oldest(receiver):
+                    await self._has_news[receiver].wait()
+            except StoreError:  # The driver notices a failed store too, and reports it.
+                await asyncio.sleep(RETRY_FIRST_S)
+
+    async def _send_oldest(self, receiver: Receiver) -> int:
+        """Return how many messages have been dealt with."""
+        driver = self._driver
+        async with driver.settled():
+            waiting = await driver.on_disk(driver.store.messages, receiver, READ_AT_ONCE)
+        for message_id, message in waiting:
+            await self._send(receiver, message)
+            async with driver.settled():
+                await driver.on_disk(driver.store.forget_message, message_id)
+        return len(waiting)
+
+    async def _send(self, receiver: Receiver, message: Message) -> None:
+        """Try until the receiver takes the message or refuses it for good, or until it is stale."""
+        driver, pause_s = self._driver, RETRY_FIRST_S
+        send = _post if receiver is Receiver.WEBHOOK else _mail
+        while driver.clock.now() < message.at + GIVE_UP_AFTER_S:
+            if receiver not in _receivers(driver.settings.notify):
+                break
+            try:
+                await send(driver.settings.notify, message)
+                return
+            except (OSError, ValueError, aiohttp.ClientError) as error:
+                # The error's own words may quote the address.
+                log.warning("notification-failed", job=message.job_id, error=type(error).__name__)
+                if _is_about_the_message(error):
                     break
-                except (OSError, ValueError, aiohttp.ClientError) as error:
-                    # The error's own words may quote the address.
-                    log.warning("notification-failed", job=message.job_id, error=type(error).__name__)
-                    if isinstance(error, smtplib.SMTPRecipientsRefused):
-                        break
-                    await asyncio.sleep(pause_s)
+            await asyncio.sleep(pause_s)
+            pause_s = min(2 * pause_s, RETRY_MAX_S)
+        log.warning("notification-dropped", job=message.job_id, receiver=receiver.value)
+
+
+def _receivers(settings: Notifications) -> list[Receiver]:
+    addresses = {Receiver.WEBHOOK: settings.webhook, Receiver.SMTP: settings.smtp}
+    return [receiver for receiver, address in addresses.items() if address]
+
+
+def _is_about_the_message(error: Exception) -> bool:
+    """Return whether no later try could succeed. Such a message must not hold up those behind it."""
+    match error:
+        case smtplib.SMTPRecipientsRefused():
+            return all(code >= 500 for code, _ in error.recipients.values())
+        case smtplib.SMTPDataError():
+            return error.smtp_code >= 500
+        case aiohttp.ClientResponseError():
+            return error.status in (400, 413, 422)
+        case smtplib.SMTPNotSupportedError():  # The address may need UTF-8.
+            return True
+    return not isinstance(error, OSError | aiohttp.ClientError)
 
 
 def _events(job: Job, note: Note) -> tuple[list[str], str]:

@@ -9,8 +9,6 @@ from collections.abc import Callable
 
 from phalanx_scheduler.store.database import Database, StoreError
 
-MIGRATIONS: list[Callable[[Database], None]] = []
-
 _FIRST = """
 CREATE TABLE cluster (id TEXT NOT NULL, epoch INTEGER NOT NULL, next_job_id INTEGER NOT NULL, backup_at REAL);
 CREATE TABLE tokens (digest TEXT PRIMARY KEY, record BLOB NOT NULL);
@@ -43,6 +41,14 @@ CREATE TABLE events (
 CREATE INDEX events_by_job ON events (job_id) WHERE job_id IS NOT NULL;
 CREATE INDEX events_by_node ON events (node) WHERE node IS NOT NULL
 """
+
+
+def _add_messages(db: Database) -> None:
+    db.define("CREATE TABLE messages (id INTEGER PRIMARY KEY, receiver TEXT NOT NULL, record BLOB NOT NULL)")
+    db.define("CREATE INDEX messages_by_receiver ON messages (receiver, id)")
+
+
+MIGRATIONS: list[Callable[[Database], None]] = [_add_messages]
 
 
 class NewerFormatError(StoreError):

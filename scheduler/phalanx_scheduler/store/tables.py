@@ -25,6 +25,7 @@ from phalanx_scheduler.model.access import AuditEntry, Token
 from phalanx_scheduler.model.attempts import ATTEMPTS_REMEMBERED, Attempt
 from phalanx_scheduler.model.jobs import ArrayElement, Job, JobStatus, Submission
 from phalanx_scheduler.model.ledger import Amount, FairShareUsage, LedgerKey
+from phalanx_scheduler.model.messages import Message, Receiver
 from phalanx_scheduler.model.nodes import Node, Window
 from phalanx_scheduler.store import schema
 from phalanx_scheduler.store.database import Database, DeposedError, StoreError, damaged
@@ -184,6 +185,7 @@ class Store:
                 "events",
                 [(n.at, n.kind, n.text, n.job_id, n.attempt, n.node) for n in outcome.notes],
             )
+            self._append("messages", [(to.value, json.encode(each)) for to, each in outcome.messages])
 
     def _put_windows(self, windows: Mapping[int, Window | None]) -> None:
         """Write windows.
@@ -371,6 +373,18 @@ class Store:
                 most,
                 before,
             )
+
+    # These methods serve the messages that wait to be sent.
+
+    def messages(self, receiver: Receiver, most: int) -> list[tuple[int, Message]]:
+        """Return a receiver's messages with their ids, oldest first."""
+        query = "SELECT id, record FROM messages WHERE receiver = ? ORDER BY id LIMIT ?"
+        rows = self._db.rows(query, receiver.value, most)
+        return [(message_id, self._decode(record, Message)) for message_id, record in rows]
+
+    def forget_message(self, message_id: int) -> None:
+        with self._fenced():
+            self._db.change("DELETE FROM messages WHERE id = ?", message_id)
 
     # These methods serve backups and upgrades.
 
