@@ -88,7 +88,7 @@ def test_flags_win_and_leave_the_rest() -> None:
     )
 
 
-@pytest.mark.parametrize("value", ["a,n[1,3]", "[a, n[1,3]]"])
+@pytest.mark.parametrize("value", ["a,n[1,3]", "[a, n[1,3]]", """["a", 'n[1,3]']"""])
 def test_a_flag_gives_a_list_with_commas(value: str) -> None:
     assert load("spares: [z]", f"spares={value}").spares == ("a", "n[1,3]")
 

@@ -37,6 +37,7 @@ _BY_SUFFIX: dict[str, _Converter] = {
     "_bytes": fields.size,
     "_at": lambda value: times.date(fields.text(value)).timestamp(),
 }
+_QUOTED = re.compile(r"""^(['"])(.*)\1$""")
 # A comma inside a hostlist's brackets separates nothing.
 _FLAG_ITEM = re.compile(r"(?:\[[^\[\]]*+\]|[^,])++")
 
@@ -145,7 +146,8 @@ def _items(layer: _Layer) -> list[_Layer]:
         written = layer.value.strip()
         if written.startswith("[") and written.endswith("]"):
             written = written[1:-1]
-        layer = dataclasses.replace(layer, value=[item.strip() for item in _FLAG_ITEM.findall(written)])
+        items = [_QUOTED.sub(r"\2", item.strip()) for item in _FLAG_ITEM.findall(written)]
+        layer = dataclasses.replace(layer, value=items)
     if not isinstance(layer.value, list):
         raise layer.expected("a list such as [a, b]")
     return [layer.child(index) for index in range(len(layer.value))]
