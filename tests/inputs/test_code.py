@@ -23,7 +23,7 @@ def test_source_and_configuration_are_kept_and_data_environments_and_outputs_are
     make(tmp_path, "env/pyvenv.cfg", "env/lib/x.py", "out/checkpoint-5/config.json", "wandb/config.yaml")
     make(tmp_path, *(f"data/{number}.json" for number in range(selection.DATA_ENTRIES + 1)))
     (tmp_path / "run").chmod(0o755)
-    (tmp_path / "big.json").write_bytes(bytes(selection.FILE_BYTES_MAX + 1))
+    (tmp_path / "big.json").write_bytes(bytes(selection.CONFIGURATION_BYTES_MAX + 1))
 
     assert kept(tmp_path) == ["conf/model/small.yaml", "run", "train.py"]
 
@@ -33,6 +33,49 @@ def test_of_a_home_directory_only_the_folders_that_the_command_names_are_kept(tm
     monkeypatch.setenv("HOME", str(tmp_path))
 
     assert kept(tmp_path, "python", "-m", "this.train") == ["this/train.py", "top.py"]
+
+
+def test_large_source_and_a_program_that_the_command_runs_are_kept(tmp_path):
+    for name in ("tables.py", "a.out", "solver", "other", "train.json"):
+        (tmp_path / name).write_bytes(bytes(selection.CONFIGURATION_BYTES_MAX + 1))
+        (tmp_path / name).chmod(0o755)
+
+    assert kept(tmp_path, "sh", "-c", "./a.out train.json; ./solver") == ["a.out", "solver", "tables.py"]
+
+
+def test_source_in_the_rest_of_the_repository_is_kept_and_other_runs_outputs_are_not(tmp_path):
+    make(tmp_path, ".git/HEAD", "src/model.py", "runs/2/config.json", "runs/1/job.yaml")
+
+    assert kept(tmp_path / "runs/1") == [f"{tmp_path}/src/model.py", "job.yaml"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "python {root}/project/train.py --config={root}/conf/a.yaml",
+        "python ../project/train.py --config ../conf/a.yaml",
+        "cd ~/project && python train.py $HOME/conf/a.yaml",
+    ],
+)
+@pytest.mark.parametrize("is_in_script", [False, True])
+def test_code_that_is_named_outside_is_kept(tmp_path, monkeypatch, command, is_in_script):
+    make(tmp_path, "project/train.py", "project/lib/model.py", "conf/a.yaml", "conf/b.yaml", "run/job.sh")
+    make(tmp_path, "env/lib/site-packages/tool.py", "env/bin/tool.py")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    command = command.format(root=tmp_path) + "; ../env/bin/tool.py ../env/lib/site-packages/tool.py"
+    (tmp_path / "run/job.sh").write_text(command * is_in_script)
+
+    names = kept(tmp_path / "run", *(["bash", "job.sh"] if is_in_script else ["sh", "-c", command]))
+
+    outside = ["conf/a.yaml", "project/lib/model.py", "project/train.py"]
+    assert names == [*(f"{tmp_path}/{name}" for name in outside), "job.sh"]
+
+
+def test_of_too_much_code_outside_the_files_that_are_named_are_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(selection, "FILES_MAX", 2)
+    make(tmp_path, "all/a.py", "all/b.py", "all/c.py", "run/job.yaml")
+
+    assert kept(tmp_path / "run", "python", "../all/b.py") == [f"{tmp_path}/all/b.py", "job.yaml"]
 
 
 def test_too_much_code_is_refused_with_the_limit_and_the_remedy(tmp_path, monkeypatch):

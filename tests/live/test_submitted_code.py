@@ -56,6 +56,18 @@ def test_edits_reach_no_attempt_and_are_not_touched(cluster, project):
     assert outside.stdout == b"later model\n"
 
 
+def test_nor_do_edits_to_a_project_outside_the_working_directory(cluster, project, tmp_path_factory):
+    run = tmp_path_factory.mktemp("run")
+    job = cluster.submit("sh", "-c", f"cd {project} && sh train.sh", workdir=run)
+    until(lambda: "waiting" in cluster.output(job))
+    edit(project / "lib/model.py", "print('later model')")
+
+    ended = restarted(cluster, job)
+
+    assert cluster.output(job, attempt=2) == "first model\nfirst config\n"
+    assert f"runs {project}/lib/model.py as submitted" in ended.attempts[1].warning
+
+
 @pytest.mark.parametrize(("keys", "flags"), [({"live_code": True}, []), ({}, ["--new-code"])])
 def test_new_code_runs_when_it_is_asked_for(cluster, project, keys, flags):
     job = started(cluster, project, **keys)

@@ -127,7 +127,8 @@ def unshare_for_own_account() -> None:
 def overlay(overlays: Sequence[Overlay], account: Account | None) -> None:
     """The paths come from the job's owner, who may cover only files that they could have changed anyway."""
     with file_rights_of(account):
-        for each in overlays:
+        # A container whose image has files in the home directory sees none of the host's there.
+        for each in (each for each in overlays if os.path.lexists(each.target)):
             with _opened(each.source) as source, _opened(each.target) as target:
                 is_theirs = os.stat(target).st_uid == (account.uid if account else os.geteuid())
                 if not (is_theirs or os.access(target, os.W_OK, effective_ids=True)):

@@ -27,7 +27,7 @@ from phalanx_agent.supervisor.lines import Lines
 from phalanx_agent.supervisor.own_writes import OwnWrites
 from phalanx_agent.supervisor.poller import READ_BYTES
 from phalanx_agent.supervisor.sandbox import scratch
-from phalanx_agent.supervisor.submitted_code import SubmittedCode
+from phalanx_agent.supervisor.submitted_code import SubmittedCode, command_text
 from phalanx_common.code import snapshots
 from phalanx_common.errors import InputError
 from phalanx_common.images import Mount
@@ -121,6 +121,7 @@ def serve(
         try:
             if new_account:  # Scripts tidy up by killing all that is theirs.
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)
+                os.environ.update(new_account.variables)
             accounts.become(new_account, parent)
             os.umask(launch.umask)
             output, writes = Path(f"/proc/self/fd/{logs}"), OwnWrites(own_writes) if own_writes else None
@@ -270,7 +271,7 @@ class _StorageWorker:
     def _take_code(self) -> Code | None:
         """Every node takes the snapshot, which is stored once, so as to notice the job's own writes."""
         try:
-            return snapshots.take(self._launch.workdir, self._launch.command)
+            return snapshots.take(self._launch.workdir, command_text(self._launch))
         except InputError as error:
             problem = str(error).partition(";")[0]
             self._holding.remarks.append(f"a restart would see the files as they are then, since {problem}")
@@ -330,9 +331,12 @@ class _StorageWorker:
 
 
 def _in_every_view(overlays: list[mounts.Overlay], launch: Launch) -> list[mounts.Overlay]:
-    """A container may see a file in several places."""
-    extra = map(Mount.of, launch.container.mounts if launch.container else ())
-    places = ((each.source, mount.inside(os.fsdecode(each.target))) for mount in extra for each in overlays)
+    """A container may see a file in several places, and has only some of the host's folders in their own."""
+    if launch.container is None:
+        return overlays
+    extra, usual = map(Mount.of, launch.container.mounts), (launch.workdir, os.path.expanduser("~"))
+    places = [(each.source, mount.inside(os.fsdecode(each.target))) for mount in extra for each in overlays]
+    overlays = [each for each in overlays if any(map(Path(os.fsdecode(each.target)).is_relative_to, usual))]
     return overlays + [mounts.Overlay(source, os.fsencode(target)) for source, target in places if target]
 
 

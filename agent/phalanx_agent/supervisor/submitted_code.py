@@ -100,7 +100,7 @@ class SubmittedCode:
         """The store may have been deleted, or may be on storage that only the submitting host has."""
         workdir = self._launch.workdir
         with contextlib.suppress(OSError, InputError):
-            names = [name for name, _ in selection.files_in(workdir, self._launch.command)]
+            names = [name for name, _ in selection.files_in(workdir, command_text(self._launch))]
             if snapshots.sources_digest(self._store.digests_now(workdir, names)) == self._code.sources:
                 return
         raise self.stop(f"its source files have changed, and their copy in {self._store.directory} is gone")
@@ -109,7 +109,9 @@ class SubmittedCode:
         try:
             os.stat(os.path.join(self._launch.workdir, name))
         except OSError as error:
-            return not isinstance(error, PermissionError)
+            # A folder outside the working directory may be one that only the submitting host has.
+            is_elsewhere = os.path.isabs(name) and not os.path.isdir(os.path.dirname(name))
+            return not (isinstance(error, PermissionError) or is_elsewhere)
         return False
 
     def _is_used(self, name: str, submitted: snapshots.Digests) -> bool:
@@ -143,6 +145,11 @@ class SubmittedCode:
         with contextlib.suppress(OSError):
             return snapshots.signature(os.stat(os.path.join(self._launch.workdir, name)))
         return ""
+
+
+def command_text(launch: Launch) -> list[str]:
+    """Return the command, and a batch job's script, either of which may name its code."""
+    return [*launch.command, *([launch.batch.script.decode(errors="replace")] if launch.batch else [])]
 
 
 def paused_for(problem: str, job_id: int) -> str:

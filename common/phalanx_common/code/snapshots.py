@@ -30,7 +30,7 @@ STORE_PREFIX = ".phalanx-code-"
 GIT_WAIT_S = 5.0
 SETTLED_NS = 50_000_000  # A file that changed more lately could change again and keep its time.
 
-Digests = dict[str, str]  # By path from the working directory.
+Digests = dict[str, str]  # By path from the working directory, or by the whole path outside it.
 
 
 def take(workdir: str, command: Sequence[str]) -> Code | None:
