@@ -1,10 +1,12 @@
 """Unchanged scripts on two ranks, submitted with a size and nothing else, from a venv without Phalanx."""
 
 import subprocess
+import sys
 from importlib.util import find_spec
 
 import pytest
 
+from phalanx.job.frameworks import complete_checkpoints
 from tests.frameworks import disturbing
 from tests.support.needs import need
 
@@ -58,3 +60,16 @@ def test_a_script_with_no_seed_keeps_its_split_through_a_pause(start_cluster, py
     assert before == after
     assert disturbing.said(cluster, job, "took step") == [str(step) for step in range(1, 25)]
     assert disturbing.said(cluster, job, "next") == ["step"]
+
+
+def test_a_first_save_that_lacks_its_last_rank_is_not_offered(cluster, tmp_path):
+    need(find_spec("transformers"), "transformers is not installed")
+    script = disturbing.SCRIPTS / "first_save_script.py"
+
+    job = cluster.wait(cluster.submit(sys.executable, script, procs_per_node=2, workdir=tmp_path))
+
+    assert job.state == "succeeded", cluster.output(job)
+    for library in ("accelerate", "trainer"):
+        assert len(complete_checkpoints(tmp_path / library / "whole")) == 1
+        assert len(list((tmp_path / library / "torn").rglob("*_state*_0.*"))) == 1
+        assert complete_checkpoints(tmp_path / library / "torn") == []

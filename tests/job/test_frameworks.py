@@ -117,6 +117,16 @@ def test_a_torn_trainer_checkpoint_is_passed_over(tmp_path, tear):
     assert found(tmp_path) == [("checkpoint-500", 500, "huggingface")]
 
 
+def test_a_first_trainer_checkpoint_needs_every_rank_that_its_arguments_count(tmp_path):
+    first = trainer(tmp_path, 500, ranks=2)
+    archive(first / "optimizer.pt")
+    with zipfile.ZipFile(first / "training_args.bin", "w") as file:
+        file.writestr("data.pkl", pickle.dumps({"distributed_state": {"num_processes": 3}}, protocol=2))
+    assert steps(tmp_path) == []
+    archive(first / "rng_state_2.pth")
+    assert steps(tmp_path) == [500]
+
+
 def test_an_orbax_checkpoint_needs_its_final_name_and_a_commit(tmp_path):
     uncommitted = json.dumps({"commit_timestamp_nsecs": None})
     write(tmp_path / "1/_CHECKPOINT_METADATA", json.dumps({"commit_timestamp_nsecs": 17}))

@@ -22,6 +22,7 @@ _STEP = re.compile(r"(?:step|iter|iteration|^checkpoint|^ckpt|^(?=\d+$))[-_=]?(\
 _DCP_SHARD = re.compile(r"__(\d+)_\d+\.distcp")
 _TRAINER_NAME = re.compile(r"(tmp-)?checkpoint-(\d+)")
 _TRAINER_RNG = re.compile(r"rng_state_(\d+)\.pth")
+_TRAINER_ARGUMENTS = "training_args.bin"
 _ACCELERATE_RNG = re.compile(r"random_states_(\d+)\.pkl")
 _MEGATRON_NAME = re.compile(r"iter_(\d{7,})")
 _MEGATRON_TRACKER = "latest_checkpointed_iteration.txt"
@@ -106,6 +107,10 @@ def huggingface(path: Path, names: list[str]) -> Candidate | None:
     parts = _ranks_with_whole_archives(path, names, _TRAINER_RNG)
     if parts is None or ("rng_state.pth" in names and not _is_whole_archive(path / "rng_state.pth")):
         return None
+    if _TRAINER_ARGUMENTS in names and 0 < len(parts) < (
+        _read_archive(path / _TRAINER_ARGUMENTS).world_size or 0
+    ):
+        return None
     has_optimizer = any("optimizer" in name or name.startswith("global_step") for name in names)
     if not has_optimizer and ("scheduler.pt" in names or not (parts or "rng_state.pth" in names)):
         return None  # With `save_only_model` there are only weights.
@@ -168,31 +173,49 @@ def lightning_file(path: Path) -> Candidate | None:
     """Lightning moves a finished file into place, but from another file system that move is a copy."""
     if not _is_whole_archive(path):
         return None
-    status = path.stat()
-    is_only_weights, step = _read_archive(path, status.st_mtime_ns, status.st_size)
-    if is_only_weights:
+    pickled = _read_archive(path)
+    if pickled.lacks_optimizer:
         return None
-    return Candidate(Found(path, step_in(path.stem) if step is None else step, "lightning", status.st_mtime))
+    step = step_in(path.stem) if pickled.step is None else pickled.step
+    return Candidate(Found(path, step, "lightning", path.stat().st_mtime))
+
+
+class _Pickled(NamedTuple):
+    """A file of `torch.save` tells this much without being loaded."""
+
+    lacks_optimizer: bool = False
+    step: int | None = None
+    world_size: int | None = None
+
+
+def _read_archive(path: Path) -> _Pickled:
+    status = path.stat()
+    return _parse_archive(path, status.st_mtime_ns, status.st_size)
 
 
 @lru_cache(maxsize=FILES_CACHED)
-def _read_archive(path: Path, mtime_ns: int, size: int) -> tuple[bool, int | None]:
-    """Say whether a file of `torch.save` lacks an optimizer, and give its `global_step` if it has one."""
-    import pickletools  # A starting rank should not wait for these two.
-    import zipfile
+def _parse_archive(path: Path, mtime_ns: int, size: int) -> _Pickled:
+    import zipfile  # A starting rank should not wait for this, nor for pickletools.
 
     with suppress(zipfile.BadZipFile, ValueError, StopIteration, NotImplementedError, RuntimeError):
         with zipfile.ZipFile(path) as archive:
             name = next(name for name in archive.namelist() if name.endswith("data.pkl"))
             with archive.open(name) as file:
                 data = file.read(PICKLE_BYTES_MAX)
-        if not data.startswith(b"\x80"):
-            return False, None
-        values = (value for opcode, value, _ in pickletools.genops(data) if not opcode.name.endswith("PUT"))
-        step = next(values) if b"global_step" in data and "global_step" in values else None
-        has_optimizer = b"optimizer_states" in data or b"param_groups" in data
-        return not has_optimizer, step if isinstance(step, int) and step >= 0 else None
-    return False, None
+        if data.startswith(b"\x80"):
+            has_optimizer = b"optimizer_states" in data or b"param_groups" in data
+            return _Pickled(
+                not has_optimizer, _count_after("global_step", data), _count_after("num_processes", data)
+            )
+    return _Pickled()
+
+
+def _count_after(key: str, pickle: bytes) -> int | None:
+    import pickletools
+
+    values = (value for opcode, value, _ in pickletools.genops(pickle) if not opcode.name.endswith("PUT"))
+    count = next(values) if key.encode() in pickle and key in values else None
+    return count if isinstance(count, int) and count >= 0 else None
 
 
 def _ranks_with_whole_archives(

@@ -12,6 +12,7 @@ _ADAPTERS = {
     "transformers.trainer": "trainer",
     "transformers.training_args": "launchers",
     "accelerate.commands.launch": "launchers",
+    "accelerate.accelerator": "accelerate",
     "lightning.pytorch": "lightning",
     "pytorch_lightning": "lightning",
     "jax.distributed": "jax",
