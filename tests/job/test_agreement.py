@@ -95,15 +95,18 @@ def test_the_death_of_rank_0_is_noticed(job):
 
 def test_strangers_on_the_port_are_dropped_and_hold_nobody_up(job):
     (port,) = free_ports(1)
-    first, second = job.ranks(2, attempt=2, PHALANX_SAVE_PORT=port, MASTER_PORT=29500)
-    stale = job.ranks(2, attempt=1, PHALANX_SAVE_PORT=port, MASTER_PORT=29500)[1]
+    meeting = {"PHALANX_SAVE_PORT": port, "MASTER_PORT": 29500, "PHALANX_SAVE_KEY": "ours"}
+    first, second = job.ranks(2, attempt=2, **meeting)
+    stale = job.ranks(2, attempt=1, **meeting)[1]
+    foreign = job.ranks(2, attempt=2, **meeting | {"PHALANX_SAVE_KEY": "a guess"})[1]
     first.begin("job.should_save(1)")
 
     with wait_until(lambda: dial(port)), dial(port) as talker:
         talker.sendall(b"GET / HTTP/1.1\r\n")
         assert talker.recv(1) == b""
-        with pytest.raises(RankError, match="heard nothing from rank 0"):
-            stale("job.api.GATHER_TIMEOUT_S = 0.2; job.should_save(1)")
+        for stranger in (stale, foreign):
+            with pytest.raises(RankError, match="heard nothing from rank 0"):
+                stranger("job.api.GATHER_TIMEOUT_S = 0.2; job.should_save(1)")
         assert second("job.should_save(1)") is False
         assert first.result() is False
 

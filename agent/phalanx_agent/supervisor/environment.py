@@ -86,6 +86,7 @@ def for_rank(
         "PHALANX_NODELIST": launch.node_list,
         "PHALANX_HOSTFILE": mailbox / records.HOSTFILE,
         "PHALANX_DEVICE_UUIDS": ",".join(launch.devices),
+        **({"PHALANX_SAVE_KEY": _derived(launch, "save port")} if launch.secret else {}),
         **({"PHALANX_KEEPER": keeper_name(task, launch)} if launch.secret else {}),
         **({"PHALANX_HAS_KEEPERS": 1} if launch.has_keepers else {}),
         **({"PHALANX_RESUME_FROM": resume_from} if resume_from else {}),
@@ -118,7 +119,11 @@ def in_container(launch: Launch, image_env: dict[str, str]) -> Launch:
 
 def keeper_name(task: records.Task, launch: Launch) -> str:
     """Name the socket of the job's keeper on this node. Nobody else can know the name before it is taken."""
-    return f"phalanx-keeper-{hashlib.sha256(f'{launch.secret} {task.node}'.encode()).hexdigest()[:24]}"
+    return f"phalanx-keeper-{_derived(launch, task.node)}"
+
+
+def _derived(launch: Launch, purpose: str) -> str:
+    return hashlib.sha256(f"{launch.secret} {purpose}".encode()).hexdigest()[:24]
 
 
 def host_file(launch: Launch) -> str:

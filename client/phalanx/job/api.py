@@ -129,6 +129,7 @@ class Process:
                 environment.world_size,
                 purpose="should_save",
                 group=f"version {AGREEMENT_VERSION}, {environment.holder}, launch {environment.launch}",
+                key=environment.save_key,
                 timeout_s=GATHER_TIMEOUT_S,
             )
         self.reporter.send("listening")

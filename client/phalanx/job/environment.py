@@ -18,6 +18,7 @@ class Environment(NamedTuple):
     notices: str | None
     save_address: tuple[str, int] | None
     owner: str
+    save_key: str = ""  # Only the job's own processes know this.
     series: str = ""  # An adapter keeps the saves of each training run in this folder below the directory.
 
     @property
@@ -54,6 +55,7 @@ class Environment(NamedTuple):
             notices=variables.get("PHALANX_NOTICES"),
             save_address=(variables.get("MASTER_ADDR", "127.0.0.1"), save_port) if save_port else None,
             owner=variables.get("PHALANX_OWNER", ""),
+            save_key=variables.get("PHALANX_SAVE_KEY", ""),
         )
 
 

@@ -1,7 +1,8 @@
 """A TCP connection between rank 0 and each other rank.
 
 The port may still be open in an earlier attempt, and anything may knock on it. So a rank opens with a line
-that names its group, rank 0 drops whoever says anything else, and a rank keeps dialling until it is welcomed.
+that names its group and gives the job's key. Rank 0 drops whoever says anything else, and a rank keeps
+dialling until it is welcomed.
 """
 
 import selectors
@@ -35,16 +36,17 @@ class Star:
         purpose: str,
         group: str,
         timeout_s: float,
+        key: str = "",
         silence_s: float | None = None,
     ) -> "Star":
-        """Return once every rank has called this with the same `purpose` and `group`.
+        """Return once every rank has called this with the same `purpose`, `group` and `key`.
 
         Later on, a peer may be silent for `silence_s`, or by default for as long as its host is alive.
         """
         deadline_s = time.monotonic() + timeout_s
 
         def hello(rank: int) -> bytes:
-            return f"phalanx {purpose}: {group}, rank {rank} of {world_size}\n".encode()
+            return f"phalanx {purpose}: {group}, rank {rank} of {world_size}{key and f', {key}'}\n".encode()
 
         if rank == 0:
             expected = range(1, world_size)

@@ -147,6 +147,7 @@ class Ranks:
                 world_size,
                 purpose="the trainer",
                 group=f"job {os.environ.get('PHALANX_JOB_ID')}, attempt {os.environ.get('PHALANX_ATTEMPT')}",
+                key=os.environ.get("PHALANX_SAVE_KEY", ""),
                 timeout_s=PEER_TIMEOUT_S,
                 silence_s=PEER_TIMEOUT_S,
             )
