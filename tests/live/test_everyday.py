@@ -12,7 +12,7 @@ import phalanx
 from phalanx import calls
 from phalanx_common.credentials import read_credentials
 from phalanx_tools.cli import status
-from tests.support.live import TRAINER, until
+from tests.support.live import TRAINER, is_listening, until
 
 ENDLESS = [*TRAINER, "--steps=1000000", "--step-s=0.02"]
 
@@ -102,7 +102,7 @@ def test_a_job_waits_for_those_that_it_names(cluster):
 
 def test_a_trainer_is_paused_changed_resumed_and_resubmitted_without_losing_a_step(cluster):
     def stepping(job, attempt):
-        now = cluster.wait_for(job, lambda job: job.attempts[attempt - 1 :] and job.attempts[-1].step)
+        now = cluster.wait_for(job, lambda job: job.attempts[attempt - 1 :] and is_listening(job))
         return now.attempts[-1]
 
     job = cluster.submit(*ENDLESS, gpus=4)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from phalanx_scheduler.server.optics import simulated
-from tests.support.live import TRAINER, LiveCluster, until
+from tests.support.live import TRAINER, LiveCluster, is_listening, until
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "clusters"
 ENDLESS = [*TRAINER, "--steps", "1000000", "--step-s", "0.02", "--save-every", "1000000"]
@@ -68,7 +68,7 @@ class User(LiveCluster):
         return self.client.status(self.says("submit", *arguments).strip())
 
     def training(self, job, attempt):
-        return self.wait_for(job, lambda now: len(now.attempts) == attempt and now.attempts[-1].step)
+        return self.wait_for(job, lambda now: len(now.attempts) == attempt and is_listening(now))
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tests.support.live import TRAINER, LiveCluster, until
+from tests.support.live import TRAINER, LiveCluster, is_listening, until
 
 SETTINGS = """\
 probe: 3s
@@ -166,7 +166,7 @@ def test_a_maintenance_window_admits_only_what_will_end_before_it(cluster):
 
 
 def test_a_window_that_opens_moves_a_job_and_gives_the_node_back_when_it_closes(cluster):
-    job = cluster.wait_for(cluster.submit(*ENDLESS, gpus=8), lambda job: job.step)
+    job = cluster.wait_for(cluster.submit(*ENDLESS, gpus=8), is_listening)
     [node] = job.attempts[0].nodes
 
     cluster.client.add_window(node, start=datetime.now(UTC), duration="3s")

@@ -4,7 +4,7 @@ import contextlib
 import json
 import sys
 
-from tests.support.live import TRAINER, LiveCluster, until
+from tests.support.live import TRAINER, LiveCluster, is_listening, until
 from tests.support.postgres import Postgres
 from tests.support.standby import Pair, spawn
 
@@ -58,11 +58,9 @@ def test_an_elastic_job_loses_no_step_to_a_reclaim_and_a_preemption_during_drain
         job = cluster.submit(*ENDLESS, nodes="1-3", gpus_per_node=8, preemptible=True)
 
         def training(number):
-            def has_stepped(now):
-                last = now.attempts[-1]
-                return last.number == number and (last.step or 0) > (last.resumed_step or 0)
-
-            return cluster.wait_for(job, lambda now: now.attempts and has_stepped(now)).attempts
+            return cluster.wait_for(
+                job, lambda now: len(now.attempts) == number and is_listening(now)
+            ).attempts
 
         training(1)
         client.drain("s1", deadline_s=3600)
