@@ -12,11 +12,11 @@ import grpc
 from phalanx.client import Client
 from phalanx_common.errors import InputError, UnavailableError
 from phalanx_proto import json_calls
+from phalanx_proto.transport import NODE_IS_AWAY
 from phalanx_proto.v1 import scheduler_pb2 as pb
 from phalanx_slurm.cluster import Cluster, Record
 
 PIECE_BYTES = 1 << 17
-_NODE_IS_AWAY = (" is not connected", " is not answering")  # The scheduler says these, so it is there itself.
 
 
 class FromOutside(Cluster):
@@ -45,8 +45,10 @@ class FromOutside(Cluster):
                 try:
                     time.sleep(retries.pause_s(error))
                 except UnavailableError:
-                    if (details := error.details() or "").endswith(_NODE_IS_AWAY):
-                        raise UnavailableError(f"cannot enter job {job_id} now, as {details}") from None
+                    if NODE_IS_AWAY in (error.trailing_metadata() or ()):
+                        raise UnavailableError(
+                            f"cannot enter job {job_id} now, as {error.details()}"
+                        ) from None
                     raise
             else:
                 threading.Thread(target=_deliver, args=(call, ours), daemon=True).start()

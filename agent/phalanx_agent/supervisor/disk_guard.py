@@ -21,9 +21,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from phalanx_agent.supervisor import limits
+from phalanx_agent.supervisor import fanotify, limits
 from phalanx_agent.supervisor.mounts import checked, closing, libc
-from phalanx_agent.supervisor.own_writes import handle_of
 from phalanx_agent.supervisor.poller import Poller
 
 LOW_BYTES = 4 << 30
@@ -32,7 +31,6 @@ LOOK_MIN_S, LOOK_MAX_S = 0.1, 5.0
 FILES_KEPT = 1 << 16
 CLOCK_TICK_S = 0.02  # The times of files lag by up to this.
 
-_CLOEXEC_NONBLOCK, _MARK_ADD_MOUNT, _MODIFY, _AT_FDCWD = 3, 0x11, ctypes.c_uint64(2), -100
 _AT_EMPTY_PATH, _STATX_BTIME = 0x1000, 0x800
 _EVENT = struct.Struct("=16xi4x")  # The descriptor of fanotify_event_metadata.
 _STATX = struct.Struct("=80xqI164x")  # The time of birth of struct statx.
@@ -83,7 +81,7 @@ class DiskGuard:
 
     def _count_from(self, free_bytes: int) -> None:
         if self._events is None:
-            self._events = checked(libc.fanotify_init(_CLOEXEC_NONBLOCK, os.O_RDONLY | os.O_NONBLOCK))
+            self._events = fanotify.new_group(reports_handles=False)
             self._poller.watch(self._events, self._hear)
             self._marked = set()
             self._files, self._added_bytes, self._most_free_bytes = {}, 0, free_bytes
@@ -110,6 +108,7 @@ class DiskGuard:
         self._marked = {each for each in members if each[0] in known}
 
     def _mark_mounts(self, pid: int) -> None:
+        assert self._events is not None
         with closing(os.open(self._directory, os.O_PATH)) as directory:
             disk, _ = _mounts("self")[_mount_id(directory)]
         for number, (device, point) in _mounts(pid).items():
@@ -119,8 +118,7 @@ class DiskGuard:
                     closing(os.open(b"/proc/%d/root%s" % (pid, point), os.O_PATH)) as root,
                 ):
                     if _mount_id(root) == number:  # Otherwise another mount covers it.
-                        path = f"/proc/self/fd/{root}".encode()
-                        checked(libc.fanotify_mark(self._events, _MARK_ADD_MOUNT, _MODIFY, _AT_FDCWD, path))
+                        fanotify.mark_mount(self._events, f"/proc/self/fd/{root}", fanotify.MODIFY)
 
     def _hear(self) -> None:
         assert self._events is not None
@@ -155,7 +153,7 @@ class DiskGuard:
                 for key in list(self._files)[: -FILES_KEPT // 2]:  # What these added stays in the sum.
                     del self._files[key]
             before = 0 if born_at >= self._since else size_bytes
-            file = _File(handle_of(f"/proc/self/fd/{descriptor}"), before, before)
+            file = _File(fanotify.handle_of(f"/proc/self/fd/{descriptor}"), before, before)
             self._files[status.st_ino, born_at] = file
         grown_bytes, file.last_bytes = size_bytes - file.last_bytes, size_bytes
         return grown_bytes

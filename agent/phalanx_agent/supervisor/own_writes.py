@@ -1,7 +1,7 @@
 """Telling the files that a job writes from those that its owner edits.
 
 The job runs in a mount namespace of its own, so a fanotify(7) mark on its mount of the working directory
-hears the job's writes and nobody else's. Files are known by their handles, which a rename does not change.
+hears the job's writes and nobody else's.
 """
 
 import contextlib
@@ -12,27 +12,21 @@ from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
+from phalanx_agent.supervisor import fanotify
 from phalanx_agent.supervisor.accounts import Account
 from phalanx_agent.supervisor.mounts import checked, closing, enter, file_rights_of, libc, returning
 from phalanx_common.images import Mount
 
 HANDLES_KEPT = 4096
-_CLOEXEC_NONBLOCK_REPORT_FID, _MARK_ADD_MOUNT, _CLOSE_WRITE, _AT_FDCWD, _AT_SYMLINK_FOLLOW = (
-    0x203,
-    0x11,
-    8,
-    -100,
-    0x400,
-)
 _SYS_PIDFD_GETFD = ctypes.c_long(438)
 _EVENT = struct.Struct("=I2xH12xi")  # The length, the header's length and the pid of fanotify_event_metadata.
-_HANDLE_AT, _HANDLE_BYTES_MAX = 12, 128  # The handle follows the record's header and the file system's id.
+_HANDLE_AT = 12  # The handle follows the record's header and the file system's id.
 
 
 class OwnWrites:
     def __init__(self, descriptor: int | None = None) -> None:
         """Call this and `watch` as root. Both raise OSError if the kernel or the file system cannot."""
-        self.descriptor = descriptor or checked(libc.fanotify_init(_CLOEXEC_NONBLOCK_REPORT_FID, os.O_RDONLY))
+        self.descriptor = descriptor or fanotify.new_group(reports_handles=True)
         self._handles: deque[bytes] = deque(maxlen=HANDLES_KEPT)
 
     @classmethod
@@ -47,12 +41,8 @@ class OwnWrites:
             paths.append(each.target if Path(each.source).is_relative_to(workdir) else each.inside(workdir))
         with returning(), file_rights_of(account):
             enter(namespace)
-            for path in map(os.fsencode, filter(None, paths)):
-                checked(
-                    libc.fanotify_mark(
-                        self.descriptor, _MARK_ADD_MOUNT, ctypes.c_uint64(_CLOSE_WRITE), _AT_FDCWD, path
-                    )
-                )
+            for path in filter(None, paths):
+                fanotify.mark_mount(self.descriptor, path, fanotify.CLOSE_WRITE)
 
     def hear(self) -> bool:
         """Say whether the job has written any file since the last call."""
@@ -63,23 +53,10 @@ class OwnWrites:
                 while data:
                     length, header_length, pid = _EVENT.unpack_from(data)
                     if pid != os.getpid() and length > header_length:
-                        self._handles.append(_trimmed(data[header_length + _HANDLE_AT : length]))
+                        self._handles.append(fanotify.handle_in(data[header_length + _HANDLE_AT : length]))
                         has_written = True
                     data = data[length:]
         return has_written
 
     def includes(self, path: str) -> bool:
-        return handle_of(path) in self._handles
-
-
-def handle_of(path: str) -> bytes:
-    """Return a file's handle, or an empty one if it has none."""
-    handle = ctypes.create_string_buffer(struct.pack("=I", _HANDLE_BYTES_MAX), 8 + _HANDLE_BYTES_MAX)
-    mount_id = ctypes.byref(ctypes.c_int())
-    failed = libc.name_to_handle_at(_AT_FDCWD, os.fsencode(path), handle, mount_id, _AT_SYMLINK_FOLLOW)
-    return bytes(8) if failed else _trimmed(handle.raw)
-
-
-def _trimmed(file_handle: bytes) -> bytes:
-    size: int = struct.unpack_from("=I", file_handle)[0]
-    return file_handle[: 8 + size]
+        return fanotify.handle_of(path) in self._handles

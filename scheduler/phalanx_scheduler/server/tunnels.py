@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import grpc
 
+from phalanx_proto.transport import NODE_IS_AWAY
 from phalanx_proto.v1 import agents_pb2, types_pb2
 from phalanx_proto.v1 import scheduler_pb2 as pb
 from phalanx_scheduler.core.outcome import RefusalCode
@@ -53,7 +54,9 @@ class Tunnels:
                 for direction in directions:
                     direction.cancel()
         except TimeoutError:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, f"{tunnel.node} is not answering")
+            await context.abort(
+                grpc.StatusCode.UNAVAILABLE, f"{tunnel.node} is not answering", (NODE_IS_AWAY,)
+            )
         finally:
             del self._asked[request_id.encode()]
             tunnel.visitor_has_left.set()
@@ -75,7 +78,7 @@ class Tunnels:
                 await refuse(context, RefusalCode.UNKNOWN, text)
             session = state.fleet.members[node].session
             if not (session and (outbox := self._driver.outboxes.get(session.id))):
-                await context.abort(grpc.StatusCode.UNAVAILABLE, f"{node} is not connected")
+                await context.abort(grpc.StatusCode.UNAVAILABLE, f"{node} is not connected", (NODE_IS_AWAY,))
             assert outbox is not None
             task = types_pb2.TaskId(job_id=first.id, attempt=first.attempt)
             request = agents_pb2.TunnelRequest(request_id=request_id, task=task, is_input=first.is_input)
