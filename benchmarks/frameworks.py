@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from benchmarks.support import figures, isolation, scratch
-from phalanx_common.code import snapshots
+from phalanx_common.code import places, snapshots
 from tests.frameworks import disturbing
 from tests.support.live import LiveCluster
 
@@ -137,7 +137,7 @@ def submission(cluster: LiveCluster, _: str) -> str:
     times_s = []
     for _ in range(12):
         began_s = time.perf_counter()
-        snapshots.take(str(cluster.work), ["true"])
+        snapshots.take(places.Invocation(str(cluster.work), ["true"]))
         times_s.append(time.perf_counter() - began_s)
     later_s = statistics.median(times_s[1:])
     return (

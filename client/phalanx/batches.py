@@ -10,6 +10,7 @@ from phalanx_common.errors import BatchError
 from phalanx_common.inputs import fields
 from phalanx_proto.transport import BATCH_BYTES_MAX, BATCH_JOBS_MAX, REQUEST_BYTES_MAX
 from phalanx_proto.v1 import scheduler_pb2 as pb
+from phalanx_proto.v1 import types_pb2
 
 _FRAMING_BYTES = 8  # At most, round each job of a request.
 _NUMBER = re.compile(r"(-*[\w.-]+=)?[-+.\deE]+")
@@ -18,7 +19,14 @@ _NUMBER = re.compile(r"(-*[\w.-]+=)?[-+.\deE]+")
 def requests(jobs: Iterable[Mapping[str, object]]) -> list[pb.SubmitJobsRequest]:
     """Make all the requests before any is sent, so that a wrong key in the last job submits none."""
     inherited, umask = spec.inherited_environment(), spec.own_umask()
-    keep_code, programs = cache(spec.keep_code), spec.ProgramCache()
+    programs = spec.ProgramCache()
+
+    @cache
+    def keep_code(
+        workdir: str, command: tuple[str, ...], paths: frozenset[tuple[str, str]], mounts: tuple[str, ...]
+    ) -> types_pb2.Code | None:
+        return spec.keep_code(workdir, command, inherited | dict(paths), mounts)
+
     found: list[pb.SubmitJobsRequest] = []
     was_clean, jobs_left, bytes_left = False, 0, 0
     for place, given in enumerate(jobs):
@@ -27,10 +35,12 @@ def requests(jobs: Iterable[Mapping[str, object]]) -> list[pb.SubmitJobsRequest]
             request_id = fields.text(keys.pop("request_id", None) or os.urandom(16).hex())
             values = spec.read(keys)
             job = pb.SubmitJobRequest(spec=spec.build_bare(values, umask, programs), request_id=request_id)
-            if not values.get("live_code") and (
-                code := keep_code(job.spec.workdir, _folders_in(job.spec.command))
-            ):
-                job.spec.code.CopyFrom(code)
+            if not values.get("live_code"):
+                paths = frozenset(each for each in job.spec.env.items() if "/" in each[1])
+                if code := keep_code(
+                    job.spec.workdir, _folders_in(job.spec.command), paths, tuple(job.spec.mounts)
+                ):
+                    job.spec.code.CopyFrom(code)
         is_clean, size = values.get("clean_env", False), job.ByteSize() + _FRAMING_BYTES
         if not jobs_left or size > bytes_left or is_clean != was_clean:
             found.append(pb.SubmitJobsRequest(env={} if is_clean else inherited))

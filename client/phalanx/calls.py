@@ -94,7 +94,9 @@ def submission(keys: Mapping[str, object], request_id: str | None) -> pb.SubmitJ
 
     values = spec.read(keys)
     job = spec.build(values)
-    if not values.get("live_code") and (code := spec.keep_code(job.workdir, job.command)):
+    if not values.get("live_code") and (
+        code := spec.keep_code(job.workdir, job.command, job.env, job.mounts)
+    ):
         job.code.CopyFrom(code)
     return pb.SubmitJobRequest(spec=job, request_id=request_id or os.urandom(16).hex())
 

@@ -1,5 +1,6 @@
 """From new values for some of a job's keys to the request that `update` and `resubmit` send."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,7 +27,8 @@ def build(job: Job, keys: Mapping[str, object], *, for_copy: bool = False) -> pb
     spec.check_limits(values)
     values = spec.to_fields(_implied_size(job, values) | values, None if for_copy else job.submitted_at)
     if "code" in values:  # Its key is `live_code`, so to turn that off is to take a new snapshot.
-        values["code"] = None if values["code"] else spec.keep_code(job.workdir, job.command)
+        # The API returns no job's environment, so the caller's stands in for it.
+        values["code"] = None if values["code"] else spec.keep_code(job.workdir, job.command, os.environ, ())
     return pb.Changes(spec=types_pb2.JobSpec(**values), fields=sorted(values))
 
 

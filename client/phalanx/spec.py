@@ -156,13 +156,15 @@ def _settle_launching(values: dict[str, Any], known: ProgramCache) -> None:
         values["mpi"] = True
 
 
-def keep_code(workdir: str, command: Sequence[str]) -> "types_pb2.Code | None":
-    """Take a snapshot of the code in the working directory, which every attempt then runs."""
-    from phalanx_common.code import snapshots
+def keep_code(
+    workdir: str, command: Sequence[str], env: Mapping[str, str], mounts: Sequence[str]
+) -> "types_pb2.Code | None":
+    """Take a snapshot of the job's code, which every attempt then runs."""
+    from phalanx_common.code import places, snapshots
     from phalanx_proto import convert
     from phalanx_proto.v1 import types_pb2
 
-    code = snapshots.take(workdir, command)
+    code = snapshots.take(places.Invocation(workdir, command, env, mounts))
     return convert.to_message(types_pb2.Code, code) if code else None
 
 

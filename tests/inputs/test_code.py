@@ -1,8 +1,10 @@
 """Which files a snapshot of a job's code has, and who may read them."""
 
+import hypothesis
 import pytest
+from hypothesis import strategies as st
 
-from phalanx_common.code import selection, snapshots
+from phalanx_common.code import places, selection, snapshots
 from phalanx_common.errors import InputError
 
 
@@ -12,8 +14,9 @@ def make(root, *names):
         (root / name).write_text(name)
 
 
-def kept(root, *command):
-    return sorted(snapshots.read_manifest(snapshots.take(str(root), command).manifest))
+def kept(root, *command, **more):
+    code = snapshots.take(places.Invocation(str(root), command, **more))
+    return sorted(snapshots.read_manifest(code.manifest))
 
 
 def test_source_and_configuration_are_kept_and_data_environments_and_outputs_are_not(tmp_path):
@@ -44,35 +47,85 @@ def test_large_source_and_a_program_that_the_command_runs_are_kept(tmp_path):
 
 
 def test_source_in_the_rest_of_the_repository_is_kept_and_other_runs_outputs_are_not(tmp_path):
-    make(tmp_path, ".git/HEAD", "src/model.py", "runs/2/config.json", "runs/1/job.yaml")
+    make(tmp_path, ".git/HEAD", "src/model.py", "runs/2/config.json", "runs/1/job.yaml", "configs/a.yaml")
 
-    assert kept(tmp_path / "runs/1") == [f"{tmp_path}/src/model.py", "job.yaml"]
+    assert kept(tmp_path / "runs/1") == [f"{tmp_path}/configs/a.yaml", f"{tmp_path}/src/model.py", "job.yaml"]
 
 
 @pytest.mark.parametrize(
     "command",
     [
-        "python {root}/project/train.py --config={root}/conf/a.yaml",
-        "python ../project/train.py --config ../conf/a.yaml",
-        "cd ~/project && python train.py $HOME/conf/a.yaml",
+        "python '{root}/my project/train.py' --config={root}/settings/a.yaml",
+        'python "../my project/train.py" --config ../settings/a.yaml',
+        "cd ~/'my project' && python train.py $HOME/settings/a.yaml",
+        'cd ../settings; python "../my project/train.py" a.yaml',
+        'TOP=$SLURM_SUBMIT_DIR/..; cd "${{TOP}}/my project"; python -m train $SETTINGS/a.yaml',
+        "PYTHONPATH='../my project' python -m train ../settings/a.yaml",
+        "python link/train.py ../settings/a.yaml",
+        "srun '--container-mounts={root}/my project:/code' python /code/train.py /mounted/a.yaml",
     ],
 )
 @pytest.mark.parametrize("is_in_script", [False, True])
 def test_code_that_is_named_outside_is_kept(tmp_path, monkeypatch, command, is_in_script):
-    make(tmp_path, "project/train.py", "project/lib/model.py", "conf/a.yaml", "conf/b.yaml", "run/job.sh")
-    make(tmp_path, "env/lib/site-packages/tool.py", "env/bin/tool.py")
+    outside = ["my project/lib/model.py", "my project/train.py", "settings/a.yaml"]
+    make(tmp_path, *outside, "settings/b.yaml", "run/job.sh")
+    make(tmp_path, "env/lib/python3.11/site-packages/tool.py", "env/bin/tool.py")
+    (tmp_path / "run/link").symlink_to("../my project")
     monkeypatch.setenv("HOME", str(tmp_path))
-    command = command.format(root=tmp_path) + "; ../env/bin/tool.py ../env/lib/site-packages/tool.py"
-    (tmp_path / "run/job.sh").write_text(command * is_in_script)
+    command = (
+        command.format(root=tmp_path)
+        + f"; {tmp_path}/env/bin/tool.py ../env/lib/python3.11/site-packages/tool.py"
+    )
+    (tmp_path / "run/job.sh").write_text(f"# It's a comment on ../settings/b.yaml\n{command}" * is_in_script)
 
-    names = kept(tmp_path / "run", *(["bash", "job.sh"] if is_in_script else ["sh", "-c", command]))
+    names = kept(
+        tmp_path / "run",
+        *(["bash", "job.sh"] if is_in_script else ["sh", "-c", command]),
+        env={"SETTINGS": f"{tmp_path}/settings"},
+        mounts=[f"{tmp_path}/settings:/mounted:ro"],
+    )
 
-    outside = ["conf/a.yaml", "project/lib/model.py", "project/train.py"]
     assert names == [*(f"{tmp_path}/{name}" for name in outside), "job.sh"]
 
 
+def test_so_is_a_program_outside_and_what_it_runs_if_it_is_a_script(tmp_path):
+    make(tmp_path, "bin/launch", "build/solver", "build/other", "run/job.yaml")
+    (tmp_path / "bin/launch").write_text("#!/usr/bin/env bash\n../build/solver; ../bin/launch")
+    for name in ("bin/launch", "build/solver", "build/other"):
+        (tmp_path / name).chmod(0o755)
+
+    names = kept(tmp_path / "run", "../bin/launch")
+
+    assert names == [f"{tmp_path}/bin/launch", f"{tmp_path}/build/solver", "job.yaml"]
+
+
+@hypothesis.given(
+    st.lists(st.text("'\"$~{}=:/.\n\0 ;#acd\udc80") | st.sampled_from(["cd", "--container-mounts=:"]))
+)
+def test_any_command_can_be_read(tmp_path_factory, command):
+    empty = tmp_path_factory.getbasetemp() / "empty"
+    empty.mkdir(exist_ok=True)
+    found = places.find(places.Invocation(str(empty), command))
+    assert all(each.is_file() for each in found.files) and all(each.is_dir() for each in found.folders)
+
+
+def test_what_is_left_over_in_a_scratch_folder_is_not_code(tmp_path):
+    make(tmp_path, "scratch/train.py", "run/job.yaml")
+    (tmp_path / "scratch").chmod(0o1777)
+
+    assert kept(tmp_path / "run", "sh", "-c", "cd ../scratch; python ../scratch/train.py") == ["job.yaml"]
+
+
+def test_a_home_directory_is_known_behind_a_link(tmp_path, monkeypatch):
+    make(tmp_path, "real/top.py", "real/other/train.py", "run/job.yaml")
+    (tmp_path / "home").symlink_to("real")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+
+    assert kept(tmp_path / "run", "sh", "-c", "python ~/top.py") == [f"{tmp_path}/real/top.py", "job.yaml"]
+
+
 def test_of_too_much_code_outside_the_files_that_are_named_are_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr(selection, "FILES_MAX", 2)
+    monkeypatch.setattr(selection, "OUTSIDE_MAX", 2)
     make(tmp_path, "all/a.py", "all/b.py", "all/c.py", "run/job.yaml")
 
     assert kept(tmp_path / "run", "python", "../all/b.py") == [f"{tmp_path}/all/b.py", "job.yaml"]
@@ -91,7 +144,7 @@ def test_a_copy_is_no_easier_to_read_than_its_file(tmp_path):
     for name, mode in (("open.py", 0o644), ("secret.yaml", 0o600), ("closed", 0o700)):
         (tmp_path / name).chmod(mode)
 
-    manifest = snapshots.take(str(tmp_path), ()).manifest
+    manifest = snapshots.take(places.Invocation(str(tmp_path), ())).manifest
 
     store, digests = snapshots.Store.of(manifest), snapshots.read_manifest(manifest)
     modes = {name: store.object(digest).stat().st_mode & 0o777 for name, digest in digests.items()}

@@ -4,6 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -58,7 +60,7 @@ def test_edits_reach_no_attempt_and_are_not_touched(cluster, project):
 
 def test_nor_do_edits_to_a_project_outside_the_working_directory(cluster, project, tmp_path_factory):
     run = tmp_path_factory.mktemp("run")
-    job = cluster.submit("sh", "-c", f"cd {project} && sh train.sh", workdir=run)
+    job = cluster.client.submit(command=f"cd {project} && sh train.sh", workdir=run)
     until(lambda: "waiting" in cluster.output(job))
     edit(project / "lib/model.py", "print('later model')")
 
@@ -66,6 +68,25 @@ def test_nor_do_edits_to_a_project_outside_the_working_directory(cluster, projec
 
     assert cluster.output(job, attempt=2) == "first model\nfirst config\n"
     assert f"runs {project}/lib/model.py as submitted" in ended.attempts[1].warning
+
+
+def test_a_jobs_output_on_another_disk_is_not_rolled_back(cluster, project):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as elsewhere:
+        Path(best := f"{elsewhere}/best.yaml").write_text("of an earlier run\n")
+        job = cluster.submit("sh", "-c", f"cat {best}; echo ours > {best}; {WAITS_ONCE}", workdir=project)
+        until(lambda: "waiting" in cluster.output(job))
+
+        restarted(cluster, job)
+
+    assert cluster.output(job, attempt=2) == "ours\n"
+
+
+def test_a_job_may_delete_its_old_output(cluster, project):
+    (project / "done.json").write_text("{}")
+    job = cluster.submit("sh", "-c", f"rm -f done.json; {WAITS_ONCE}", workdir=project)
+    until(lambda: "waiting" in cluster.output(job))
+
+    assert restarted(cluster, job).attempts[-1].cause == "completed"
 
 
 @pytest.mark.parametrize(("keys", "flags"), [({"live_code": True}, []), ({}, ["--new-code"])])

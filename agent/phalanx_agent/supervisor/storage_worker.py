@@ -27,7 +27,7 @@ from phalanx_agent.supervisor.lines import Lines
 from phalanx_agent.supervisor.own_writes import OwnWrites
 from phalanx_agent.supervisor.poller import READ_BYTES
 from phalanx_agent.supervisor.sandbox import scratch
-from phalanx_agent.supervisor.submitted_code import SubmittedCode, command_text
+from phalanx_agent.supervisor.submitted_code import SubmittedCode, invocation_of
 from phalanx_common.code import snapshots
 from phalanx_common.errors import InputError
 from phalanx_common.images import Mount
@@ -271,7 +271,7 @@ class _StorageWorker:
     def _take_code(self) -> Code | None:
         """Every node takes the snapshot, which is stored once, so as to notice the job's own writes."""
         try:
-            return snapshots.take(self._launch.workdir, command_text(self._launch))
+            return snapshots.take(invocation_of(self._launch))
         except InputError as error:
             problem = str(error).partition(";")[0]
             self._holding.remarks.append(f"a restart would see the files as they are then, since {problem}")

@@ -6,7 +6,6 @@ alone.
 """
 
 import contextlib
-import math
 import os
 import time
 import zlib
@@ -17,6 +16,7 @@ from phalanx_agent.supervisor.holding import StopError
 from phalanx_agent.supervisor.mounts import Overlay
 from phalanx_agent.supervisor.own_writes import OwnWrites
 from phalanx_common.code import selection, snapshots
+from phalanx_common.code.places import Invocation
 from phalanx_common.errors import InputError
 from phalanx_proto.protocol import Cause, Code, Launch
 
@@ -35,7 +35,8 @@ class SubmittedCode:
         # The job's account may not be the one that submitted it, and then cannot write in the store.
         self._private = snapshots.Store(Path(launch.checkpoint_dir, fence.PRIVATE))
         self._signatures: dict[str, str] = {}
-        self._look_at, self._look_until = 0.0, 0.0 if own_writes else math.inf
+        self._unheard: set[str] = set()  # Nothing tells who writes these configuration files.
+        self._look_at = self._look_until = 0.0
 
     def overlays(self) -> list[Overlay]:
         """Return what must be covered. Raises StopError if the submitted code cannot be had."""
@@ -48,6 +49,7 @@ class SubmittedCode:
             self._check_without_snapshot()
             return []
         self._signatures = {name: self._signature(name) for name in submitted}
+        self._unheard = {name for name in submitted if not (selection.is_source(name) or self._hears(name))}
         try:
             now = self._store.digests_now(workdir, submitted)
         except OSError as error:
@@ -78,29 +80,40 @@ class SubmittedCode:
         began_at = time.monotonic()
         if self._own_writes and self._own_writes.hear():
             self._look_until = max(began_at, self._look_at) + RENAME_WAIT_S
-        if not (self._look_at <= began_at < self._look_until or (is_last and self._look_until)):
+        has_written = began_at < self._look_until
+        if not (is_last or (began_at >= self._look_at and (has_written or self._unheard))):
             return
-        for name, before in self._signatures.items():
-            if (self._own_writes or not selection.is_source(name)) and (
-                now := self._signature(name)
-            ) != before:
-                if self._own_writes and not self._own_writes.includes(
-                    os.path.join(self._launch.workdir, name)
-                ):
-                    continue
+        for name in self._signatures if has_written or is_last else self._unheard:
+            if (now := self._signature(name)) != self._signatures[name] and (writer := self._writer(name)):
                 self._signatures[name] = now
-                self._mark(name, _THE_JOB if self._own_writes else _UNKNOWN)
+                self._mark(name, writer)
         pause_s = (time.monotonic() - began_at) / LOOKS_SHARE
-        self._look_at = began_at + max(pause_s, 0.0 if self._own_writes else BLIND_LOOK_EVERY_S)
+        self._look_at = began_at + max(pause_s, 0.0 if has_written else BLIND_LOOK_EVERY_S)
 
     def stop(self, problem: str) -> StopError:
         return StopError(Cause.CODE_CHANGED, paused_for(problem, self._job_id))
+
+    def _hears(self, name: str) -> bool:
+        """Writes are heard on the working directory's mount, which in a container has nothing outside it."""
+        if self._own_writes is None:
+            return False
+        if not os.path.isabs(name):
+            return True
+        with contextlib.suppress(OSError):
+            return not self._launch.container and os.stat(name).st_dev == os.stat(self._launch.workdir).st_dev
+        return False
+
+    def _writer(self, name: str) -> str:
+        if self._own_writes and self._own_writes.includes(os.path.join(self._launch.workdir, name)):
+            return _THE_JOB
+        is_deleted_output = not selection.is_source(name) and self._is_gone(name)  # No mark hears of that.
+        return _UNKNOWN if name in self._unheard or is_deleted_output else ""
 
     def _check_without_snapshot(self) -> None:
         """The store may have been deleted, or may be on storage that only the submitting host has."""
         workdir = self._launch.workdir
         with contextlib.suppress(OSError, InputError):
-            names = [name for name, _ in selection.files_in(workdir, command_text(self._launch))]
+            names = [name for name, _ in selection.files_in(invocation_of(self._launch))]
             if snapshots.sources_digest(self._store.digests_now(workdir, names)) == self._code.sources:
                 return
         raise self.stop(f"its source files have changed, and their copy in {self._store.directory} is gone")
@@ -109,14 +122,15 @@ class SubmittedCode:
         try:
             os.stat(os.path.join(self._launch.workdir, name))
         except OSError as error:
-            # A folder outside the working directory may be one that only the submitting host has.
-            is_elsewhere = os.path.isabs(name) and not os.path.isdir(os.path.dirname(name))
-            return not (isinstance(error, PermissionError) or is_elsewhere)
+            return not isinstance(error, PermissionError)
         return False
 
     def _is_used(self, name: str, submitted: snapshots.Digests) -> bool:
         """A deleted file is no reason to stop a job, unless the command or another file names it."""
         path = Path(name)
+        if path.is_absolute():  # It may be another program's, or one that only the submitting host has.
+            is_named = f"{path.parent.name}/{path.name}" in " ".join(invocation_of(self._launch).command)
+            return is_named and selection.is_source(name)
         word = os.fsencode(path.parent.name if path.stem == "__init__" else path.stem)
         others = (self._store.read_object(digest) for other, digest in submitted.items() if other != name)
         return word in os.fsencode(" ".join(self._launch.command)) or any(word in text for text in others)
@@ -147,9 +161,10 @@ class SubmittedCode:
         return ""
 
 
-def command_text(launch: Launch) -> list[str]:
-    """Return the command, and a batch job's script, either of which may name its code."""
-    return [*launch.command, *([launch.batch.script.decode(errors="replace")] if launch.batch else [])]
+def invocation_of(launch: Launch) -> Invocation:
+    script = [launch.batch.script.decode(errors="replace")] if launch.batch else []
+    mounts = launch.container.mounts if launch.container else ()
+    return Invocation(launch.workdir, [*launch.command, *script], launch.env, mounts)
 
 
 def paused_for(problem: str, job_id: int) -> str:

@@ -1,1 +1,1 @@
-"""Keeping a job's code as it was submitted: `selection` says which files, and `snapshots` keeps them."""
+"""Keeps a job's code as submitted: `places` and `selection` say which files, and `snapshots` keeps them."""

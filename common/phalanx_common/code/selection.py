@@ -4,9 +4,10 @@ import contextlib
 import os
 import re
 import stat
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from phalanx_common.code import places
 from phalanx_common.errors import InputError
 
 FILES_MAX = 20_000
@@ -14,12 +15,11 @@ FOLDERS_MAX = 10_000
 BYTES_MAX = 256 << 20
 FILE_BYTES_MAX = 64 << 20
 CONFIGURATION_BYTES_MAX = 1 << 20  # A larger file is data, unless it is source or a program that is named.
-PLACES_MAX = 16  # So many files and folders outside the working directory are followed.
+OUTSIDE_MAX = 2000  # A folder outside that has more files or folders would slow every submission and start.
 DATA_ENTRIES = 300  # A folder that has so many entries before its first source file is data.
 
-SCRIPT = (".sh", ".bash", ".zsh", ".sbatch", ".slurm")
 SOURCE = (
-    *(".py", ".pyx", *SCRIPT),
+    *(".py", ".pyx", *places.SHELL),
     *(".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".jl", ".lua", ".r", ".R"),
 )
 CONFIGURATION = (
@@ -30,9 +30,7 @@ _NOT_CODE = re.compile(
     r"|(checkpoint|phalanx)-\d+|.*\.(egg|dist)-info"
 )
 _NOT_CODE_IF_IT_HAS = frozenset({"pyvenv.cfg", "conda-meta", ".phalanx"})
-_INSTALLED = frozenset({"site-packages", "dist-packages"})
-_WORD = re.compile(r"(\bcd\s+['\"]?)?([^\s=:'\";&|()<>]+)")
-_HOME = re.compile(r"^(~|\$HOME|\$\{HOME\})(?=/|$)")
+_HOLDS_CONFIGURATION = re.compile(r"(^|/)conf(ig)?s?/")
 
 _File = tuple[str, os.stat_result]
 
@@ -41,104 +39,66 @@ def is_source(name: str) -> bool:
     return not name.endswith(CONFIGURATION)
 
 
-def files_in(workdir: str, command: Sequence[str]) -> Iterator[_File]:
+def files_in(invocation: places.Invocation) -> Iterator[_File]:
     """Yield each file's path from the working directory, or its whole path if it lies outside.
 
     Raises InputError if the working directory is past the limits.
     """
-    text = " ".join(command)
-    text = " ".join([text, *_scripts_named(workdir, text)])
-    named = set(re.findall(r"[^\s/=:'\";]+", text))
-    named |= {word.partition(".")[0] for word in named}
-    yield from _walk(workdir, named)
-    yield from _outside(Path(workdir).resolve(), text, named).items()
-
-
-def _scripts_named(workdir: str, text: str) -> Iterator[str]:
-    for word in [word for _, word in _WORD.findall(text) if word.endswith(SCRIPT)][:PLACES_MAX]:
-        with contextlib.suppress(OSError):
-            if (path := _resolved(Path(workdir), word)).is_file():
-                with path.open(errors="replace") as script:
-                    yield script.read(CONFIGURATION_BYTES_MAX)
-
-
-def _outside(workdir: Path, text: str, named: Collection[str]) -> dict[str, os.stat_result]:
-    """Find the files that are named, and the source in the repository and beside a script that is named.
-
-    Configuration counts only if it is named, since other jobs may write theirs in those folders.
-    """
-    files, folders = _places_outside(workdir, text)
-    found = {}
-    for path in files:
-        with contextlib.suppress(OSError):
-            # A job's writes are heard only on the working directory's disk, and JSON may be its output.
-            if (status := _status_if_code(path, ())) and (
-                path.suffix != ".json" or status.st_dev == workdir.stat().st_dev
-            ):
-                found[str(path)] = status
-    for folder in folders:
-        with contextlib.suppress(OSError, InputError):
-            below = {folder / name: status for name, status in _walk(str(folder), named)}
-            found |= {
-                str(path): status
-                for path, status in below.items()
-                if path.name.endswith(SOURCE) and not path.is_relative_to(workdir)
-            }
+    workdir, found = invocation.workdir, places.find(invocation)
+    try:
+        yield from _walk(workdir, found.names, FILES_MAX, FOLDERS_MAX)
+    except _TooMuchError:
+        raise InputError(
+            f"{workdir} has too much code to keep as it is now: the limits are {FILES_MAX:,} source and "
+            f"configuration files, {BYTES_MAX >> 20} MiB and {FOLDERS_MAX:,} folders; submit from the "
+            "project's own folder, or add --live-code to run the files as they are at each start"
+        ) from None
     # Only its owner's files can be covered for a job.
-    return {name: status for name, status in found.items() if status.st_uid == os.getuid()}
+    outside = _outside(os.path.realpath(workdir), found)
+    yield from ((name, status) for name, status in outside.items() if status.st_uid == os.getuid())
 
 
-def _places_outside(workdir: Path, text: str) -> tuple[list[Path], list[Path]]:
-    """Return the files that are named, and the folders whose source the job may use."""
-    files: list[Path] = []
-    folders = [each for each in (workdir, *workdir.parents) if os.path.exists(each / ".git")][:1]
-    words = [
-        (after_cd, word)
-        for after_cd, word in dict.fromkeys(_WORD.findall(text))
-        if word.startswith(("/", "..")) or _HOME.match(word)
-        if after_cd or word.endswith(SOURCE + CONFIGURATION)
-    ]
-    for after_cd, word in words[:PLACES_MAX]:
-        path = _resolved(workdir, word)
-        is_installed = path.parent.name == "bin" or not _INSTALLED.isdisjoint(path.parts)
-        if is_installed or path.is_relative_to(workdir):
-            continue
-        if after_cd:
-            folders.append(path)
-        else:
-            files.append(path)
-            if word.endswith(SOURCE):
-                folders.append(path.parent)
-    return files, [each for each in dict.fromkeys(folders) if each != workdir]
+def _outside(workdir: str, found: places.Places) -> dict[str, os.stat_result]:
+    """Other jobs may write to these folders, so most of what looks like configuration there is left out."""
+    files = {}
+    for path in found.files:
+        with contextlib.suppress(OSError):
+            if status := _status_if_code(path, [path.name]):
+                files[str(path)] = status
+    for folder in map(str, found.folders):
+        with contextlib.suppress(OSError, _TooMuchError):
+            files |= {
+                os.path.join(folder, name): status
+                for name, status in _walk(folder, found.names, OUTSIDE_MAX, OUTSIDE_MAX, without=workdir)
+                if name.endswith(SOURCE) or _HOLDS_CONFIGURATION.search(name)
+            }
+    return files
 
 
-def _resolved(workdir: Path, word: str) -> Path:
-    return Path(os.path.realpath(workdir / os.path.expanduser(_HOME.sub("~", word))))
+class _TooMuchError(Exception):
+    pass
 
 
-def _walk(top: str, named: Collection[str]) -> Iterator[_File]:
-    # A home directory or /tmp holds many projects, so only the folders that the command names are entered.
-    is_common = top in ("/", os.path.expanduser("~")) or os.stat(top).st_mode & stat.S_ISVTX
+def _walk(
+    top: str, named: Collection[str], files_max: int, folders_max: int, without: str = ""
+) -> Iterator[_File]:
+    # Where there are many projects, only the folders that the command names are entered.
+    is_common = places.is_shared_by_projects(top)
     folders, count, total_bytes = [""], 0, 0
     for folder in folders:
         for entry in _entries(os.path.join(top, folder), is_top=not folder):
             try:
                 if entry.is_dir(follow_symlinks=False):
-                    if not _NOT_CODE.fullmatch(entry.name) and (
-                        folder or not is_common or entry.name in named
-                    ):
+                    is_entered = folder or not is_common or entry.name in named
+                    if is_entered and not _NOT_CODE.fullmatch(entry.name) and entry.path != without:
                         folders.append(f"{folder}{entry.name}/")
                 elif status := _status_if_code(entry, named):
                     count, total_bytes = count + 1, total_bytes + status.st_size
                     yield folder + entry.name, status
             except OSError:  # It has gone, or is a broken link.
                 continue
-        if count > FILES_MAX or total_bytes > BYTES_MAX or len(folders) > FOLDERS_MAX:
-            raise InputError(
-                f"{top} has too much code to keep as it is now: the limits are {FILES_MAX:,} source and "
-                f"configuration files, {BYTES_MAX >> 20} MiB and {FOLDERS_MAX:,} folders; submit from the "
-                "project's own folder, or add --live-code to run the files as they are at each start"
-            )
+        if count > files_max or total_bytes > BYTES_MAX or len(folders) > folders_max:
+            raise _TooMuchError
 
 
 def _entries(folder: str, *, is_top: bool) -> list[os.DirEntry[str]]:

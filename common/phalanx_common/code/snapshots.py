@@ -17,11 +17,12 @@ import os
 import stat
 import subprocess
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from phalanx_common import atomic
 from phalanx_common.code import selection
+from phalanx_common.code.places import Invocation
 from phalanx_common.errors import InputError
 from phalanx_proto.protocol import Code
 
@@ -33,9 +34,10 @@ SETTLED_NS = 50_000_000  # A file that changed more lately could change again an
 Digests = dict[str, str]  # By path from the working directory, or by the whole path outside it.
 
 
-def take(workdir: str, command: Sequence[str]) -> Code | None:
+def take(invocation: Invocation) -> Code | None:
     """Keep the code as it is now. Returns None if there is none, or if only the nodes have the directory."""
-    files = dict(selection.files_in(workdir, command)) if os.path.isdir(workdir) else {}
+    workdir = invocation.workdir
+    files = dict(selection.files_in(invocation)) if os.path.isdir(workdir) else {}
     if not files:
         return None
     git = _start_git(workdir)

@@ -261,7 +261,7 @@ def _check_here(command: list[str], workdir: str, path: str | None) -> None:
 def _check_checkpoints(spec: "JobSpec", *, keeps_code: bool) -> None:
     """Refuse a directory with a different job's work now, as its node would after a wait in the queue."""
     from phalanx.job import fence, frameworks, lineage
-    from phalanx_common.code import snapshots
+    from phalanx_common.code import places, snapshots
     from phalanx_proto.recipes import recipe
 
     directory = Path(spec.checkpoint_dir)
@@ -271,7 +271,8 @@ def _check_checkpoints(spec: "JobSpec", *, keeps_code: bool) -> None:
         with connect() as client:
             info = client.info()
         given = spec.given_env if spec.env_inherited else spec.env
-        code = snapshots.take(spec.workdir, spec.command) if keeps_code else None
+        invocation = places.Invocation(spec.workdir, spec.command, spec.env, spec.mounts)
+        code = snapshots.take(invocation) if keeps_code else None
         origin = fence.Origin(
             info.caller.name,
             recipe(spec.command, spec.env, given, spec.image, spec.mounts),
