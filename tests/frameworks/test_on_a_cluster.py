@@ -62,13 +62,15 @@ def test_a_script_with_no_seed_keeps_its_split_through_a_pause(start_cluster, py
     assert disturbing.said(cluster, job, "next") == ["step"]
 
 
-def test_a_first_save_that_lacks_its_last_rank_is_not_offered(cluster, tmp_path):
+def test_a_first_save_needs_its_last_rank_and_accelerates_numbers_go_on(cluster, tmp_path):
     need(find_spec("transformers"), "transformers is not installed")
     script = disturbing.SCRIPTS / "first_save_script.py"
 
-    job = cluster.wait(cluster.submit(sys.executable, script, procs_per_node=2, workdir=tmp_path))
+    job = cluster.wait(cluster.submit(sys.executable, script, procs_per_node=3, workdir=tmp_path))
 
     assert job.state == "succeeded", cluster.output(job)
+    assert len(complete_checkpoints(tmp_path / "accelerate/alone")) == 1
+    assert "next number 4" in cluster.output(job)
     for library in ("accelerate", "trainer"):
         assert len(complete_checkpoints(tmp_path / library / "whole")) == 1
         assert len(list((tmp_path / library / "torn").rglob("*_state*_0.*"))) == 1
