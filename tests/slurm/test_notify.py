@@ -27,6 +27,10 @@ def receivers(status=lambda post: 204):
             self.end_headers()
 
     class Mailbox(Message):
+        async def handle_RCPT(self, server, session, envelope, address, options):
+            envelope.rcpt_tos.append(address)
+            return "450 Try again later" if address.startswith("nobody@") else "250 OK"
+
         def handle_message(self, message):
             mails.append((message["To"], message["Subject"]))
 
@@ -93,6 +97,15 @@ def test_messages_outlast_an_outage_and_a_crash_and_one_that_is_refused_holds_up
         until(lambda: len(posts) == 3)
 
     assert [post["job"] for post in posts] == [1, 3, 4]
+
+
+def test_mail_that_is_put_off_holds_up_no_other(start_slurm):
+    with receivers() as (settings, _, mails):
+        slurm = start_slurm(nodes=1, scheduler_settings=settings[1:])
+        for name in ("nobody", "ada"):
+            slurm.wait(slurm.submit("true", notify="end", notify_to=name))
+
+        assert until(lambda: mails) == [("ada@example.org", "Job 2 (true) has succeeded")]
 
 
 def test_a_cluster_that_sends_nothing_says_so(slurm):

@@ -12,6 +12,7 @@ import ssl
 import threading
 from email.message import EmailMessage
 from email.utils import formatdate
+from enum import Enum, auto
 from html import escape
 from urllib.parse import unquote, urlsplit
 
@@ -33,6 +34,12 @@ RETRY_FIRST_S, RETRY_MAX_S = 1.0, 300.0
 GIVE_UP_AFTER_S = DAY_S
 
 log = structlog.get_logger()
+
+
+class _Trouble(Enum):
+    OUTAGE = auto()  # No message would get through.
+    PUT_OFF = auto()  # This one may get through later, and must not hold up those behind it.
+    REFUSED = auto()
 
 
 class Notifier:
@@ -92,27 +99,31 @@ class Notifier:
         return None
 
     async def _keep_sending(self, receiver: Receiver) -> None:
+        """Messages that were put off are passed over until the next round."""
+        driver, has_news = self._driver, self._has_news[receiver]
+        put_off_id, round_ends_at = 0, 0.0
         while True:
-            self._has_news[receiver].clear()
+            if driver.clock.now() >= round_ends_at:
+                put_off_id, round_ends_at = 0, driver.clock.now() + RETRY_MAX_S
+            has_news.clear()
             try:
-                if not await self._send_oldest(receiver):
-                    await self._has_news[receiver].wait()
+                async with driver.settled():
+                    waiting = await driver.on_disk(driver.store.messages, receiver, put_off_id, READ_AT_ONCE)
+                for message_id, message in waiting:
+                    if await self._send(receiver, message):
+                        async with driver.settled():
+                            await driver.on_disk(driver.store.forget_message, message_id)
+                    else:
+                        put_off_id = message_id
             except StoreError:  # The driver notices a failed store too, and reports it.
                 await asyncio.sleep(RETRY_FIRST_S)
+                continue
+            if not waiting:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(has_news.wait(), round_ends_at - driver.clock.now())
 
-    async def _send_oldest(self, receiver: Receiver) -> int:
-        """Return how many messages have been dealt with."""
-        driver = self._driver
-        async with driver.settled():
-            waiting = await driver.on_disk(driver.store.messages, receiver, READ_AT_ONCE)
-        for message_id, message in waiting:
-            await self._send(receiver, message)
-            async with driver.settled():
-                await driver.on_disk(driver.store.forget_message, message_id)
-        return len(waiting)
-
-    async def _send(self, receiver: Receiver, message: Message) -> None:
-        """Try until the receiver takes the message or refuses it for good, or until it is stale."""
+    async def _send(self, receiver: Receiver, message: Message) -> bool:
+        """Wait out any trouble of the receiver's. Return False if it has put off this one message."""
         driver, pause_s = self._driver, RETRY_FIRST_S
         send = _post if receiver is Receiver.WEBHOOK else _mail
         while driver.clock.now() < message.at + GIVE_UP_AFTER_S:
@@ -120,15 +131,21 @@ class Notifier:
                 break
             try:
                 await send(driver.settings.notify, message)
-                return
+                return True
             except (OSError, ValueError, aiohttp.ClientError) as error:
                 # The error's own words may quote the address.
-                log.warning("notification-failed", job=message.job_id, error=type(error).__name__)
-                if _is_about_the_message(error):
+                status = getattr(error, "status", None) or getattr(error, "smtp_code", None)
+                log.warning(
+                    "notification-failed", job=message.job_id, error=type(error).__name__, status=status
+                )
+                if (trouble := _trouble(error)) is _Trouble.PUT_OFF:
+                    return False
+                if trouble is _Trouble.REFUSED:
                     break
             await asyncio.sleep(pause_s)
             pause_s = min(2 * pause_s, RETRY_MAX_S)
         log.warning("notification-dropped", job=message.job_id, receiver=receiver.value)
+        return True
 
 
 def _receivers(settings: Notifications) -> list[Receiver]:
@@ -136,18 +153,18 @@ def _receivers(settings: Notifications) -> list[Receiver]:
     return [receiver for receiver, address in addresses.items() if address]
 
 
-def _is_about_the_message(error: Exception) -> bool:
-    """Return whether no later try could succeed. Such a message must not hold up those behind it."""
+def _trouble(error: Exception) -> _Trouble:
     match error:
         case smtplib.SMTPRecipientsRefused():
-            return all(code >= 500 for code, _ in error.recipients.values())
+            is_final = all(code >= 500 for code, _ in error.recipients.values())
+            return _Trouble.REFUSED if is_final else _Trouble.PUT_OFF
         case smtplib.SMTPDataError():
-            return error.smtp_code >= 500
-        case aiohttp.ClientResponseError():
-            return error.status in (400, 413, 422)
-        case smtplib.SMTPNotSupportedError():  # The address may need UTF-8.
-            return True
-    return not isinstance(error, OSError | aiohttp.ClientError)
+            return _Trouble.REFUSED if error.smtp_code >= 500 else _Trouble.PUT_OFF
+        case aiohttp.ClientResponseError(status=400 | 413 | 422) | smtplib.SMTPNotSupportedError():
+            return _Trouble.REFUSED
+        case OSError() | aiohttp.ClientError():
+            return _Trouble.OUTAGE
+    return _Trouble.REFUSED
 
 
 def _events(job: Job, note: Note) -> tuple[list[str], str]:

@@ -376,10 +376,10 @@ class Store:
 
     # These methods serve the messages that wait to be sent.
 
-    def messages(self, receiver: Receiver, most: int) -> list[tuple[int, Message]]:
+    def messages(self, receiver: Receiver, after_id: int, most: int) -> list[tuple[int, Message]]:
         """Return a receiver's messages with their ids, oldest first."""
-        query = "SELECT id, record FROM messages WHERE receiver = ? ORDER BY id LIMIT ?"
-        rows = self._db.rows(query, receiver.value, most)
+        query = "SELECT id, record FROM messages WHERE receiver = ? AND id > ? ORDER BY id LIMIT ?"
+        rows = self._db.rows(query, receiver.value, after_id, most)
         return [(message_id, self._decode(record, Message)) for message_id, record in rows]
 
     def forget_message(self, message_id: int) -> None:
