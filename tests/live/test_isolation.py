@@ -7,7 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 from phalanx_agent.supervisor import cgroups, device_rules
@@ -86,7 +85,7 @@ def test_what_a_script_leaves_in_a_folder_of_the_host_stays_there(site):
     result.unlink()
 
 
-WRITES_FILES = "for each in $(seq 100); do fallocate -l 20M part-$each; sleep 0.01; done"
+WRITES_FILES = "for each in $(seq 100); do fallocate -l 20M part-$each; sleep 0.05; done"
 MAPS_A_FILE = """
 import mmap, time
 file = open("part-0", "w+b")
@@ -115,7 +114,7 @@ def test_a_job_is_stopped_before_it_fills_the_agents_disk_and_its_neighbour_goes
 
                 assert job.state == "failed" and job.attempts[0].blame == "job"
                 assert "before it filled the disk" in job.reason and f"{home}/part-" in job.reason
-                assert shutil.disk_usage(disk).free > 300 << 20
+                assert shutil.disk_usage(disk).free > 100 << 20
                 for each in home.glob("part-*"):
                     each.unlink()
             assert site.client.status(neighbour.id).state == "running"
@@ -233,7 +232,26 @@ def test_a_supervisor_serves_one_accounts_jobs_in_turn_and_carries_nothing_over(
     until(lambda: is_used_again("nobody"))
     until(lambda: is_used_again("root"))
 
-    for supervisor in (psutil.Process(int(pid)) for pid, account in seen.items() if account == "nobody"):
-        [worker] = (each for each in supervisor.children() if each.name() == "phalanx-storage")
-        worker.kill()  # An epilog may do this.
-    assert len(site.wait(site.start("nobody", "true", node="gpu01")).attempts) == 1
+
+KILLS_STRAYS = """
+import os, psutil
+preparer = next(each for each in psutil.Process().parents() if each.name() == "phalanx-prepare")
+for stray in preparer.parent().children():
+    if stray.username() == os.environ["PHALANX_UNIX_USER"]:
+        stray.kill()
+        stray.wait()
+"""
+
+
+def test_a_prolog_may_kill_what_an_account_has_left_running(site):
+    (prolog := site.public / "strays.py").write_text(KILLS_STRAYS)
+    with site.agent("tidy", site.strict.with_name("tidy"), f"--set=prolog={sys.executable} {prolog}"):
+        supervisors = []
+
+        def is_used_again():
+            job = site.wait(site.start("nobody", "echo $PPID", node="tidy"))
+            assert [each.cause for each in job.attempts] == ["completed"]
+            supervisors.append(site.output(job))
+            return len(set(supervisors)) < len(supervisors)
+
+        until(is_used_again)

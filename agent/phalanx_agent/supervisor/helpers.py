@@ -34,18 +34,20 @@ class Helper:
         self._decode = msgspec.json.Decoder(messages).decode
         self._link: socket.socket | None = None
         self._poller = Poller()
-        self._untold: object = None
+        self.untold: object = None
         self.pid: int | None = self._child.pid  # This is None once it has been reaped.
         self.descriptors: list[int] = []  # It has sent these.
+        self.has_task = False
 
     def begin(self, poller: Poller, hear: _Hear, *arguments: object, descriptors: Sequence[int]) -> None:
         """Give it a task. If it has died, the supervisor learns that by reaping it."""
         self._poller, (self._link, theirs) = poller, socket.socketpair()
+        self.has_task = True
         with theirs, contextlib.suppress(OSError):
             self._child.start(*arguments, descriptors=[theirs.fileno(), *descriptors])
         poller.watch(self._link.fileno(), partial(self._read, self._link, Lines(LINE_BYTES_MAX), hear))
-        if self._untold is not None:
-            self.tell(self._untold)
+        if self.untold is not None:
+            self.tell(self.untold)
 
     @property
     def is_at_work(self) -> bool:
@@ -54,7 +56,7 @@ class Helper:
     def tell(self, request: object) -> None:
         """If it has yet to begin, only the latest request is kept for it."""
         if self._link is None:
-            self._untold = request
+            self.untold = request
             return
         with contextlib.suppress(OSError):  # It has died, or hangs with its socket full.
             self._link.send(records.line(request), socket.MSG_DONTWAIT)
@@ -68,7 +70,7 @@ class Helper:
             os.close(self.descriptors.pop())
 
     def wants_more(self) -> bool:
-        self._untold = None
+        self.untold, self.has_task = None, False
         return not self.is_at_work and self._child.wants_more(RELEASE_WAIT_S)
 
     def has_died(self) -> bool:
@@ -104,13 +106,10 @@ class Helpers:
     def pids(self) -> tuple[int | None, ...]:
         return self.preparer.pid, self.worker.pid
 
-    def replace_the_dead(self) -> None:
-        """An epilog may kill all of an account's processes, and so its idle worker."""
+    def replace_dead_preparer(self) -> None:
         if self.preparer.has_died():
             self.preparer.dismiss()
             self.preparer = _preparer()
-        if self.worker.has_died():
-            self._replace_worker()
 
     def begin_storage(
         self,
@@ -122,7 +121,9 @@ class Helpers:
         account: Account | None,
     ) -> None:
         """Raises OSError if no process or descriptor can be had."""
-        if self._worker_account not in (None, account):  # Its groups have changed, and it cannot follow.
+        # A prolog or an epilog may kill all of an account's processes, and so its idle worker. Nor can a
+        # worker follow a change of the account's groups.
+        if self.worker.has_died() or self._worker_account not in (None, account):
             self._replace_worker()
         new_account, self._worker_account = None if self._worker_account else account, account
         # It gets a descriptor, since the job's account may not pass through the task's directory.
@@ -134,8 +135,10 @@ class Helpers:
             os.close(logs)
 
     def _replace_worker(self) -> None:
-        self.worker.dismiss()
+        old = self.worker
+        old.dismiss()
         self.worker, self._worker_account = _worker(), None
+        self.worker.untold = old.untold
 
 
 def _preparer() -> Helper:

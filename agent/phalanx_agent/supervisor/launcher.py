@@ -13,6 +13,7 @@ import resource
 import signal
 import socket
 import sys
+import warnings  # noqa: F401  `os.execvpe` imports this, when a rank may no longer see our library.
 
 from phalanx_agent.supervisor import accounts, cgroups, mounts, prctl
 from phalanx_agent.supervisor.runtime import Allocation, JobStep

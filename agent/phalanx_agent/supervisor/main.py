@@ -137,7 +137,7 @@ class Supervisor:
         (self._directory / records.LOGS).mkdir(exist_ok=True)
         (self._directory / records.LOGS).chmod(0o755)  # The storage worker reads it as the job's account.
         sandbox = self._warmth.sandbox
-        self._helpers.replace_the_dead()
+        self._helpers.replace_dead_preparer()
         self._helpers.preparer.begin(
             self._poller,
             self._hear_preparer,
@@ -499,6 +499,8 @@ class Supervisor:
         helper = self._helpers.worker if is_worker else self._helpers.preparer
         helper.pid, name = None, f"its {'storage worker' if is_worker else 'preparer'} on {self._task.node}"
         helper.hang_up()
+        if not helper.has_task:  # It is replaced when it is needed.
+            return
         # Its user may signal the worker, and must not get the node blamed that way.
         if is_worker and self._around.account and status < 0:
             detail = f"{name}, a process of {self._around.account.name}, {how_it_ended(status)}"
