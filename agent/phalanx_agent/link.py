@@ -117,12 +117,13 @@ class Link:
                     self._relay_order = self._relay_order if self._next_lane else None
                 self.connected = False
                 # A node waits at its relay for a scheduler that is down, and only now and then looks itself.
-                while not self._leaving and (lane := self._next_lane or await self._open_lane()):
+                answered_at = time.monotonic()
+                while not self._leaving and (lane := self._next_lane or await self._open_lane(answered_at)):
                     self._next_lane = None
                     self._bulk = channels[lane.scheduler][1] if lane.scheduler in channels else self._bulk
                     await self._run_stream(lane, lane.scheduler, background, None)
                     was_answered, self.connected, problem = self.connected, False, "its relay has failed"
-                    backoff_s = BACKOFF_MIN_S if was_answered else backoff_s
+                    backoff_s, answered_at = BACKOFF_MIN_S if was_answered else backoff_s, lane.answered_at
                     if not (was_answered and lane.was_closed_by_relay):
                         break
                 if self._leaving:
@@ -228,15 +229,19 @@ class Link:
     async def _move_to(self, order: pb.RelayOrder) -> None:
         """The direct stream is given up only once the relay has answered."""
         self._relay_order = order
-        self._next_lane = await self._open_lane()
+        self._next_lane = await self._open_lane(time.monotonic())
         log.info("relay-chosen" if self._next_lane else "relay-unreachable", host=order.host, port=order.port)
         self.wake()
 
-    async def _open_lane(self) -> Lane | None:
+    async def _open_lane(self, answered_at: float) -> Lane | None:
         if self._relay_order is None:
             return None
         return await Lane.open(
-            self._relay_order, self._node.name, self._config.token, lambda: self._reconciler.beat_s
+            self._relay_order,
+            self._node.name,
+            self._config.token,
+            lambda: self._reconciler.beat_s,
+            answered_at,
         )
 
     async def _send_reports(self, call: Any) -> None:

@@ -1,5 +1,6 @@
 """Real agents speak through one of their own, which dies, freezes and lies."""
 
+import asyncio
 import contextlib
 import dataclasses
 import os
@@ -100,16 +101,20 @@ async def test_a_relay_can_neither_forge_nor_repeat_what_a_node_says(cluster):
         for name, token in tokens.items():
             await stub.Join(pb.JoinRequest(node=name, digest=digest(token)), metadata=joining)
             await stub.Attach(iter([message(node=name)]), metadata=authorization(token)).read()
-        call = stub.Relay(metadata=authorization(tokens["liar"]))
-        await call.write(pb.Parcels())
+        unsent = []
+
+        async def frames():  # A relay that sends none is taken for dead.
+            while True:
+                yield pb.Parcels(parcels=[unsent.pop() for _ in unsent])
+                await asyncio.sleep(0.05)
+
+        call = stub.Relay(frames(), metadata=authorization(tokens["liar"]))
         challenge, lanes = (await call.read()).challenge, iter(range(1, 100))
 
         async def is_answered(token, **changes):
             seal, lane = Seal(digest(token), challenge, b"nonce", is_node=True), next(lanes)
             sealed = seal.close(message(**changes).SerializeToString())
-            await call.write(
-                pb.Parcels(parcels=[pb.Parcel(lane=lane, node="honest", nonce=b"nonce", sealed=sealed)])
-            )
+            unsent.append(pb.Parcel(lane=lane, node="honest", nonce=b"nonce", sealed=sealed))
             while True:
                 for parcel in (each for each in (await call.read()).parcels if each.lane == lane):
                     if parcel.closed:
@@ -123,6 +128,7 @@ async def test_a_relay_can_neither_forge_nor_repeat_what_a_node_says(cluster):
         assert not await is_answered(tokens["honest"], clock_s=2.0, boot_id="earlier")
         assert await is_answered(tokens["honest"], clock_s=2.0)
         assert not await is_answered(tokens["honest"], clock_s=2.0)
+        call.cancel()
 
 
 def test_a_revoked_relay_sends_its_neighbours_away(tmp_path):

@@ -5,6 +5,7 @@ scheduler's answers to its beats stop coming, and does so before the scheduler w
 """
 
 import asyncio
+import math
 import os
 import time
 from collections.abc import AsyncIterator, Callable
@@ -25,19 +26,24 @@ GREETING_WAIT_MAX_S = 30.0  # A scheduler that has just started waits twice as l
 class Lane:
     _seal: "Seal"
 
-    def __init__(self, wire: Wire, node: str, ping_s: float, beat_s: Callable[[], float]) -> None:
+    def __init__(
+        self, wire: Wire, node: str, ping_s: float, beat_s: Callable[[], float], answered_at: float
+    ) -> None:
         self.scheduler = ""  # The relay says that this one leads.
         self._wire, self._ping_s, self._beat_s = wire, ping_s, beat_s
         self._head = pb.Parcel(node=node, nonce=os.urandom(NONCE_BYTES))
         self._quiet_pings, self._has_given_up = 0, False
-        self._answered_at = time.monotonic()
+        self.answered_at, self._greeted_at = answered_at, -math.inf
         self._pinging = asyncio.create_task(self._ping())
 
     @classmethod
     async def open(
-        cls, order: pb.RelayOrder, node: str, token: str, beat_s: Callable[[], float]
+        cls, order: pb.RelayOrder, node: str, token: str, beat_s: Callable[[], float], answered_at: float
     ) -> "Lane | None":
-        """Wait until the relay has a scheduler, or return None if it cannot be used."""
+        """Wait until the relay has a scheduler, or return None if it cannot be used.
+
+        `answered_at` goes on from the lane before, so that a relay gains no time by closing one.
+        """
         from phalanx_proto.sealing import Seal  # The ciphers take 6 MB, which a small cluster's agents save.
 
         try:
@@ -45,7 +51,7 @@ class Lane:
         except (OSError, OverflowError):
             return None
         wire.send(pb.Parcel(password=order.password))
-        lane, greeting = cls(wire, node, order.ping_s, beat_s), None
+        lane, greeting = cls(wire, node, order.ping_s, beat_s, answered_at), None
         try:
             async with asyncio.timeout(GREETING_WAIT_MAX_S):
                 greeting = await lane._receive()
@@ -56,7 +62,7 @@ class Lane:
                 lane.cancel()
         if greeting is None:
             return None
-        lane.scheduler, lane._answered_at = greeting.scheduler, time.monotonic()
+        lane.scheduler, lane._greeted_at = greeting.scheduler, time.monotonic()
         lane._seal = Seal(digest(token), greeting.nonce, lane._head.nonce, is_node=True)
         return lane
 
@@ -82,7 +88,7 @@ class Lane:
             if (message := self._seal.open(parcel.sealed)) is None:
                 self._has_given_up = True
                 return
-            self._answered_at = time.monotonic()
+            self.answered_at = time.monotonic()
             yield pb.SchedulerMessage.FromString(message)
 
     async def _receive(self) -> pb.Parcel | None:
@@ -101,5 +107,6 @@ class Lane:
         self._wire.close()
 
     def _answer_due_at(self) -> float:
-        """A beat may wait for one ping at the relay."""
-        return self._answered_at + UNANSWERED_BEATS_MAX * self._beat_s() + self._ping_s
+        """A beat may wait for one ping at the relay, and a Hello behind those of a fleet."""
+        beat_s = self._beat_s()
+        return max(self.answered_at + UNANSWERED_BEATS_MAX * beat_s + self._ping_s, self._greeted_at + beat_s)
