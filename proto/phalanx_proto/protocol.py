@@ -8,7 +8,7 @@ from enum import StrEnum
 
 from phalanx_proto.records import record
 
-PROTOCOL = 3  # Raise it when an older agent would run a task wrongly, as by ignoring a new field of `Launch`.
+PROTOCOL = 4  # Raise it when an older agent would run a task wrongly, as by ignoring a new field of `Launch`.
 BURN_IN_S = 300.0  # An agent gives a burn-in this long, and then counts it as failed.
 GAVE_WAY = "it gave way to a job"
 

@@ -15,7 +15,7 @@ NONCE_BYTES = 16
 TOKEN_PREFIX = "phx_"  # So that one can be recognised, and kept out of a job's environment.
 TICKET_PREFIX = "phxt_"
 # This comes with an UNAVAILABLE that is about a node, and not about the scheduler.
-NODE_IS_AWAY = ("phalanx-unavailable", "node")
+NODE_IS_AWAY = "phalanx-node-is-away"
 TASK_METADATA = "phalanx-task"
 SECRET_VARIABLES = ("PHALANX_TOKEN", "PHALANX_JOIN", "PHALANX_STORE")
 

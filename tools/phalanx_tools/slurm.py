@@ -45,7 +45,7 @@ class FromOutside(Cluster):
                 try:
                     time.sleep(retries.pause_s(error))
                 except UnavailableError:
-                    if NODE_IS_AWAY in (error.trailing_metadata() or ()):
+                    if any(each.key == NODE_IS_AWAY for each in error.trailing_metadata() or ()):
                         raise UnavailableError(
                             f"cannot enter job {job_id} now, as {error.details()}"
                         ) from None

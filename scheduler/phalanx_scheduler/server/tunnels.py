@@ -19,6 +19,8 @@ from phalanx_scheduler.server.committing import Context, refuse
 from phalanx_scheduler.server.driver import Driver
 
 DIAL_BACK_S = 10.0
+_ABOUT_THE_NODE = ((NODE_IS_AWAY, "yes"),)
+PROTOCOL_OF_TUNNELS = 3  # Older agents ignore a request for one.
 
 
 @dataclass(slots=True)
@@ -55,7 +57,7 @@ class Tunnels:
                     direction.cancel()
         except TimeoutError:
             await context.abort(
-                grpc.StatusCode.UNAVAILABLE, f"{tunnel.node} is not answering", (NODE_IS_AWAY,)
+                grpc.StatusCode.UNAVAILABLE, f"{tunnel.node} is not answering", _ABOUT_THE_NODE
             )
         finally:
             del self._asked[request_id.encode()]
@@ -76,9 +78,13 @@ class Tunnels:
             if (node := first.node or next(iter(attempt.tasks))) not in attempt.tasks:
                 text = f"job {first.id} is not on {node[:80]!r}, but on {list_names(attempt.tasks)}"
                 await refuse(context, RefusalCode.UNKNOWN, text)
-            session = state.fleet.members[node].session
+            member = state.fleet.members[node]
+            if member.node.agent.protocol < PROTOCOL_OF_TUNNELS:
+                text = f"the agent of {node} is too old to let anyone into a job; upgrade it"
+                await refuse(context, RefusalCode.UNSUITABLE, text)
+            session = member.session
             if not (session and (outbox := self._driver.outboxes.get(session.id))):
-                await context.abort(grpc.StatusCode.UNAVAILABLE, f"{node} is not connected", (NODE_IS_AWAY,))
+                await context.abort(grpc.StatusCode.UNAVAILABLE, f"{node} is not connected", _ABOUT_THE_NODE)
             assert outbox is not None
             task = types_pb2.TaskId(job_id=first.id, attempt=first.attempt)
             request = agents_pb2.TunnelRequest(request_id=request_id, task=task, is_input=first.is_input)

@@ -43,7 +43,10 @@ def open_session(connect: Connect, request: Mapping[str, object]) -> Wire:
     try:
         link = Wire(Resumable(greet(-1)[0], reconnect))
     except OSError:
-        raise EndedError("the job's node could not open a session; the job may be ending") from None
+        raise EndedError(
+            "the job's node could not open a session; the job may be ending, or release 0.1 may have "
+            "started this attempt, and then only the next one can be entered"
+        ) from None
     link.tell(**request)
     return link
 
