@@ -72,13 +72,18 @@ def test_an_images_links_give_no_more_than_the_account_has_and_a_broken_image_is
 @pytest.mark.parametrize("is_step", [False, True], ids=["job", "step"])
 def test_a_restart_keeps_what_the_job_wrote_and_ignores_edits_under_any_mount(site, root, is_step):
     (work := site.public / f"code-{is_step}").mkdir(0o777)
+    (results := site.public / f"results-{is_step}").mkdir()
+    count = "cat {0}; echo 'n: 1' > {0};".format
     (work / "job.sh").write_text(
-        "cd /code; cat state.yaml; echo 'n: 1' > state.yaml; echo ready; exec sleep 600"
+        f"cd /code; {count('state.yaml')} {count('/out/state.yaml')} echo ready; exec sleep 600"
     )
-    (work / "state.yaml").write_text("n: 0\n")
+    for folder in (work, results):
+        (folder / "state.yaml").write_text("n: 0\n")
     subprocess.run(["chown", "-R", "nobody", work], check=True)
-    srun = ["srun", f"--container-image={root}", f"--container-mounts={work}:/code"] * is_step
-    keys = {} if is_step else {"image": root, "mount": f"{work}:/code"}
+    (results / "state.yaml").chmod(0o666)  # It is the submitter's, and so is kept.
+    mounts = [f"{work}:/code", f"{results}:/out"]
+    srun = ["srun", f"--container-image={root}", f"--container-mounts={','.join(mounts)}"] * is_step
+    keys = {} if is_step else {"image": root, "mount": mounts}
     job = site.start("nobody", [*srun, "sh", "/code/job.sh"], node="gpu01", workdir=work, **keys)
     until(lambda: "ready" in site.output(job))
 
@@ -88,7 +93,7 @@ def test_a_restart_keeps_what_the_job_wrote_and_ignores_edits_under_any_mount(si
     site.client.resume(job.id)
 
     site.wait_for(job, lambda job: job.attempts[1:] and job.attempts[1].started_at)
-    assert "n: 1" in until(lambda: "ready" in (said := site.output(job, attempt=2)) and said)
+    assert "n: 1\nn: 1\n" in until(lambda: "ready" in (said := site.output(job, attempt=2)) and said)
     site.cancel(job)
 
 

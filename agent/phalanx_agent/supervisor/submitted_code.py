@@ -34,6 +34,7 @@ class SubmittedCode:
         self._store = snapshots.Store.of(code.manifest)
         # The job's account may not be the one that submitted it, and then cannot write in the store.
         self._private = snapshots.Store(Path(launch.checkpoint_dir, fence.PRIVATE))
+        self._command = " ".join(invocation_of(launch).command)
         self._signatures: dict[str, str] = {}
         self._unheard: set[str] = set()  # Nothing tells who writes these configuration files.
         self._look_at = self._look_until = 0.0
@@ -99,9 +100,12 @@ class SubmittedCode:
             return False
         if not os.path.isabs(name):
             return True
-        with contextlib.suppress(OSError):
-            return not self._launch.container and os.stat(name).st_dev == os.stat(self._launch.workdir).st_dev
-        return False
+        if self._launch.container or "--container-image" in self._command:
+            return False
+        try:
+            return os.stat(name).st_dev == os.stat(self._launch.workdir).st_dev
+        except OSError:
+            return False
 
     def _writer(self, name: str) -> str:
         if self._own_writes and self._own_writes.includes(os.path.join(self._launch.workdir, name)):
@@ -129,11 +133,11 @@ class SubmittedCode:
         """A deleted file is no reason to stop a job, unless the command or another file names it."""
         path = Path(name)
         if path.is_absolute():  # It may be another program's, or one that only the submitting host has.
-            is_named = f"{path.parent.name}/{path.name}" in " ".join(invocation_of(self._launch).command)
+            is_named = f"{path.parent.name}/{path.name}" in self._command
             return is_named and selection.is_source(name)
         word = os.fsencode(path.parent.name if path.stem == "__init__" else path.stem)
         others = (self._store.read_object(digest) for other, digest in submitted.items() if other != name)
-        return word in os.fsencode(" ".join(self._launch.command)) or any(word in text for text in others)
+        return word in os.fsencode(self._command) or any(word in text for text in others)
 
     def _overlay(self, name: str, digest: str) -> Overlay:
         """The copy is the job's own and lasts between attempts, in case the job writes to it."""
