@@ -100,6 +100,7 @@ class ProgramCache:
     """Remembers what was found in programs' files, so that a batch of jobs reads each file only once."""
 
     def __init__(self) -> None:
+        self.locate = cache(programs.locate)
         self.launches_tasks = cache(programs.launches_tasks)
         self.uses_mpi = cache(programs.uses_mpi)
 
@@ -148,6 +149,7 @@ def _settle_launching(values: dict[str, Any], known: ProgramCache) -> None:
     if not command or "\0" in "".join(command[:2]):
         return
     search_path = values["env"].get("PATH") or os.environ.get("PATH", os.defpath)
+    command = [known.locate(command[0], search_path, workdir), *command[1:]]
     is_one_rank = not values.keys() & {"nodes", "gpus", "slice", "procs_per_node"}
     if known.launches_tasks(programs.launching_words(command), search_path, workdir):
         each = values.get("procs_per_node") or "gpu"

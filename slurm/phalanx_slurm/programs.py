@@ -1,5 +1,6 @@
 """Tells from a command whether it uses MPI, or starts its own tasks as a batch script does."""
 
+import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -49,12 +50,16 @@ def shell_script(command: Sequence[str], search_path: str, workdir: str) -> tupl
     return _head(command[0], search_path, workdir) if is_script else b"", 0
 
 
+def locate(program: str, search_path: str, workdir: str) -> str:
+    """Return the path of a program's file, or its name again if it has none."""
+    if "/" in program:
+        return os.path.join(workdir, program)
+    paths = (os.path.join(workdir, folder, program) for folder in search_path.split(os.pathsep))
+    return next(filter(os.path.isfile, paths), program)
+
+
 def _head(program: str, search_path: str, workdir: str, size: int = HEAD_BYTES) -> bytes:
-    for folder in [""] if "/" in program else search_path.split(os.pathsep):
-        if os.path.isfile(path := os.path.join(workdir, folder, program)):
-            try:
-                with open(path, "rb") as file:
-                    return file.read(size)
-            except OSError:
-                break
+    if "/" in (path := locate(program, search_path, workdir)) and os.path.isfile(path):
+        with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+            return file.read(size)
     return b""

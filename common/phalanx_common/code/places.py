@@ -9,6 +9,7 @@ import os
 import re
 import stat
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ class Invocation(NamedTuple):
 
 
 class Places(NamedTuple):
+    workdir: str  # None of these paths has a link.
     files: list[Path]
     folders: list[Path]
     names: set[str]  # These are the parts of every word, with and without their suffixes.
@@ -44,8 +46,8 @@ def find(invocation: Invocation) -> Places:
     workdir = Path(os.path.realpath(invocation.workdir))
     reader = _Reader(workdir, invocation.env, invocation.mounts)
     reader.read(invocation.command)
-    repository = [each for each in (workdir, *workdir.parents) if os.path.exists(each / ".git")][:1]
-    imports = [reader.resolve(each) for each in reader.variables.get("PYTHONPATH", "").split(":") if each]
+    repository = [each for each in (workdir, *workdir.parents) if os.path.exists(f"{each}/.git")][:1]
+    imports = [reader.resolve(each) for each in reader.variable("PYTHONPATH", "").split(":") if each]
     beside = [each.parent for each in reader.files if each.suffix == ".py"]
     copies = not _COPIERS.isdisjoint(reader.names)
 
@@ -57,6 +59,7 @@ def find(invocation: Invocation) -> Places:
 
     folders = dict.fromkeys([*repository, *beside, *reader.entered, *imports])
     return Places(
+        str(workdir),
         [each for each in reader.files if counts(each.parent)][:PLACES_MAX],
         list(filter(counts, folders))[:PLACES_MAX],
         reader.names | {name.partition(".")[0] for name in reader.names},
@@ -64,17 +67,17 @@ def find(invocation: Invocation) -> Places:
 
 
 def is_shared_by_projects(folder: str) -> bool:
-    """Whether it is a home directory, or a folder such as /tmp."""
-    return os.path.realpath(folder) in ("/", _home()) or bool(os.stat(folder).st_mode & stat.S_ISVTX)
+    """Whether it is a home directory, or a folder such as /tmp. Its path must have no links."""
+    return folder in ("/", _home()) or bool(os.stat(folder).st_mode & stat.S_ISVTX)
 
 
 class _Reader:
     def __init__(self, workdir: Path, env: Mapping[str, str], mounts: Sequence[str]) -> None:
-        self.variables = {"HOME": _home(), **env, "PWD": str(workdir), "SLURM_SUBMIT_DIR": str(workdir)}
+        self._assigned = {"PWD": str(workdir), "SLURM_SUBMIT_DIR": str(workdir)}
         self.files: list[Path] = []
         self.entered: list[Path] = []
         self.names: set[str] = set()
-        self._workdir, self._mounts = workdir, list(mounts)
+        self._workdir, self._env, self._mounts = workdir, env, list(mounts)
         self._paths_left, self._scripts_left = PATHS_MAX, PLACES_MAX
 
     def read(self, words: Sequence[str]) -> None:
@@ -83,6 +86,9 @@ class _Reader:
                 self.read(_split(word))
             elif "\0" not in word:
                 self._read_word(self._expand(word), is_entered=before in ("cd", "pushd"))
+
+    def variable(self, name: str, default: str) -> str:
+        return self._assigned.get(name) or self._env.get(name) or (_home() if name == "HOME" else default)
 
     def resolve(self, word: str) -> Path:
         """Return the host's path. The end of a subshell is not seen, so the first directory is tried too."""
@@ -99,7 +105,7 @@ class _Reader:
         if value.startswith("~"):
             value = os.path.expanduser(value)
         if key.isidentifier():
-            self.variables[key] = value
+            self._assigned[key] = value
         if key == "--container-mounts":
             self._mounts += value.split(",")
         elif (is_entered or _LOOKS_LIKE_A_PATH.search(value)) and self._paths_left:
@@ -120,7 +126,7 @@ class _Reader:
 
     def _expand(self, word: str) -> str:
         # Longer values are no paths, and a script could double one on each line.
-        return _VARIABLE.sub(lambda use: self.variables.get(use[1] or use[2], use[0])[:4096], word)[:8192]
+        return _VARIABLE.sub(lambda use: self.variable(use[1] or use[2], use[0])[:4096], word)[:8192]
 
 
 def _split(text: str) -> list[str]:
@@ -144,4 +150,9 @@ def _may_be_scratch(folder: Path, workdir: Path, *, copies: bool) -> bool:
 
 
 def _home() -> str:
-    return os.path.realpath(os.path.expanduser("~"))
+    return _without_links(os.path.expanduser("~"))
+
+
+@cache
+def _without_links(path: str) -> str:
+    return os.path.realpath(path)

@@ -46,7 +46,7 @@ def files_in(invocation: places.Invocation) -> Iterator[_File]:
     """
     workdir, found = invocation.workdir, places.find(invocation)
     try:
-        yield from _walk(workdir, found.names, FILES_MAX, FOLDERS_MAX)
+        yield from _walk(found.workdir, found.names, FILES_MAX, FOLDERS_MAX)
     except _TooMuchError:
         raise InputError(
             f"{workdir} has too much code to keep as it is now: the limits are {FILES_MAX:,} source and "
@@ -54,11 +54,11 @@ def files_in(invocation: places.Invocation) -> Iterator[_File]:
             "project's own folder, or add --live-code to run the files as they are at each start"
         ) from None
     # Only its owner's files can be covered for a job.
-    outside = _outside(os.path.realpath(workdir), found)
+    outside = _outside(found)
     yield from ((name, status) for name, status in outside.items() if status.st_uid == os.getuid())
 
 
-def _outside(workdir: str, found: places.Places) -> dict[str, os.stat_result]:
+def _outside(found: places.Places) -> dict[str, os.stat_result]:
     """Other jobs may write to these folders, so most of what looks like configuration there is left out."""
     files = {}
     for path in found.files:
@@ -69,7 +69,9 @@ def _outside(workdir: str, found: places.Places) -> dict[str, os.stat_result]:
         with contextlib.suppress(OSError, _TooMuchError):
             files |= {
                 os.path.join(folder, name): status
-                for name, status in _walk(folder, found.names, OUTSIDE_MAX, OUTSIDE_MAX, without=workdir)
+                for name, status in _walk(
+                    folder, found.names, OUTSIDE_MAX, OUTSIDE_MAX, without=found.workdir
+                )
                 if name.endswith(SOURCE) or _HOLDS_CONFIGURATION.search(name)
             }
     return files
