@@ -66,7 +66,7 @@ def weights_of(cluster, job):
 
 
 def drain_and_fault(cluster, command, drained_in=1, **size):
-    calm = weights_of(cluster, submit(cluster, "calm", command, **size))
+    calm = weights_of(cluster, submit(cluster, "calm", command, cold_restarts=True, **size))
     (cluster.work / "disturbed").mkdir()
     for step in (drained_in, 7):
         (cluster.work / f"disturbed/hold-{step}").touch()

@@ -1,5 +1,6 @@
 """Real frameworks come back from a lost node warm and from memory, with the weights of an undisturbed run."""
 
+import shlex
 import shutil
 import sys
 from importlib.util import find_spec
@@ -15,7 +16,8 @@ from tests.support.needs import need
 
 pytestmark = pytest.mark.timeout(600)
 
-NO_SAVES = "{'enable_checkpointing':False}"  # Its own save at an epoch's end would be newer than a snapshot.
+# Lightning's own save at an epoch's end would be newer than a snapshot.
+LIGHTNING = "{'devices': 1, 'num_nodes': 2, 'enable_checkpointing': False}"
 TORCHRUN = f"{sys.executable} -m torch.distributed.run"
 
 
@@ -55,9 +57,8 @@ def prepare(cluster, held_in=range(1, 7)):
         ("torch", f"{sys.executable} keep_script.py --wrap ddp --wide", 1, False),
         ("torch", f"{TORCHRUN} keep_script.py --wrap fsdp", 2, False),
         ("transformers", f"{sys.executable} trainer_script.py", 1, True),
-        ("lightning", f"{sys.executable} lightning_script.py --arguments {NO_SAVES}", 1, False),
     ],
-    ids=["ddp", "fsdp-under-torchrun", "trainer-in-a-container", "lightning"],
+    ids=["ddp", "fsdp-under-torchrun", "trainer-in-a-container"],
 )
 def test_a_lost_node_changes_no_weight(bed, package, command, parents, is_contained):
     need(find_spec(package), f"{package} is not installed")
@@ -76,22 +77,27 @@ def test_a_lost_node_changes_no_weight(bed, package, command, parents, is_contai
     assert (recovery.from_memory, recovery.warm, recovery.why_cold) == (True, True, "")
 
 
-def test_a_batch_script_restarts_warm_under_srun(bed):
+def test_nor_under_srun_in_a_batch_script_that_runs_lightning(bed):
     need(find_spec("lightning"), "lightning is not installed")
+    command = [sys.executable, "lightning_script.py", "--arguments", LIGHTNING]
+    calm = disturbing.weights_of(
+        bed, disturbing.submit(bed, "calm", command, nodes=2, gpus_per_node=1, cold_restarts=True)
+    )
     prepare(bed)
     bed.env |= OFFLINE | {"OMP_NUM_THREADS": "1"}
     script = f"""#!/bin/bash
 #SBATCH -N2 --ntasks-per-node=1 --gres=gpu:1 -J fit
-srun {sys.executable} lightning_script.py --arguments "{{'devices': 1, 'num_nodes': 2}}"
+srun {shlex.join(command)}
 """
     (bed.work / "disturbed/job.sbatch").write_text(script)
     printed = bed.sh(
-        f"{sys.executable} -m phalanx submit --spares 1 job.sbatch", cwd=bed.work / "disturbed"
+        f"{sys.executable} -m phalanx submit --spares 1 --checkpoint-interval 1h job.sbatch",
+        cwd=bed.work / "disturbed",
     ).stdout
     job = bed.client.status(int(printed))
 
     lose_a_node(bed, job)
 
-    assert disturbing.weights_of(bed, job).split()[-1] == "2"
+    assert disturbing.weights_of(bed, job) == calm and calm.split()[-1] == "2"
     recovery = bed.wait(job).attempts[1].recovery
-    assert (recovery.warm, recovery.why_cold) == (True, "")
+    assert (recovery.from_memory, recovery.warm, recovery.why_cold) == (True, True, "")

@@ -21,10 +21,13 @@ TRAINER = [sys.executable, "-m", "phalanx.testbed.trainer"]
 def until(condition, timeout_s=60):
     """Waits for `condition()` to be true, and returns what it gave."""
     deadline = time.monotonic() + timeout_s
-    while not (value := condition()):
+    while True:
+        began = time.monotonic()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, f"still not true after {timeout_s} s"
-        time.sleep(0.02)
-    return value
+        # A costly look, such as at a job's output, must leave the cores to what is being waited for.
+        time.sleep(min(max(0.02, 8 * (time.monotonic() - began)), 0.2))
 
 
 def is_listening(job):

@@ -1,11 +1,13 @@
 """Saves by Accelerate and by Trainer, once with all ranks and once with the last writing nothing."""
 
+import gc
 import os
 
 import torch
 from accelerate.utils import ProjectConfiguration
 from transformers import Trainer, TrainingArguments
 
+gc.freeze()  # Otherwise each exit takes a second to look through the libraries.
 model = torch.nn.Linear(2, 1)
 trainer = Trainer(model, TrainingArguments("trainer", report_to=[]))
 trainer.create_optimizer_and_scheduler(num_training_steps=1)

@@ -1,6 +1,7 @@
 """A hand-written loop under `keep`, on one rank or several, with DDP or FSDP2."""
 
 import argparse
+import gc
 import hashlib
 import importlib.util
 import os
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from phalanx.job.torch import keep
 
+gc.freeze()  # Otherwise each exit takes a second to look through the libraries.
 parser = argparse.ArgumentParser()
 parser.add_argument("--wrap", choices=["ddp", "fsdp"])
 parser.add_argument("--endless", action="store_true", help="Count steps, and not epochs.")

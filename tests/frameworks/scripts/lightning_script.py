@@ -4,6 +4,7 @@ It has dropout, shuffling, accumulation and noisy data.
 """
 
 import argparse
+import gc
 import hashlib
 import os
 import time
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, random_split
 
+gc.freeze()  # Otherwise each exit takes a second to look through the libraries.
 parser = argparse.ArgumentParser()
 parser.add_argument("--arguments", type=eval, default={})
 parser.add_argument("--loader", type=eval, default={})

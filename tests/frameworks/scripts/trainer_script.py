@@ -4,6 +4,7 @@ It has dropout, shuffling, accumulation and random masks.
 """
 
 import argparse
+import gc
 import hashlib
 import os
 import time
@@ -19,6 +20,7 @@ from transformers import (
     set_seed,
 )
 
+gc.freeze()  # Otherwise each exit takes a second to look through the libraries.
 parser = argparse.ArgumentParser()
 parser.add_argument("--arguments", type=eval, default={})
 parser.add_argument("--stream", choices=["seeded", "unseeded"])
