@@ -27,8 +27,11 @@ def build(job: Job, keys: Mapping[str, object], *, for_copy: bool = False) -> pb
     spec.check_limits(values)
     values = spec.to_fields(_implied_size(job, values) | values, None if for_copy else job.submitted_at)
     if "code" in values:  # Its key is `live_code`, so to turn that off is to take a new snapshot.
-        # The API returns no job's environment, so the caller's stands in for it.
-        values["code"] = None if values["code"] else spec.keep_code(job.workdir, job.command, os.environ, ())
+        # The API returns no job's variables or mounts, but the old snapshot shows where they led.
+        is_live = values["code"]
+        values["code"] = (
+            None if is_live else spec.keep_code(job.workdir, job.command, os.environ, like=job.code)
+        )
     return pb.Changes(spec=types_pb2.JobSpec(**values), fields=sorted(values))
 
 

@@ -15,6 +15,7 @@ from phalanx_slurm import containers, inheritance, programs
 
 if TYPE_CHECKING:
     from phalanx_common.inputs.yamlfile import Document
+    from phalanx_proto.protocol import Code
     from phalanx_proto.v1 import types_pb2
 
 KEYS = job_parsers.parsers(job_options.submittable())
@@ -159,14 +160,18 @@ def _settle_launching(values: dict[str, Any], known: ProgramCache) -> None:
 
 
 def keep_code(
-    workdir: str, command: Sequence[str], env: Mapping[str, str], mounts: Sequence[str]
+    workdir: str,
+    command: Sequence[str],
+    env: Mapping[str, str],
+    mounts: Sequence[str] = (),
+    like: "Code | None" = None,
 ) -> "types_pb2.Code | None":
     """Take a snapshot of the job's code, which every attempt then runs."""
     from phalanx_common.code import places, snapshots
     from phalanx_proto import convert
     from phalanx_proto.v1 import types_pb2
 
-    code = snapshots.take(places.Invocation(workdir, command, env, mounts))
+    code = snapshots.take(places.Invocation(workdir, command, env, mounts), like=like)
     return convert.to_message(types_pb2.Code, code) if code else None
 
 

@@ -194,6 +194,7 @@ class Code:
     sources: str
     commit: str = ""
     dirty: bool = False
+    taken_at: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -99,6 +99,65 @@ def test_so_is_a_program_outside_and_what_it_runs_if_it_is_a_script(tmp_path):
     assert names == [f"{tmp_path}/bin/launch", f"{tmp_path}/build/solver", "job.yaml"]
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("tool.pth", "import os\n{root}/tool/src\n"),
+        ("__editable___tool_0_1_finder.py", "MAPPING: dict[str, str] = {{'tool': '{root}/tool/src/tool'}}\n"),
+        ("__editable___tool_0_1_finder.py", "MAPPING = {{'model': '{root}/tool/src/tool/model'}}\n"),
+    ],
+)
+def test_an_editable_package_is_kept_for_a_job_that_runs_its_python(tmp_path, name, text):
+    make(tmp_path, "tool/src/tool/model.py", "env/pyvenv.cfg", "env/bin/python3", "env/bin/activate")
+    make(tmp_path, "env/bin/tool", pointer := f"env/lib/python3.12/site-packages/{name}", "run/job.yaml")
+    (tmp_path / pointer).write_text(text.format(root=tmp_path))
+    active, both = (
+        {"PATH": f"{tmp_path}/env/bin:/usr/bin"},
+        [f"{tmp_path}/tool/src/tool/model.py", "job.yaml"],
+    )
+
+    assert kept(tmp_path / "run", "tool", env=active) == both
+    assert kept(tmp_path / "run", "../env/bin/python3", "-m", "tool") == both
+    assert kept(tmp_path / "run", "sh", "-c", ". ../env/bin/activate; tool") == both
+    assert kept(tmp_path / "run", "hostname", env=active) == ["job.yaml"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("project/scripts/go.sh", 'cd "$(dirname "${BASH_SOURCE[0]}")/.."; python -m lib.model'),
+        ("project/scripts/go.py", ""),
+        ("run/go.py", "sys.path.insert(0, '../project/lib')"),
+    ],
+)
+def test_so_is_what_a_script_finds_for_itself(tmp_path, name, text):
+    make(tmp_path, name, "project/.git/HEAD", "project/lib/model.py", "run/job.yaml")
+    (tmp_path / name).write_text(text)
+
+    assert f"{tmp_path}/project/lib/model.py" in kept(tmp_path / "run", f"../{name}")
+
+
+def test_so_are_a_linked_package_and_linked_settings_but_not_linked_data(tmp_path):
+    make(tmp_path, "lib/__init__.py", "configs/a.yaml", "data/convert.py", "run/job.yaml")
+    for name in ("lib", "configs", "data"):
+        (tmp_path / "run" / name).symlink_to(f"../{name}")
+
+    assert kept(tmp_path / "run") == [f"{tmp_path}/configs/a.yaml", f"{tmp_path}/lib/__init__.py", "job.yaml"]
+
+
+def test_of_the_files_in_use_caches_and_installed_packages_are_left_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(selection, "OUTSIDE_MAX", 2)
+    used = ["large/a.py", "small/a.py", ".cache/a.py", "env/site-packages/a.py", "run/checkpoint-5/a.py"]
+    make(tmp_path, *used, "large/b.py", "large/c.py", "small/b.py", "mounted/a.yaml")
+    invocation = places.Invocation(str(tmp_path / "run"), (), mounts=[f"{tmp_path}/mounted:/in"])
+    found = places.of_use(invocation, ["/in/a.yaml", *(f"{tmp_path}/{name}" for name in used)])
+
+    in_use, beside = selection.files_in_use(found, (), set())
+
+    assert sorted(in_use) == [f"{tmp_path}/{name}" for name in ("large/a.py", "mounted/a.yaml", "small/a.py")]
+    assert sorted(beside) == [f"{tmp_path}/small/a.py", f"{tmp_path}/small/b.py"]
+
+
 @hypothesis.given(
     st.lists(st.text("'\"$~{}=:/.\n\0 ;#acd\udc80") | st.sampled_from(["cd", "--container-mounts=:"]))
 )

@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+from phalanx_common.code.snapshots import read_manifest
+from tests.live.test_accounts import PYTHON
 from tests.live.test_isolation import OPENABLE, hold
 from tests.support import images
 from tests.support.live import until
@@ -195,3 +197,33 @@ def test_a_shell_opens_in_an_image(site, root):
         command, input="cat /version\nexit 3\n", cwd=site.work, env=site.env, capture_output=True, text=True
     )
     assert "unpacked" in done.stdout and done.returncode == 3
+
+
+@pytest.mark.parametrize("owner", ["nobody", "daemon"])
+def test_a_mounted_module_is_kept_once_it_is_imported_and_a_teammates_edit_pauses_the_job(site, owner):
+    image = images.unpacked(site.public.with_name(f"python-{owner}"), "python")
+    for name in ("lib", "lib64"):
+        (image / name).symlink_to(f"usr/{name}")
+    (work := site.public / f"uses-{owner}").mkdir(0o777)
+    (library := site.public.with_name(f"library-{owner}")).mkdir()
+    (work / "job.yaml").touch()
+    (library / "tool.py").write_text("print('first')")
+    subprocess.run(["chown", "nobody", work], check=True)
+    subprocess.run(["chown", "-R", owner, library], check=True)
+    script = "import sys, time; sys.path += ['/code']; import tool; time.sleep(600)"
+    keys = {"image": str(image), "mount": [f"{library}:/code", "/usr:ro"], "workdir": work}
+    job = site.start("nobody", [PYTHON, "-c", script], node="gpu01", **keys)
+    until(lambda: f"{library}/tool.py" in read_manifest(site.client.status(job.id).code.manifest))
+
+    site.client.pause(job.id)
+    site.wait_for(job, lambda job: job.state == "paused")
+    (library / "tool.py").write_text("print('later')")
+    site.client.resume(job.id)
+
+    if owner == "nobody":
+        site.wait_for(job, lambda job: job.attempts[1:] and job.attempts[1].started_at)
+        assert until(lambda: site.output(job, attempt=2)) == "first\n"
+    else:
+        paused = site.wait_for(job, lambda job: job.attempts[1:] and job.state == "paused")
+        assert "'/code/tool.py' is another user's" in paused.reason
+    site.cancel(job)

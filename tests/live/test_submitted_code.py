@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from phalanx_common.code.snapshots import read_manifest
 from tests.support.live import until
 from tests.support.needs import need
 
@@ -68,6 +69,119 @@ def test_nor_do_edits_to_a_project_outside_the_working_directory(cluster, projec
 
     assert cluster.output(job, attempt=2) == "first model\nfirst config\n"
     assert f"runs {project}/lib/model.py as submitted" in ended.attempts[1].warning
+
+
+@pytest.fixture
+def library(tmp_path_factory):
+    """Nothing in a command shows where it is."""
+    top = tmp_path_factory.mktemp("library")
+    (top / "tool").mkdir()
+    (top / "tool/__init__.py").write_text("print('first tool')")
+    (top / "tool/resuming.py").write_text("print('first resuming')")
+    (top / "a.yaml").write_text("first setting\n")
+    return top
+
+
+def using(library, then="import tool.resuming; print(open(sys.argv[1]).read(), end='')"):
+    """The first attempt imports less than the others."""
+    script = f"""import os, sys, time
+sys.path += [os.path.dirname(sys.argv[1])]
+import tool
+if os.environ["PHALANX_ATTEMPT"] == "1" and not os.path.exists("go"):
+    print("waiting")
+while os.environ["PHALANX_ATTEMPT"] == "1" and not os.path.exists("go"):
+    time.sleep(0.02)
+{then}"""
+    return ["sh", "-c", f'{sys.executable} -c "$S" "$(echo $L | tr : /)"'], {
+        "env": {"S": script, "L": str(library / "a.yaml").replace("/", ":")}
+    }
+
+
+def started_using(cluster, workdir, library, **keys):
+    command, env = using(library, **keys)
+    job = cluster.submit(*command, workdir=workdir, **env)
+    until(lambda: "waiting" in cluster.output(job))
+    until(lambda: f"{library}/tool/resuming.py" in read_manifest(cluster.client.status(job.id).code.manifest))
+    return job
+
+
+def edit_all_of(library):
+    for name in ("tool/__init__.py", "tool/resuming.py", "a.yaml"):
+        edit(library / name, (library / name).read_text().replace("first", "later"))
+
+
+def test_nor_do_edits_to_what_only_the_running_job_shows_that_it_uses(cluster, tmp_path, library):
+    job = started_using(cluster, tmp_path, library)
+    edit_all_of(library)
+
+    ended = restarted(cluster, job)
+    (tmp_path / "go").touch()
+    copy = cluster.wait(cluster.client.resubmit(job.id))
+    renewed = cluster.wait(cluster.client.resubmit(copy.id, new_code=True))
+
+    assert not ended.attempts[0].warning
+    assert (
+        cluster.output(job, attempt=2)
+        == cluster.output(copy)
+        == "first tool\nfirst resuming\nfirst setting\n"
+    )
+    assert cluster.output(renewed) == "later tool\nlater resuming\nlater setting\n"
+
+
+def test_new_code_is_kept_at_once_wherever_the_old_was(cluster, project, library):
+    job = started_using(cluster, project, library)
+    cluster.client.pause(job.id)
+    cluster.wait_for(job, lambda job: job.state == "paused")
+    edit_all_of(library)
+    cluster.client.update(job.id, live_code=False)
+    edit(library / "tool/resuming.py", "print('too late')")
+
+    cluster.client.resume(job.id)
+
+    assert cluster.output(cluster.wait(job), attempt=2) == "later tool\nlater resuming\nlater setting\n"
+
+
+def test_such_a_file_is_named_if_it_was_edited_while_the_job_waited(cluster, project, library):
+    (project / "go").touch()
+    first, (command, env) = cluster.submit("sleep", "600"), using(library)
+    job = cluster.submit(*command, workdir=project, after_any=first.id, **env)
+    edit(library / "tool/resuming.py", "print('later resuming')")
+    cluster.client.cancel(first.id)
+
+    warning = cluster.wait(job).attempts[0].warning
+
+    assert warning.startswith(f"runs {library}/tool/resuming.py as changed after submission")
+
+
+def test_such_a_file_is_not_rolled_back_if_the_job_writes_it(cluster, project, library):
+    then = "print(open(sys.argv[1]).read()); open(sys.argv[1], 'w').write('its own')"
+    job = started_using(cluster, project, library, then=then)
+    (project / "go").touch()
+
+    copy = cluster.client.resubmit(cluster.wait(job).id)
+
+    assert cluster.output(cluster.wait(copy)) == "first tool\nits own\n"
+
+
+def test_a_job_is_paused_if_a_module_that_its_code_imports_has_been_renamed(cluster, project, library):
+    (library / "tool/__init__.py").write_text("from . import resuming")
+    job = started_using(cluster, project, library)
+    (library / "tool/resuming.py").rename(library / "tool/other.py")
+    edit(library / "tool/__init__.py", "from . import other")
+
+    paused = restarted(cluster, job)
+
+    cluster.client.cancel(job.id)
+    assert paused.state == "paused" and "tool/resuming.py can no longer be found" in paused.reason
+
+
+def test_code_that_a_job_makes_for_itself_is_not_kept(cluster, project, tmp_path_factory):
+    made = tmp_path_factory.mktemp("made")
+    script = f"echo 'print(1)' > {made}/made.py; cd {made}; {sys.executable} -c 'import made'"
+
+    job = cluster.wait(cluster.submit("sh", "-c", script, workdir=project))
+
+    assert cluster.output(job) == "1\n" and f"{made}/made.py" not in read_manifest(job.code.manifest)
 
 
 def test_a_jobs_output_on_another_disk_is_not_rolled_back(cluster, project):

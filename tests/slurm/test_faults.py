@@ -101,3 +101,18 @@ def test_steps_and_calls_outlive_both_daemons(start_slurm):
 
     assert (slurm.wait(job).state, slurm.wait(job).restarts) == ("succeeded", 0)
     assert re.search(rf"Submitted batch job {job.id + 1}\n", slurm.file_of(job))
+
+
+def test_a_batch_job_can_be_told_to_run_its_files_as_they_are_from_now_on(slurm):
+    (slurm.work / "live.sh").write_text("echo up; sleep 600")
+    job = slurm.sbatch("sh live.sh")
+    slurm.wait_for(job, lambda job: job.code)
+    slurm.client.pause(job.id)
+    slurm.wait_for(job, lambda job: job.state == "paused")
+    (slurm.work / "live.sh").write_text("true")
+
+    slurm.client.update(job.id, live_code=True)
+    slurm.client.resume(job.id)
+
+    ended = slurm.wait(job)
+    assert (ended.state, ended.code) == ("succeeded", None)

@@ -18,6 +18,7 @@ import msgspec
 from phalanx_agent.supervisor import prctl, preparer, processes, records, storage_worker
 from phalanx_agent.supervisor.accounts import Account
 from phalanx_agent.supervisor.lines import Lines
+from phalanx_agent.supervisor.mailbox import Mailbox
 from phalanx_agent.supervisor.poller import READ_BYTES, Poller
 from phalanx_agent.supervisor.prefork import PreforkedChild
 from phalanx_proto.protocol import Launch
@@ -118,9 +119,11 @@ class Helpers:
         task: records.Task,
         launch: Launch,
         directory: Path,
-        account: Account | None,
+        mailbox: Mailbox,
     ) -> None:
         """Raises OSError if no process or descriptor can be had."""
+        account, hears_uses = mailbox.account, not launch.node_rank and (launch.code or launch.keeps_code)
+        uses = mailbox.add_fifo(records.USES) if hears_uses else None
         # A prolog or an epilog may kill all of an account's processes, and so its idle worker. Nor can a
         # worker follow a change of the account's groups.
         if self.worker.has_died() or self._worker_account not in (None, account):
@@ -129,7 +132,7 @@ class Helpers:
         # It gets a descriptor, since the job's account may not pass through the task's directory.
         logs = os.open(directory / records.LOGS, os.O_PATH)
         try:
-            arguments = task, launch, directory, new_account, os.getpid()
+            arguments = task, launch, directory, uses, new_account, os.getpid()
             self.worker.begin(poller, hear, *arguments, descriptors=[logs, *self.preparer.descriptors])
         finally:
             os.close(logs)

@@ -184,6 +184,10 @@ class Machine:
             self._effects.append(Do.REPORT_NOW)
         self.tracker.offered(checkpoint_step)
 
+    def on_code_kept(self, remarks: list[str]) -> None:
+        self._storage_remarks += remarks
+        self._effects.append(Do.REPORT_NOW)
+
     def on_checkpoint_found(self, step: int | None, now: float) -> None:
         if not self.tracker.reported.adapter:  # An adapter reports the saves that it can resume from.
             self.tracker.saved(step, now)

@@ -24,11 +24,13 @@ class Mailbox:
             for each in (self.directory.parent, self.directory):
                 each.mkdir(mode=0o711, exist_ok=True)
                 each.chmod(0o711)  # Whatever the agent's umask.
-        os.mkfifo(self.directory / records.REPORTS, 0o600)
         # Open for writing too, or it would read as ended whenever no rank had it open.
-        self.reports = os.open(self.directory / records.REPORTS, os.O_RDWR | os.O_NONBLOCK)
-        if account:
-            os.fchown(self.reports, account.uid, account.gid)
+        self.reports = os.open(self.add_fifo(records.REPORTS), os.O_RDWR | os.O_NONBLOCK)
+
+    def add_fifo(self, name: str) -> Path:
+        os.mkfifo(self.directory / name, 0o600)
+        self.give(name)
+        return self.directory / name
 
     def write(self, name: str, text: str) -> None:
         with atomic.replacing(self.directory / name, mode=0o644) as file:

@@ -458,6 +458,9 @@ class Supervisor:
                 self._around.resume_from = os.fsdecode(resume_from)
                 self._around.overlays, self._code = tuple(overlays), code
                 machine.on_storage_ready(step, remarks)
+            case storage_worker.Kept(code, remarks):
+                self._code = code
+                machine.on_code_kept(remarks)
             case storage_worker.Saved(step):
                 machine.on_checkpoint_found(step, now)
             case storage_worker.Written(size_bytes):
@@ -480,10 +483,10 @@ class Supervisor:
         if self._launch.container:
             around.launch = environment.in_container(self._launch, sandbox.env)
         try:
-            self._helpers.begin_storage(
-                self._poller, self._hear_worker, self._task, self._launch, self._directory, around.account
-            )
             mailbox = around.mailbox = Mailbox(self._task, self._directory, around.account)
+            self._helpers.begin_storage(
+                self._poller, self._hear_worker, self._task, self._launch, self._directory, mailbox
+            )
             mailbox.write(records.HOSTFILE, environment.host_file(self._launch))
             if self._launch.batch or self._launch.mpi:
                 self._visits.describe_job(mailbox)

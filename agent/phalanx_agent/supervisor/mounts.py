@@ -130,9 +130,9 @@ def overlay(overlays: Sequence[Overlay], account: Account | None) -> None:
         # A container whose image has files in the home directory sees none of the host's there.
         for each in (each for each in overlays if os.path.lexists(each.target)):
             with _opened(each.source) as source, _opened(each.target) as target:
-                is_theirs = os.stat(target).st_uid == (account.uid if account else os.geteuid())
+                is_theirs = account is None or os.stat(target).st_uid == account.uid
                 if not (is_theirs or os.access(target, os.W_OK, effective_ids=True)):
-                    raise PermissionError(0, "the file is another user's")
+                    raise PermissionError(0, f"{os.fsdecode(each.target)!a} is another user's")
                 if not os.path.samefile(source, target):  # Another rank may have been here first.
                     checked(libc.mount(source, target, None, ctypes.c_ulong(_MS_BIND), None))
 

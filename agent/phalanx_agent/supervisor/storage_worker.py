@@ -28,6 +28,7 @@ from phalanx_agent.supervisor.own_writes import OwnWrites
 from phalanx_agent.supervisor.poller import READ_BYTES
 from phalanx_agent.supervisor.sandbox import scratch
 from phalanx_agent.supervisor.submitted_code import SubmittedCode, invocation_of
+from phalanx_agent.supervisor.used_code import UsedCode
 from phalanx_common.code import snapshots
 from phalanx_common.errors import InputError
 from phalanx_common.images import Mount
@@ -56,6 +57,13 @@ class Ready(msgspec.Struct, tag=True):
     code: Code | None  # The snapshot that it was asked to take.
 
 
+class Kept(msgspec.Struct, tag=True):
+    """The snapshot now has files that the job was seen to use."""
+
+    code: Code
+    remarks: list[str]
+
+
 class Saved(msgspec.Struct, tag=True):
     step: int | None
 
@@ -78,7 +86,7 @@ class Done(msgspec.Struct, tag=True):
     """The worker has made its last round."""
 
 
-Message = Looked | CannotLook | Ready | Saved | Written | Notice | Stop | Done
+Message = Looked | CannotLook | Ready | Kept | Saved | Written | Notice | Stop | Done
 
 
 # What the supervisor tells the storage worker.
@@ -110,6 +118,7 @@ def serve(
     task: records.Task,
     launch: Launch,
     directory: Path,
+    uses: Path | None,
     new_account: accounts.Account | None,
     parent: int,
     descriptor: int,
@@ -125,7 +134,8 @@ def serve(
             accounts.become(new_account, parent)
             os.umask(launch.umask)
             output, writes = Path(f"/proc/self/fd/{logs}"), OwnWrites(own_writes) if own_writes else None
-            _StorageWorker(task, launch, output, supervisor, writes).run(parent, directory)
+            with contextlib.closing(UsedCode(launch, uses)) as used:
+                _StorageWorker(task, launch, output, supervisor, writes, used).run(parent, directory)
         except Exception as error:
             stop = failure(error, f"its storage worker on {task.node}")
             supervisor.sendall(records.line(stop) + records.line(Done()))
@@ -153,6 +163,7 @@ class _StorageWorker:
         output: Path,
         supervisor: socket.socket,
         own_writes: OwnWrites | None,
+        used: UsedCode,
     ) -> None:
         self._launch, self._node, self._poll_s = launch, task.node, task.fence_poll_s
         self._task, self._supervisor = task, supervisor
@@ -160,7 +171,7 @@ class _StorageWorker:
         self._directory = self._holding.directory
         self._copier = Copier(task, launch, output)
         self._writing = Writing(self._directory)
-        self._own_writes = own_writes
+        self._own_writes, self._used = own_writes, used
         self._code: SubmittedCode | None = None
         self._latest: frameworks.Found | None = None
         self._holds = False  # It has been let in, and has been neither replaced nor told of the end.
@@ -206,6 +217,7 @@ class _StorageWorker:
                 if polls % POLLS_PER_SCAN == 0:
                     self._scan()
             if self._code and self._holds:
+                self._keep_used(self._code, is_last=False)
                 self._code.note_writes()
             if not is_done:
                 self._copy(COPY_EVERY_S)  # Until the end, the fence must not wait for it.
@@ -221,6 +233,7 @@ class _StorageWorker:
                 self._holding.record_end(finished=finished)
             case LastRound():
                 if self._code and self._was_let_in:
+                    self._keep_used(self._code, is_last=True)
                     self._code.note_writes(is_last=True)
                 self._scan()
                 self._copy(math.inf)
@@ -276,6 +289,11 @@ class _StorageWorker:
             problem = str(error).partition(";")[0]
             self._holding.remarks.append(f"a restart would see the files as they are then, since {problem}")
             return None
+
+    def _keep_used(self, code: SubmittedCode, *, is_last: bool) -> None:
+        while addition := self._used.poll(code.code, waits=is_last):
+            code.adopt(addition.code, addition.files)
+            self._send(Kept(addition.code, list(map(_printable, addition.remarks))))
 
     def _find_checkpoint(self) -> frameworks.Found | None:
         search = frameworks.Search(self._directory, enters_held=self._launch.resume)

@@ -7,6 +7,7 @@ alone.
 
 import contextlib
 import os
+import re
 import time
 import zlib
 from pathlib import Path
@@ -15,8 +16,7 @@ from phalanx.job import fence
 from phalanx_agent.supervisor.holding import StopError
 from phalanx_agent.supervisor.mounts import Overlay
 from phalanx_agent.supervisor.own_writes import OwnWrites
-from phalanx_common.code import selection, snapshots
-from phalanx_common.code.places import Invocation
+from phalanx_common.code import places, selection, snapshots
 from phalanx_common.errors import InputError
 from phalanx_proto.protocol import Cause, Code, Launch
 
@@ -30,7 +30,7 @@ _THE_JOB, _UNKNOWN = "a job", "unknown"
 class SubmittedCode:
     def __init__(self, launch: Launch, code: Code, job_id: int, own_writes: OwnWrites | None) -> None:
         self.remarks: list[str] = []
-        self._launch, self._code, self._job_id, self._own_writes = launch, code, job_id, own_writes
+        self._launch, self.code, self._job_id, self._own_writes = launch, code, job_id, own_writes
         self._store = snapshots.Store.of(code.manifest)
         # The job's account may not be the one that submitted it, and then cannot write in the store.
         self._private = snapshots.Store(Path(launch.checkpoint_dir, fence.PRIVATE))
@@ -41,7 +41,7 @@ class SubmittedCode:
 
     def overlays(self) -> list[Overlay]:
         """Return what must be covered. Raises StopError if the submitted code cannot be had."""
-        workdir, manifest = self._launch.workdir, self._code.manifest
+        workdir, manifest = self._launch.workdir, self.code.manifest
         if not os.path.isdir(workdir):
             return []  # The launch fails, and says so.
         try:
@@ -66,15 +66,25 @@ class SubmittedCode:
             )
         edited = [name for name, writer in writers.items() if not writer]
         try:
-            if missed := [name for name in edited if self._is_gone(name) and self._is_used(name, submitted)]:
+            gone, edited = list(filter(self._is_gone, edited)), [name for name in edited if name in now]
+            if missed := [name for name in gone if self._is_used(name, submitted, edited)]:
                 raise self.stop(f"{listed(missed)} can no longer be found")
-            edited = [name for name in edited if name in now]
             overlays = [self._overlay(name, submitted[name]) for name in edited]
         except (OSError, ValueError):
             raise self.stop(f"{listed(edited)} changed, and the submitted copy cannot be used") from None
         if edited:
             self.remarks.append(f"runs {listed(edited)} as submitted, and not as edited since")
         return overlays
+
+    def adopt(self, code: Code, files: selection.Files) -> None:
+        """Watch the files that have been added to the snapshot too. The job may have written one already."""
+        self.code, self._store = code, snapshots.Store.of(code.manifest)
+        self._signatures |= {name: snapshots.signature(status) for name, status in files.items()}
+        is_alone = self._launch.nodes == 1  # The other nodes do not know of these files until a restart.
+        self._unheard |= {
+            each for each in files if not (selection.is_source(each) or (is_alone and self._hears(each)))
+        }
+        self._look_until = max(time.monotonic(), self._look_at) + RENAME_WAIT_S
 
     def note_writes(self, *, is_last: bool = False) -> None:
         """Record which of the submitted files the job has written, so that no later attempt undoes that."""
@@ -117,8 +127,8 @@ class SubmittedCode:
         """The store may have been deleted, or may be on storage that only the submitting host has."""
         workdir = self._launch.workdir
         with contextlib.suppress(OSError, InputError):
-            names = [name for name, _ in selection.files_in(invocation_of(self._launch))]
-            if snapshots.sources_digest(self._store.digests_now(workdir, names)) == self._code.sources:
+            names = selection.files_in(places.find(invocation_of(self._launch)))
+            if snapshots.sources_digest(self._store.digests_now(workdir, names)) == self.code.sources:
                 return
         raise self.stop(f"its source files have changed, and their copy in {self._store.directory} is gone")
 
@@ -129,13 +139,15 @@ class SubmittedCode:
             return not isinstance(error, PermissionError)
         return False
 
-    def _is_used(self, name: str, submitted: snapshots.Digests) -> bool:
+    def _is_used(self, name: str, submitted: snapshots.Digests, edited: list[str]) -> bool:
         """A deleted file is no reason to stop a job, unless the command or another file names it."""
         path = Path(name)
-        if path.is_absolute():  # It may be another program's, or one that only the submitting host has.
-            is_named = f"{path.parent.name}/{path.name}" in self._command
-            return is_named and selection.is_source(name)
         word = os.fsencode(path.parent.name if path.stem == "__init__" else path.stem)
+        if path.is_absolute():  # It may be another program's, or one that only the submitting host has.
+            imports = re.compile(rb"^[ \t]*(from|import) .*\b%s\b" % re.escape(word), re.MULTILINE)
+            is_imported = any(imports.search(self._store.read_object(submitted[each])) for each in edited)
+            is_named = f"{path.parent.name}/{path.name}" in self._command
+            return (is_named or is_imported) and selection.is_source(name)
         others = (self._store.read_object(digest) for other, digest in submitted.items() if other != name)
         return word in os.fsencode(self._command) or any(word in text for text in others)
 
@@ -165,10 +177,10 @@ class SubmittedCode:
         return ""
 
 
-def invocation_of(launch: Launch) -> Invocation:
+def invocation_of(launch: Launch) -> places.Invocation:
     script = [launch.batch.script.decode(errors="replace")] if launch.batch else []
     mounts = launch.container.mounts if launch.container else ()
-    return Invocation(launch.workdir, [*launch.command, *script], launch.env, mounts)
+    return places.Invocation(launch.workdir, [*launch.command, *script], launch.env, mounts)
 
 
 def paused_for(problem: str, job_id: int) -> str:

@@ -1,17 +1,19 @@
 """Finds the files and folders outside its working directory from which a job may take code.
 
-It reads the command, and the shell scripts that the command names, only as far as paths go: it follows `cd`,
-plain assignments and a container's mounts, and runs nothing.
+It reads the command, and the scripts that the command names, only as far as paths go: it follows `cd`, plain
+assignments and a container's mounts, and runs nothing. What it cannot foresee, the job tells once it runs.
 """
 
 import contextlib
 import os
 import re
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+
+from phalanx_common.code import environments
 
 PLACES_MAX = 64  # So many files are followed, and so many folders and scripts.
 PATHS_MAX = 1000  # So many words are looked up.
@@ -24,6 +26,8 @@ _COMMENT = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 _LOOKS_LIKE_A_PATH = re.compile(r"/|\.[A-Za-z]\w*$")
 _TAKES_A_SCRIPT = re.compile(r"-[a-z]*c")
+_OWN_PATH = re.compile(r"\$0|\$\{0|BASH_SOURCE")
+_ADDED_TO_PATH = re.compile(r"""sys\.path\.(?:append\(|insert\(\d, *)["']([^"'\n\0]+)""")
 _COPIERS = frozenset({"cp", "scp", "rsync", "sbcast", "tar", "unzip", "clone"})
 _PACKAGES = frozenset({"site-packages", "dist-packages"})
 
@@ -40,30 +44,42 @@ class Places(NamedTuple):
     files: list[Path]
     folders: list[Path]
     names: set[str]  # These are the parts of every word, with and without their suffixes.
+    runs_python: bool = True
+    is_in_repository: bool = False
+
+    def may_have_code(self, folder: Path) -> bool:
+        copies = not _COPIERS.isdisjoint(self.names)
+        return not (_is_installed(folder) or _may_be_scratch(folder, Path(self.workdir), copies=copies))
+
+    def outside(self, folders: Iterable[Path]) -> list[Path]:
+        return [
+            each
+            for each in dict.fromkeys(folders)
+            if not each.is_relative_to(self.workdir) and self.may_have_code(each)
+        ][:PLACES_MAX]
 
 
 def find(invocation: Invocation) -> Places:
-    workdir = Path(os.path.realpath(invocation.workdir))
-    reader = _Reader(workdir, invocation.env, invocation.mounts)
-    reader.read(invocation.command)
-    repository = [each for each in (workdir, *workdir.parents) if os.path.exists(f"{each}/.git")][:1]
+    reader = _Reader(invocation)
+    pythons = environments.used_by(reader.names, reader.programs, reader.variable("PATH", ""), _home())
+    own = _repository(reader.workdir)
+    found = Places(str(reader.workdir), [], [], reader.names, bool(pythons), bool(own))
+    editable = [Path(os.path.realpath(each)) for each in environments.editable_in(pythons)]
     imports = [reader.resolve(each) for each in reader.variable("PYTHONPATH", "").split(":") if each]
-    beside = [each.parent for each in reader.files if each.suffix == ".py"]
-    copies = not _COPIERS.isdisjoint(reader.names)
+    repositories = own + [top for each in found.outside(reader.beside) for top in _repository(each)]
+    files = [
+        each for each in (*reader.files, *filter(Path.is_file, editable)) if found.outside([each.parent])
+    ]
+    folders = [*repositories, *reader.beside, *reader.entered, *imports, *reader.imports, *editable]
+    return found._replace(files=files[:PLACES_MAX], folders=found.outside(folders))
 
-    def counts(folder: Path) -> bool:
-        is_outside = not folder.is_relative_to(workdir)
-        return (
-            is_outside and not _is_installed(folder) and not _may_be_scratch(folder, workdir, copies=copies)
-        )
 
-    folders = dict.fromkeys([*repository, *beside, *reader.entered, *imports])
-    return Places(
-        str(workdir),
-        [each for each in reader.files if counts(each.parent)][:PLACES_MAX],
-        list(filter(counts, folders))[:PLACES_MAX],
-        reader.names | {name.partition(".")[0] for name in reader.names},
-    )
+def of_use(invocation: Invocation, paths: Iterable[str]) -> Places:
+    """Return the places of the files that a running job says it uses, which it may know by other paths."""
+    reader = _Reader(invocation)
+    found = Places(str(reader.workdir), [], [], reader.names)
+    may_have_code = cache(found.may_have_code)
+    return found._replace(files=[each for each in map(reader.resolve, paths) if may_have_code(each.parent)])
 
 
 def is_shared_by_projects(folder: str) -> bool:
@@ -72,32 +88,41 @@ def is_shared_by_projects(folder: str) -> bool:
 
 
 class _Reader:
-    def __init__(self, workdir: Path, env: Mapping[str, str], mounts: Sequence[str]) -> None:
-        self._assigned = {"PWD": str(workdir), "SLURM_SUBMIT_DIR": str(workdir)}
+    def __init__(self, invocation: Invocation) -> None:
+        self.workdir = Path(os.path.realpath(invocation.workdir))
         self.files: list[Path] = []
         self.entered: list[Path] = []
+        self.beside: list[Path] = []  # These are the folders of the scripts that find code beside themselves.
+        self.imports: list[Path] = []
+        self.programs: list[Path] = []  # These keep their links, since an environment's Python is one.
         self.names: set[str] = set()
-        self._workdir, self._env, self._mounts = workdir, env, list(mounts)
+        self._assigned = {"PWD": str(self.workdir), "SLURM_SUBMIT_DIR": str(self.workdir)}
+        self._env, self._mounts = invocation.env, list(invocation.mounts)
         self._paths_left, self._scripts_left = PATHS_MAX, PLACES_MAX
-
-    def read(self, words: Sequence[str]) -> None:
-        for before, word in zip(["", *words], words, strict=False):
-            if "\n" in word or _TAKES_A_SCRIPT.fullmatch(before):
-                self.read(_split(word))
-            elif "\0" not in word:
-                self._read_word(self._expand(word), is_entered=before in ("cd", "pushd"))
+        self._read(invocation.command)
+        self.names |= {name.partition(".")[0] for name in self.names}
 
     def variable(self, name: str, default: str) -> str:
         return self._assigned.get(name) or self._env.get(name) or (_home() if name == "HOME" else default)
 
     def resolve(self, word: str) -> Path:
-        """Return the host's path. The end of a subshell is not seen, so the first directory is tried too."""
+        return Path(os.path.realpath(self._on_host(word)))
+
+    def _on_host(self, word: str) -> Path:
+        """The end of a subshell is not seen, so the first directory is tried too."""
         for source, target, *_ in (each.split(":") for each in self._mounts if ":" in each):
             if Path(word).is_relative_to(target):
                 word = os.path.join(source, Path(word).relative_to(target))
                 break
-        tries = [base / word for base in (*self.entered[-1:], self._workdir)]
-        return Path(os.path.realpath(next(filter(os.path.exists, tries), tries[-1])))
+        tries = [base / word for base in (*self.entered[-1:], self.workdir)]
+        return next(filter(os.path.exists, tries), tries[-1])
+
+    def _read(self, words: Sequence[str]) -> None:
+        for before, word in zip(["", *words], words, strict=False):
+            if "\n" in word or _TAKES_A_SCRIPT.fullmatch(before):
+                self._read(_split(word))
+            elif "\0" not in word:
+                self._read_word(self._expand(word), is_entered=before in ("cd", "pushd"))
 
     def _read_word(self, word: str, *, is_entered: bool) -> None:
         self.names.update(re.findall(r"[^\s/=:]+", word))
@@ -113,16 +138,26 @@ class _Reader:
             path = self.resolve(value)
             if is_entered and os.path.isdir(path):
                 self.entered.append(path)
-            elif os.path.isfile(path) and path not in self.files:
-                self.files.append(path)
-                self._read_script(path)
+            elif os.path.isfile(path):
+                if "bin/" in value:
+                    self.programs.append(self._on_host(value))
+                if path not in self.files:
+                    self.files.append(path)
+                    self._read_script(path)
 
     def _read_script(self, path: Path) -> None:
-        if self._scripts_left and path.suffix in (*SHELL, "") and not _is_installed(path.parent):
-            with contextlib.suppress(OSError), path.open(errors="replace") as script:
-                if path.suffix or re.match(r"#!.*sh\b", script.readline(100)):
-                    self._scripts_left -= 1
-                    self.read(_split(script.read(SCRIPT_CHARS_MAX)))
+        if not self._scripts_left or path.suffix not in (*SHELL, ".py", "") or _is_installed(path.parent):
+            return
+        with contextlib.suppress(OSError), path.open(errors="replace") as script:
+            if path.suffix or re.match(r"#!.*sh\b", script.readline(100)):
+                self._scripts_left -= 1
+                text = script.read(SCRIPT_CHARS_MAX)
+                if path.suffix == ".py" or _OWN_PATH.search(text):
+                    self.beside.append(path.parent)
+                if path.suffix == ".py":
+                    self.imports += map(self.resolve, _ADDED_TO_PATH.findall(text)[:PLACES_MAX])
+                else:
+                    self._read(_split(text))
 
     def _expand(self, word: str) -> str:
         # Longer values are no paths, and a script could double one on each line.
@@ -131,6 +166,10 @@ class _Reader:
 
 def _split(text: str) -> list[str]:
     return [re.sub(r"""(["'])(.*?)\1""", r"\2", word) for word in _WORD.findall(_COMMENT.sub("", text))]
+
+
+def _repository(folder: Path) -> list[Path]:
+    return [each for each in (folder, *folder.parents) if os.path.exists(f"{each}/.git")][:1]
 
 
 def _is_installed(folder: Path) -> bool:

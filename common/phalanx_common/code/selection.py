@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from pathlib import Path
 
 from phalanx_common.code import places
@@ -15,7 +15,7 @@ FOLDERS_MAX = 10_000
 BYTES_MAX = 256 << 20
 FILE_BYTES_MAX = 64 << 20
 CONFIGURATION_BYTES_MAX = 1 << 20  # A larger file is data, unless it is source or a program that is named.
-OUTSIDE_MAX = 2000  # A folder outside that has more files or folders would slow every submission and start.
+OUTSIDE_MAX = 5000  # A folder outside that has more files or folders would slow every submission and start.
 DATA_ENTRIES = 300  # A folder that has so many entries before its first source file is data.
 
 SOURCE = (
@@ -32,49 +32,79 @@ _NOT_CODE = re.compile(
 _NOT_CODE_IF_IT_HAS = frozenset({"pyvenv.cfg", "conda-meta", ".phalanx"})
 _HOLDS_CONFIGURATION = re.compile(r"(^|/)conf(ig)?s?/")
 
-_File = tuple[str, os.stat_result]
+Files = dict[str, os.stat_result]  # By path from the working directory, or by the whole path outside it.
 
 
 def is_source(name: str) -> bool:
     return not name.endswith(CONFIGURATION)
 
 
-def files_in(invocation: places.Invocation) -> Iterator[_File]:
-    """Yield each file's path from the working directory, or its whole path if it lies outside.
-
-    Raises InputError if the working directory is past the limits.
-    """
-    workdir, found = invocation.workdir, places.find(invocation)
+def files_in(found: places.Places) -> Files:
+    """Raises InputError if the working directory is past the limits."""
+    links: list[Path] = []
     try:
-        yield from _walk(found.workdir, found.names, FILES_MAX, FOLDERS_MAX)
+        files = dict(_walk(found.workdir, found.names, FILES_MAX, FOLDERS_MAX, links=links))
     except _TooMuchError:
         raise InputError(
-            f"{workdir} has too much code to keep as it is now: the limits are {FILES_MAX:,} source and "
-            f"configuration files, {BYTES_MAX >> 20} MiB and {FOLDERS_MAX:,} folders; submit from the "
+            f"{found.workdir} has too much code to keep as it is now: the limits are {FILES_MAX:,} source "
+            f"and configuration files, {BYTES_MAX >> 20} MiB and {FOLDERS_MAX:,} folders; submit from the "
             "project's own folder, or add --live-code to run the files as they are at each start"
         ) from None
-    # Only its owner's files can be covered for a job.
-    outside = _outside(found)
-    yield from ((name, status) for name, status in outside.items() if status.st_uid == os.getuid())
+    return files | _in_folders(found, [*found.folders, *found.outside(links)]) | _named(found, found.files)
 
 
-def _outside(found: places.Places) -> dict[str, os.stat_result]:
-    """Other jobs may write to these folders, so most of what looks like configuration there is left out."""
+def files_in_use(found: places.Places, kept: Container[str], searched: set[Path]) -> tuple[Files, Files]:
+    """Return those of a running job's files that are not yet kept, and the modules that lie beside them.
+
+    It adds the folders that it looks through to `searched`, and does not look there again.
+    """
+    paths = [each for each in found.files if _name(each, found) not in kept and not _is_shunned(each, found)]
+    folders = {each.parent for each in paths if each.suffix == ".py"} - searched - {Path(found.workdir)}
+    searched |= folders
+    beside = _in_folders(found, sorted(folders))
+    return _named(found, paths), {name: status for name, status in beside.items() if name not in kept}
+
+
+def _named(found: places.Places, paths: Iterable[Path]) -> Files:
+    """What only root can change has been installed."""
     files = {}
-    for path in found.files:
+    for path in paths:
         with contextlib.suppress(OSError):
-            if status := _status_if_code(path, [path.name]):
-                files[str(path)] = status
-    for folder in map(str, found.folders):
+            status = _status_if_code(path, [path.name])
+            if status and (status.st_uid != 0 or _can_be_covered(path, status)):
+                files[_name(path, found)] = status
+    return files
+
+
+def _in_folders(found: places.Places, folders: Iterable[Path]) -> Files:
+    """Other jobs may write to these folders, so most of what looks like configuration there is left out."""
+    files: Files = {}
+    for folder in folders:
         with contextlib.suppress(OSError, _TooMuchError):
+            files_max = min(OUTSIDE_MAX, FILES_MAX - len(files))
+            below = dict(_walk(str(folder), found.names, files_max, OUTSIDE_MAX, without=found.workdir))
+            prefix = _name(folder, found)
             files |= {
-                os.path.join(folder, name): status
-                for name, status in _walk(
-                    folder, found.names, OUTSIDE_MAX, OUTSIDE_MAX, without=found.workdir
-                )
-                if name.endswith(SOURCE) or _HOLDS_CONFIGURATION.search(name)
+                os.path.join(prefix, name): status
+                for name, status in below.items()
+                if (name.endswith(SOURCE) or _HOLDS_CONFIGURATION.search(f"{folder.name}/{name}"))
+                and _can_be_covered(f"{folder}/{name}", status)
             }
     return files
+
+
+def _can_be_covered(path: Path | str, status: os.stat_result) -> bool:
+    return status.st_uid == os.getuid() or os.access(path, os.W_OK)
+
+
+def _name(path: Path, found: places.Places) -> str:
+    return str(path.relative_to(found.workdir) if path.is_relative_to(found.workdir) else path)
+
+
+def _is_shunned(path: Path, found: places.Places) -> bool:
+    """Whether it lies in a cache, a checkpoint or the like. The working directory may itself be in one."""
+    below = path.relative_to(os.path.commonpath([path, found.workdir]))
+    return any(map(_NOT_CODE.fullmatch, below.parts))
 
 
 class _TooMuchError(Exception):
@@ -82,8 +112,14 @@ class _TooMuchError(Exception):
 
 
 def _walk(
-    top: str, named: Collection[str], files_max: int, folders_max: int, without: str = ""
-) -> Iterator[_File]:
+    top: str,
+    named: Collection[str],
+    files_max: int,
+    folders_max: int,
+    without: str = "",
+    links: list[Path] | None = None,
+) -> Iterator[tuple[str, os.stat_result]]:
+    """Linked folders are not entered. Those that are packages or hold configuration are added to `links`."""
     # Where there are many projects, only the folders that the command names are entered.
     is_common = places.is_shared_by_projects(top)
     folders, count, total_bytes = [""], 0, 0
@@ -94,6 +130,11 @@ def _walk(
                     is_entered = folder or not is_common or entry.name in named
                     if is_entered and not _NOT_CODE.fullmatch(entry.name) and entry.path != without:
                         folders.append(f"{folder}{entry.name}/")
+                elif links is not None and entry.is_symlink() and entry.is_dir():
+                    if _HOLDS_CONFIGURATION.search(f"{entry.name}/") or os.path.exists(
+                        f"{entry.path}/__init__.py"
+                    ):
+                        links.append(Path(entry.path).resolve())
                 elif status := _status_if_code(entry, named):
                     count, total_bytes = count + 1, total_bytes + status.st_size
                     yield folder + entry.name, status

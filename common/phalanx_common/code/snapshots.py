@@ -18,11 +18,11 @@ import stat
 import subprocess
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from phalanx_common import atomic
-from phalanx_common.code import selection
-from phalanx_common.code.places import Invocation
+from phalanx_common.code import places, selection
 from phalanx_common.errors import InputError
 from phalanx_proto.protocol import Code
 
@@ -34,16 +34,22 @@ SETTLED_NS = 50_000_000  # A file that changed more lately could change again an
 Digests = dict[str, str]  # By path from the working directory, or by the whole path outside it.
 
 
-def take(invocation: Invocation) -> Code | None:
-    """Keep the code as it is now. Returns None if there is none, or if only the nodes have the directory."""
-    workdir = invocation.workdir
-    files = dict(selection.files_in(invocation)) if os.path.isdir(workdir) else {}
-    if not files:
+def take(invocation: places.Invocation, *, like: Code | None = None) -> Code | None:
+    """Keep the code as it is now, with whatever the older snapshot that it is `like` had outside.
+
+    Returns None if there is none and none can turn up, or if only the nodes have the directory.
+    """
+    workdir, taken_at = invocation.workdir, time.time()
+    if not os.path.isdir(workdir):
         return None
-    git = _start_git(workdir)
+    found = places.find(invocation)
+    files, more = selection.files_in(found), _still_outside(like) if like else {}
+    if not files and not more:
+        return Code("", sources_digest({}), taken_at=taken_at) if found.runs_python else None
+    git = _start_git(workdir) if found.is_in_repository else None
     try:
         store = Store(_place_for(workdir))
-        digests = store.keep(workdir, files)
+        digests = store.keep(workdir, files | more)
         manifest = store.write_manifest(digests)
     except OSError as error:
         raise InputError(
@@ -52,7 +58,21 @@ def take(invocation: Invocation) -> Code | None:
         ) from None
     finally:
         commit, is_dirty = _read_git(git)
-    return Code(str(manifest), sources_digest(digests), commit, is_dirty)
+    sources = sources_digest({name: digest for name, digest in digests.items() if name in files})
+    return Code(str(manifest), sources, commit, is_dirty, taken_at)
+
+
+def add(code: Code, workdir: str, files: selection.Files) -> Code:
+    """Return the snapshot with these files too. Raises OSError or ValueError."""
+    store, digests = Store(_place_for(workdir)), read_manifest(code.manifest)
+    if digests and not (theirs := Store.of(code.manifest)).directory.samefile(store.directory):
+        for digest in set(digests.values()):  # Another account has submitted the job.
+            with atomic.replacing(store.object(digest)) as file:
+                file.write(theirs.read_object(digest))
+    taken_ns = os.stat(code.manifest).st_mtime_ns if digests else int(code.taken_at * 1e9)
+    manifest = store.write_manifest(store.keep(workdir, files, forgets_others=False) | digests)
+    os.utime(manifest, ns=(taken_ns, taken_ns))
+    return replace(code, manifest=str(manifest))
 
 
 def sources_digest(digests: Mapping[str, str]) -> str:
@@ -61,6 +81,8 @@ def sources_digest(digests: Mapping[str, str]) -> str:
 
 def read_manifest(path: str) -> Digests:
     """Raises OSError or ValueError if it is gone or damaged."""
+    if not path:
+        return {}
     data = Path(path).read_bytes()
     if _digest(data) != Path(path).stem:
         raise ValueError("it is damaged")
@@ -91,8 +113,9 @@ class Store:
     def of(cls, manifest: str) -> "Store":
         return cls(Path(manifest).parent.parent)
 
-    def keep(self, workdir: str, files: Mapping[str, os.stat_result]) -> Digests:
-        digests, index, settled_ns = {}, {}, time.time_ns() - SETTLED_NS
+    def keep(self, workdir: str, files: selection.Files, *, forgets_others: bool = True) -> Digests:
+        digests, settled_ns = {}, time.time_ns() - SETTLED_NS
+        index = {} if forgets_others else dict(self._index)
         kept = set(os.listdir(self.directory / "objects"))
         for name, status in files.items():
             known, _, digest = self._index.get(name, "").rpartition(" ")
@@ -166,6 +189,15 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
+def _still_outside(code: Code) -> selection.Files:
+    files = {}
+    with contextlib.suppress(OSError, ValueError):
+        for name in filter(os.path.isabs, read_manifest(code.manifest)):
+            with contextlib.suppress(OSError):
+                files[name] = os.stat(name)
+    return files
+
+
 def _place_for(workdir: str) -> Path:
     """Make the store in the working directory or, if that is not the user's to write in, in their cache."""
     directory = Path(workdir, f"{STORE_PREFIX}{os.getuid()}")
@@ -196,16 +228,15 @@ def _readers(workdir: str, name: str) -> int:
 
 
 def _start_git(workdir: str) -> "subprocess.Popen[bytes] | None":
-    if any((folder / ".git").exists() for folder in (Path(workdir), *Path(workdir).parents)):
-        command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
-        with contextlib.suppress(OSError):
-            return subprocess.Popen(
-                [*command, "--no-ahead-behind"],
-                cwd=workdir,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-            )
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
+    with contextlib.suppress(OSError):
+        return subprocess.Popen(
+            [*command, "--no-ahead-behind"],
+            cwd=workdir,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
     return None
 
 

@@ -1076,7 +1076,7 @@ class TaskStatus(google.protobuf.message.Message):
 
     @property
     def code(self) -> phalanx_proto.v1.types_pb2.Code:
-        """In answer to Launch.keeps_code."""
+        """In answer to Launch.keeps_code, or Launch.code with the files that the job has been seen to use."""
 
     def __init__(
         self,

@@ -600,13 +600,16 @@ class Code(google.protobuf.message.Message):
     SOURCES_FIELD_NUMBER: builtins.int
     COMMIT_FIELD_NUMBER: builtins.int
     DIRTY_FIELD_NUMBER: builtins.int
+    TAKEN_AT_FIELD_NUMBER: builtins.int
     manifest: builtins.str
-    """The absolute path of its list of files."""
+    """The absolute path of its list of files. It is empty until there is a file to keep."""
     sources: builtins.str
     """A digest of the source files, by which a node that cannot read the snapshot sees that they are unchanged."""
     commit: builtins.str
     """The git commit, if there is one, and whether any tracked file differed from it."""
     dirty: builtins.bool
+    taken_at: builtins.float
+    """In seconds since 1970. Files that the job is later seen to use are added, and do not change this."""
     def __init__(
         self,
         *,
@@ -614,8 +617,9 @@ class Code(google.protobuf.message.Message):
         sources: builtins.str = ...,
         commit: builtins.str = ...,
         dirty: builtins.bool = ...,
+        taken_at: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["commit", b"commit", "dirty", b"dirty", "manifest", b"manifest", "sources", b"sources"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["commit", b"commit", "dirty", b"dirty", "manifest", b"manifest", "sources", b"sources", "taken_at", b"taken_at"]) -> None: ...
 
 global___Code = Code
 

@@ -130,7 +130,7 @@ def _text_problems(spec: JobSpec) -> Iterator[str]:
         if path != _DEFAULTS[field] and not path.startswith("/"):
             yield f"{key} must be an absolute path, not {path[:80]!r}"
     if code := spec.code:
-        if PathName().problem(code.manifest) or not code.manifest.startswith("/"):
+        if code.manifest and (PathName().problem(code.manifest) or not code.manifest.startswith("/")):
             yield "code.manifest must be an absolute path on one line"
         if not _DIGESTS.fullmatch(f"{code.sources} {code.commit}"):
             yield "code.sources and code.commit must be digests in hex"

@@ -255,7 +255,7 @@ class JobStatus:
     not_before: float = 0.0  # The job's back-off ends at this time.
     run_s: float = 0.0  # This much of the time limit has gone to the attempts that have ended.
     earlier_runs_s: float = 0.0  # A batch job's limit is for each attempt, so its run time is moved here.
-    code: Code | None = None  # A batch job's code is what its first start saw.
+    code: Code | None = None  # A node has taken this snapshot, or has added to the submitted one.
     image_digest: str = ""  # Every attempt runs the image that the first one found.
     step: int | None = None
     checkpoint_step: int | None = None
@@ -305,6 +305,10 @@ class Job:
     @property
     def spec(self) -> JobSpec:
         return self.submission.spec
+
+    @property
+    def code(self) -> Code | None:
+        return self.status.code or self.spec.code
 
     @property
     def spec_as_given(self) -> JobSpec:

@@ -92,7 +92,7 @@ def job_in_full(state: State, job: Job, viewer: Viewer, earlier: Sequence[Attemp
         view.budget = spec.budget
     if spec.deadline_s is not None:
         view.deadline.FromMicroseconds(round(1e6 * (job.submission.at + spec.deadline_s)))
-    if code := spec.code or job.status.code:
+    if code := job.code:
         view.code.CopyFrom(to_message(types_pb2.Code, code))
     view.image, view.image_digest = spec.image, job.status.image_digest
     view.spares.extend(() if job.status.state.ended else job.status.spares)

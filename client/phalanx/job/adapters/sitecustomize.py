@@ -1,4 +1,4 @@
-"""Installs an adapter when its framework is imported, and lets a restart begin warm.
+"""Installs an adapter when its framework is imported, names the job's code, and lets a restart begin warm.
 
 Every Python that a job starts runs this file, so it imports nothing that Python has not loaded already. It
 hides any other `sitecustomize`, and so runs that one too.
@@ -97,6 +97,36 @@ def _begin_recording(is_cold: bool = True) -> None:
     warm.recording.begin(_history, variables)
 
 
+def _name_code() -> None:
+    """Tell the supervisor of each file that this process runs, so that a restart can run the same."""
+    loader = sys.modules["_frozen_importlib_external"].SourceFileLoader
+    stats_of, standard = loader.path_stats, os.path.dirname(os.__file__) + "/"
+
+    def path_stats(self: object, path: str) -> object:
+        """Each import of a source file calls this, and it is in no traceback of a syntax error."""
+        is_installed = "-packages/" in str(path) or str(path).startswith(standard)
+        if not (is_installed or str(getattr(self, "name", "")).startswith(("phalanx", _PACKAGE))):
+            _name_file(path)
+        return stats_of(self, path)
+
+    loader.path_stats = path_stats
+    for word in getattr(sys, "argv", [])[:100]:
+        if os.path.isfile(path := word.rpartition("=")[2]):
+            _name_file(path)
+
+
+def _name_file(path: str) -> None:
+    try:
+        line = os.fsencode(os.path.join(os.getcwd(), path)) + b"\n"
+        uses = os.open(os.path.dirname(os.environ["PHALANX_REPORTS"]) + "/uses", os.O_RDWR | os.O_NONBLOCK)
+        try:
+            os.write(uses, line)
+        finally:
+            os.close(uses)
+    except (KeyError, OSError):  # Only the job's first node listens, and only if the job's code is kept.
+        return
+
+
 def _start() -> None:
     global _waiting_adapters
     can_be_warm = hasattr(sys, "orig_argv") and "PHALANX_JOB_ID" in os.environ
@@ -120,6 +150,7 @@ def _start() -> None:
             _install(name, module)
     elif can_be_warm:
         _start_variables.update(os.environ)
+    _name_code()
 
 
 def _warn(text: str) -> None:

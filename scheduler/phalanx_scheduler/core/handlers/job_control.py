@@ -139,6 +139,8 @@ def update(state: State, event: UpdateRequested) -> Refusal | None:
     if "array_running" in fields and (element := jobs[0].submission.element):
         state.jobs.arrays[element.array_id].admitted.difference_update(job.id for job in jobs)
     for job, submission in zip(jobs, submissions, strict=True):
+        if "code" in fields:
+            job.status.code = None
         _apply(state, job, submission)
     names = ", ".join(sorted(name.removesuffix("_s") for name in fields))
     state.note("job-updated", f"{names}, by {event.by}", event.job_id)
@@ -152,6 +154,9 @@ def changed(spec: JobSpec, changes: Changes) -> JobSpec | Refusal:
         return Refusal(
             RefusalCode.INVALID, f"{min(fixed)[:80]!r} cannot be changed; cancel the job, and submit another"
         )
+    if "code" in changes.fields and spec.batch and not changes.spec.code:
+        options = {key: value for key, value in spec.batch.options.items() if key != "keeps-code"}
+        spec = replace(spec, batch=replace(spec.batch, options=options))
     return replace(spec, **{name: getattr(changes.spec, name) for name in changes.fields})
 
 

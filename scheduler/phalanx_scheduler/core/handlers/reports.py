@@ -196,7 +196,7 @@ def _apply_task(state: State, attempt: Attempt, task: Task, status: TaskStatus) 
     for remark in status.remark.splitlines():
         if attempt.warn(remark):
             state.save_attempt(attempt)
-    if status.code and not (job := state.jobs[attempt.job_id]).status.code:
+    if status.code and (job := state.jobs[attempt.job_id]).status.code != status.code:
         job.status.code = status.code
         state.save_job(job)
     if attempt.is_preparing:

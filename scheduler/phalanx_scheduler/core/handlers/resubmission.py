@@ -38,6 +38,7 @@ def of_job(job: Job, changes: Changes, *, fresh: bool) -> JobSpec | Refusal:
         env=job.environment,
         checkpoint_dir=job.checkpoint_dir if job.spec.checkpoint_dir or job.status.attempts_made else "",
         checkpoint_ids={},
+        code=job.spec.code and job.code,
         resubmits=job.id,
     )
     return _completed(spec, [job], changes, fresh=fresh)
@@ -63,7 +64,8 @@ def of_array(jobs: Sequence[Job], changes: Changes, *, fresh: bool, failed: bool
             "could resume from older checkpoints; resubmit it with --fresh, or its jobs one by one",
         )
     by_index = {job.submission.element.index: job for job in jobs if job.submission.element}
-    spec = replace(latest.spec_as_given, array=tuple(by_index), resubmits=array_id)
+    code = latest.spec.code and latest.code
+    spec = replace(latest.spec_as_given, array=tuple(by_index), code=code, resubmits=array_id)
     if spec.checkpoint_ids:
         ids = {index: job.spec.checkpoint_ids[index] for index, job in by_index.items()}
         spec = replace(spec, checkpoint_ids=ids)

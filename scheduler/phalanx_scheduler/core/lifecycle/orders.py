@@ -160,7 +160,7 @@ def _launch(state: State, job: Job, attempt: Attempt, task: Task) -> Launch:
         node_list=_node_list(state, attempt),
         is_workstation=len(task.devices) > 1 and spec.procs_per_node is None and not spec.proc_per_gpu,
         adapters=not spec.no_adapters,
-        code=spec.code or job.status.code,
+        code=job.code,
         batch=spec.batch,
         mpi=spec.mpi,
         takes_input=spec.takes_input,
@@ -180,7 +180,7 @@ def _launch(state: State, job: Job, attempt: Attempt, task: Task) -> Launch:
 def _keeps_code(job: Job) -> bool:
     spec = job.spec
     is_wanted = spec.batch is not None and "keeps-code" in spec.batch.options and not spec.no_restart
-    return is_wanted and not (spec.code or job.status.code)
+    return is_wanted and not job.code
 
 
 def _addresses(state: State, attempt: Attempt) -> tuple[str, ...]:

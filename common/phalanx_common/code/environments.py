@@ -1,0 +1,50 @@
+"""The Python environments that a command uses, and the packages there that `pip install -e` left editable."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Iterator, Set
+from pathlib import Path
+
+_PYTHON = re.compile(r"python[\d.]*|.*\.py")
+_MAPPED = re.compile(r"^MAPPING\b.*", re.MULTILINE)
+
+
+def used_by(names: Set[str], programs: Iterable[Path], search_path: str, home: str) -> list[Path]:
+    """Return the top folder of each. There is none if the command shows no sign of running Python."""
+    named = [each.parent.parent for each in programs if _is_environment(each.parent.parent)]
+    with_python = (each for each in search_path.split(":") if os.path.exists(f"{each}/python3"))
+    active = [Path(each).parent for each in [next(with_python, "")] if _is_environment(Path(each).parent)]
+    is_python = named or any(map(_PYTHON.fullmatch, names))
+    if is_python or any(names & set(_names_in(each / "bin")) for each in active):
+        return list(dict.fromkeys([*named, *active, Path(home, ".local")]))
+    return []
+
+
+def editable_in(environments: Iterable[Path]) -> Iterator[Path]:
+    """Yield where their source lies. Phalanx's own is left out, since it must match the agents."""
+    for folder in (each for top in environments for each in top.glob("lib/python3*/site-packages")):
+        for name in _names_in(folder):
+            is_finder = name.startswith("__editable__") and name.endswith("_finder.py")
+            if (is_finder or name.endswith(".pth")) and "phalanx" not in name:
+                with contextlib.suppress(OSError):
+                    yield from _paths_in((folder / name).read_text(errors="replace"), is_finder=is_finder)
+
+
+def _paths_in(text: str, *, is_finder: bool) -> Iterator[Path]:
+    """A .pth file has a path on each line. A finder by setuptools maps names to paths that have no suffix."""
+    if is_finder:
+        for each in re.findall(r"'(/[^'\0]+)'", "".join(_MAPPED.findall(text))):
+            yield Path(each if os.path.exists(each) else f"{each}.py")
+    else:
+        yield from map(Path, re.findall(r"^/[^\n\0]*", text, re.MULTILINE))
+
+
+def _is_environment(top: Path) -> bool:
+    return top.is_absolute() and any(os.path.exists(f"{top}/{each}") for each in ("pyvenv.cfg", "conda-meta"))
+
+
+def _names_in(folder: Path) -> list[str]:
+    with contextlib.suppress(OSError):
+        return os.listdir(folder)
+    return []
