@@ -54,7 +54,7 @@ def prepare(cluster, held_in=range(1, 7)):
 @pytest.mark.parametrize(
     ("package", "command", "parents", "is_contained"),
     [
-        ("torch", f"{sys.executable} keep_script.py --wrap ddp --wide", 1, False),
+        ("torch", f"env PYTHONPATH=. {sys.executable} keep_script.py --wrap ddp --wide", 1, False),
         ("torch", f"{TORCHRUN} keep_script.py --wrap fsdp", 2, False),
         ("transformers", f"{sys.executable} trainer_script.py", 1, True),
     ],

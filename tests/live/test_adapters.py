@@ -3,8 +3,12 @@
 `tests/frameworks` has the real ones.
 """
 
+import subprocess
 import sys
 
+import pytest
+
+from phalanx_agent.supervisor.environment import keeping_adapters
 from tests.support.live import until
 
 # It speaks as an adapter does: it saves when it is told to stop, and then waits to be killed.
@@ -44,6 +48,37 @@ def test_a_version_that_is_not_understood_is_left_alone_and_status_says_so(clust
 
     assert (job.state, cluster.output(job).splitlines()[-1]) == ("succeeded", "trained")
     assert "adapter" in cluster.cli("status", job.id).stdout
+
+
+@pytest.mark.parametrize(
+    ("flag", "off", "has_them"), [("", False, True), ("-E", False, False), ("", True, False)]
+)
+def test_a_python_that_has_phalanx_finds_them_though_pythonpath_is_replaced(cluster, flag, off, has_them):
+    command = f"PYTHONPATH=. {sys.executable} {flag} -c 'import sys; print(sys.meta_path)'"
+
+    job = cluster.wait(cluster.submit("sh", "-c", command, no_adapters=off))
+
+    assert job.state == "succeeded" and ("sitecustomize._Finder" in cluster.output(job)) is has_them
+
+
+@pytest.mark.parametrize(
+    ("script", "said"),
+    [
+        ("export PYTHONPATH=/a\nprintenv PYTHONPATH", "/ours:/a"),
+        ('true && A=1 PYTHONPATH="/a b" printenv PYTHONPATH', "/ours:/a b"),
+        ("env PYTHONPATH=/a:/b printenv PYTHONPATH", "/ours:/a:/b"),
+        ("export PYTHONPATH=~/a; printenv PYTHONPATH", "/ours:/home/a"),
+        ("export PYTHONPATH=/a:$PYTHONPATH; printenv PYTHONPATH", "/a:/ours"),
+        ("export PYTHONPATH=/a; echo $PYTHONPATH/train.py", "/a/train.py"),
+        ("echo PYTHONPATH=/a", "PYTHONPATH=/a"),
+        ("cat <<'END'\nPYTHONPATH=/a\nEND", "PYTHONPATH=/a"),
+    ],
+)
+def test_a_batch_script_keeps_them_on_pythonpath_and_is_otherwise_unchanged(script, said):
+    env = {"PHALANX_ADAPTERS": "/ours", "PYTHONPATH": "/ours", "HOME": "/home"}
+    text = keeping_adapters(f"#!/bin/bash\n{script}".encode())
+
+    assert subprocess.check_output(["bash", "-c", text], env=env, text=True) == f"{said}\n"
 
 
 def test_the_time_limit_costs_no_step(cluster):

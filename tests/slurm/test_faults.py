@@ -116,3 +116,9 @@ def test_a_batch_job_can_be_told_to_run_its_files_as_they_are_from_now_on(slurm)
 
     ended = slurm.wait(job)
     assert (ended.state, ended.code) == ("succeeded", None)
+
+
+def test_a_script_that_replaces_pythonpath_keeps_the_adapters_in_any_python(slurm):
+    job = slurm.sbatch("export PYTHONPATH=$PWD; /usr/bin/python3 -c 'import sys; print(sys.meta_path)'")
+
+    assert slurm.wait(job).state == "succeeded" and "sitecustomize._Finder" in slurm.file_of(job)

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import msgspec
 
-from phalanx_agent.supervisor import processes, records
+from phalanx_agent.supervisor import environment, processes, records
 from phalanx_agent.supervisor.mailbox import Mailbox
 from phalanx_agent.supervisor.poller import READ_BYTES, Poller
 from phalanx_agent.supervisor.runtime import Process
@@ -74,8 +74,10 @@ class Visits:
             ours = "".join(f"{address} {name}\n" for address, name in names)
             mailbox.write(HOSTS, f"{Path('/etc/hosts').read_text(errors='replace')}\n{ours}")
         if launch.batch:
-            if launch.batch.script:
-                mailbox.write_privately(SCRIPT_NAME, launch.batch.script)
+            if script := launch.batch.script:
+                mailbox.write_privately(
+                    SCRIPT_NAME, environment.keeping_adapters(script) if self._task.adapters else script
+                )
             listener = self._listen(mailbox.directory, records.CALLS, socket.SOCK_STREAM)
             listener.listen(socket.SOMAXCONN)
             mailbox.give(records.CALLS)

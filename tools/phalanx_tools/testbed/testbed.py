@@ -243,8 +243,13 @@ class Testbed:
         if stored and self.is_running():
             file_changed = replace(wanted, listed=stored.listed) == stored
             remedy = f"undo the change to {stored.cluster_file}" if file_changed else "drop the flags"
+            settings = {*stored.scheduler_settings, *stored.agent_settings}
+            differing = settings ^ {*wanted.scheduler_settings, *wanted.agent_settings}
+            detail = "".join(
+                f", {'with' if each in settings else 'without'} {each}" for each in sorted(differing)
+            )
             raise InputError(
-                f"a different testbed is running in {self.home}: {stored.describe()}; "
+                f"a different testbed is running in {self.home}: {stored.describe()}{detail}; "
                 f"{remedy}, or run `phalanx down` first"
             )
         if stored and stored.servers().keys() - wanted.servers():  # Its scheduler would miss them for ever.

@@ -129,6 +129,9 @@ def _name_file(path: str) -> None:
 
 def _start() -> None:
     global _waiting_adapters
+    here, folders = os.path.dirname(__file__), os.environ.get("PYTHONPATH", "")
+    if here not in folders:  # phalanx-adapters.pth has led here, and a warm parent must find the way too.
+        os.environ["PYTHONPATH"] = here + (folders and os.pathsep + folders)
     can_be_warm = hasattr(sys, "orig_argv") and "PHALANX_JOB_ID" in os.environ
     is_parent = "PHALANX_WARM_PARENT" in os.environ
     if can_be_warm and "PHALANX_WARM" in os.environ:
