@@ -137,6 +137,28 @@ def test_so_is_what_a_script_finds_for_itself(tmp_path, name, text):
     assert f"{tmp_path}/project/lib/model.py" in kept(tmp_path / "run", f"../{name}")
 
 
+@pytest.mark.parametrize(
+    ("script", "is_kept"),
+    [
+        ("pip install ../tree", True),
+        ("cp -r ../tree/. here", True),
+        ("cd ../tree; git log; echo pull; rm -rf build; rsync -a out ../tree", True),
+        ("rm -rf ../tree && git clone origin ../tree\ncd ../tree", False),
+        ("cd ../tree; git pull", False),
+        ("git -C ../tree \\\n checkout main; python ../tree/tool/__init__.py", False),
+        ("rsync -a source/ ../tree; cd ../tree", False),
+        ("rsync -a source/tree ..; cd ../tree", False),
+    ],
+)
+def test_a_project_that_is_named_is_kept_unless_the_job_replaces_it(tmp_path, script, is_kept):
+    package = ["tree/tool/__init__.py", "tree/tool/defaults.yaml"]
+    make(tmp_path, *package, "tree/.git/HEAD", "tree/results.json", "run/job.yaml")
+
+    names = kept(tmp_path / "run", "sh", "-c", script)
+
+    assert names == [f"{tmp_path}/{name}" for name in package] * is_kept + ["job.yaml"]
+
+
 def test_so_are_a_linked_package_and_linked_settings_but_not_linked_data(tmp_path):
     make(tmp_path, "lib/__init__.py", "configs/a.yaml", "data/convert.py", "run/job.yaml")
     for name in ("lib", "configs", "data"):
@@ -159,7 +181,10 @@ def test_of_the_files_in_use_caches_and_installed_packages_are_left_out(tmp_path
 
 
 @hypothesis.given(
-    st.lists(st.text("'\"$~{}=:/.\n\0 ;#acd\udc80") | st.sampled_from(["cd", "--container-mounts=:"]))
+    st.lists(
+        st.text("'\"$~{}=:/.\n\0 ;#acd\udc80")
+        | st.sampled_from(["cd", "--container-mounts=:", "rm", "-r", "rsync", "git", "pull", "-C"])
+    )
 )
 def test_any_command_can_be_read(tmp_path_factory, command):
     empty = tmp_path_factory.getbasetemp() / "empty"

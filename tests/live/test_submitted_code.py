@@ -74,8 +74,8 @@ def test_nor_do_edits_to_a_project_outside_the_working_directory(cluster, projec
 @pytest.fixture
 def library(tmp_path_factory):
     """Nothing in a command shows where it is."""
-    top = tmp_path_factory.mktemp("library")
-    (top / "tool").mkdir()
+    top = tmp_path_factory.mktemp("library") / "my-packages"
+    (top / "tool").mkdir(parents=True)
     (top / "tool/__init__.py").write_text("print('first tool')")
     (top / "tool/resuming.py").write_text("print('first resuming')")
     (top / "a.yaml").write_text("first setting\n")
@@ -97,9 +97,9 @@ while os.environ["PHALANX_ATTEMPT"] == "1" and not os.path.exists("go"):
     }
 
 
-def started_using(cluster, workdir, library, **keys):
+def started_using(cluster, workdir, library, array=None, **keys):
     command, env = using(library, **keys)
-    job = cluster.submit(*command, workdir=workdir, **env)
+    job = cluster.submit(*command, workdir=workdir, array=array, **env)
     until(lambda: "waiting" in cluster.output(job))
     until(lambda: f"{library}/tool/resuming.py" in read_manifest(cluster.client.status(job.id).code.manifest))
     return job
@@ -151,6 +151,29 @@ def test_such_a_file_is_named_if_it_was_edited_while_the_job_waited(cluster, pro
     warning = cluster.wait(job).attempts[0].warning
 
     assert warning.startswith(f"runs {library}/tool/resuming.py as changed after submission")
+    assert "as submitted, but for edits" in cluster.cli("status", job.id).stdout
+
+
+def test_such_a_file_is_kept_though_it_was_edited_while_the_job_ran(cluster, project, library):
+    need(os.geteuid() == 0, "only root can tell the job's writes from its owner's")
+    job = started_using(cluster, project, library, then=f"sys.path += ['{library}' + '/more']; import late")
+    (library / "more").mkdir()
+    (library / "more/late.py").write_text("print('as imported')")
+    (project / "go").touch()
+    assert "more/late.py as changed after submission" in cluster.wait(job).attempts[0].warning
+    edit(library / "more/late.py", "print('too late')")
+
+    assert cluster.output(cluster.wait(cluster.client.resubmit(job.id))).endswith("as imported\n")
+
+
+def test_the_jobs_of_an_array_share_such_files(cluster, project, library):
+    job = started_using(cluster, project, library, array="0-1%1")
+    edit_all_of(library)
+    (project / "go").touch()
+
+    second = cluster.wait(cluster.client.status(job.id + 1))
+
+    assert cluster.output(second) == "first tool\nfirst resuming\nfirst setting\n"
 
 
 def test_such_a_file_is_not_rolled_back_if_the_job_writes_it(cluster, project, library):
@@ -163,11 +186,10 @@ def test_such_a_file_is_not_rolled_back_if_the_job_writes_it(cluster, project, l
     assert cluster.output(cluster.wait(copy)) == "first tool\nits own\n"
 
 
-def test_a_job_is_paused_if_a_module_that_its_code_imports_has_been_renamed(cluster, project, library):
+def test_a_job_is_paused_if_a_module_that_its_code_imports_has_been_deleted(cluster, project, library):
     (library / "tool/__init__.py").write_text("from . import resuming")
     job = started_using(cluster, project, library)
-    (library / "tool/resuming.py").rename(library / "tool/other.py")
-    edit(library / "tool/__init__.py", "from . import other")
+    (library / "tool/resuming.py").unlink()
 
     paused = restarted(cluster, job)
 
@@ -254,11 +276,23 @@ def test_a_shell_in_a_job_edits_the_owners_file_and_not_the_submitted_copy(clust
     assert (project / "config.yaml").read_text() == "later config\nmore\n"
 
 
-def test_a_job_sees_what_the_job_before_it_wrote(cluster, project):
+def test_what_is_saved_through_jupyter_in_another_job_is_an_edit(cluster, project):
+    script = "until [ -e go ]; do sleep 0.02; done; echo later > config.yaml"
+    editor = cluster.submit("sh", "-c", script, "jupyter-lab", workdir=project)
+    job = cluster.submit("cat", "config.yaml", workdir=project, after_ok=editor.id)
+    (project / "go").touch()
+
+    assert cluster.output(cluster.wait(job)) == "first config\n"
+
+
+@pytest.mark.parametrize("is_elsewhere", [False, True])
+def test_a_job_sees_what_the_job_before_it_wrote(cluster, project, tmp_path_factory, is_elsewhere):
+    need(os.geteuid() == 0 or not is_elsewhere, "only root can tell the job's writes from its owner's")
     (project / "best.json").write_text("old\n")
     script = "until [ -e go ]; do sleep 0.02; done; echo new > best.json"
     first = cluster.submit("sh", "-c", script, workdir=project)
-    second = cluster.submit("cat", "best.json", workdir=project, after_ok=first.id)
+    workdir = tmp_path_factory.mktemp("run") if is_elsewhere else project
+    second = cluster.submit("cat", f"{project}/best.json", workdir=workdir, after_ok=first.id)
     (project / "go").touch()
 
     assert cluster.output(cluster.wait(second)) == "new\n"

@@ -59,7 +59,8 @@ def test_up_starts_only_what_is_missing_and_down_leaves_nothing(user):
 
     client_file(user.bed.home).unlink()
     assert user.json("up", "--detach") == first
-    different = user.cli("up", "--nodes", 3, "--detach")
+    different = user.cli("up", "--nodes", 3, "--set", "beat=2s", "--detach")
+    assert "without beat=2s" in different.stderr
     assert (different.returncode, "phalanx down" in different.stderr) == (2, True)
 
     os.kill(first["scheduler_pid"], signal.SIGKILL)

@@ -54,7 +54,7 @@ class Ready(msgspec.Struct, tag=True):
     step: int | None
     remarks: list[str]
     overlays: list[mounts.Overlay]
-    code: Code | None  # The snapshot that it was asked to take.
+    code: Code | None  # The job's snapshot, if the scheduler does not know it.
 
 
 class Kept(msgspec.Struct, tag=True):
@@ -266,8 +266,8 @@ class _StorageWorker:
                 self._stop(TaskResult(Cause.UNFENCED, problem))
                 return
             self._send(CannotLook(problem))
-        taken = self._take_code() if launch.keeps_code else None
-        if code := launch.code or taken:
+        code = snapshots.largest(launch.code, launch.workdir) if launch.code else None
+        if code := self._take_code() if launch.keeps_code else code:
             self._code = SubmittedCode(launch, code, self._task.assignment.id.job_id, self._own_writes)
         try:
             overlays = _in_every_view(self._code.overlays(), launch) if self._code else []
@@ -277,9 +277,8 @@ class _StorageWorker:
         self._holds = self._was_let_in = self._may_scan = True
         remarks = holding.remarks + (self._code.remarks if self._code else [])
         path, step = (os.fsencode(self._latest.path), self._latest.step) if self._latest else (b"", None)
-        self._send(
-            Ready(path, step, list(map(_printable, remarks)), overlays, None if launch.node_rank else taken)
-        )
+        news = None if launch.node_rank or code == launch.code else code
+        self._send(Ready(path, step, list(map(_printable, remarks)), overlays, news))
 
     def _take_code(self) -> Code | None:
         """Every node takes the snapshot, which is stored once, so as to notice the job's own writes."""
@@ -291,7 +290,7 @@ class _StorageWorker:
             return None
 
     def _keep_used(self, code: SubmittedCode, *, is_last: bool) -> None:
-        while addition := self._used.poll(code.code, waits=is_last):
+        while addition := self._used.poll(code, waits=is_last):
             code.adopt(addition.code, addition.files)
             self._send(Kept(addition.code, list(map(_printable, addition.remarks))))
 

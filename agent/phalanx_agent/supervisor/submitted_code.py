@@ -25,6 +25,10 @@ LOOKS_SHARE = 0.02  # Looking for the job's writes takes at most this share of t
 RENAME_WAIT_S = 2.0  # A file is often written under another name, and then renamed.
 BLIND_LOOK_EVERY_S = 1.0
 _THE_JOB, _UNKNOWN = "a job", "unknown"
+_EDITOR = re.compile(
+    r"jupyter(lab|[- ](lab|notebook|server))|jupyter\w*\.sh|code-server|code tunnel|\bsshd\b"
+)
+_IMPORT = re.compile(rb"^[ \t]*(?:from|import) (.*)", re.MULTILINE)
 
 
 class SubmittedCode:
@@ -34,6 +38,8 @@ class SubmittedCode:
         self._store = snapshots.Store.of(code.manifest)
         # The job's account may not be the one that submitted it, and then cannot write in the store.
         self._private = snapshots.Store(Path(launch.checkpoint_dir, fence.PRIVATE))
+        # Jobs with other working directories may write the same files.
+        self._shared = snapshots.Store(snapshots.own_cache())
         self._command = " ".join(invocation_of(launch).command)
         self._signatures: dict[str, str] = {}
         self._unheard: set[str] = set()  # Nothing tells who writes these configuration files.
@@ -50,16 +56,12 @@ class SubmittedCode:
             self._check_without_snapshot()
             return []
         self._signatures = {name: self._signature(name) for name in submitted}
-        self._unheard = {name for name in submitted if not (selection.is_source(name) or self._hears(name))}
+        self._unheard = {name for name in submitted if not (selection.is_source(name) or self.hears(name))}
         try:
             now = self._store.digests_now(workdir, submitted)
         except OSError as error:
             raise StopError(Cause.LAUNCH_FAILED, f"cannot read {error.filename}: {error.strerror}") from None
-        writers = {
-            name: self._store.written_since(name, manifest) or self._private.written_since(name, manifest)
-            for name in submitted
-            if now.get(name) != submitted[name]
-        }
+        writers = {name: self._marked_writer(name) for name in submitted if now.get(name) != submitted[name]}
         if unsure := [name for name, writer in writers.items() if writer == _UNKNOWN]:
             self.remarks.append(
                 f"sees {listed(unsure)} as changed while a job ran, which may have been its doing"
@@ -67,7 +69,7 @@ class SubmittedCode:
         edited = [name for name, writer in writers.items() if not writer]
         try:
             gone, edited = list(filter(self._is_gone, edited)), [name for name in edited if name in now]
-            if missed := [name for name in gone if self._is_used(name, submitted, edited)]:
+            if missed := self._used_of(gone, submitted):
                 raise self.stop(f"{listed(missed)} can no longer be found")
             overlays = [self._overlay(name, submitted[name]) for name in edited]
         except (OSError, ValueError):
@@ -80,17 +82,20 @@ class SubmittedCode:
         """Watch the files that have been added to the snapshot too. The job may have written one already."""
         self.code, self._store = code, snapshots.Store.of(code.manifest)
         self._signatures |= {name: snapshots.signature(status) for name, status in files.items()}
-        is_alone = self._launch.nodes == 1  # The other nodes do not know of these files until a restart.
-        self._unheard |= {
-            each for each in files if not (selection.is_source(each) or (is_alone and self._hears(each)))
-        }
+        self._unheard |= {name for name in files if not (selection.is_source(name) or self.hears(name))}
         self._look_until = max(time.monotonic(), self._look_at) + RENAME_WAIT_S
+
+    def listen(self) -> None:
+        if self._own_writes and self._own_writes.hear():
+            self._look_until = max(time.monotonic(), self._look_at) + RENAME_WAIT_S
+
+    def has_written(self, name: str) -> bool:
+        return bool(self._own_writes and self._own_writes.includes(os.path.join(self._launch.workdir, name)))
 
     def note_writes(self, *, is_last: bool = False) -> None:
         """Record which of the submitted files the job has written, so that no later attempt undoes that."""
         began_at = time.monotonic()
-        if self._own_writes and self._own_writes.hear():
-            self._look_until = max(began_at, self._look_at) + RENAME_WAIT_S
+        self.listen()
         has_written = began_at < self._look_until
         if not (is_last or (began_at >= self._look_at and (has_written or self._unheard))):
             return
@@ -104,7 +109,7 @@ class SubmittedCode:
     def stop(self, problem: str) -> StopError:
         return StopError(Cause.CODE_CHANGED, paused_for(problem, self._job_id))
 
-    def _hears(self, name: str) -> bool:
+    def hears(self, name: str) -> bool:
         """Writes are heard on the working directory's mount, which in a container has nothing outside it."""
         if self._own_writes is None:
             return False
@@ -118,7 +123,7 @@ class SubmittedCode:
             return False
 
     def _writer(self, name: str) -> str:
-        if self._own_writes and self._own_writes.includes(os.path.join(self._launch.workdir, name)):
+        if self.has_written(name):
             return _THE_JOB
         is_deleted_output = not selection.is_source(name) and self._is_gone(name)  # No mark hears of that.
         return _UNKNOWN if name in self._unheard or is_deleted_output else ""
@@ -139,17 +144,22 @@ class SubmittedCode:
             return not isinstance(error, PermissionError)
         return False
 
-    def _is_used(self, name: str, submitted: snapshots.Digests, edited: list[str]) -> bool:
+    def _used_of(self, gone: list[str], submitted: snapshots.Digests) -> list[str]:
         """A deleted file is no reason to stop a job, unless the command or another file names it."""
-        path = Path(name)
-        word = os.fsencode(path.parent.name if path.stem == "__init__" else path.stem)
-        if path.is_absolute():  # It may be another program's, or one that only the submitting host has.
-            imports = re.compile(rb"^[ \t]*(from|import) .*\b%s\b" % re.escape(word), re.MULTILINE)
-            is_imported = any(imports.search(self._store.read_object(submitted[each])) for each in edited)
-            is_named = f"{path.parent.name}/{path.name}" in self._command
-            return (is_named or is_imported) and selection.is_source(name)
-        others = (self._store.read_object(digest) for other, digest in submitted.items() if other != name)
-        return word in os.fsencode(self._command) or any(word in text for text in others)
+        left = submitted.keys() - gone if gone else ()
+        text = b"\n".join(
+            [os.fsencode(self._command), *(self._store.read_object(submitted[each]) for each in left)]
+        )
+        imported = set(re.findall(rb"\w+", b" ".join(_IMPORT.findall(text)))) - set(map(_module, left))
+
+        def is_used(path: Path) -> bool:
+            if not path.is_absolute():
+                return _module(path) in text
+            # It may be another program's, or one that only the submitting host has.
+            is_named = f"{path.parent.name}/{path.name}" in self._command and selection.is_source(path.name)
+            return is_named or (path.suffix == ".py" and _module(path) in imported and path.parent.exists())
+
+        return [name for name in gone if is_used(Path(name))]
 
     def _overlay(self, name: str, digest: str) -> Overlay:
         """The copy is the job's own and lasts between attempts, in case the job writes to it."""
@@ -165,8 +175,20 @@ class SubmittedCode:
             draft.rename(copy)
         return Overlay(os.fsencode(copy), os.fsencode(target))
 
+    def _marked_writer(self, name: str) -> str:
+        marks = ((self._store, name), (self._private, name), (self._shared, self._real_path(name)))
+        return next(filter(None, (store.written_since(key, self.code.manifest) for store, key in marks)), "")
+
+    def _real_path(self, name: str) -> str:
+        return os.path.realpath(os.path.join(self._launch.workdir, name))
+
     def _mark(self, name: str, writer: str) -> None:
-        for store in (self._store, self._private):
+        """What someone saves through a job, as in Jupyter, is an edit in the eyes of every other job."""
+        is_editor = self._launch.takes_input or _EDITOR.search(self._command)
+        if writer == _THE_JOB and not is_editor:
+            with contextlib.suppress(OSError):
+                self._shared.mark_written(self._real_path(name), writer)
+        for store in (self._private,) if is_editor else (self._store, self._private):
             with contextlib.suppress(OSError):
                 store.mark_written(name, writer)
                 return
@@ -175,6 +197,11 @@ class SubmittedCode:
         with contextlib.suppress(OSError):
             return snapshots.signature(os.stat(os.path.join(self._launch.workdir, name)))
         return ""
+
+
+def _module(name: str | Path) -> bytes:
+    path = Path(name)
+    return os.fsencode(path.parent.name if path.stem == "__init__" else path.stem)
 
 
 def invocation_of(launch: Launch) -> places.Invocation:

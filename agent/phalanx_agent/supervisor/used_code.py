@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from phalanx_agent.supervisor.lines import Lines
-from phalanx_agent.supervisor.submitted_code import invocation_of, listed
+from phalanx_agent.supervisor.submitted_code import SubmittedCode, invocation_of, listed
 from phalanx_common.code import places, selection, snapshots
 from phalanx_proto.protocol import Code, Launch
 
@@ -40,14 +40,16 @@ class UsedCode:
         self._heard: set[bytes] = set()
         self._waiting: list[str] = []
         self._searched: set[Path] = set()
+        self._old_folders: set[str] = set()
         self._remarks_left = REMARKS_MAX
         self._thread: threading.Thread | None = None
         self._addition: Addition | None = None
 
-    def poll(self, code: Code, *, waits: bool) -> Addition | None:
+    def poll(self, code: SubmittedCode, *, waits: bool) -> Addition | None:
         """Return the next addition to the snapshot. A thread makes it, since the fence must not wait."""
         self._hear()
         if self._waiting and not self._thread:
+            code.listen()
             paths, self._waiting = self._waiting, []
             self._thread = threading.Thread(target=self._add, args=(code, paths), daemon=True)
             self._thread.start()
@@ -71,18 +73,27 @@ class UsedCode:
                     self._heard.add(line)
                     self._waiting.append(os.fsdecode(line))
 
-    def _add(self, code: Code, paths: list[str]) -> None:
+    def _add(self, submitted: SubmittedCode, paths: list[str]) -> None:
+        code = submitted.code
         try:
             kept = snapshots.read_manifest(code.manifest)
         except (OSError, ValueError):  # Only the submitting host has the snapshot, or it has been deleted.
             return
         found = places.of_use(invocation_of(self._launch), paths)
         used, beside = selection.files_in_use(found, kept, self._searched)
-        # What has changed since the attempt began may be the job's own work, which it must be free to redo.
-        if not (used := {name: each for name, each in used.items() if each.st_ctime_ns < self._began_ns}):
+        beside = {name: each for name, each in beside.items() if each.st_ctime <= code.taken_at}
+        self._old_folders |= set(map(os.path.dirname, beside))
+
+        def may_be_own_work(name: str) -> bool:
+            """The job must be free to make that again. If writes are not heard, its neighbours' age tells."""
+            if used[name].st_ctime_ns < self._began_ns:
+                return False
+            is_among_old = submitted.hears(name) or os.path.dirname(name) in self._old_folders
+            return found.copies or submitted.has_written(name) or not is_among_old
+
+        if not (used := {name: each for name, each in used.items() if not may_be_own_work(name)}):
             return
-        late = [name for name, each in used.items() if each.st_ctime > code.taken_at]
-        files = {name: each for name, each in beside.items() if each.st_ctime <= code.taken_at} | used
+        late, files = [name for name, each in used.items() if each.st_ctime > code.taken_at], beside | used
         remark = f"runs {listed(late)} as changed after submission, since nothing showed that it was needed"
         try:
             code = snapshots.add(code, self._launch.workdir, files)

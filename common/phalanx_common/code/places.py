@@ -10,6 +10,7 @@ import re
 import stat
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ SCRIPT_CHARS_MAX = 1 << 20
 
 SHELL = (".sh", ".bash", ".zsh", ".sbatch", ".slurm")
 
-_WORD = re.compile(r"""(?:"[^"\n]*"|'[^'\n]*'|[^\s;&|()<>"'])+""")
+_WORD = re.compile(r"""(?:"[^"\n]*"|'[^'\n]*'|[^\s;&|()<>"'])+|[\n;&|]""")
 _COMMENT = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 _LOOKS_LIKE_A_PATH = re.compile(r"/|\.[A-Za-z]\w*$")
@@ -29,6 +30,8 @@ _TAKES_A_SCRIPT = re.compile(r"-[a-z]*c")
 _OWN_PATH = re.compile(r"\$0|\$\{0|BASH_SOURCE")
 _ADDED_TO_PATH = re.compile(r"""sys\.path\.(?:append\(|insert\(\d, *)["']([^"'\n\0]+)""")
 _COPIERS = frozenset({"cp", "scp", "rsync", "sbcast", "tar", "unzip", "clone"})
+_CHANGES_A_TREE = frozenset({"pull", "checkout", "switch", "reset", "merge", "rebase"})
+_OF_A_PROJECT = (".git", "pyproject.toml", "setup.py", "__init__.py")
 _PACKAGES = frozenset({"site-packages", "dist-packages"})
 
 
@@ -44,12 +47,17 @@ class Places(NamedTuple):
     files: list[Path]
     folders: list[Path]
     names: set[str]  # These are the parts of every word, with and without their suffixes.
+    replaced: list[Path]  # The job deletes or updates these folders, which it could not do to a covered file.
     runs_python: bool = True
     is_in_repository: bool = False
 
+    @property
+    def copies(self) -> bool:
+        return not _COPIERS.isdisjoint(self.names)
+
     def may_have_code(self, folder: Path) -> bool:
-        copies = not _COPIERS.isdisjoint(self.names)
-        return not (_is_installed(folder) or _may_be_scratch(folder, Path(self.workdir), copies=copies))
+        is_scratch = _may_be_scratch(folder, Path(self.workdir), copies=self.copies)
+        return not (is_scratch or _is_installed(folder) or any(map(folder.is_relative_to, self.replaced)))
 
     def outside(self, folders: Iterable[Path]) -> list[Path]:
         return [
@@ -63,21 +71,21 @@ def find(invocation: Invocation) -> Places:
     reader = _Reader(invocation)
     pythons = environments.used_by(reader.names, reader.programs, reader.variable("PATH", ""), _home())
     own = _repository(reader.workdir)
-    found = Places(str(reader.workdir), [], [], reader.names, bool(pythons), bool(own))
+    found = Places(str(reader.workdir), [], [], reader.names, reader.replaced, bool(pythons), bool(own))
     editable = [Path(os.path.realpath(each)) for each in environments.editable_in(pythons)]
     imports = [reader.resolve(each) for each in reader.variable("PYTHONPATH", "").split(":") if each]
     repositories = own + [top for each in found.outside(reader.beside) for top in _repository(each)]
     files = [
         each for each in (*reader.files, *filter(Path.is_file, editable)) if found.outside([each.parent])
     ]
-    folders = [*repositories, *reader.beside, *reader.entered, *imports, *reader.imports, *editable]
+    folders = [*repositories, *reader.beside, *reader.entered, *imports, *reader.projects, *editable]
     return found._replace(files=files[:PLACES_MAX], folders=found.outside(folders))
 
 
 def of_use(invocation: Invocation, paths: Iterable[str]) -> Places:
     """Return the places of the files that a running job says it uses, which it may know by other paths."""
     reader = _Reader(invocation)
-    found = Places(str(reader.workdir), [], [], reader.names)
+    found = Places(str(reader.workdir), [], [], reader.names, reader.replaced)
     may_have_code = cache(found.may_have_code)
     return found._replace(files=[each for each in map(reader.resolve, paths) if may_have_code(each.parent)])
 
@@ -93,7 +101,8 @@ class _Reader:
         self.files: list[Path] = []
         self.entered: list[Path] = []
         self.beside: list[Path] = []  # These are the folders of the scripts that find code beside themselves.
-        self.imports: list[Path] = []
+        self.projects: list[Path] = []
+        self.replaced: list[Path] = []
         self.programs: list[Path] = []  # These keep their links, since an environment's Python is one.
         self.names: set[str] = set()
         self._assigned = {"PWD": str(self.workdir), "SLURM_SUBMIT_DIR": str(self.workdir)}
@@ -118,11 +127,33 @@ class _Reader:
         return next(filter(os.path.exists, tries), tries[-1])
 
     def _read(self, words: Sequence[str]) -> None:
+        plain = []
         for before, word in zip(["", *words], words, strict=False):
             if "\n" in word or _TAKES_A_SCRIPT.fullmatch(before):
-                self._read(_split(word))
+                self._read_text(word)
             elif "\0" not in word:
-                self._read_word(self._expand(word), is_entered=before in ("cd", "pushd"))
+                plain.append(self._expand(word))
+                self._read_word(plain[-1], is_entered=before in ("cd", "pushd"))
+        if len(self.replaced) < PLACES_MAX:
+            self.replaced += (
+                each for each in self._replaced_by(plain) if not self.workdir.is_relative_to(each)
+            )
+
+    def _read_text(self, text: str) -> None:
+        words = _WORD.findall(_COMMENT.sub("", text).replace("\\\n", " "))
+        for is_break, command in groupby(words, lambda word: word in ("\n", ";", "&", "|")):
+            if not is_break:
+                self._read([re.sub(r"""(["'])(.*?)\1""", r"\2", word) for word in command])
+
+    def _replaced_by(self, words: list[str]) -> list[Path]:
+        paths = [os.path.expanduser(each) for each in words[:PLACES_MAX] if each and not each.startswith("-")]
+        if "git" in words and not _CHANGES_A_TREE.isdisjoint(words):
+            return _repository(self.resolve(words[words.index("-C") + 1] if "-C" in words[:-1] else "."))
+        if "rm" in paths and any(re.match(r"-\w*[rR]", each) for each in words):
+            return [self.resolve(each.removesuffix("*")) for each in paths[paths.index("rm") + 1 :]]
+        if "rsync" in paths[:-2]:
+            return [self.resolve(paths[-1]) / os.path.basename(paths[-2])]
+        return []
 
     def _read_word(self, word: str, *, is_entered: bool) -> None:
         self.names.update(re.findall(r"[^\s/=:]+", word))
@@ -138,6 +169,8 @@ class _Reader:
             path = self.resolve(value)
             if is_entered and os.path.isdir(path):
                 self.entered.append(path)
+            elif os.path.isdir(path) and any(os.path.exists(f"{path}/{each}") for each in _OF_A_PROJECT):
+                self.projects.append(path)
             elif os.path.isfile(path):
                 if "bin/" in value:
                     self.programs.append(self._on_host(value))
@@ -155,17 +188,13 @@ class _Reader:
                 if path.suffix == ".py" or _OWN_PATH.search(text):
                     self.beside.append(path.parent)
                 if path.suffix == ".py":
-                    self.imports += map(self.resolve, _ADDED_TO_PATH.findall(text)[:PLACES_MAX])
+                    self.projects += map(self.resolve, _ADDED_TO_PATH.findall(text)[:PLACES_MAX])
                 else:
-                    self._read(_split(text))
+                    self._read_text(text)
 
     def _expand(self, word: str) -> str:
         # Longer values are no paths, and a script could double one on each line.
         return _VARIABLE.sub(lambda use: self.variable(use[1] or use[2], use[0])[:4096], word)[:8192]
-
-
-def _split(text: str) -> list[str]:
-    return [re.sub(r"""(["'])(.*?)\1""", r"\2", word) for word in _WORD.findall(_COMMENT.sub("", text))]
 
 
 def _repository(folder: Path) -> list[Path]:

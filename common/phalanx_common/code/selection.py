@@ -79,17 +79,24 @@ def _named(found: places.Places, paths: Iterable[Path]) -> Files:
 def _in_folders(found: places.Places, folders: Iterable[Path]) -> Files:
     """Other jobs may write to these folders, so most of what looks like configuration there is left out."""
     files: Files = {}
+    replaced = tuple(f"{each}/" for each in found.replaced)
     for folder in folders:
         with contextlib.suppress(OSError, _TooMuchError):
             files_max = min(OUTSIDE_MAX, FILES_MAX - len(files))
             below = dict(_walk(str(folder), found.names, files_max, OUTSIDE_MAX, without=found.workdir))
-            prefix = _name(folder, found)
-            files |= {
-                os.path.join(prefix, name): status
-                for name, status in below.items()
-                if (name.endswith(SOURCE) or _HOLDS_CONFIGURATION.search(f"{folder.name}/{name}"))
-                and _can_be_covered(f"{folder}/{name}", status)
-            }
+            for name, status in below.items():
+                is_in_package = os.path.join(os.path.dirname(name), "__init__.py") in below
+                is_code = (
+                    is_in_package
+                    or name.endswith(SOURCE)
+                    or _HOLDS_CONFIGURATION.search(f"{folder.name}/{name}")
+                )
+                if (
+                    is_code
+                    and _can_be_covered(path := f"{folder}/{name}", status)
+                    and not path.startswith(replaced)
+                ):
+                    files[path.removeprefix(f"{found.workdir}/")] = status
     return files
 
 

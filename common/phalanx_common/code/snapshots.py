@@ -4,8 +4,8 @@
         objects/DIGEST          each version of each file, once
         manifests/DIGEST.json   a snapshot: the digest of each file, by its path
         index.json              the digests at the last look, so that unchanged files are not read again
-        written/DIGEST          one for each path that a job has written, which is then its output and not
-        code
+        written/DIGEST          one for each path that a job has written, which is then its output
+        larger/DIGEST           what a submitted snapshot has grown to, for the other jobs that share it
 
 The store stays on the user's own storage, so the scheduler never sees the code.
 """
@@ -18,7 +18,7 @@ import stat
 import subprocess
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from phalanx_common import atomic
@@ -72,7 +72,23 @@ def add(code: Code, workdir: str, files: selection.Files) -> Code:
     taken_ns = os.stat(code.manifest).st_mtime_ns if digests else int(code.taken_at * 1e9)
     manifest = store.write_manifest(store.keep(workdir, files, forgets_others=False) | digests)
     os.utime(manifest, ns=(taken_ns, taken_ns))
-    return replace(code, manifest=str(manifest))
+    is_edited = code.edited or any(status.st_ctime > code.taken_at for status in files.values())
+    larger = replace(code, manifest=str(manifest), edited=is_edited)
+    (store.directory / "larger").mkdir(exist_ok=True)
+    with atomic.replacing(_pointer(store.directory, code)) as file:
+        file.write(json.dumps(asdict(larger)).encode())
+    return larger
+
+
+def largest(code: Code, workdir: str) -> Code:
+    """Return the snapshot with what has been added by any job of the same submission, such as an array's."""
+    for directory in _places_for(workdir):
+        seen = set()
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            while code not in seen and (pointer := _pointer(directory, code)).stat().st_uid == os.getuid():
+                seen.add(code)
+                code = Code(**json.loads(pointer.read_bytes()))
+    return code
 
 
 def sources_digest(digests: Mapping[str, str]) -> str:
@@ -167,7 +183,7 @@ class Store:
         return data
 
     def mark_written(self, name: str, by: str) -> None:
-        (self.directory / "written").mkdir(exist_ok=True)
+        (self.directory / "written").mkdir(parents=True, exist_ok=True)
         self._mark(name).write_text(by)
 
     def written_since(self, name: str, manifest: str) -> str:
@@ -198,14 +214,25 @@ def _still_outside(code: Code) -> selection.Files:
     return files
 
 
+def own_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "phalanx", "code")
+
+
+def _pointer(directory: Path, code: Code) -> Path:
+    return directory / "larger" / _digest(f"{Path(code.manifest).name} {code.taken_at}".encode())
+
+
+def _places_for(workdir: str) -> tuple[Path, Path]:
+    return Path(workdir, f"{STORE_PREFIX}{os.getuid()}"), own_cache() / _digest(os.fsencode(workdir))
+
+
 def _place_for(workdir: str) -> Path:
     """Make the store in the working directory or, if that is not the user's to write in, in their cache."""
-    directory = Path(workdir, f"{STORE_PREFIX}{os.getuid()}")
+    directory, in_cache = _places_for(workdir)
     with contextlib.suppress(OSError):
         directory.mkdir(exist_ok=True)
     if not (directory.is_dir() and directory.lstat().st_uid == os.getuid()):
-        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        directory = Path(cache, "phalanx", "code", _digest(os.fsencode(workdir)))
+        directory = in_cache
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not (directory / "manifests").exists():
         (directory / ".gitignore").write_text("*\n")

@@ -18,6 +18,7 @@ _ADAPTERS = {
     "jax.distributed": "jax",
     "orbax.checkpoint.checkpoint_manager": "jax",
 }
+_INSTALLED = ("/site-packages/", "/dist-packages/")
 _WORTH_WARMING = ("torch", "jax")
 
 _history: "list[object]" = []
@@ -104,7 +105,7 @@ def _name_code() -> None:
 
     def path_stats(self: object, path: str) -> object:
         """Each import of a source file calls this, and it is in no traceback of a syntax error."""
-        is_installed = "-packages/" in str(path) or str(path).startswith(standard)
+        is_installed = str(path).startswith(standard) or any(each in str(path) for each in _INSTALLED)
         if not (is_installed or str(getattr(self, "name", "")).startswith(("phalanx", _PACKAGE))):
             _name_file(path)
         return stats_of(self, path)
