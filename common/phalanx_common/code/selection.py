@@ -82,6 +82,8 @@ def _in_folders(found: places.Places, folders: Iterable[Path]) -> Files:
     replaced = tuple(f"{each}/" for each in found.replaced)
     for folder in folders:
         with contextlib.suppress(OSError, _TooMuchError):
+            if not _can_be_covered(folder, folder.stat()):
+                continue
             files_max = min(OUTSIDE_MAX, FILES_MAX - len(files))
             below = dict(_walk(str(folder), found.names, files_max, OUTSIDE_MAX, without=found.workdir))
             for name, status in below.items():
