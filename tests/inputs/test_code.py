@@ -144,6 +144,7 @@ def test_so_is_what_a_script_finds_for_itself(tmp_path, name, text):
         ("cp -r ../tree/. here", True),
         ("cd ../tree; git log; echo pull; rm -rf build; rsync -a out ../tree", True),
         ("rm -rf ../tree && git clone origin ../tree\ncd ../tree", False),
+        ("git clone ../tree here", False),
         ("cd ../tree; git pull", False),
         ("git -C ../tree \\\n checkout main; python ../tree/tool/__init__.py", False),
         ("rsync -a source/ ../tree; cd ../tree", False),
@@ -159,6 +160,21 @@ def test_a_project_that_is_named_is_kept_unless_the_job_replaces_it(tmp_path, sc
     assert names == [f"{tmp_path}/{name}" for name in package] * is_kept + ["job.yaml"]
 
 
+def test_so_is_a_plain_folder_of_modules_that_the_job_copies(tmp_path):
+    make(tmp_path, "lib/tool.py", "run/job.yaml")
+
+    assert kept(tmp_path / "run", "cp", "-r", "../lib", "here") == [f"{tmp_path}/lib/tool.py", "job.yaml"]
+    assert kept(tmp_path / "run", "ls", "../lib") == ["job.yaml"]
+
+
+def test_an_editable_package_that_cannot_be_looked_up_is_passed_over(tmp_path):
+    make(tmp_path, "env/pyvenv.cfg", "env/bin/python3", pointer := "env/lib/python3.12/site-packages/a.pth")
+    make(tmp_path, "run/job.yaml")
+    (tmp_path / pointer).write_text("/" + "too long" * 100)
+
+    assert kept(tmp_path / "run", "../env/bin/python3") == ["job.yaml"]
+
+
 def test_so_are_a_linked_package_and_linked_settings_but_not_linked_data(tmp_path):
     make(tmp_path, "lib/__init__.py", "configs/a.yaml", "data/convert.py", "run/job.yaml")
     for name in ("lib", "configs", "data"):
@@ -169,7 +185,14 @@ def test_so_are_a_linked_package_and_linked_settings_but_not_linked_data(tmp_pat
 
 def test_of_the_files_in_use_caches_and_installed_packages_are_left_out(tmp_path, monkeypatch):
     monkeypatch.setattr(selection, "OUTSIDE_MAX", 2)
-    used = ["large/a.py", "small/a.py", ".cache/a.py", "env/site-packages/a.py", "run/checkpoint-5/a.py"]
+    used = [
+        "large/a.py",
+        "small/a.py",
+        ".cache/a.py",
+        "env/site-packages/a.py",
+        "run/checkpoint-5/a.py",
+        "a.json",
+    ]
     make(tmp_path, *used, "large/b.py", "large/c.py", "small/b.py", "mounted/a.yaml")
     invocation = places.Invocation(str(tmp_path / "run"), (), mounts=[f"{tmp_path}/mounted:/in"])
     found = places.of_use(invocation, ["/in/a.yaml", *(f"{tmp_path}/{name}" for name in used)])

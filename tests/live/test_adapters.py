@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from phalanx_agent.supervisor.environment import keeping_adapters
+from phalanx_agent.supervisor.batch_script import keeping_adapters
 from tests.support.live import until
 
 # It speaks as an adapter does: it saves when it is told to stop, and then waits to be killed.
@@ -69,7 +69,12 @@ def test_a_python_that_has_phalanx_finds_them_though_pythonpath_is_replaced(clus
         ("env PYTHONPATH=/a:/b printenv PYTHONPATH", "/ours:/a:/b"),
         ("export PYTHONPATH=~/a; printenv PYTHONPATH", "/ours:/home/a"),
         ("export PYTHONPATH=/a:$PYTHONPATH; printenv PYTHONPATH", "/a:/ours"),
-        ("export PYTHONPATH=/a; echo $PYTHONPATH/train.py", "/a/train.py"),
+        ("# <<< it's conda <<<\nif :; then export PYTHONPATH=/a; fi; echo $PYTHONPATH", "/ours:/a"),
+        ("cat <<END\nEND\ntime PYTHONPATH=/a printenv PYTHONPATH", "/ours:/a"),
+        ("export PYTHONPATH=/a; dirname $PYTHONPATH/train.py", "/a"),
+        ("PYTHONPATH=/bin/echo; $PYTHONPATH ran", "ran"),
+        ('export PYTHONPATH=""; printenv PYTHONPATH', ""),
+        ('echo "cd x && PYTHONPATH=. y"', "cd x && PYTHONPATH=. y"),
         ("echo PYTHONPATH=/a", "PYTHONPATH=/a"),
         ("cat <<'END'\nPYTHONPATH=/a\nEND", "PYTHONPATH=/a"),
     ],

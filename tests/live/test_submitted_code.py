@@ -276,6 +276,19 @@ def test_a_shell_in_a_job_edits_the_owners_file_and_not_the_submitted_copy(clust
     assert (project / "config.yaml").read_text() == "later config\nmore\n"
 
 
+def test_source_that_another_job_has_written_is_named(cluster, project):
+    need(os.geteuid() == 0, "only root can tell the job's writes from its owner's")
+    script = "until [ -e go ]; do sleep 0.02; done; echo made > lib/model.py"
+    first = cluster.submit("sh", "-c", script, workdir=project)
+    job = cluster.submit("cat", "lib/model.py", workdir=project, after_ok=first.id)
+    (project / "go").touch()
+
+    assert (
+        cluster.wait(job).attempts[0].warning == f"runs lib/model.py as job {first.id} has written it since"
+    )
+    assert cluster.output(job) == "made\n"
+
+
 def test_what_is_saved_through_jupyter_in_another_job_is_an_edit(cluster, project):
     script = "until [ -e go ]; do sleep 0.02; done; echo later > config.yaml"
     editor = cluster.submit("sh", "-c", script, "jupyter-lab", workdir=project)

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,11 +18,6 @@ _OF_A_WORLD = ("RANK", "WORLD_SIZE")
 _OF_TORCHRUN = (*_OF_A_WORKER, *_OF_A_WORLD, "GROUP_", "NODE_RANK", "MASTER_", "PET_")
 # These name programs and libraries of the host, which a container does not have.
 _OF_THE_HOST = ("LD_", "PYTHONHOME", "VIRTUAL_ENV", "CONDA_", "CUDA_HOME", "SHELL", "SSL_CERT_", "BASH_ENV")
-_REPLACES_PYTHONPATH = re.compile(
-    rb"(?m)(^|&&|;)[ \t]*((export|env|\w+=[^\s;&]*)[ \t]+){0,20}PYTHONPATH="
-    rb"(?=[^\s;&])(?![^\s;&]*(PYTHONPATH|PHALANX_ADAPTERS))"
-)
-_TAKES_IT_FOR_ONE_FOLDER = re.compile(rb'\$\{?PYTHONPATH\}?"?/|(cd|pushd) "?\$\{?PYTHONPATH')
 
 
 def for_rank(
@@ -115,14 +109,6 @@ def for_rank(
     env = {name: str(value) for name, value in (defaults | launch.env | ours).items()}
     env.pop("PHALANX_TOKEN", None)
     return env
-
-
-def keeping_adapters(script: bytes) -> bytes:
-    """Make a batch script that replaces PYTHONPATH keep the adapters, or nothing would save its work."""
-    if not re.match(rb"#!.*\b(ba|da|z)?sh\b", script) or _TAKES_IT_FOR_ONE_FOLDER.search(script):
-        return script
-    commands, *here_document = script.partition(b"<<")
-    return b"".join([_REPLACES_PYTHONPATH.sub(rb"\g<0>$PHALANX_ADAPTERS:", commands), *here_document])
 
 
 def in_container(launch: Launch, image_env: dict[str, str]) -> Launch:

@@ -58,5 +58,9 @@ class OwnWrites:
                     data = data[length:]
         return has_written
 
+    @property
+    def may_have_forgotten(self) -> bool:
+        return len(self._handles) == HANDLES_KEPT
+
     def includes(self, path: str) -> bool:
         return fanotify.handle_of(path) in self._handles

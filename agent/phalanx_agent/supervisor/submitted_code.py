@@ -24,7 +24,7 @@ NAMES_SHOWN = 10
 LOOKS_SHARE = 0.02  # Looking for the job's writes takes at most this share of the time.
 RENAME_WAIT_S = 2.0  # A file is often written under another name, and then renamed.
 BLIND_LOOK_EVERY_S = 1.0
-_THE_JOB, _UNKNOWN = "a job", "unknown"
+_UNKNOWN = "unknown"
 _EDITOR = re.compile(
     r"jupyter(lab|[- ](lab|notebook|server))|jupyter\w*\.sh|code-server|code tunnel|\bsshd\b"
 )
@@ -35,7 +35,7 @@ class SubmittedCode:
     def __init__(self, launch: Launch, code: Code, job_id: int, own_writes: OwnWrites | None) -> None:
         self.remarks: list[str] = []
         self._launch, self.code, self._job_id, self._own_writes = launch, code, job_id, own_writes
-        self._store = snapshots.Store.of(code.manifest)
+        self._me, self._store = f"job {job_id}", snapshots.Store.of(code.manifest)
         # The job's account may not be the one that submitted it, and then cannot write in the store.
         self._private = snapshots.Store(Path(launch.checkpoint_dir, fence.PRIVATE))
         # Jobs with other working directories may write the same files.
@@ -56,7 +56,7 @@ class SubmittedCode:
             self._check_without_snapshot()
             return []
         self._signatures = {name: self._signature(name) for name in submitted}
-        self._unheard = {name for name in submitted if not (selection.is_source(name) or self.hears(name))}
+        self._unheard = {name for name in submitted if not (selection.is_source(name) or self._hears(name))}
         try:
             now = self._store.digests_now(workdir, submitted)
         except OSError as error:
@@ -66,6 +66,9 @@ class SubmittedCode:
             self.remarks.append(
                 f"sees {listed(unsure)} as changed while a job ran, which may have been its doing"
             )
+        by_others = {name for name, writer in writers.items() if writer not in ("", _UNKNOWN, self._me)}
+        if rewritten := [name for name in by_others if name.endswith(selection.SOURCE)]:
+            self.remarks.append(f"runs {listed(rewritten)} as {writers[min(rewritten)]} has written it since")
         edited = [name for name, writer in writers.items() if not writer]
         try:
             gone, edited = list(filter(self._is_gone, edited)), [name for name in edited if name in now]
@@ -82,15 +85,20 @@ class SubmittedCode:
         """Watch the files that have been added to the snapshot too. The job may have written one already."""
         self.code, self._store = code, snapshots.Store.of(code.manifest)
         self._signatures |= {name: snapshots.signature(status) for name, status in files.items()}
-        self._unheard |= {name for name in files if not (selection.is_source(name) or self.hears(name))}
+        self._unheard |= {name for name in files if not (selection.is_source(name) or self._hears(name))}
         self._look_until = max(time.monotonic(), self._look_at) + RENAME_WAIT_S
 
     def listen(self) -> None:
         if self._own_writes and self._own_writes.hear():
             self._look_until = max(time.monotonic(), self._look_at) + RENAME_WAIT_S
 
-    def has_written(self, name: str) -> bool:
-        return bool(self._own_writes and self._own_writes.includes(os.path.join(self._launch.workdir, name)))
+    def has_written(self, name: str) -> bool | None:
+        """Say whether this task has written the file. Returns None if that cannot be known."""
+        if self._own_writes is None:
+            return None
+        if self._own_writes.includes(os.path.join(self._launch.workdir, name)):
+            return True
+        return False if self._hears(name) and not self._own_writes.may_have_forgotten else None
 
     def note_writes(self, *, is_last: bool = False) -> None:
         """Record which of the submitted files the job has written, so that no later attempt undoes that."""
@@ -109,7 +117,7 @@ class SubmittedCode:
     def stop(self, problem: str) -> StopError:
         return StopError(Cause.CODE_CHANGED, paused_for(problem, self._job_id))
 
-    def hears(self, name: str) -> bool:
+    def _hears(self, name: str) -> bool:
         """Writes are heard on the working directory's mount, which in a container has nothing outside it."""
         if self._own_writes is None:
             return False
@@ -124,7 +132,7 @@ class SubmittedCode:
 
     def _writer(self, name: str) -> str:
         if self.has_written(name):
-            return _THE_JOB
+            return self._me
         is_deleted_output = not selection.is_source(name) and self._is_gone(name)  # No mark hears of that.
         return _UNKNOWN if name in self._unheard or is_deleted_output else ""
 
@@ -185,7 +193,7 @@ class SubmittedCode:
     def _mark(self, name: str, writer: str) -> None:
         """What someone saves through a job, as in Jupyter, is an edit in the eyes of every other job."""
         is_editor = self._launch.takes_input or _EDITOR.search(self._command)
-        if writer == _THE_JOB and not is_editor:
+        if writer == self._me and not is_editor:
             with contextlib.suppress(OSError):
                 self._shared.mark_written(self._real_path(name), writer)
         for store in (self._private,) if is_editor else (self._store, self._private):

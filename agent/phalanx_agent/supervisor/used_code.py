@@ -88,8 +88,9 @@ class UsedCode:
             """The job must be free to make that again. If writes are not heard, its neighbours' age tells."""
             if used[name].st_ctime_ns < self._began_ns:
                 return False
-            is_among_old = submitted.hears(name) or os.path.dirname(name) in self._old_folders
-            return found.copies or submitted.has_written(name) or not is_among_old
+            if (has_written := submitted.has_written(name)) is not None:
+                return has_written
+            return found.copies or os.path.dirname(name) not in self._old_folders
 
         if not (used := {name: each for name, each in used.items() if not may_be_own_work(name)}):
             return

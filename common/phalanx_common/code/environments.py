@@ -4,8 +4,10 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Set
+from glob import glob
 from pathlib import Path
 
+_PACKAGES = "lib/python3*/site-packages"
 _PYTHON = re.compile(r"python[\d.]*|.*\.py")
 _MAPPED = re.compile(r"^MAPPING\b.*", re.MULTILINE)
 
@@ -23,7 +25,7 @@ def used_by(names: Set[str], programs: Iterable[Path], search_path: str, home: s
 
 def editable_in(environments: Iterable[Path]) -> Iterator[Path]:
     """Yield where their source lies. Phalanx's own is left out, since it must match the agents."""
-    for folder in (each for top in environments for each in top.glob("lib/python3*/site-packages")):
+    for folder in (top / each for top in environments for each in glob(_PACKAGES, root_dir=top)):
         for name in _names_in(folder):
             is_finder = name.startswith("__editable__") and name.endswith("_finder.py")
             if (is_finder or name.endswith(".pth")) and "phalanx" not in name:

@@ -10,7 +10,8 @@ import re
 import stat
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
-from itertools import groupby
+from glob import glob
+from itertools import groupby, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,7 +77,7 @@ def find(invocation: Invocation) -> Places:
     imports = [reader.resolve(each) for each in reader.variable("PYTHONPATH", "").split(":") if each]
     repositories = own + [top for each in found.outside(reader.beside) for top in _repository(each)]
     files = [
-        each for each in (*reader.files, *filter(Path.is_file, editable)) if found.outside([each.parent])
+        each for each in (*reader.files, *filter(os.path.isfile, editable)) if found.outside([each.parent])
     ]
     folders = [*repositories, *reader.beside, *reader.entered, *imports, *reader.projects, *editable]
     return found._replace(files=files[:PLACES_MAX], folders=found.outside(folders))
@@ -127,13 +128,13 @@ class _Reader:
         return next(filter(os.path.exists, tries), tries[-1])
 
     def _read(self, words: Sequence[str]) -> None:
-        plain = []
+        plain, verbs = [], _COPIERS.intersection(words)
         for before, word in zip(["", *words], words, strict=False):
             if "\n" in word or _TAKES_A_SCRIPT.fullmatch(before):
                 self._read_text(word)
             elif "\0" not in word:
                 plain.append(self._expand(word))
-                self._read_word(plain[-1], is_entered=before in ("cd", "pushd"))
+                self._read_word(plain[-1], verbs, is_entered=before in ("cd", "pushd"))
         if len(self.replaced) < PLACES_MAX:
             self.replaced += (
                 each for each in self._replaced_by(plain) if not self.workdir.is_relative_to(each)
@@ -155,7 +156,7 @@ class _Reader:
             return [self.resolve(paths[-1]) / os.path.basename(paths[-2])]
         return []
 
-    def _read_word(self, word: str, *, is_entered: bool) -> None:
+    def _read_word(self, word: str, verbs: frozenset[str], *, is_entered: bool) -> None:
         self.names.update(re.findall(r"[^\s/=:]+", word))
         key, _, value = word.rpartition("=")
         if value.startswith("~"):
@@ -169,7 +170,7 @@ class _Reader:
             path = self.resolve(value)
             if is_entered and os.path.isdir(path):
                 self.entered.append(path)
-            elif os.path.isdir(path) and any(os.path.exists(f"{path}/{each}") for each in _OF_A_PROJECT):
+            elif os.path.isdir(path) and "clone" not in verbs and _is_project(path, is_copied=bool(verbs)):
                 self.projects.append(path)
             elif os.path.isfile(path):
                 if "bin/" in value:
@@ -201,9 +202,17 @@ def _repository(folder: Path) -> list[Path]:
     return [each for each in (folder, *folder.parents) if os.path.exists(f"{each}/.git")][:1]
 
 
+def _is_project(folder: Path, *, is_copied: bool) -> bool:
+    if any(os.path.exists(f"{folder}/{each}") for each in _OF_A_PROJECT):
+        return True
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        return is_copied and any(each.name.endswith(".py") for each in islice(entries, PLACES_MAX))
+    return False
+
+
 def _is_installed(folder: Path) -> bool:
     """Whether it has packages, or the programs of the system or of a Python environment."""
-    has_programs = folder.name in ("bin", "sbin") and any(folder.parent.glob("lib/python3*"))
+    has_programs = folder.name in ("bin", "sbin") and bool(glob("lib/python3*", root_dir=folder.parent))
     return has_programs or folder.parts[1:2] == ("usr",) or not _PACKAGES.isdisjoint(folder.parts)
 
 

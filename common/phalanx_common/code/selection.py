@@ -59,6 +59,7 @@ def files_in_use(found: places.Places, kept: Container[str], searched: set[Path]
     It adds the folders that it looks through to `searched`, and does not look there again.
     """
     paths = [each for each in found.files if _name(each, found) not in kept and not _is_shunned(each, found)]
+    paths = [each for each in paths if each.suffix != ".json"]  # That is more often data or output.
     folders = {each.parent for each in paths if each.suffix == ".py"} - searched - {Path(found.workdir)}
     searched |= folders
     beside = _in_folders(found, sorted(folders))
