@@ -14,9 +14,25 @@ if TYPE_CHECKING:
     from phalanx.client import Client
     from phalanx_common.values import LogLine, Recovery
 
+
+def read_id(text: str) -> int:
+    """`int` would take Slurm's 20_0, which is one job of array 20, for job 200."""
+    if match := re.fullmatch(r"\s*(\d{1,18})_\S+", text):
+        raise typer.BadParameter(
+            f"each job of an array has an id of its own; `phalanx jobs --all --array {match[1]}` lists them"
+        )
+    if not re.fullmatch(r"\s*\+?\d{1,18}\s*", text):
+        raise typer.BadParameter(f"an id is a positive whole number, not {text[:40]!r}")
+    return int(text)
+
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
-JobId = Annotated[int, typer.Argument(metavar="ID", help="Give the job's id.", show_default=False)]
-JobIds = Annotated[list[int], typer.Argument(metavar="ID...", help="Give the jobs' ids.", show_default=False)]
+JobId = Annotated[
+    int, typer.Argument(metavar="ID", parser=read_id, help="Give the job's id.", show_default=False)
+]
+JobIds = Annotated[
+    list[int], typer.Argument(metavar="ID...", parser=read_id, help="Give the jobs' ids.", show_default=False)
+]
 Only = Annotated[bool, typer.Option("--only", help="Take an array's id to mean only its first job.")]
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

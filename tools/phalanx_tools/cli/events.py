@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from phalanx_common.errors import InputError, UnavailableError
-from phalanx_tools.output import AsJson, connect, local, plain, print_json, remark
+from phalanx_tools.output import AsJson, connect, local, plain, print_json, read_id, remark
 
 if TYPE_CHECKING:
     from phalanx_common.values import Event
@@ -19,7 +19,9 @@ POLL_S = 0.5
 
 def events(
     node: Annotated[str, typer.Option(metavar="NAME", help="Show only this node's events.")] = "",
-    job: Annotated[int | None, typer.Option(metavar="ID", help="Show only this job's events.")] = None,
+    job: Annotated[
+        int | None, typer.Option(metavar="ID", parser=read_id, help="Show only this job's events.")
+    ] = None,
     kind: Annotated[
         str,
         typer.Option(

@@ -12,7 +12,7 @@ from phalanx_common.job_options import OPTIONS, Change
 from phalanx_tools.cli.job_flags import given_flags, takes_flags
 from phalanx_tools.cli.status import describe_size, describe_states
 from phalanx_tools.cli.submit import announce
-from phalanx_tools.output import JobId, JobIds, Only, connect, count, print_json, remark
+from phalanx_tools.output import JobId, JobIds, Only, connect, count, print_json, read_id, remark
 
 if TYPE_CHECKING:
     from phalanx.client import Client
@@ -32,7 +32,8 @@ PrintsJob = Annotated[bool, typer.Option("--json", help="Print the job as JSON."
 
 def cancel(
     job_ids: Annotated[
-        list[int] | None, typer.Argument(metavar="ID...", help="Give the jobs' ids.", show_default=False)
+        list[int] | None,
+        typer.Argument(metavar="ID...", parser=read_id, help="Give the jobs' ids.", show_default=False),
     ] = None,
     only: Only = False,
     user: Annotated[

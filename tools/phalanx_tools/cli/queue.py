@@ -15,6 +15,7 @@ from phalanx_tools.output import (
     print_facts,
     print_json,
     print_table,
+    read_id,
     remark,
 )
 
@@ -25,7 +26,8 @@ if TYPE_CHECKING:
 def jobs(
     include_ended: Annotated[bool, typer.Option("--all", "-a", help="Include ended jobs.")] = False,
     array: Annotated[
-        int | None, typer.Option(metavar="ID", help="List only this array's jobs, with a row for each.")
+        int | None,
+        typer.Option(metavar="ID", parser=read_id, help="List only this array's jobs, with a row for each."),
     ] = None,
     user: Annotated[
         str, typer.Option("--user", "-u", metavar="NAME", help="List only this user's jobs.")

@@ -17,7 +17,7 @@ from phalanx_common import job_options
 from phalanx_common.errors import AccessError, InputError, PhalanxError
 from phalanx_common.job_options import Panel
 from phalanx_tools.cli.job_flags import given_flags, takes_flags
-from phalanx_tools.output import connect, remark
+from phalanx_tools.output import JobId, connect, remark
 
 if TYPE_CHECKING:
     from phalanx.client import Client
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 REPLAYED_BYTES_MAX = 1 << 30
 NOTICE_POLL_S = 15.0
 
-JobId = Annotated[int, typer.Argument(metavar="ID", min=1, max=2**62)]
 Node = Annotated[
     str, typer.Option(metavar="NAME", help="Use this node of the job. The default is its first.")
 ]
