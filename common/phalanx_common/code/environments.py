@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Set
+from functools import lru_cache
 from glob import glob
 from pathlib import Path
 
@@ -15,10 +16,8 @@ _MAPPED = re.compile(r"^MAPPING\b.*", re.MULTILINE)
 def used_by(names: Set[str], programs: Iterable[Path], search_path: str, home: str) -> list[Path]:
     """Return the top folder of each. There is none if the command shows no sign of running Python."""
     named = [each.parent.parent for each in programs if _is_environment(each.parent.parent)]
-    with_python = (each for each in search_path.split(":") if os.path.exists(f"{each}/python3"))
-    active = [Path(each).parent for each in [next(with_python, "")] if _is_environment(Path(each).parent)]
-    is_python = named or any(map(_PYTHON.fullmatch, names))
-    if is_python or any(names & set(_names_in(each / "bin")) for each in active):
+    active, its_programs = _active(search_path)
+    if named or any(map(_PYTHON.fullmatch, names)) or not its_programs.isdisjoint(names):
         return list(dict.fromkeys([*named, *active, Path(home, ".local")]))
     return []
 
@@ -31,6 +30,19 @@ def editable_in(environments: Iterable[Path]) -> Iterator[Path]:
             if (is_finder or name.endswith(".pth")) and "phalanx" not in name:
                 with contextlib.suppress(OSError):
                     yield from _paths_in((folder / name).read_text(errors="replace"), is_finder=is_finder)
+
+
+@lru_cache(maxsize=16)
+def _active(search_path: str) -> tuple[list[Path], frozenset[str]]:
+    """Return the environment whose Python comes first, if any does, and the names of its programs."""
+    folder = next(
+        (Path(each) for each in search_path.split(":") if os.path.exists(f"{each}/python3")), Path()
+    )
+    return (
+        ([folder.parent], frozenset(_names_in(folder)))
+        if _is_environment(folder.parent)
+        else ([], frozenset())
+    )
 
 
 def _paths_in(text: str, *, is_finder: bool) -> Iterator[Path]:
