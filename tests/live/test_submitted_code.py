@@ -348,7 +348,8 @@ def test_edited_code_is_another_job_to_a_checkpoint_directory_but_new_outputs_ar
     (project / "train.sh").write_text('date +%N | tee result.json > "$PHALANX_CHECKPOINT_DIR/weights"')
 
     def run():
-        return cluster.cli("run", "--workdir", project, "--checkpoint-dir", "saves", "--", "sh", "train.sh")
+        flags = ["--workdir", project, "--checkpoint-dir", "saves"]
+        return cluster.cli("run", *flags, "--", "sh", "train.sh", input="as from a terminal")
 
     assert [run().returncode for _ in range(3)] == [0] * 3
     edit(project / "config.yaml", "later config\n")

@@ -89,9 +89,10 @@ class LiveCluster:
         token = self.client.add_token(name, unix_user=getpass.getuser())
         return phalanx.Client(read_credentials(self.bed.home).address, token)
 
-    def cli(self, *arguments, env=None):
+    def cli(self, *arguments, env=None, input=None):
         return subprocess.run(
             [sys.executable, "-m", "phalanx", *map(str, arguments)],
+            input=input,
             cwd=self.work,
             env=self.env | (env or {}),
             capture_output=True,

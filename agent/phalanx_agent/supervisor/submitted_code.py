@@ -192,7 +192,7 @@ class SubmittedCode:
 
     def _mark(self, name: str, writer: str) -> None:
         """What someone saves through a job, as in Jupyter, is an edit in the eyes of every other job."""
-        is_editor = self._launch.takes_input or _EDITOR.search(self._command)
+        is_editor = _EDITOR.search(self._command)
         if writer == self._me and not is_editor:
             with contextlib.suppress(OSError):
                 self._shared.mark_written(self._real_path(name), writer)
