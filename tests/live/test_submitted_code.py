@@ -206,6 +206,20 @@ def test_code_that_a_job_makes_for_itself_is_not_kept(cluster, project, tmp_path
     assert cluster.output(job) == "1\n" and f"{made}/made.py" not in read_manifest(job.code.manifest)
 
 
+@pytest.mark.parametrize(("first", "said"), [("", "first\n"), ("rm -r $P/build;", "gone\n")])
+def test_a_build_of_the_edit_is_covered_too_unless_the_job_deletes_it(cluster, project, library, first, said):
+    (library / "setup.py").touch()
+    (library / "tool/model.py").write_text("first\n")
+    script = f"{first} : pip install $P; cat $P/build/lib/tool/model.py 2>&- || echo gone"
+    blocker = cluster.submit("sleep", "600")
+    job = cluster.submit("sh", "-ec", script, workdir=project, env={"P": str(library)}, after_any=blocker.id)
+    edit(library / "tool/model.py", "later\n")
+    shutil.copytree(library / "tool", library / "build/lib/tool")
+    cluster.client.cancel(blocker.id)
+
+    assert cluster.output(cluster.wait(job)) == said
+
+
 def test_a_jobs_output_on_another_disk_is_not_rolled_back(cluster, project):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as elsewhere:
         Path(best := f"{elsewhere}/best.yaml").write_text("of an earlier run\n")

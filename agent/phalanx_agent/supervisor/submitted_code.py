@@ -75,6 +75,7 @@ class SubmittedCode:
             if missed := self._used_of(gone, submitted):
                 raise self.stop(f"{listed(missed)} can no longer be found")
             overlays = [self._overlay(name, submitted[name]) for name in edited]
+            overlays += self._over_built_copies(overlays)
         except (OSError, ValueError):
             raise self.stop(f"{listed(edited)} changed, and the submitted copy cannot be used") from None
         if edited:
@@ -182,6 +183,20 @@ class SubmittedCode:
             os.utime(draft, (0, 10**9 + int(digest[:6], 16)))
             draft.rename(copy)
         return Overlay(os.fsencode(copy), os.fsencode(target))
+
+    def _over_built_copies(self, overlays: list[Overlay]) -> list[Overlay]:
+        """setuptools would install the newer copy in build/lib, which may be of the edit."""
+        found = places.find(invocation_of(self._launch)) if overlays else None
+        if found is None or found.names.isdisjoint({"pip", "pip3", "setup.py"}):
+            return []
+        more = {}
+        for each in overlays:
+            for top in (target := Path(os.fsdecode(each.target))).parents:
+                built = top / "build/lib" / str(target.relative_to(top)).removeprefix("src/")
+                if os.path.isfile(built) and not any(map(built.is_relative_to, found.replaced)):
+                    more[os.fsencode(built)] = each.source
+        covered = {each.target for each in overlays}
+        return [Overlay(source, target) for target, source in more.items() if target not in covered]
 
     def _marked_writer(self, name: str) -> str:
         marks = ((self._store, name), (self._private, name), (self._shared, self._real_path(name)))
