@@ -122,7 +122,8 @@ class Helpers:
         mailbox: Mailbox,
     ) -> None:
         """Raises OSError if no process or descriptor can be had."""
-        account, hears_uses = mailbox.account, not launch.node_rank and (launch.code or launch.keeps_code)
+        account = mailbox.account
+        hears_uses = not launch.node_rank and (launch.code or launch.keeps_code)
         uses = mailbox.add_fifo(records.USES) if hears_uses else None
         # A prolog or an epilog may kill all of an account's processes, and so its idle worker. Nor can a
         # worker follow a change of the account's groups.

@@ -266,8 +266,11 @@ class _StorageWorker:
                 self._stop(TaskResult(Cause.UNFENCED, problem))
                 return
             self._send(CannotLook(problem))
-        code = snapshots.largest(launch.code, launch.workdir) if launch.code else None
-        if code := self._take_code() if launch.keeps_code else code:
+        if launch.code:
+            code: Code | None = snapshots.largest(launch.code, launch.workdir)
+        else:
+            code = self._take_code() if launch.keeps_code else None
+        if code:
             self._code = SubmittedCode(launch, code, self._task.assignment.id.job_id, self._own_writes)
         try:
             overlays = _in_every_view(self._code.overlays(), launch) if self._code else []

@@ -35,14 +35,10 @@ def editable_in(environments: Iterable[Path]) -> Iterator[Path]:
 @lru_cache(maxsize=16)
 def _active(search_path: str) -> tuple[list[Path], frozenset[str]]:
     """Return the environment whose Python comes first, if any does, and the names of its programs."""
-    folder = next(
-        (Path(each) for each in search_path.split(":") if os.path.exists(f"{each}/python3")), Path()
-    )
-    return (
-        ([folder.parent], frozenset(_names_in(folder)))
-        if _is_environment(folder.parent)
-        else ([], frozenset())
-    )
+    with_python = (Path(each) for each in search_path.split(":") if os.path.exists(f"{each}/python3"))
+    if (folder := next(with_python, None)) and _is_environment(folder.parent):
+        return [folder.parent], frozenset(_names_in(folder))
+    return [], frozenset()
 
 
 def _paths_in(text: str, *, is_finder: bool) -> Iterator[Path]:

@@ -67,7 +67,7 @@ def files_in_use(found: places.Places, kept: Container[str], searched: set[Path]
 
 
 def _named(found: places.Places, paths: Iterable[Path]) -> Files:
-    """What only root can change has been installed."""
+    """Return those of the paths that are code. A file that only root can change counts as installed."""
     files = {}
     for path in paths:
         with contextlib.suppress(OSError):
@@ -78,7 +78,6 @@ def _named(found: places.Places, paths: Iterable[Path]) -> Files:
 
 
 def _in_folders(found: places.Places, folders: Iterable[Path]) -> Files:
-    """Other jobs may write to these folders, so most of what looks like configuration there is left out."""
     files: Files = {}
     replaced = tuple(f"{each}/" for each in found.replaced)
     for folder in folders:
@@ -88,19 +87,18 @@ def _in_folders(found: places.Places, folders: Iterable[Path]) -> Files:
             files_max = min(OUTSIDE_MAX, FILES_MAX - len(files))
             below = dict(_walk(str(folder), found.names, files_max, OUTSIDE_MAX, without=found.workdir))
             for name, status in below.items():
-                is_in_package = os.path.join(os.path.dirname(name), "__init__.py") in below
-                is_code = (
-                    is_in_package
-                    or name.endswith(SOURCE)
-                    or _HOLDS_CONFIGURATION.search(f"{folder.name}/{name}")
-                )
-                if (
-                    is_code
-                    and _can_be_covered(path := f"{folder}/{name}", status)
-                    and not path.startswith(replaced)
-                ):
+                path = f"{folder}/{name}"
+                is_own_code = _is_code_outside(name, folder, below) and _can_be_covered(path, status)
+                if is_own_code and not path.startswith(replaced):
                     files[path.removeprefix(f"{found.workdir}/")] = status
     return files
+
+
+def _is_code_outside(name: str, folder: Path, others: Container[str]) -> bool:
+    """Other jobs may write to the folder, so most of what looks like configuration there is left out."""
+    if name.endswith(SOURCE) or os.path.join(os.path.dirname(name), "__init__.py") in others:
+        return True
+    return bool(_HOLDS_CONFIGURATION.search(f"{folder.name}/{name}"))
 
 
 def _can_be_covered(path: Path | str, status: os.stat_result) -> bool:
@@ -141,9 +139,8 @@ def _walk(
                     if is_entered and not _NOT_CODE.fullmatch(entry.name) and entry.path != without:
                         folders.append(f"{folder}{entry.name}/")
                 elif links is not None and entry.is_symlink() and entry.is_dir():
-                    if _HOLDS_CONFIGURATION.search(f"{entry.name}/") or os.path.exists(
-                        f"{entry.path}/__init__.py"
-                    ):
+                    is_package = os.path.exists(f"{entry.path}/__init__.py")
+                    if is_package or _HOLDS_CONFIGURATION.search(f"{entry.name}/"):
                         links.append(Path(entry.path).resolve())
                 elif status := _status_if_code(entry, named):
                     count, total_bytes = count + 1, total_bytes + status.st_size
