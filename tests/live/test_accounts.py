@@ -81,8 +81,11 @@ def test_all_but_those_that_need_root_are_the_jobs_account_and_none_has_its_vari
 def test_a_jobs_paths_are_touched_only_as_its_account(site):
     site.run("nobody", "echo hello", checkpoint_dir="mine", output="mine/logs")
 
-    made = list((site.public / "mine").rglob("*"))
-    assert {path.owner() for path in made} == {"nobody"}
+    made, owners = list((site.public / "mine").rglob("*")), set()
+    for path in made:
+        with contextlib.suppress(FileNotFoundError):  # The node is still tidying up.
+            owners.add(path.owner())
+    assert owners == {"nobody"}
     assert [path.read_text() for path in made if path.suffix == ".log"] == ["hello\n"]
 
 
