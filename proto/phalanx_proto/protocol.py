@@ -195,7 +195,6 @@ class Code:
     commit: str = ""
     dirty: bool = False
     taken_at: float = 0.0
-    edited: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -261,6 +260,11 @@ class Launch:
     container: Container | None = None
     is_gated: bool = False
     given_env: tuple[str, ...] = ()
+
+    @property
+    def has_code(self) -> bool:
+        """Whether there is a snapshot of the job's code, or the nodes are to take one."""
+        return bool(self.code or self.keeps_code)
 
 
 @dataclass(frozen=True, slots=True)

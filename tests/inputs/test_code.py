@@ -160,6 +160,28 @@ def test_a_project_that_is_named_is_kept_unless_the_job_replaces_it(tmp_path, sc
     assert names == [f"{tmp_path}/{name}" for name in package] * is_kept + ["job.yaml"]
 
 
+@pytest.mark.parametrize(
+    ("script", "is_kept", "is_pulled"),
+    [
+        ("rm -rf src", False, False),
+        ("git pull", True, True),
+        ("cd src && git checkout main", True, True),
+        ("git checkout -b run; echo run git pull first", True, False),
+        ("git clone origin new; cd new; git checkout v1; rm -rf src", True, False),
+        ("cd $(mktemp -d); git pull; rsync -a ~/src .", True, False),
+        ("git -C $OTHER pull; cd ..; rm -r src", True, False),
+    ],
+)
+def test_the_working_directory_is_replaced_only_where_the_job_is_surely_in_it(
+    tmp_path, script, is_kept, is_pulled
+):
+    make(tmp_path, "own/.git/HEAD", "own/src/model.py", "own/job.yaml")
+
+    found = places.find(places.Invocation(str(tmp_path / "own"), ["sh", "-c", script]))
+
+    assert ("src/model.py" in selection.files_in(found), bool(found.pulled)) == (is_kept, is_pulled)
+
+
 def test_so_is_a_plain_folder_of_modules_that_the_job_copies(tmp_path):
     make(tmp_path, "lib/tool.py", "run/job.yaml")
 
@@ -195,7 +217,7 @@ def test_of_the_files_in_use_caches_and_installed_packages_are_left_out(tmp_path
     ]
     make(tmp_path, *used, "large/b.py", "large/c.py", "small/b.py", "mounted/a.yaml")
     invocation = places.Invocation(str(tmp_path / "run"), (), mounts=[f"{tmp_path}/mounted:/in"])
-    found = places.of_use(invocation, ["/in/a.yaml", *(f"{tmp_path}/{name}" for name in used)])
+    found, _ = places.of_use(invocation, ["/in/a.yaml", *(f"{tmp_path}/{name}" for name in used)])
 
     in_use, beside = selection.files_in_use(found, (), set())
 

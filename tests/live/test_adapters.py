@@ -3,13 +3,16 @@
 `tests/frameworks` has the real ones.
 """
 
+import os
 import subprocess
 import sys
+import venv
 
 import pytest
 
-from phalanx_agent.supervisor.batch_script import keeping_adapters
+from phalanx_agent.supervisor.shell_scripts import keeping_adapters
 from tests.support.live import until
+from tests.support.needs import need
 
 # It speaks as an adapter does: it saves when it is told to stop, and then waits to be killed.
 ADAPTED = """
@@ -69,9 +72,16 @@ def test_a_python_that_has_phalanx_finds_them_though_pythonpath_is_replaced(clus
         ("env PYTHONPATH=/a:/b printenv PYTHONPATH", "/ours:/a:/b"),
         ("export PYTHONPATH=~/a; printenv PYTHONPATH", "/ours:/home/a"),
         ("export PYTHONPATH=/a:$PYTHONPATH; printenv PYTHONPATH", "/a:/ours"),
-        ("# <<< it's conda <<<\nif :; then export PYTHONPATH=/a; fi; echo $PYTHONPATH", "/ours:/a"),
+        ("# <<< it's conda <<<\nif :; then export PYTHONPATH=/a; fi; printenv PYTHONPATH", "/ours:/a"),
         ("cat <<END\nEND\ntime PYTHONPATH=/a printenv PYTHONPATH", "/ours:/a"),
         ("export PYTHONPATH=/a; dirname $PYTHONPATH/train.py", "/a"),
+        (
+            'export PYTHONPATH=/a; echo "${PYTHONPATH}/b \\$PYTHONPATH" `printenv PYTHONPATH`',
+            "/a/b $PYTHONPATH /ours:/a",
+        ),
+        ('PYTHONPATH=/a; export PYTHONPATH="/b:$PYTHONPATH"; printenv PYTHONPATH', "/b:/ours:/a"),
+        ('PYTHONPATH=/a; sh -c "PYTHONPATH=$PYTHONPATH printenv PYTHONPATH"', "/ours:/a"),
+        ("set -u; unset PHALANX_ADAPTERS; PYTHONPATH=/a; echo $PYTHONPATH", "/a"),
         ("PYTHONPATH=/bin/echo; $PYTHONPATH ran", "ran"),
         ('export PYTHONPATH=""; printenv PYTHONPATH', ""),
         ('echo "cd x && PYTHONPATH=. y"', "cd x && PYTHONPATH=. y"),
@@ -79,11 +89,35 @@ def test_a_python_that_has_phalanx_finds_them_though_pythonpath_is_replaced(clus
         ("cat <<'END'\nPYTHONPATH=/a\nEND", "PYTHONPATH=/a"),
     ],
 )
-def test_a_batch_script_keeps_them_on_pythonpath_and_is_otherwise_unchanged(script, said):
+def test_a_shell_script_keeps_them_on_pythonpath_and_is_otherwise_unchanged(script, said):
     env = {"PHALANX_ADAPTERS": "/ours", "PYTHONPATH": "/ours", "HOME": "/home"}
     text = keeping_adapters(f"#!/bin/bash\n{script}".encode())
 
     assert subprocess.check_output(["bash", "-c", text], env=env, text=True) == f"{said}\n"
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_so_do_the_scripts_that_a_job_leads_to_though_its_python_lacks_phalanx(cluster, tmp_path, is_edited):
+    need(os.geteuid() == 0, "only root gives a job its own mounts from the start")
+    venv.create(tmp_path / "env")
+    (tmp_path / "run.sh").write_text(". ./paths.sh\nenv/bin/python -c 'import sys; print(sys.meta_path)'")
+    (tmp_path / "paths.sh").write_text(theirs := "export PYTHONPATH=src\n")
+    blocker = cluster.submit("sleep", "600")
+    job = cluster.submit("sh", "run.sh", workdir=tmp_path, after_any=blocker.id)
+    if is_edited:
+        (tmp_path / "paths.sh").write_text(theirs := "exit 1")
+    cluster.client.cancel(blocker.id)
+
+    assert "sitecustomize._Finder" in cluster.output(cluster.wait(job))
+    assert (tmp_path / "paths.sh").read_text() == theirs
+
+
+def test_a_script_that_the_job_rewrites_is_left_to_it(cluster, tmp_path):
+    (tmp_path / "run.sh").write_text("export PYTHONPATH=src; echo RATE")
+
+    job = cluster.submit("sh", "-ec", "sed -i s/RATE/3/ run.sh; sh run.sh", workdir=tmp_path)
+
+    assert cluster.output(cluster.wait(job)) == "3\n"
 
 
 def test_the_time_limit_costs_no_step(cluster):

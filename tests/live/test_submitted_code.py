@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from phalanx_common.code.snapshots import read_manifest
+from phalanx_common.code import snapshots
 from tests.support.live import until
 from tests.support.needs import need
 
@@ -101,7 +101,7 @@ def started_using(cluster, workdir, library, array=None, **keys):
     command, env = using(library, **keys)
     job = cluster.submit(*command, workdir=workdir, array=array, **env)
     until(lambda: "waiting" in cluster.output(job))
-    until(lambda: f"{library}/tool/resuming.py" in read_manifest(cluster.client.status(job.id).code.manifest))
+    until(lambda: f"{library}/tool/resuming.py" in snapshots.added(job.code, job.workdir))
     return job
 
 
@@ -119,7 +119,7 @@ def test_nor_do_edits_to_what_only_the_running_job_shows_that_it_uses(cluster, t
     copy = cluster.wait(cluster.client.resubmit(job.id))
     renewed = cluster.wait(cluster.client.resubmit(copy.id, new_code=True))
 
-    assert not ended.attempts[0].warning
+    assert "after submission" not in ended.attempts[0].warning
     assert (
         cluster.output(job, attempt=2)
         == cluster.output(copy)
@@ -141,29 +141,157 @@ def test_new_code_is_kept_at_once_wherever_the_old_was(cluster, project, library
     assert cluster.output(cluster.wait(job), attempt=2) == "later tool\nlater resuming\nlater setting\n"
 
 
-def test_such_a_file_is_named_if_it_was_edited_while_the_job_waited(cluster, project, library):
+def waiting(cluster, *command, **keys):
+    """Return a job, and what lets it start."""
+    blocker = cluster.submit("sleep", "600")
+    job = cluster.submit(*command, after_any=blocker.id, **keys)
+    return job, lambda: cluster.client.cancel(blocker.id)
+
+
+def paused(cluster, job):
+    job = cluster.wait_for(job, lambda job: job.state == "paused" or job.ended_at)
+    assert (job.state, job.attempts[-1].cause) == ("paused", "code-changed"), cluster.output(job)
+    return job
+
+
+def test_a_job_pauses_before_it_runs_an_edit_of_such_a_file_and_later_jobs_keep_it(cluster, project, library):
     (project / "go").touch()
-    first, (command, env) = cluster.submit("sleep", "600"), using(library)
-    job = cluster.submit(*command, workdir=project, after_any=first.id, **env)
+    command, env = using(library)
+    job, release = waiting(cluster, *command, workdir=project, **env)
     edit(library / "tool/resuming.py", "print('later resuming')")
-    cluster.client.cancel(first.id)
+    release()
 
-    warning = cluster.wait(job).attempts[0].warning
+    assert f"needs {library}/tool/resuming.py, which changed" in paused(cluster, job).reason
+    assert cluster.output(job) == "first tool\n"
 
-    assert warning.startswith(f"runs {library}/tool/resuming.py as changed after submission")
-    assert "as submitted, but for edits" in cluster.cli("status", job.id).stdout
+    edit(library / "tool/resuming.py", "print('mended resuming')")
+    second, release = waiting(cluster, *command, workdir=project, **env)
+    cluster.client.resume(job.id)
+    assert "mended resuming" in cluster.output(cluster.wait(job), attempt=2)
+    edit(library / "tool/resuming.py", "print('too late')")
+    release()
+    assert "mended resuming" in cluster.output(cluster.wait(second))
 
 
-def test_such_a_file_is_kept_though_it_was_edited_while_the_job_ran(cluster, project, library):
+@pytest.mark.parametrize("name", ["lib/plugin.py", "made/by_another_job.py"])
+def test_a_new_module_is_no_edit_and_is_kept_as_it_first_ran(cluster, project, library, name):
+    path = (project if name.startswith("lib") else library) / name
+    script = f"import sys; sys.path += [sys.argv[1].replace(':', '/')]; import {path.stem}"
+    folder = str(path.parent).replace("/", ":")
+    job, release = waiting(cluster, sys.executable, "-c", script, folder, workdir=project)
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("print('as imported')")
+    release()
+    assert f"{name} as it was written after submission" in cluster.wait(job).attempts[0].warning
+    edit(path, "print('too late')")
+
+    assert cluster.output(cluster.wait(cluster.client.resubmit(job.id))) == "as imported\n"
+
+
+def test_what_only_another_node_imports_is_kept_too(cluster, project, library):
+    script = (
+        "import os, sys; sys.path += [sys.argv[1].replace(':', '/')]\nif int(os.environ['RANK']): import tool"
+    )
+    folder = str(library).replace("/", ":")
+    job = cluster.wait(cluster.submit(sys.executable, "-c", script, folder, workdir=project, nodes=2))
+    edit_all_of(library)
+
+    assert cluster.output(cluster.wait(cluster.client.resubmit(job.id)), rank=1) == "first tool\n"
+
+
+def test_what_a_shell_in_the_job_imports_does_not_pause_it(cluster, project, library):
+    job = started(cluster, project)
+    edit_all_of(library)
+
+    done = cluster.cli("exec", job.id, "--", "env", "-C", library, sys.executable, "-c", "import tool")
+
+    assert (done.stdout, cluster.client.status(job.id).state) == ("later tool\n", "running")
+    cluster.client.cancel(job.id)
+
+
+GATE = "echo waiting; until [ -e go ]; do sleep 0.02; done"
+
+
+def at_gate(cluster, project, then, **keys):
     need(os.geteuid() == 0, "only root can tell the job's writes from its owner's")
-    job = started_using(cluster, project, library, then=f"sys.path += ['{library}' + '/more']; import late")
-    (library / "more").mkdir()
-    (library / "more/late.py").write_text("print('as imported')")
-    (project / "go").touch()
-    assert "more/late.py as changed after submission" in cluster.wait(job).attempts[0].warning
-    edit(library / "more/late.py", "print('too late')")
+    job = cluster.submit("sh", "-ec", f"{GATE}; {then}", workdir=project, **keys)
+    until(lambda: "waiting" in cluster.output(job, rank=0))
+    return job
 
-    assert cluster.output(cluster.wait(cluster.client.resubmit(job.id))).endswith("as imported\n")
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_nor_does_an_edit_reach_the_attempt_that_is_running(cluster, project, nodes):
+    (project / "evaluate.py").write_text("import sys, lib.model; print(open(sys.argv[1]).read(), end='')")
+    job = at_gate(cluster, project, f"{sys.executable} evaluate.py config.yaml", nodes=nodes)
+    edit(project / "evaluate.py", "print('half done'")
+    (project / "lib/model.py").write_text("print('later model')")
+    edit(project / "config.yaml", "later config\n")
+    (project / "go").touch()
+
+    assert cluster.output(cluster.wait(job), rank=nodes - 1) == "waiting\nfirst model\nfirst config\n"
+    assert (project / "config.yaml").read_text() == "later config\n"
+
+
+def test_nor_a_program_that_is_not_python_however_often_the_file_is_saved(cluster, project):
+    job = at_gate(cluster, project, "cat config.yaml")
+    edit(project / "config.yaml", "later config\n")
+    cluster.wait_for(job, lambda job: "runs config.yaml as submitted" in job.attempts[0].warning)
+    edit(project / "config.yaml", "last config\n")
+    edit(project / "train.sh", "")
+    cluster.wait_for(job, lambda job: "train.sh as submitted" in job.attempts[0].warning)
+
+    assert cluster.cli("exec", job.id, "--", "cat", "config.yaml").stdout == "last config\n"
+    (project / "go").touch()
+    assert cluster.output(cluster.wait(job)) == "waiting\nfirst config\n"
+
+
+def test_a_file_that_the_job_is_still_writing_is_not_taken_for_an_edit(cluster, project):
+    need(os.geteuid() == 0, "only root can tell the job's writes from its owner's")
+    script = f"{{ echo ours; ({GATE}) >&2; }} > config.yaml; cat config.yaml"
+    job = cluster.submit("sh", "-ec", script, workdir=project)
+    until(lambda: "waiting" in cluster.output(job))
+    edit(project / "train.sh", "")
+    cluster.wait_for(job, lambda job: "train.sh as submitted" in job.attempts[0].warning)
+    (project / "go").touch()
+
+    assert cluster.output(cluster.wait(job)).endswith("waiting\nours\n")
+
+
+def test_a_running_job_sees_what_another_job_writes(cluster, project):
+    job = at_gate(cluster, project, "until grep -q theirs config.yaml; do sleep 0.02; done")
+    edit(project / "config.yaml", "later config\n")
+    cluster.wait_for(job, lambda job: job.attempts[0].warning)
+
+    cluster.submit("sh", "-c", "echo theirs > config.yaml; touch go", workdir=project)
+
+    assert cluster.wait(job).state == "succeeded"
+
+
+def test_output_to_a_file_that_was_edited_is_put_beside_it(cluster, project):
+    job, release = waiting(cluster, "sh", "-c", "echo result > config.yaml", workdir=project)
+    edit(project / "config.yaml", "later config\n")
+    release()
+
+    assert f"left its output in config.yaml.job-{job.id}" in cluster.wait(job).attempts[0].warning
+    assert (project / f"config.yaml.job-{job.id}").read_text() == "result\n"
+    assert (project / "config.yaml").read_text() == "later config\n"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "sed -i s/config/rate/ config.yaml; sleep 600",
+        f"{sys.executable} -c \"import os; os.replace('train.sh', 'config.yaml')\"",
+    ],
+    ids=["sed", "python"],
+)
+def test_a_job_that_would_replace_an_edited_file_is_paused(cluster, project, script):
+    job, release = waiting(cluster, "sh", "-c", script, workdir=project)
+    edit(project / "config.yaml", "later config\n")
+    release()
+
+    assert "'config.yaml' changed, and the job cannot replace" in paused(cluster, job).reason
+    cluster.client.cancel(job.id)
 
 
 def test_the_jobs_of_an_array_share_such_files(cluster, project, library):
@@ -191,10 +319,10 @@ def test_a_job_is_paused_if_a_module_that_its_code_imports_has_been_deleted(clus
     job = started_using(cluster, project, library)
     (library / "tool/resuming.py").unlink()
 
-    paused = restarted(cluster, job)
+    ended = restarted(cluster, job)
 
     cluster.client.cancel(job.id)
-    assert paused.state == "paused" and "tool/resuming.py can no longer be found" in paused.reason
+    assert ended.state == "paused" and "tool/resuming.py can no longer be found" in ended.reason
 
 
 def test_code_that_a_job_makes_for_itself_is_not_kept(cluster, project, tmp_path_factory):
@@ -203,7 +331,7 @@ def test_code_that_a_job_makes_for_itself_is_not_kept(cluster, project, tmp_path
 
     job = cluster.wait(cluster.submit("sh", "-c", script, workdir=project))
 
-    assert cluster.output(job) == "1\n" and f"{made}/made.py" not in read_manifest(job.code.manifest)
+    assert cluster.output(job) == "1\n" and f"{made}/made.py" not in snapshots.added(job.code, job.workdir)
 
 
 @pytest.mark.parametrize(("first", "said"), [("", "first\n"), ("rm -r $P/build;", "gone\n")])
@@ -343,11 +471,11 @@ def test_where_nothing_can_be_done_the_job_is_paused_and_says_why(cluster, proje
     job = started(cluster, project)
     spoil(project)
 
-    paused = restarted(cluster, job)
+    ended = restarted(cluster, job)
 
     cluster.client.cancel(job.id)
-    assert (paused.state, paused.attempts[-1].cause) == ("paused", "code-changed")
-    assert words in paused.reason and "--new-code" in paused.reason
+    assert (ended.state, ended.attempts[-1].cause) == ("paused", "code-changed")
+    assert words in ended.reason and "--new-code" in ended.reason
 
 
 def test_a_deleted_file_that_nothing_names_stops_no_job(cluster, project):
@@ -370,17 +498,43 @@ def test_edited_code_is_another_job_to_a_checkpoint_directory_but_new_outputs_ar
     assert "whose code has been edited since; add --resume" in run().stderr
 
 
-def test_status_shows_the_commit_and_whether_the_tree_was_dirty(cluster, project):
+def git(folder, *arguments):
+    who = ["-c", "user.name=t", "-c", "user.email=t@example.org"]
+    return subprocess.check_output(["git", *who, *arguments], cwd=folder, text=True)
+
+
+@pytest.fixture
+def repository(project):
     need(shutil.which("git"), "git is not installed")
-
-    def git(*arguments):
-        who = ["-c", "user.name=t", "-c", "user.email=t@example.org"]
-        return subprocess.check_output(["git", *who, *arguments], cwd=project, text=True)
-
     for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "Begin"]):
-        git(*arguments)
+        git(project, *arguments)
+    return project
+
+
+def test_status_shows_the_commit_and_whether_the_tree_was_dirty(cluster, repository):
     for state in ("clean", "dirty"):
-        job = cluster.wait(cluster.submit("true", workdir=project))
-        assert f"commit {git('rev-parse', 'HEAD')[:12]}, {state}" in cluster.cli("status", job.id).stdout
-        edit(project / "config.yaml", "later config\n")
-    assert git("status", "--porcelain") == " M config.yaml\n"
+        job = cluster.wait(cluster.submit("true", workdir=repository))
+        commit = git(repository, "rev-parse", "HEAD")[:12]
+        assert f"commit {commit}, {state}" in cluster.cli("status", job.id).stdout
+        edit(repository / "config.yaml", "later config\n")
+    assert git(repository, "status", "--porcelain") == " M config.yaml\n"
+
+
+@pytest.mark.parametrize("enter", ["", "cd $(pwd);"])
+def test_a_job_may_pull_though_its_owner_has_pulled_meanwhile(cluster, repository, tmp_path_factory, enter):
+    git(clone := tmp_path_factory.mktemp("clone"), "clone", "-q", repository, ".")
+    job, release = waiting(
+        cluster, "sh", "-ec", f"{enter} git pull -q; cat config.yaml lib/*.py", workdir=clone
+    )
+    for text in ("second config\n", "third config\n"):
+        git(clone, "pull", "-q")
+        edit(repository / "config.yaml", text)
+        git(repository, "commit", "-qam", text)
+    edit(clone / "lib/model.py", "print('half done'")
+    release()
+
+    if enter:  # Nothing shows which repository it means.
+        assert "'config.yaml' changed, and the job cannot replace" in paused(cluster, job).reason
+        cluster.client.cancel(job.id)
+    else:
+        assert cluster.output(cluster.wait(job)) == "third config\nprint('first model')"

@@ -11,6 +11,8 @@ from phalanx_common.inputs import hostlist
 from phalanx_proto.protocol import Launch
 from phalanx_slurm.steps.job import FILE_NAME, FILE_VARIABLE
 
+IN_SESSION = "PHALANX_IN_SESSION"  # What a visitor runs or writes is not the job's doing.
+
 # Frameworks take these to mean that a launcher has started one process for each device.
 _OF_A_WORKER = ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_", "ROLE_")
 # Scripts take these to mean that the former are set too.

@@ -90,7 +90,7 @@ class Helper:
     def _read(self, link: socket.socket, lines: Lines, hear: _Hear) -> None:
         data = b""
         with contextlib.suppress(ConnectionError):  # It has exited with some of our requests unread.
-            data, descriptors, _, _ = socket.recv_fds(link, READ_BYTES, 1)
+            data, descriptors, _, _ = socket.recv_fds(link, READ_BYTES, 2)
             self.descriptors += descriptors
         if not data:
             self.hang_up()
@@ -123,8 +123,9 @@ class Helpers:
     ) -> None:
         """Raises OSError if no process or descriptor can be had."""
         account = mailbox.account
-        hears_uses = not launch.node_rank and (launch.code or launch.keeps_code)
-        uses = mailbox.add_fifo(records.USES) if hears_uses else None
+        if launch.has_code:
+            mailbox.add_fifo(records.USES)
+            mailbox.write_privately(records.USABLE, b"")
         # A prolog or an epilog may kill all of an account's processes, and so its idle worker. Nor can a
         # worker follow a change of the account's groups.
         if self.worker.has_died() or self._worker_account not in (None, account):
@@ -133,7 +134,7 @@ class Helpers:
         # It gets a descriptor, since the job's account may not pass through the task's directory.
         logs = os.open(directory / records.LOGS, os.O_PATH)
         try:
-            arguments = task, launch, directory, uses, new_account, os.getpid()
+            arguments = task, launch, directory, mailbox.directory, new_account, os.getpid()
             self.worker.begin(poller, hear, *arguments, descriptors=[logs, *self.preparer.descriptors])
         finally:
             os.close(logs)

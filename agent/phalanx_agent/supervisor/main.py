@@ -458,9 +458,9 @@ class Supervisor:
                 self._around.resume_from = os.fsdecode(resume_from)
                 self._around.overlays, self._code = tuple(overlays), code
                 machine.on_storage_ready(step, remarks)
-            case storage_worker.Kept(code, remarks):
-                self._code = code
-                machine.on_code_kept(remarks)
+            case storage_worker.Covered(overlays, remarks):
+                self._around.overlays = tuple(overlays)
+                machine.on_code_covered(remarks)
             case storage_worker.Saved(step):
                 machine.on_checkpoint_found(step, now)
             case storage_worker.Written(size_bytes):

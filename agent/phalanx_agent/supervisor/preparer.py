@@ -1,11 +1,13 @@
 """The supervisor's child that does what needs root and may hang, before a task's ranks start.
 
-It runs the prolog, looks up the account, and makes the sandbox. It then stays in the sandbox and holds its
-descriptors until the task has ended, and is the one to wait while the kernel takes it apart.
+It runs the prolog, looks up the account, and makes the sandbox. It then stays in the sandbox, holds its
+descriptors and covers edited code until the task has ended, and is the one to wait while the kernel takes it
+apart.
 """
 
 import contextlib
 import os
+import select
 import socket
 from functools import partial
 from pathlib import Path
@@ -13,8 +15,9 @@ from pathlib import Path
 import msgspec
 
 from phalanx_agent.supervisor import accounts, hooks, mounts, records
+from phalanx_agent.supervisor.code import covers
+from phalanx_agent.supervisor.code.own_writes import OwnWrites
 from phalanx_agent.supervisor.holding import StopError
-from phalanx_agent.supervisor.own_writes import OwnWrites
 from phalanx_agent.supervisor.sandbox import making
 from phalanx_agent.supervisor.sandbox.making import Sandbox
 from phalanx_agent.supervisor.storage_worker import Stop, failure
@@ -30,7 +33,11 @@ class Pulling(msgspec.Struct, tag=True):
 
 
 class Prepared(msgspec.Struct, tag=True):
-    """The numbers of descriptors here are the preparer's. A copy of `own_writes` comes with the message."""
+    """The numbers of descriptors here are the preparer's.
+
+    If the job's code is kept, the storage worker's socket for `covers` and a copy of `own_writes` come with
+    it.
+    """
 
     account: accounts.Account | None
     sandbox: Sandbox
@@ -56,14 +63,28 @@ def serve(
             return False
         own_writes = [prepared.own_writes] if prepared.own_writes else []
         with contextlib.suppress(ConnectionError):
-            socket.send_fds(supervisor, [b" "], own_writes)
-            supervisor.sendall(records.line(prepared))
-            supervisor.recv(1)
+            _stand_by(supervisor, prepared, own_writes, launch.has_code)
         if prepared.sandbox.descriptors:
             mounts.enter(home)
         for each in (*own_writes, *prepared.sandbox.descriptors):
             os.close(each)
     return not launch.container  # Making one changes much of a process.
+
+
+def _stand_by(supervisor: socket.socket, prepared: Prepared, own_writes: list[int], keeps_code: bool) -> None:
+    namespace = prepared.sandbox.for_ranks
+    if namespace is None or not keeps_code:
+        supervisor.sendall(records.line(prepared))
+    else:
+        worker, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with worker:
+            with theirs:
+                socket.send_fds(supervisor, [b" "], [theirs.fileno(), *own_writes])
+            supervisor.sendall(records.line(prepared))
+            while supervisor not in select.select([supervisor, worker], [], [])[0]:
+                if not covers.serve(worker, namespace, prepared.account):
+                    break
+    supervisor.recv(1)
 
 
 def _prepare(
@@ -78,14 +99,15 @@ def _prepare(
         supervisor.sendall(records.line(PrologFailed(problem)))
         raise StopError(Cause.LAUNCH_REFUSED, f"the prolog failed on {task.node}")
     account = accounts.find(launch.unix_user, task.accounts, task.node)
-    watches_code = bool(launch.code or launch.keeps_code)
     if sandbox is None:
         on_pull = partial(supervisor.sendall, records.line(Pulling()))
-        sandbox = making.make(task, launch, account, on_pull, wants_namespace=watches_code)
+        sandbox = making.make(task, launch, account, on_pull, wants_namespace=launch.has_code)
     elif held:
         sandbox.descriptors = held
         mounts.enter(held[0])
-    return Prepared(account, sandbox, _watch_own_writes(sandbox, launch, account) if watches_code else None)
+    return Prepared(
+        account, sandbox, _watch_own_writes(sandbox, launch, account) if launch.has_code else None
+    )
 
 
 def _watch_own_writes(sandbox: Sandbox, launch: Launch, account: accounts.Account | None) -> int | None:

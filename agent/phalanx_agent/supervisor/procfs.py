@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 import time
 
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
@@ -102,6 +103,17 @@ def sockets(pid: int) -> dict[int, int]:
             with contextlib.suppress(OSError):
                 if (target := os.readlink(f"/proc/{pid}/fd/{name}")).startswith("socket:["):
                     found[int(name)] = int(target[len("socket:[") : -1])
+    return found
+
+
+def open_to_write(pid: int) -> set[int]:
+    """Return the inodes of the regular files that the process has open for writing."""
+    found = set()
+    with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
+        for each in descriptors:
+            with contextlib.suppress(OSError):
+                if each.stat(follow_symlinks=False).st_mode & stat.S_IWUSR and each.is_file():
+                    found.add(each.stat().st_ino)
     return found
 
 

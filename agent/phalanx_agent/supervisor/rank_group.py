@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from phalanx_agent.supervisor import environment, launcher, limits, records, submitted_code
+from phalanx_agent.supervisor import environment, launcher, limits, records
 from phalanx_agent.supervisor.accounts import Account
+from phalanx_agent.supervisor.code import pauses
 from phalanx_agent.supervisor.logs import Log
 from phalanx_agent.supervisor.machine import Machine, RankExit
 from phalanx_agent.supervisor.mailbox import Mailbox
@@ -74,7 +75,10 @@ class RankGroup:
     def start_session(self, programs: str, inputs: Sequence[int]) -> Process:
         launch, mailbox = self._around.launch, self._around.mailbox
         assert mailbox is not None
-        env = self._environment(0) | {FILE_VARIABLE: str(mailbox.directory / FILE_NAME)}
+        env = self._environment(0) | {
+            FILE_VARIABLE: str(mailbox.directory / FILE_NAME),
+            environment.IN_SESSION: "1",
+        }
         program = f"{self._task.programs or programs}/{SESSION}"
         step = JobStep((program,), launch.workdir, launch.umask, is_session=True)
         return self._runtime.start(self._allocation(), step, env, inputs)
@@ -99,18 +103,14 @@ class RankGroup:
         if status and machine.is_live and (limit := limits.were_reached(self._task, around.root)):
             rank.log.write(f"phalanx: {limit}\n".encode())
         exit = RankExit(rank.number, rank.exit_code, how_it_ended(status), rank.log.last_lines())
+        if status and machine.is_live:
+            self._pause_if_obstructed(exit.last_lines.encode(), now, has_failed=True)
         if not rank.launch_error:
             machine.on_rank_exit(exit, now)
         elif status == launcher.EXIT_NOT_LIMITED:
             machine.conclude(Cause.LAUNCH_REFUSED, rank.launch_error, now)
         elif status == launcher.EXIT_NOT_OVERLAID:
-            names = [
-                os.path.relpath(os.fsdecode(each.target), around.launch.workdir) for each in around.overlays
-            ]
-            problem = f"{submitted_code.listed(names)!a} changed, and {rank.launch_error}"
-            machine.conclude(
-                Cause.CODE_CHANGED, submitted_code.paused_for(problem, self._task.assignment.id.job_id), now
-            )
+            self._pause(around.overlays, rank.launch_error, now)
         else:
             machine.conclude(Cause.LAUNCH_FAILED, rank.launch_error, now, exit)
 
@@ -124,6 +124,16 @@ class RankGroup:
             self.remark(f"the job {problem}")
             exit = RankExit(self.ranks[0].number, 128 + signal.SIGKILL, "", self.ranks[0].log.last_lines())
             self._machine.conclude(Cause.RANK_FAILED, f"it {problem}", time.monotonic(), exit)
+
+    def _pause_if_obstructed(self, output: bytes, now: float, *, has_failed: bool) -> None:
+        if overlays := pauses.not_replaced(output, self._around.overlays, has_failed=has_failed):
+            self._pause(overlays, "the job cannot replace a file without undoing that", now)
+
+    def _pause(self, overlays: Sequence[Overlay], problem: str, now: float) -> None:
+        names = [os.path.relpath(os.fsdecode(each.target), self._around.launch.workdir) for each in overlays]
+        problem = f"{pauses.listed(names)!a} changed, and {problem}"
+        stop = pauses.as_it_differs(problem, self._task.assignment.id.job_id)
+        self._machine.conclude(Cause.CODE_CHANGED, stop.result.detail, now)
 
     def _allocation(self) -> Allocation:
         task, around = self._task, self._around
@@ -167,6 +177,8 @@ class RankGroup:
             return False
         rank.log.write(data)
         self._on_output(rank.number, data)
+        if self._around.overlays:  # A message may come in pieces, and the log's tail has them together.
+            self._pause_if_obstructed(max(data, rank.log.tail, key=len), time.monotonic(), has_failed=False)
         return True
 
 

@@ -21,21 +21,22 @@ import msgspec
 from phalanx.job import fence, frameworks, lineage
 from phalanx_agent.supervisor import accounts, mounts, orphans, prctl, records
 from phalanx_agent.supervisor.checkpoint_activity import Writing
+from phalanx_agent.supervisor.code.covers import Covers
+from phalanx_agent.supervisor.code.own_writes import OwnWrites
+from phalanx_agent.supervisor.code.submitted import SubmittedCode, invocation_of
+from phalanx_agent.supervisor.code.used import UsedCode
 from phalanx_agent.supervisor.copier import Copier
 from phalanx_agent.supervisor.holding import Holding, StopError
 from phalanx_agent.supervisor.lines import Lines
-from phalanx_agent.supervisor.own_writes import OwnWrites
 from phalanx_agent.supervisor.poller import READ_BYTES
 from phalanx_agent.supervisor.sandbox import scratch
-from phalanx_agent.supervisor.submitted_code import SubmittedCode, invocation_of
-from phalanx_agent.supervisor.used_code import UsedCode
 from phalanx_common.code import snapshots
 from phalanx_common.errors import InputError
-from phalanx_common.images import Mount
 from phalanx_proto.protocol import Cause, Code, Launch, TaskResult
 
 COPY_EVERY_S = 0.1
 POLLS_PER_SCAN = 2
+CODE_REMARKS_MAX = 10
 
 
 # What the storage worker tells the supervisor.
@@ -54,13 +55,13 @@ class Ready(msgspec.Struct, tag=True):
     step: int | None
     remarks: list[str]
     overlays: list[mounts.Overlay]
-    code: Code | None  # The job's snapshot, if the scheduler does not know it.
+    code: Code | None  # The job's snapshot, if this node has taken it.
 
 
-class Kept(msgspec.Struct, tag=True):
-    """The snapshot now has files that the job was seen to use."""
+class Covered(msgspec.Struct, tag=True):
+    """There is news of the job's code. These are all the overlays that it has now."""
 
-    code: Code
+    overlays: list[mounts.Overlay]
     remarks: list[str]
 
 
@@ -86,7 +87,7 @@ class Done(msgspec.Struct, tag=True):
     """The worker has made its last round."""
 
 
-Message = Looked | CannotLook | Ready | Kept | Saved | Written | Notice | Stop | Done
+Message = Looked | CannotLook | Ready | Covered | Saved | Written | Notice | Stop | Done
 
 
 # What the supervisor tells the storage worker.
@@ -118,11 +119,12 @@ def serve(
     task: records.Task,
     launch: Launch,
     directory: Path,
-    uses: Path | None,
+    mailbox: Path,
     new_account: accounts.Account | None,
     parent: int,
     descriptor: int,
     logs: int,
+    preparer: int | None = None,
     own_writes: int | None = None,
 ) -> bool:
     """Runs until it has been told to tidy up, or the supervisor has gone. Says whether all went well."""
@@ -134,8 +136,12 @@ def serve(
             accounts.become(new_account, parent)
             os.umask(launch.umask)
             output, writes = Path(f"/proc/self/fd/{logs}"), OwnWrites(own_writes) if own_writes else None
-            with contextlib.closing(UsedCode(launch, uses)) as used:
-                _StorageWorker(task, launch, output, supervisor, writes, used).run(parent, directory)
+            with contextlib.ExitStack() as held:
+                covers = Covers(
+                    launch, held.enter_context(socket.socket(fileno=preparer)) if preparer else None
+                )
+                worker = _StorageWorker(task, launch, output, mailbox, supervisor, writes, covers)
+                held.enter_context(contextlib.closing(worker)).run(parent, directory)
         except Exception as error:
             stop = failure(error, f"its storage worker on {task.node}")
             supervisor.sendall(records.line(stop) + records.line(Done()))
@@ -161,9 +167,10 @@ class _StorageWorker:
         task: records.Task,
         launch: Launch,
         output: Path,
+        mailbox: Path,
         supervisor: socket.socket,
         own_writes: OwnWrites | None,
-        used: UsedCode,
+        covers: Covers,
     ) -> None:
         self._launch, self._node, self._poll_s = launch, task.node, task.fence_poll_s
         self._task, self._supervisor = task, supervisor
@@ -171,8 +178,10 @@ class _StorageWorker:
         self._directory = self._holding.directory
         self._copier = Copier(task, launch, output)
         self._writing = Writing(self._directory)
-        self._own_writes, self._used = own_writes, used
+        self._mailbox, self._own_writes, self._covers = mailbox, own_writes, covers
         self._code: SubmittedCode | None = None
+        self._used: UsedCode | None = None
+        self._code_remarks_left = CODE_REMARKS_MAX
         self._latest: frameworks.Found | None = None
         self._holds = False  # It has been let in, and has been neither replaced nor told of the end.
         self._was_let_in = False
@@ -196,13 +205,18 @@ class _StorageWorker:
             time.sleep(0.01)
         prctl.die_with(parent)
 
+    def close(self) -> None:
+        if self._used:
+            self._used.close()
+
     def _keep(self) -> None:
         self._prepare()
+        supervisor = self._supervisor.fileno()
         lines, poll_at, polls, is_done = Lines(READ_BYTES), time.monotonic() + self._poll_s, 0, False
         while True:
-            if select.select(
-                [self._supervisor], [], [], None if is_done else min(COPY_EVERY_S, self._poll_s)
-            )[0]:
+            uses = [self._used.fileno()] if self._used and self._holds else []
+            wait_s = None if is_done else min(COPY_EVERY_S, self._poll_s)
+            if supervisor in select.select([supervisor, *uses], [], [], wait_s)[0]:
                 if not (data := self._supervisor.recv(READ_BYTES)):
                     return
                 for request in map(_decode, lines.feed(data)):
@@ -216,9 +230,8 @@ class _StorageWorker:
                 self._look()
                 if polls % POLLS_PER_SCAN == 0:
                     self._scan()
-            if self._code and self._holds:
-                self._keep_used(self._code, is_last=False)
-                self._code.note_writes()
+            if self._holds:
+                self._follow_code()
             if not is_done:
                 self._copy(COPY_EVERY_S)  # Until the end, the fence must not wait for it.
 
@@ -228,13 +241,14 @@ class _StorageWorker:
                 self._holding.sure_until = max(self._holding.sure_until, until)
             case Ended(finished):
                 if self._code and self._holds:
-                    self._code.note_writes(is_last=True)
+                    self._code.writers.look(is_last=True)
                 self._holds = False
                 self._holding.record_end(finished=finished)
             case LastRound():
-                if self._code and self._was_let_in:
-                    self._keep_used(self._code, is_last=True)
-                    self._code.note_writes(is_last=True)
+                if self._code and self._used:
+                    self._used.finish()
+                    self._code.finish()
+                    self._report_code(self._code)
                 self._scan()
                 self._copy(math.inf)
                 self._send(Done())
@@ -266,22 +280,22 @@ class _StorageWorker:
                 self._stop(TaskResult(Cause.UNFENCED, problem))
                 return
             self._send(CannotLook(problem))
-        if launch.code:
-            code: Code | None = snapshots.largest(launch.code, launch.workdir)
-        else:
-            code = self._take_code() if launch.keeps_code else None
+        code = launch.code or (self._take_code() if launch.keeps_code else None)
+        remarks = holding.remarks
         if code:
-            self._code = SubmittedCode(launch, code, self._task.assignment.id.job_id, self._own_writes)
-        try:
-            overlays = _in_every_view(self._code.overlays(), launch) if self._code else []
-        except StopError as stop:
-            self._stop(stop.result)
-            return
+            job_id = self._task.assignment.id.job_id
+            self._code = SubmittedCode(launch, code, job_id, self._own_writes, self._covers)
+            try:
+                self._code.prepare()
+            except StopError as stop:
+                self._stop(stop.result)
+                return
+            self._used = UsedCode(launch, self._code, self._mailbox)
+            remarks, self._code.remarks = remarks + self._code.remarks, []
         self._holds = self._was_let_in = self._may_scan = True
-        remarks = holding.remarks + (self._code.remarks if self._code else [])
         path, step = (os.fsencode(self._latest.path), self._latest.step) if self._latest else (b"", None)
-        news = None if launch.node_rank or code == launch.code else code
-        self._send(Ready(path, step, list(map(_printable, remarks)), overlays, news))
+        news = None if launch.node_rank or launch.code else code
+        self._send(Ready(path, step, list(map(_printable, remarks)), self._covers.overlays, news))
 
     def _take_code(self) -> Code | None:
         """Every node takes the snapshot, which is stored once, so as to notice the job's own writes."""
@@ -292,10 +306,19 @@ class _StorageWorker:
             self._holding.remarks.append(f"a restart would see the files as they are then, since {problem}")
             return None
 
-    def _keep_used(self, code: SubmittedCode, *, is_last: bool) -> None:
-        while addition := self._used.poll(code, waits=is_last):
-            code.adopt(addition.code, addition.files)
-            self._send(Kept(addition.code, list(map(_printable, addition.remarks))))
+    def _follow_code(self) -> None:
+        if self._code and self._used:
+            try:
+                self._used.poll()
+            except StopError as stop:
+                self._stop(stop.result)
+            self._report_code(self._code)
+
+    def _report_code(self, code: SubmittedCode) -> None:
+        if remarks := [code.remarks.pop(0) for _ in code.remarks[:]]:
+            shown = remarks[: self._code_remarks_left]
+            self._code_remarks_left -= len(shown)
+            self._send(Covered(self._covers.overlays, list(map(_printable, shown))))
 
     def _find_checkpoint(self) -> frameworks.Found | None:
         search = frameworks.Search(self._directory, enters_held=self._launch.resume)
@@ -348,16 +371,6 @@ class _StorageWorker:
 
     def _send(self, message: Message) -> None:
         self._supervisor.sendall(records.line(message))
-
-
-def _in_every_view(overlays: list[mounts.Overlay], launch: Launch) -> list[mounts.Overlay]:
-    """A container may see a file in several places, and has only some of the host's folders in their own."""
-    if launch.container is None:
-        return overlays
-    extra, usual = map(Mount.of, launch.container.mounts), (launch.workdir, os.path.expanduser("~"))
-    places = [(each.source, mount.inside(os.fsdecode(each.target))) for mount in extra for each in overlays]
-    overlays = [each for each in overlays if any(map(Path(os.fsdecode(each.target)).is_relative_to, usual))]
-    return overlays + [mounts.Overlay(source, os.fsencode(target)) for source, target in places if target]
 
 
 def _is_newer(found: frameworks.Found, than: frameworks.Found) -> bool:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import msgspec
 
-from phalanx_agent.supervisor import batch_script, processes, records
+from phalanx_agent.supervisor import processes, records, shell_scripts
 from phalanx_agent.supervisor.mailbox import Mailbox
 from phalanx_agent.supervisor.poller import READ_BYTES, Poller
 from phalanx_agent.supervisor.runtime import Process
@@ -76,7 +76,7 @@ class Visits:
         if launch.batch:
             if script := launch.batch.script:
                 mailbox.write_privately(
-                    SCRIPT_NAME, batch_script.keeping_adapters(script) if self._task.adapters else script
+                    SCRIPT_NAME, shell_scripts.keeping_adapters(script) if self._task.adapters else script
                 )
             listener = self._listen(mailbox.directory, records.CALLS, socket.SOCK_STREAM)
             listener.listen(socket.SOMAXCONN)

@@ -32,6 +32,7 @@ _OWN_PATH = re.compile(r"\$0|\$\{0|BASH_SOURCE")
 _ADDED_TO_PATH = re.compile(r"""sys\.path\.(?:append\(|insert\(\d, *)["']([^"'\n\0]+)""")
 _COPIERS = frozenset({"cp", "scp", "rsync", "sbcast", "tar", "unzip", "clone"})
 _CHANGES_A_TREE = frozenset({"pull", "checkout", "switch", "reset", "merge", "rebase"})
+_ONLY_TALKS_OR_BRANCHES = frozenset({"echo", "-b", "-B", "--create"})
 _OF_A_PROJECT = (".git", "pyproject.toml", "setup.py", "__init__.py")
 _PACKAGES = frozenset({"site-packages", "dist-packages"})
 
@@ -51,6 +52,9 @@ class Places(NamedTuple):
     replaced: list[Path]  # The job deletes or updates these folders, which it could not do to a covered file.
     runs_python: bool = True
     is_in_repository: bool = False
+    scripts: Sequence[Path] = ()  # These are the shell scripts that the command leads to.
+    pulled: Path | None = None  # This is the working directory's repository, if the job updates it.
+    may_replace_scripts: bool = False
 
     @property
     def copies(self) -> bool:
@@ -80,15 +84,21 @@ def find(invocation: Invocation) -> Places:
         each for each in (*reader.files, *filter(os.path.isfile, editable)) if found.outside([each.parent])
     ]
     folders = [*repositories, *reader.beside, *reader.entered, *imports, *reader.projects, *editable]
-    return found._replace(files=files[:PLACES_MAX], folders=found.outside(folders))
+    return found._replace(
+        files=files[:PLACES_MAX],
+        folders=found.outside(folders),
+        scripts=reader.scripts,
+        pulled=reader.pulled,
+        may_replace_scripts=reader.may_replace_scripts,
+    )
 
 
-def of_use(invocation: Invocation, paths: Iterable[str]) -> Places:
-    """Return the places of the files that a running job says it uses, which it may know by other paths."""
+def of_use(invocation: Invocation, paths: Iterable[str]) -> tuple[Places, list[Path]]:
+    """Return the places of the files that a running job says it uses, and the path of each on the host."""
     reader = _Reader(invocation)
     found = Places(str(reader.workdir), [], [], reader.names, reader.replaced)
-    may_have_code = cache(found.may_have_code)
-    return found._replace(files=[each for each in map(reader.resolve, paths) if may_have_code(each.parent)])
+    may_have_code, real_paths = cache(found.may_have_code), list(map(reader.resolve, paths))
+    return found._replace(files=[each for each in real_paths if may_have_code(each.parent)]), real_paths
 
 
 def is_shared_by_projects(folder: str) -> bool:
@@ -104,6 +114,10 @@ class _Reader:
         self.beside: list[Path] = []  # These are the folders of the scripts that find code beside themselves.
         self.projects: list[Path] = []
         self.replaced: list[Path] = []
+        self.scripts: list[Path] = []
+        self.pulled: Path | None = None
+        self.may_replace_scripts = False
+        self._is_lost = False  # The job has entered a folder that is unknown, or is not there yet.
         self.programs: list[Path] = []  # These keep their links, since an environment's Python is one.
         self.names: set[str] = set()
         self._assigned = {"PWD": str(self.workdir), "SLURM_SUBMIT_DIR": str(self.workdir)}
@@ -135,10 +149,12 @@ class _Reader:
             elif "\0" not in word:
                 plain.append(self._expand(word))
                 self._read_word(plain[-1], verbs, is_entered=before in ("cd", "pushd"))
-        if len(self.replaced) < PLACES_MAX:
-            self.replaced += (
-                each for each in self._replaced_by(plain) if not self.workdir.is_relative_to(each)
-            )
+        self.may_replace_scripts |= _may_replace_scripts(plain)
+        for each in self._replaced_by(plain) if len(self.replaced) < PLACES_MAX else ():
+            if not self.workdir.is_relative_to(each):
+                self.replaced.append(each)
+            elif "git" in plain:
+                self.pulled, self.may_replace_scripts = each, True
 
     def _read_text(self, text: str) -> None:
         words = _WORD.findall(_COMMENT.sub("", text).replace("\\\n", " "))
@@ -148,13 +164,23 @@ class _Reader:
 
     def _replaced_by(self, words: list[str]) -> list[Path]:
         paths = [os.path.expanduser(each) for each in words[:PLACES_MAX] if each and not each.startswith("-")]
-        if "git" in words and not _CHANGES_A_TREE.isdisjoint(words):
-            return _repository(self.resolve(words[words.index("-C") + 1] if "-C" in words[:-1] else "."))
+        if (
+            "git" in words
+            and not _CHANGES_A_TREE.isdisjoint(words)
+            and _ONLY_TALKS_OR_BRANCHES.isdisjoint(words)
+        ):
+            folders = self._surely([words[words.index("-C") + 1] if "-C" in words[:-1] else "."])
+            return [top for each in folders if os.path.isdir(each) for top in _repository(each)]
         if "rm" in paths and any(re.match(r"-\w*[rR]", each) for each in words):
-            return [self.resolve(each.removesuffix("*")) for each in paths[paths.index("rm") + 1 :]]
+            return self._surely(each.removesuffix("*") for each in paths[paths.index("rm") + 1 :])
         if "rsync" in paths[:-2]:
-            return [self.resolve(paths[-1]) / os.path.basename(paths[-2])]
+            return [each / os.path.basename(paths[-2]) for each in self._surely(paths[-1:])]
         return []
+
+    def _surely(self, words: Iterable[str]) -> list[Path]:
+        """Resolve paths without guessing, since what the job replaces is not kept."""
+        here = self.entered[-1] if self.entered else self.workdir
+        return [self.resolve(str(here / each)) for each in words if os.path.isabs(each) or not self._is_lost]
 
     def _read_word(self, word: str, verbs: frozenset[str], *, is_entered: bool) -> None:
         self.names.update(re.findall(r"[^\s/=:]+", word))
@@ -168,6 +194,8 @@ class _Reader:
         elif (is_entered or _LOOKS_LIKE_A_PATH.search(value)) and self._paths_left:
             self._paths_left -= 1
             path = self.resolve(value)
+            if is_entered:
+                self._is_lost = not os.path.isdir(path) or (self._is_lost and not os.path.isabs(value))
             if is_entered and os.path.isdir(path):
                 self.entered.append(path)
             elif os.path.isdir(path) and "clone" not in verbs and _is_project(path, is_copied=bool(verbs)):
@@ -191,11 +219,18 @@ class _Reader:
                 if path.suffix == ".py":
                     self.projects += map(self.resolve, _ADDED_TO_PATH.findall(text)[:PLACES_MAX])
                 else:
+                    self.scripts.append(path)
                     self._read_text(text)
 
     def _expand(self, word: str) -> str:
         # Longer values are no paths, and a script could double one on each line.
         return _VARIABLE.sub(lambda use: self.variable(use[1] or use[2], use[0])[:4096], word)[:8192]
+
+
+def _may_replace_scripts(words: list[str]) -> bool:
+    if not {"sed", "perl"}.isdisjoint(words):
+        return any(re.match(r"-\w*i|--in-place", each) for each in words)
+    return not {"mv", "rm", "ln"}.isdisjoint(words) and any(each.endswith(SHELL) for each in words)
 
 
 def _repository(folder: Path) -> list[Path]:

@@ -50,6 +50,8 @@ def files_in(found: places.Places) -> Files:
             f"and configuration files, {BYTES_MAX >> 20} MiB and {FOLDERS_MAX:,} folders; submit from the "
             "project's own folder, or add --live-code to run the files as they are at each start"
         ) from None
+    if emptied := tuple(f"{name_of(each, found)}/" for each in found.replaced):
+        files = {name: status for name, status in files.items() if not name.startswith(emptied)}
     return files | _in_folders(found, [*found.folders, *found.outside(links)]) | _named(found, found.files)
 
 
@@ -58,12 +60,22 @@ def files_in_use(found: places.Places, kept: Container[str], searched: set[Path]
 
     It adds the folders that it looks through to `searched`, and does not look there again.
     """
-    paths = [each for each in found.files if _name(each, found) not in kept and not _is_shunned(each, found)]
+    paths = [
+        each for each in found.files if name_of(each, found) not in kept and not _is_shunned(each, found)
+    ]
     paths = [each for each in paths if each.suffix != ".json"]  # That is more often data or output.
     folders = {each.parent for each in paths if each.suffix == ".py"} - searched - {Path(found.workdir)}
     searched |= folders
     beside = _in_folders(found, sorted(folders))
     return _named(found, paths), {name: status for name, status in beside.items() if name not in kept}
+
+
+def files_at(found: places.Places, paths: Collection[Path]) -> Files:
+    """Return the user's own code among these files, and in those that are folders."""
+    folders = [each for each in paths if os.path.isdir(each) and found.may_have_code(each)]
+    files = _named(found, (each for each in paths if found.may_have_code(each.parent)))
+    own = {name: status for name, status in files.items() if _can_be_covered(name, status)}
+    return _in_folders(found, folders) | own
 
 
 def _named(found: places.Places, paths: Iterable[Path]) -> Files:
@@ -73,7 +85,7 @@ def _named(found: places.Places, paths: Iterable[Path]) -> Files:
         with contextlib.suppress(OSError):
             status = _status_if_code(path, [path.name])
             if status and (status.st_uid != 0 or _can_be_covered(path, status)):
-                files[_name(path, found)] = status
+                files[name_of(path, found)] = status
     return files
 
 
@@ -105,7 +117,7 @@ def _can_be_covered(path: Path | str, status: os.stat_result) -> bool:
     return status.st_uid == os.getuid() or os.access(path, os.W_OK)
 
 
-def _name(path: Path, found: places.Places) -> str:
+def name_of(path: Path, found: places.Places) -> str:
     return str(path.relative_to(found.workdir) if path.is_relative_to(found.workdir) else path)
 
 

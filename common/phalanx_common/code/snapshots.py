@@ -5,7 +5,8 @@
         manifests/DIGEST.json   a snapshot: the digest of each file, by its path
         index.json              the digests at the last look, so that unchanged files are not read again
         written/DIGEST          one for each path that a job has written, which is then its output
-        larger/DIGEST           what a submitted snapshot has grown to, for the other jobs that share it
+        used/TIME/DIGEST.json   files that the jobs of one submission were later seen to use
+        used/places.json        where those were, so that the next submission keeps them from the start
 
 The store stays on the user's own storage, so the scheduler never sees the code.
 """
@@ -15,23 +16,22 @@ import hashlib
 import json
 import os
 import stat
-import subprocess
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 
 from phalanx_common import atomic
-from phalanx_common.code import places, selection
+from phalanx_common.code import git, places, selection
 from phalanx_common.errors import InputError
 from phalanx_proto.protocol import Code
 
 FORMAT = 1
 STORE_PREFIX = ".phalanx-code-"
-GIT_WAIT_S = 5.0
 SETTLED_NS = 50_000_000  # A file that changed more lately could change again and keep its time.
 
 Digests = dict[str, str]  # By path from the working directory, or by the whole path outside it.
+Copies = dict[str, Path]  # Likewise. Each copy is named by its digest.
 
 
 def take(invocation: places.Invocation, *, like: Code | None = None) -> Code | None:
@@ -44,9 +44,11 @@ def take(invocation: places.Invocation, *, like: Code | None = None) -> Code | N
         return None
     found = places.find(invocation)
     files, more = selection.files_in(found), _still_outside(like) if like else {}
+    if files or found.runs_python:
+        more |= selection.files_at(found, _remembered(workdir))
     if not files and not more:
         return Code("", sources_digest({}), taken_at=taken_at) if found.runs_python else None
-    git = _start_git(workdir) if found.is_in_repository else None
+    status = git.ask_status(workdir) if found.is_in_repository else None
     try:
         store = Store(_place_for(workdir))
         digests = store.keep(workdir, files | more)
@@ -57,38 +59,65 @@ def take(invocation: places.Invocation, *, like: Code | None = None) -> Code | N
             "to run the files as they are at each start"
         ) from None
     finally:
-        commit, is_dirty = _read_git(git)
+        commit, is_dirty = git.commit_in(status) if status else ("", False)
     sources = sources_digest({name: digest for name, digest in digests.items() if name in files})
     return Code(str(manifest), sources, commit, is_dirty, taken_at)
 
 
-def add(code: Code, workdir: str, files: selection.Files) -> Code:
-    """Return the snapshot with these files too. Raises OSError or ValueError."""
-    store, digests = Store(_place_for(workdir)), read_manifest(code.manifest)
-    if digests and not (theirs := Store.of(code.manifest)).directory.samefile(store.directory):
-        for digest in set(digests.values()):  # Another account has submitted the job.
-            with atomic.replacing(store.object(digest)) as file:
-                file.write(theirs.read_object(digest))
-    taken_ns = os.stat(code.manifest).st_mtime_ns if digests else int(code.taken_at * 1e9)
-    manifest = store.write_manifest(store.keep(workdir, files, forgets_others=False) | digests)
-    os.utime(manifest, ns=(taken_ns, taken_ns))
-    is_edited = code.edited or any(status.st_ctime > code.taken_at for status in files.values())
-    larger = replace(code, manifest=str(manifest), edited=is_edited)
-    (store.directory / "larger").mkdir(exist_ok=True)
-    with atomic.replacing(_pointer(store.directory, code)) as file:
-        file.write(json.dumps(asdict(larger)).encode())
-    return larger
+def add(code: Code, workdir: str, files: selection.Files) -> Copies:
+    """Keep these files too, for every job of the snapshot's submission. Raises OSError."""
+    store = Store(_place_for(workdir))
+    digests = store.keep(workdir, files, forgets_others=False)
+    store.write_manifest(digests, f"used/{code.taken_at}")
+    return {name: store.object(digest) for name, digest in digests.items()}
 
 
-def largest(code: Code, workdir: str) -> Code:
-    """Return the snapshot with what has been added by any job of the same submission, such as an array's."""
-    for directory in _places_for(workdir):
-        seen = set()
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            while code not in seen and (pointer := _pointer(directory, code)).stat().st_uid == os.getuid():
-                seen.add(code)
-                code = Code(**json.loads(pointer.read_bytes()))
-    return code
+def added(code: Code, workdir: str) -> Copies:
+    """Return what has been added to a snapshot. Of two copies of a file, the earlier counts."""
+    manifests, copies = [], Copies()
+    for directory in {*_own_places(workdir), store_of(code, workdir).directory}:
+        with contextlib.suppress(OSError):
+            found = (directory / f"used/{code.taken_at}").glob("[!.]*.json")
+            manifests += [(each.stat().st_mtime_ns, each, directory) for each in found]
+    for _, manifest, directory in sorted(manifests, reverse=True):
+        with contextlib.suppress(OSError, ValueError):
+            copies |= _copies(str(manifest), directory)
+    return copies
+
+
+def remember(workdir: str, names: Iterable[str]) -> None:
+    """Have later submissions keep these files, and a module's whole folder. Raises OSError."""
+    paths = (Path(workdir, name) for name in names)
+    known = _remembered(workdir)
+    wanted = dict.fromkeys([*(each.parent if each.suffix == ".py" else each for each in paths), *known])
+    wanted.pop(Path(workdir), None)
+    tops = [each for each in wanted if wanted.keys().isdisjoint(each.parents)]
+    if set(tops) != set(known):
+        (folder := _place_for(workdir) / "used").mkdir(exist_ok=True)
+        with atomic.replacing(folder / "places.json") as file:
+            file.write(json.dumps(list(map(str, tops[: places.PLACES_MAX]))).encode())
+
+
+def copies_in(manifest: str) -> Copies:
+    """Raises OSError or ValueError if the snapshot is gone or damaged."""
+    return _copies(manifest, Path(manifest).parent.parent)
+
+
+def read_copy(copy: Path) -> bytes:
+    if _digest(data := copy.read_bytes()) != copy.name:
+        raise ValueError("its copy is damaged")
+    return data
+
+
+def store_of(code: Code, workdir: str) -> "Store":
+    return Store.of(code.manifest) if code.manifest else Store(next(iter(_own_places(workdir)), own_cache()))
+
+
+def submitted_ns(code: Code) -> int:
+    """Return the time of the submission by the storage's clock, if that can be had."""
+    with contextlib.suppress(OSError):
+        return os.stat(code.manifest).st_mtime_ns
+    return int(code.taken_at * 1e9)
 
 
 def sources_digest(digests: Mapping[str, str]) -> str:
@@ -112,18 +141,23 @@ def is_same_code(old_manifest: str, new_manifest: str) -> bool:
         return True
     try:
         old, new, store = read_manifest(old_manifest), read_manifest(new_manifest), Store.of(old_manifest)
+        since_ns = os.stat(old_manifest).st_mtime_ns
     except (OSError, ValueError):
         return False
     edited = [name for name in old if new.get(name, old[name]) != old[name]]
-    return all(store.written_since(name, old_manifest) for name in edited)
+    return all(store.written_since(name, since_ns) for name in edited)
 
 
 class Store:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
-        self._index: dict[str, str] = {}  # Each value is a file's signature, and then its digest.
+
+    @cached_property
+    def _index(self) -> dict[str, str]:
+        """Each value is a file's signature, and then its digest."""
         with contextlib.suppress(OSError, ValueError):
-            self._index = json.loads((directory / "index.json").read_bytes())
+            return dict(json.loads((self.directory / "index.json").read_bytes()))
+        return {}
 
     @classmethod
     def of(cls, manifest: str) -> "Store":
@@ -152,10 +186,11 @@ class Store:
                 file.write(json.dumps(index).encode())
         return digests
 
-    def write_manifest(self, digests: Digests) -> Path:
-        """Its time is that of the latest submission, which `written_since` goes by."""
+    def write_manifest(self, digests: Digests, folder: str = "manifests") -> Path:
+        """Its time is that of the latest submission, which `submitted_ns` goes by."""
         data = json.dumps({"format": FORMAT, "files": digests}, sort_keys=True).encode()
-        path = self.directory / "manifests" / f"{_digest(data)}.json"
+        path = self.directory / folder / f"{_digest(data)}.json"
+        path.parent.mkdir(parents=True, exist_ok=True)
         with atomic.replacing(path, mode=_readers(str(self.directory), "")) as file:
             file.write(data)
         return path
@@ -177,19 +212,14 @@ class Store:
     def object(self, digest: str) -> Path:
         return self.directory / "objects" / digest
 
-    def read_object(self, digest: str) -> bytes:
-        if _digest(data := self.object(digest).read_bytes()) != digest:
-            raise ValueError("its copy is damaged")
-        return data
-
     def mark_written(self, name: str, by: str) -> None:
         (self.directory / "written").mkdir(parents=True, exist_ok=True)
         self._mark(name).write_text(by)
 
-    def written_since(self, name: str, manifest: str) -> str:
-        """Return who has written the file since the snapshot was submitted, or nothing if no job has."""
+    def written_since(self, name: str, since_ns: int) -> str:
+        """Return who has written the file since then, or nothing if no job has."""
         with contextlib.suppress(OSError):
-            if self._mark(name).stat().st_mtime_ns >= os.stat(manifest).st_mtime_ns:
+            if self._mark(name).stat().st_mtime_ns >= since_ns:
                 return self._mark(name).read_text() or "a job"
         return ""
 
@@ -218,8 +248,24 @@ def own_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "phalanx", "code")
 
 
-def _pointer(directory: Path, code: Code) -> Path:
-    return directory / "larger" / _digest(f"{Path(code.manifest).name} {code.taken_at}".encode())
+def _copies(manifest: str, store: Path) -> Copies:
+    objects = store / "objects"
+    return {name: objects / digest for name, digest in read_manifest(manifest).items()}
+
+
+def _remembered(workdir: str) -> list[Path]:
+    for directory in _own_places(workdir):
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return list(map(Path, json.loads((directory / "used/places.json").read_bytes())))
+    return []
+
+
+def _own_places(workdir: str) -> list[Path]:
+    return [each for each in _places_for(workdir) if _is_own_folder(each)]
+
+
+def _is_own_folder(path: Path) -> bool:
+    return os.path.isdir(path) and path.lstat().st_uid == os.getuid()
 
 
 def _places_for(workdir: str) -> tuple[Path, Path]:
@@ -231,7 +277,7 @@ def _place_for(workdir: str) -> Path:
     directory, in_cache = _places_for(workdir)
     with contextlib.suppress(OSError):
         directory.mkdir(exist_ok=True)
-    if not (directory.is_dir() and directory.lstat().st_uid == os.getuid()):
+    if not _is_own_folder(directory):
         directory = in_cache
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not (directory / "manifests").exists():
@@ -252,30 +298,3 @@ def _readers(workdir: str, name: str) -> int:
     if any(not each.stat().st_mode & stat.S_IXOTH for each in set(path.parents) - above_workdir):
         mode = 0
     return 0o600 | mode
-
-
-def _start_git(workdir: str) -> "subprocess.Popen[bytes] | None":
-    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
-    with contextlib.suppress(OSError):
-        return subprocess.Popen(
-            [*command, "--no-ahead-behind"],
-            cwd=workdir,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-        )
-    return None
-
-
-def _read_git(git: "subprocess.Popen[bytes] | None") -> tuple[str, bool]:
-    """Return the commit, and whether any tracked file differs from it."""
-    if git is None:
-        return "", False
-    with git:
-        try:
-            lines = git.communicate(timeout=GIT_WAIT_S)[0].decode(errors="replace").splitlines()
-        except subprocess.TimeoutExpired:
-            git.kill()
-            return "", False
-    commit = next((line.split()[-1] for line in lines if line.startswith("# branch.oid")), "")
-    return commit if commit.isalnum() else "", any(not line.startswith("#") for line in lines)

@@ -601,7 +601,6 @@ class Code(google.protobuf.message.Message):
     COMMIT_FIELD_NUMBER: builtins.int
     DIRTY_FIELD_NUMBER: builtins.int
     TAKEN_AT_FIELD_NUMBER: builtins.int
-    EDITED_FIELD_NUMBER: builtins.int
     manifest: builtins.str
     """The absolute path of its list of files. It is empty until there is a file to keep."""
     sources: builtins.str
@@ -610,9 +609,7 @@ class Code(google.protobuf.message.Message):
     """The git commit, if there is one, and whether any tracked file differed from it."""
     dirty: builtins.bool
     taken_at: builtins.float
-    """In seconds since 1970. Files that the job is later seen to use are added, and do not change this."""
-    edited: builtins.bool
-    """Such a file had been changed by the time that it was added."""
+    """In seconds since 1970. The files that the job is later seen to use are stored under this time."""
     def __init__(
         self,
         *,
@@ -621,9 +618,8 @@ class Code(google.protobuf.message.Message):
         commit: builtins.str = ...,
         dirty: builtins.bool = ...,
         taken_at: builtins.float = ...,
-        edited: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["commit", b"commit", "dirty", b"dirty", "edited", b"edited", "manifest", b"manifest", "sources", b"sources", "taken_at", b"taken_at"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["commit", b"commit", "dirty", b"dirty", "manifest", b"manifest", "sources", b"sources", "taken_at", b"taken_at"]) -> None: ...
 
 global___Code = Code
 

@@ -166,10 +166,9 @@ def _describe_snapshot(attempt: "Attempt") -> str:
 def _describe_code(job: "Job") -> str:
     if job.code is None:
         return ""
-    kept = "as submitted, but for edits that a warning names" if job.code.edited else "as submitted"
     if not job.code.commit:
-        return kept
-    return f"{kept}: commit {job.code.commit[:12]}, {'dirty' if job.code.dirty else 'clean'}"
+        return "as submitted"
+    return f"as submitted: commit {job.code.commit[:12]}, {'dirty' if job.code.dirty else 'clean'}"
 
 
 def _describe_circuits(client: "Client", job: "Job") -> str:

@@ -16,8 +16,8 @@ import msgspec
 
 from phalanx_agent.supervisor import mounts, prctl, processes, records
 from phalanx_agent.supervisor.accounts import Account
+from phalanx_agent.supervisor.code.own_writes import OwnWrites
 from phalanx_agent.supervisor.holding import StopError
-from phalanx_agent.supervisor.own_writes import OwnWrites
 from phalanx_agent.supervisor.sandbox import container
 from phalanx_common import images
 from phalanx_proto.protocol import Container, Launch

@@ -7,6 +7,10 @@ hides any other `sitecustomize`, and so runs that one too.
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import BinaryIO
+
 _PACKAGE = "_phalanx_job"
 _ADAPTERS = {
     "transformers.trainer": "trainer",
@@ -20,6 +24,7 @@ _ADAPTERS = {
 }
 _INSTALLED = ("/site-packages/", "/dist-packages/")
 _WORTH_WARMING = ("torch", "jax")
+_ANSWER_WAIT_S = 60.0
 
 _history: "list[object]" = []
 _seen_names: "set[str]" = set()
@@ -117,15 +122,33 @@ def _name_code() -> None:
 
 
 def _name_file(path: str) -> None:
+    """A file that is newer than the submission may be an edit, so wait for the supervisor's word on it."""
     try:
-        line = os.fsencode(os.path.join(os.getcwd(), path)) + b"\n"
-        uses = os.open(os.path.dirname(os.environ["PHALANX_REPORTS"]) + "/uses", os.O_RDWR | os.O_NONBLOCK)
+        mailbox, time_ns = os.path.dirname(os.environ["PHALANX_REPORTS"]), os.stat(path).st_mtime_ns
+        path = os.path.join(os.getcwd(), path)
+        if "PHALANX_IN_SESSION" in os.environ or "\n" in path:
+            return
+        line = b"%d %s\n" % (time_ns, os.fsencode(path))
+        uses = os.open(mailbox + "/uses", os.O_RDWR | os.O_NONBLOCK)
         try:
             os.write(uses, line)
         finally:
             os.close(uses)
-    except (KeyError, OSError):  # Only the job's first node listens, and only if the job's code is kept.
+        # Its first line is the time of the submission. The lines that were waited for follow.
+        with open(mailbox + "/usable", "rb") as answers:
+            if time_ns > int(answers.readline()) and "/.phalanx/" not in path:
+                _wait_for(line, answers)
+    except (KeyError, OSError, ValueError):  # Nobody listens unless the job's code is kept.
         return
+
+
+def _wait_for(line: bytes, answers: "BinaryIO") -> None:
+    import time
+
+    said, deadline = answers.read(), time.monotonic() + _ANSWER_WAIT_S
+    while line not in said and time.monotonic() < deadline:
+        time.sleep(0.002)
+        said += answers.read()
 
 
 def _start() -> None:

@@ -28,6 +28,7 @@ class OwnWrites:
         """Call this and `watch` as root. Both raise OSError if the kernel or the file system cannot."""
         self.descriptor = descriptor or fanotify.new_group(reports_handles=True)
         self._handles: deque[bytes] = deque(maxlen=HANDLES_KEPT)
+        self.count = 0  # Of so many writes, only the latest are remembered.
 
     @classmethod
     def of_process(cls, pid: int, descriptor: int) -> "OwnWrites":
@@ -46,7 +47,7 @@ class OwnWrites:
 
     def hear(self) -> bool:
         """Say whether the job has written any file since the last call."""
-        has_written = False
+        count_before = self.count
         with contextlib.suppress(BlockingIOError):
             for _ in range(HANDLES_KEPT // 64):
                 data = os.read(self.descriptor, 4096)
@@ -54,13 +55,9 @@ class OwnWrites:
                     length, header_length, pid = _EVENT.unpack_from(data)
                     if pid != os.getpid() and length > header_length:
                         self._handles.append(fanotify.handle_in(data[header_length + _HANDLE_AT : length]))
-                        has_written = True
+                        self.count += 1
                     data = data[length:]
-        return has_written
-
-    @property
-    def may_have_forgotten(self) -> bool:
-        return len(self._handles) == HANDLES_KEPT
+        return self.count > count_before
 
     def includes(self, path: str) -> bool:
         return fanotify.handle_of(path) in self._handles

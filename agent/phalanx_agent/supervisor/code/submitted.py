@@ -1,0 +1,245 @@
+"""Which files an attempt must see as they were submitted.
+
+At its start every kept file is compared with its copy. While it runs, each one that changes is judged again,
+so the job goes on seeing what a new attempt would.
+"""
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from pathlib import Path
+
+from phalanx_agent.supervisor import shell_scripts
+from phalanx_agent.supervisor.code import pauses
+from phalanx_agent.supervisor.code.covers import Covers
+from phalanx_agent.supervisor.code.own_writes import OwnWrites
+from phalanx_agent.supervisor.code.pauses import listed
+from phalanx_agent.supervisor.code.writers import UNKNOWN, Writers
+from phalanx_agent.supervisor.holding import StopError
+from phalanx_common.code import git, places, selection, snapshots
+from phalanx_common.errors import InputError
+from phalanx_proto.protocol import Cause, Code, Launch
+
+MARK_WAIT_S = (
+    2.0  # Another node of the job needs this long, after its next look, to say that it wrote a file.
+)
+_IMPORT = re.compile(rb"^[ \t]*(?:from|import) (.*)", re.MULTILINE)
+
+
+class SubmittedCode:
+    def __init__(
+        self, launch: Launch, code: Code, job_id: int, own_writes: OwnWrites | None, covers: Covers
+    ) -> None:
+        self.code, self.job_id, self.covers = code, job_id, covers
+        self.remarks: list[str] = []
+        self.kept: snapshots.Copies | None = None  # It stays None if the node cannot read the snapshot.
+        self.originally_kept: Collection[str] = ()
+        self._launch, self._command = launch, " ".join(invocation_of(launch).command)
+        self.writers = Writers(launch, code, f"job {job_id}", self._command, own_writes)
+        program, *arguments = launch.command or ("",)
+        is_shell = launch.takes_input and "/" not in program and all(each[:1] == "-" for each in arguments)
+        self.is_interactive = is_shell or self.writers.is_editor
+        self._edited: set[str] = set()
+        self._in_doubt: dict[str, float] = {}  # Each is taken for an edit at this time.
+        self._exposed: dict[str, str] = {}  # These could not be covered, for this reason.
+
+    def prepare(self) -> None:
+        """Cover what has been edited. Raises StopError if the submitted code cannot be had."""
+        workdir = self._launch.workdir
+        if not os.path.isdir(workdir):
+            return  # The launch fails, and says so.
+        try:
+            self.originally_kept = submitted = snapshots.copies_in(self.code.manifest)
+        except (OSError, ValueError):
+            self._check_without_snapshot()
+            return
+        self.kept = kept = snapshots.added(self.code, workdir) | submitted
+        self.writers.watch(kept)
+        try:
+            differing = self._differing(kept)
+        except OSError as error:
+            raise StopError(Cause.LAUNCH_FAILED, f"cannot read {error.filename}: {error.strerror}") from None
+        changed = self._without_pulled(self._without_outputs(differing))
+        gone = list(filter(self.writers.is_gone, changed))
+        edited = [name for name in changed if os.access(Path(workdir, name), os.R_OK) and name not in gone]
+        try:
+            if missed := self._used_of(gone):
+                raise self._pause(f"{listed(missed)} can no longer be found")
+            for name in edited:
+                for each in (name, *self._built_copies_of(name)):
+                    self.covers.add(each, self._content(name))
+        except (OSError, ValueError):
+            raise self._pause(f"{listed(edited)} changed, and the submitted copy cannot be used") from None
+        self._note_covered(edited)
+        for name in self._losing_adapters.keys() - differing:
+            with contextlib.suppress(OSError):
+                self.covers.mount(name, self._losing_adapters[name])
+
+    def adopt(self, copies: snapshots.Copies, signatures: dict[str, str]) -> None:
+        """Watch files that have been added to the snapshot, from when they had these signatures."""
+        assert self.kept is not None
+        self.kept = copies | self.kept
+        self.writers.watch_since(signatures)
+
+    def follow(self, needed: Collection[str] = ()) -> set[str]:
+        """Cover what has been edited meanwhile. Returns those of the `needed` files that must wait for that.
+
+        Raises StopError if one of them cannot be covered.
+        """
+        writers, now = self.writers, time.monotonic()
+        # Someone who works inside a job needs their edits, and a batch script sees them as under Slurm.
+        guards = self.covers.can_mount and not (self.is_interactive or self._launch.batch)
+        changed = writers.look_at(needed) + writers.look(wants_edits=guards)
+        if not guards:
+            return set()
+        wait_s = MARK_WAIT_S + max(writers.pause_s, writers.idle_pause_s) if self._launch.nodes > 1 else 0.0
+        for name in filter(writers.hears, changed):
+            self._in_doubt.setdefault(name, now + (0.0 if name in self.covers else wait_s))
+        due = [name for name, at in self._in_doubt.items() if at <= now]
+        self._in_doubt = {name: at for name, at in self._in_doubt.items() if at > now}
+        self._note_covered([name for name in due if self._cover_if_edited(name)])
+        if writers.has_just_looked:
+            for name in list(filter(writers.of, self._edited)):  # It was another job's output after all.
+                self._edited.remove(name)
+                self.covers.unmount(name)
+        if exposed := self._exposed.keys() & needed:
+            raise self._pause(
+                f"{listed(exposed)} changed, and cannot be covered ({self._exposed[min(exposed)]})"
+            )
+        return self._in_doubt.keys() & needed
+
+    def finish(self) -> None:
+        self.writers.look(is_last=True)
+        if not self._launch.node_rank and (names := self.covers.hand_over_writes(f".job-{self.job_id}")):
+            self.remarks.append(f"left its output in {listed(names)}, so as not to overwrite your edit")
+
+    def _cover_if_edited(self, name: str) -> bool:
+        try:
+            # An older file has been moved or linked there, which the job may have done without being heard.
+            is_new = Path(self._launch.workdir, name).stat().st_mtime > self.code.taken_at
+            if not is_new or self.writers.of(name):
+                return False
+            is_edited = bool(self._differing([name]))
+        except OSError:
+            return False
+        try:
+            if is_edited or name in self.covers:
+                self.covers.mount(name, self._content(name))
+        except (OSError, ValueError) as error:
+            if name not in self._exposed:
+                self.remarks.append(f"may see {name} as edited, since it could not be covered")
+            self._exposed[name] = str(getattr(error, "strerror", error))
+            return False
+        return is_edited
+
+    def _note_covered(self, names: list[str]) -> None:
+        if new := set(names) - self._edited:
+            self._edited |= new
+            self.remarks.append(f"runs {listed(new)} as submitted, and not as edited since")
+
+    def _differing(self, names: Collection[str]) -> list[str]:
+        assert self.kept is not None
+        now = self._store.digests_now(self._launch.workdir, names)
+        return [name for name in names if now.get(name) != self.kept[name].name]
+
+    def _without_outputs(self, names: list[str]) -> list[str]:
+        writers = {name: self.writers.of(name) for name in names}
+        if unsure := [name for name, writer in writers.items() if writer == UNKNOWN]:
+            self.remarks.append(
+                f"sees {listed(unsure)} as changed while a job ran, which may have been its doing"
+            )
+        by_others = {name for name, writer in writers.items() if writer not in ("", UNKNOWN, self.writers.me)}
+        if rewritten := [name for name in by_others if name.endswith(selection.SOURCE)]:
+            self.remarks.append(f"runs {listed(rewritten)} as {writers[min(rewritten)]} has written it since")
+        return [name for name, writer in writers.items() if not writer]
+
+    def _without_pulled(self, names: list[str]) -> list[str]:
+        """A job that updates its own repository has asked for what git has, and git must find it there."""
+        if not (names and (top := self._places.pulled)):
+            return names
+        committed, workdir = git.committed_files(top), Path(self._places.workdir)
+        pulled = {name for name in names if workdir / name in committed or self.writers.is_gone(name)}
+        if pulled:
+            self.remarks.append(
+                f"runs {listed(pulled)} as git has it, since it updates its repository itself"
+            )
+        return [name for name in names if name not in pulled]
+
+    def _content(self, name: str) -> bytes:
+        assert self.kept is not None
+        return self._losing_adapters.get(name) or snapshots.read_copy(self.kept[name])
+
+    @cached_property
+    def _losing_adapters(self) -> dict[str, bytes]:
+        """Each of the job's shell scripts that replaces PYTHONPATH, as it would keep the adapters on it."""
+        if not (self.kept and self._launch.adapters) or self._places.may_replace_scripts:
+            return {}
+        mended = {}
+        for name in self.kept.keys() & (
+            selection.name_of(each, self._places) for each in self._places.scripts
+        ):
+            with contextlib.suppress(OSError, ValueError):
+                script = snapshots.read_copy(self.kept[name])
+                if shell_scripts.replaces_pythonpath(script) and not self.writers.is_generated(name):
+                    mended[name] = shell_scripts.keeping_adapters(script)
+        return mended
+
+    @cached_property
+    def _places(self) -> places.Places:
+        return places.find(invocation_of(self._launch))
+
+    @cached_property
+    def _store(self) -> snapshots.Store:
+        return snapshots.store_of(self.code, self._launch.workdir)
+
+    def _check_without_snapshot(self) -> None:
+        """The store may have been deleted, or may be on storage that only the submitting host has."""
+        with contextlib.suppress(OSError, InputError):
+            now = self._store.digests_now(self._launch.workdir, selection.files_in(self._places))
+            if snapshots.sources_digest(now) == self.code.sources:
+                return
+        raise self._pause(f"its source files have changed, and their copy in {self._store.directory} is gone")
+
+    def _used_of(self, gone: list[str]) -> list[str]:
+        """A deleted file is no reason to stop a job, unless the command or another file names it."""
+        assert self.kept is not None
+        left = self.kept.keys() - gone if gone else ()
+        text = b"\n".join(
+            [os.fsencode(self._command), *(snapshots.read_copy(self.kept[each]) for each in left)]
+        )
+        imported = set(re.findall(rb"\w+", b" ".join(_IMPORT.findall(text)))) - set(map(_module, left))
+
+        def is_used(path: Path) -> bool:
+            if not path.is_absolute():
+                return _module(path) in text
+            # It may be another program's, or one that only the submitting host has.
+            is_named = f"{path.parent.name}/{path.name}" in self._command and selection.is_source(path.name)
+            return is_named or (path.suffix == ".py" and _module(path) in imported and path.parent.exists())
+
+        return [name for name in gone if is_used(Path(name))]
+
+    def _built_copies_of(self, name: str) -> Iterator[str]:
+        """setuptools would install the newer copy in build/lib, which may be of the edit."""
+        if self._places.names.isdisjoint({"pip", "pip3", "setup.py"}):
+            return
+        for top in (path := Path(self._launch.workdir, name)).parents:
+            built = top / "build/lib" / str(path.relative_to(top)).removeprefix("src/")
+            if os.path.isfile(built) and not any(map(built.is_relative_to, self._places.replaced)):
+                yield selection.name_of(built, self._places)
+
+    def _pause(self, problem: str) -> StopError:
+        return pauses.as_it_differs(problem, self.job_id)
+
+
+def _module(name: str | Path) -> bytes:
+    path = Path(name)
+    return os.fsencode(path.parent.name if path.stem == "__init__" else path.stem)
+
+
+def invocation_of(launch: Launch) -> places.Invocation:
+    script = [launch.batch.script.decode(errors="replace")] if launch.batch else []
+    mounts = launch.container.mounts if launch.container else ()
+    return places.Invocation(launch.workdir, [*launch.command, *script], launch.env, mounts)

@@ -1,0 +1,169 @@
+"""Who has changed a job's code: this job, another one, or a person.
+
+Each job leaves a mark for every kept file that it writes, where later attempts and other jobs can find it. A
+change that has no mark is an edit.
+"""
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import psutil
+
+from phalanx.job import fence
+from phalanx_agent.supervisor import environment, processes, procfs
+from phalanx_agent.supervisor.code.own_writes import HANDLES_KEPT, OwnWrites
+from phalanx_common.code import selection, snapshots
+from phalanx_proto.protocol import Code, Launch
+
+UNKNOWN = "unknown"
+LOOKS_SHARE = 0.02  # Looking for changes takes at most this share of the time.
+RENAME_WAIT_S = 2.0  # A file is often written under another name, and then renamed.
+# Configuration is read early on, so the pause between looks grows with the attempt's age.
+PAUSE_PER_AGE, PAUSE_MAX_S = 0.02, 5.0
+
+_EDITOR = re.compile(
+    r"jupyter(lab|[- ](lab|notebook|server))|jupyter\w*\.sh|code-server|code tunnel|\bsshd\b"
+)
+
+
+class Writers:
+    def __init__(
+        self, launch: Launch, code: Code, me: str, command: str, own_writes: OwnWrites | None
+    ) -> None:
+        self.me, self.is_editor = me, bool(_EDITOR.search(command))
+        self.pause_s = 0.0  # The next look comes at least this long after the last.
+        self.has_just_looked = False
+        self._workdir, self._own_writes = launch.workdir, own_writes
+        self._is_contained = bool(launch.container) or "--container-image" in command
+        self._since_ns = snapshots.submitted_ns(code)
+        # The job's account may not be the one that submitted it, and then cannot write in the store.
+        self._private = snapshots.Store(Path(launch.checkpoint_dir, fence.PRIVATE))
+        self._store = snapshots.Store.of(code.manifest) if code.manifest else self._private
+        # Jobs with other working directories may write the same files.
+        self._shared = snapshots.Store(snapshots.own_cache())
+        self._signatures: dict[str, str] = {}
+        self._unheard: set[str] = set()  # Nothing tells who writes these configuration files.
+        self._began_at = self._looked_at = time.monotonic()
+        self._busy_until, self._writes_before = 0.0, 0
+
+    def watch(self, names: Iterable[str]) -> None:
+        self.watch_since({name: self._signature(name) for name in names})
+
+    def watch_since(self, signatures: Mapping[str, str]) -> None:
+        self._signatures |= signatures
+        self._unheard |= {name for name in signatures if not (selection.is_source(name) or self.hears(name))}
+        self._busy_until = time.monotonic() + self.pause_s + RENAME_WAIT_S
+
+    def of(self, name: str) -> str:
+        """Return the job that has written the file since the submission, or UNKNOWN, or nothing."""
+        marks = ((self._store, name), (self._private, name), (self._shared, self._real_path(name)))
+        return next(filter(None, (store.written_since(key, self._since_ns) for store, key in marks)), "")
+
+    def is_generated(self, name: str) -> bool:
+        """Whether any job of this working directory has ever written the file."""
+        return bool(self._store.written_since(name, 0))
+
+    def look(self, *, wants_edits: bool = False, is_last: bool = False) -> list[str]:
+        """Mark what the job has written, if a look is due. Returns the other files that have changed."""
+        self.listen()
+        began_at = time.monotonic()
+        is_busy = began_at < self._busy_until
+        pause_s = self.pause_s if is_busy else max(self.pause_s, self.idle_pause_s)
+        self.has_just_looked = is_last or began_at >= self._looked_at + pause_s
+        if not self.has_just_looked:
+            return []
+        is_whole = wants_edits or is_busy or is_last
+        writes = self._own_writes.count if self._own_writes else 0
+        others = self.look_at(self._signatures if is_whole else self._unheard)
+        self._looked_at, self._writes_before = time.monotonic(), writes
+        self.pause_s = (self._looked_at - began_at) / LOOKS_SHARE
+        return others
+
+    @property
+    def idle_pause_s(self) -> float:
+        return min(PAUSE_MAX_S, (time.monotonic() - self._began_at) * PAUSE_PER_AGE)
+
+    def look_at(self, names: Iterable[str]) -> list[str]:
+        changed = {name: now for name in names if (now := self._signature(name)) != self._signatures[name]}
+        if not changed:
+            return []
+        self._signatures |= changed
+        being_written = self._being_written()  # A write is heard only once its file is closed.
+        self.listen()
+        writers = {name: self._writer(name, being_written) for name in changed}
+        for name in filter(writers.get, writers):
+            self.mark(name, writers[name])
+        return [name for name, writer in writers.items() if not writer]
+
+    def listen(self) -> None:
+        if self._own_writes and self._own_writes.hear():
+            self._busy_until = time.monotonic() + self.pause_s + RENAME_WAIT_S
+
+    def hears(self, name: str) -> bool:
+        """Writes are heard on the working directory's mount, which in a container has nothing outside it."""
+        if self._own_writes is None:
+            return False
+        if not os.path.isabs(name):
+            return True
+        with contextlib.suppress(OSError):
+            return not self._is_contained and os.stat(name).st_dev == os.stat(self._workdir).st_dev
+        return False
+
+    def has_written(self, name: str) -> bool | None:
+        """Say whether this task has written the file. Returns None if that cannot be known."""
+        if self._own_writes is None:
+            return None
+        if self._own_writes.includes(os.path.join(self._workdir, name)):
+            return True
+        return False if self.hears(name) and self._own_writes.count < HANDLES_KEPT else None
+
+    def mark(self, name: str, writer: str) -> None:
+        """What someone saves through a job, as in Jupyter, is an edit in the eyes of every other job."""
+        if writer == self.me and not self.is_editor:
+            with contextlib.suppress(OSError):
+                self._shared.mark_written(self._real_path(name), writer)
+        for store in (self._private,) if self.is_editor else (self._store, self._private):
+            with contextlib.suppress(OSError):
+                store.mark_written(name, writer)
+                return
+
+    def is_gone(self, name: str) -> bool:
+        try:
+            os.stat(os.path.join(self._workdir, name))
+        except OSError as error:
+            return not isinstance(error, PermissionError)
+        return False
+
+    def _writer(self, name: str, being_written: set[int]) -> str:
+        inode = self._signatures[name].partition(" ")[0]
+        if self.has_written(name) or (inode and int(inode) in being_written):
+            return self.me
+        if not selection.is_source(name) and self.is_gone(name):  # No mark hears of a deleted output.
+            return UNKNOWN
+        has_missed_some = self._own_writes and self._own_writes.count - self._writes_before >= HANDLES_KEPT
+        return UNKNOWN if name in self._unheard or has_missed_some else ""
+
+    def _being_written(self) -> set[int]:
+        """Return the inodes that the job has open for writing. What a session writes is an edit."""
+        if self._own_writes is None:
+            return set()
+        ranks = [pid for pid in processes.children(os.getppid()) if not _is_session(pid)]
+        return {inode for pid in processes.with_descendants(ranks) for inode in procfs.open_to_write(pid)}
+
+    def _real_path(self, name: str) -> str:
+        return os.path.realpath(os.path.join(self._workdir, name))
+
+    def _signature(self, name: str) -> str:
+        with contextlib.suppress(OSError):
+            return snapshots.signature(os.stat(os.path.join(self._workdir, name)))
+        return ""
+
+
+def _is_session(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return environment.IN_SESSION in psutil.Process(pid).environ()
+    return False
