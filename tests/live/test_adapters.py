@@ -112,12 +112,13 @@ def test_so_do_the_scripts_that_a_job_leads_to_though_its_python_lacks_phalanx(c
     assert (tmp_path / "paths.sh").read_text() == theirs
 
 
-def test_a_script_that_the_job_rewrites_is_left_to_it(cluster, tmp_path):
-    (tmp_path / "run.sh").write_text("export PYTHONPATH=src; echo RATE")
+@pytest.mark.parametrize("first", ["sed -i s/src/src/ run.sh", ": git diff --quiet"])
+def test_a_script_that_the_job_rewrites_or_checks_is_left_as_it_is_and_named(cluster, tmp_path, first):
+    (tmp_path / "run.sh").write_text(text := "export PYTHONPATH=src; cat run.sh")
 
-    job = cluster.submit("sh", "-ec", "sed -i s/RATE/3/ run.sh; sh run.sh", workdir=tmp_path)
+    job = cluster.wait(cluster.submit("sh", "-ec", f"{first}; sh run.sh", workdir=tmp_path))
 
-    assert cluster.output(cluster.wait(job)) == "3\n"
+    assert cluster.output(job) == text and "run.sh replaces PYTHONPATH" in job.attempts[0].warning
 
 
 def test_the_time_limit_costs_no_step(cluster):

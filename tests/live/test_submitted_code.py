@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -265,6 +266,53 @@ def test_a_running_job_sees_what_another_job_writes(cluster, project):
     cluster.submit("sh", "-c", "echo theirs > config.yaml; touch go", workdir=project)
 
     assert cluster.wait(job).state == "succeeded"
+
+
+def test_the_jobs_of_an_array_lose_no_write_to_a_file_that_they_share(cluster, project):
+    (project / "results.json").touch()
+    adding = "cat results.json > all; echo 1 >> all; mv all results.json"
+    script = f"for n in $(seq 10); do flock . sh -c '{adding}'; sleep 0.1; done"
+
+    first = cluster.submit("sh", "-ec", script, workdir=project, array="0-3")
+
+    jobs = [cluster.client.wait(first.id + index, timeout_s=120) for index in range(4)]
+    assert {job.state for job in jobs} == {"succeeded"}
+    assert (project / "results.json").read_text() == "1\n" * 40
+
+
+@pytest.mark.parametrize("verb", ["mv", "ln -sf"])
+def test_what_a_job_moves_into_place_is_not_rolled_back(cluster, project, verb):
+    (project / "show.py").write_text("import sys; print(open(sys.argv[1]).read(), end='')")
+    script = f"[ -e go ] || {verb} best config.yaml; touch go; {sys.executable} show.py config.yaml"
+    job, release = waiting(cluster, "sh", "-ec", script, workdir=project)
+    (project / "best").write_text("best\n")
+    release()
+
+    jobs = cluster.wait(job), cluster.wait(cluster.client.resubmit(job.id))
+
+    assert [cluster.output(each) for each in jobs] == ["best\n"] * 2
+
+
+@pytest.mark.parametrize("put", [shutil.copy2, os.replace], ids=["cp", "rsync"])
+def test_an_edit_may_keep_an_old_time(cluster, project, put):
+    (project / "backup").write_text("older config\n")
+    job = at_gate(cluster, project, "cat config.yaml")
+    put(project / "backup", project / "config.yaml")
+    cluster.wait_for(job, lambda job: job.attempts[0].warning)
+    (project / "go").touch()
+
+    assert cluster.output(cluster.wait(job)) == "waiting\nfirst config\n"
+
+
+def test_neither_a_new_file_that_is_named_nor_one_dated_in_the_future_pauses_a_job(cluster, project, library):
+    os.utime(library / "tool/__init__.py", (0, time.time() + 3600))
+    command = [sys.executable, library / "made.py", library / "best.yaml"]
+    job, release = waiting(cluster, *command, workdir=project)
+    (library / "made.py").write_text("import tool")
+    (library / "best.yaml").touch()
+    release()
+
+    assert cluster.wait_for(job, lambda job: job.state == "paused" or job.ended_at).state == "succeeded"
 
 
 def test_output_to_a_file_that_was_edited_is_put_beside_it(cluster, project):

@@ -8,7 +8,7 @@ import contextlib
 import os
 import re
 import stat
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import cache
 from glob import glob
 from itertools import groupby, islice
@@ -53,8 +53,9 @@ class Places(NamedTuple):
     runs_python: bool = True
     is_in_repository: bool = False
     scripts: Sequence[Path] = ()  # These are the shell scripts that the command leads to.
+    moved: Set[str] = frozenset()  # These are the names of the files that it gives to `mv` or `ln`.
     pulled: Path | None = None  # This is the working directory's repository, if the job updates it.
-    may_replace_scripts: bool = False
+    needs_own_scripts: bool = False  # The job may replace them, or ask git whether they have changed.
 
     @property
     def copies(self) -> bool:
@@ -88,8 +89,9 @@ def find(invocation: Invocation) -> Places:
         files=files[:PLACES_MAX],
         folders=found.outside(folders),
         scripts=reader.scripts,
+        moved=reader.moved,
         pulled=reader.pulled,
-        may_replace_scripts=reader.may_replace_scripts,
+        needs_own_scripts=reader.needs_own_scripts,
     )
 
 
@@ -115,8 +117,9 @@ class _Reader:
         self.projects: list[Path] = []
         self.replaced: list[Path] = []
         self.scripts: list[Path] = []
+        self.moved: set[str] = set()
         self.pulled: Path | None = None
-        self.may_replace_scripts = False
+        self.needs_own_scripts = False
         self._is_lost = False  # The job has entered a folder that is unknown, or is not there yet.
         self.programs: list[Path] = []  # These keep their links, since an environment's Python is one.
         self.names: set[str] = set()
@@ -149,12 +152,14 @@ class _Reader:
             elif "\0" not in word:
                 plain.append(self._expand(word))
                 self._read_word(plain[-1], verbs, is_entered=before in ("cd", "pushd"))
-        self.may_replace_scripts |= _may_replace_scripts(plain)
+        if "mv" in plain or "ln" in plain:
+            self.moved.update(map(os.path.basename, plain))
+        self.needs_own_scripts |= _needs_own_scripts(plain)
         for each in self._replaced_by(plain) if len(self.replaced) < PLACES_MAX else ():
             if not self.workdir.is_relative_to(each):
                 self.replaced.append(each)
             elif "git" in plain:
-                self.pulled, self.may_replace_scripts = each, True
+                self.pulled, self.needs_own_scripts = each, True
 
     def _read_text(self, text: str) -> None:
         words = _WORD.findall(_COMMENT.sub("", text).replace("\\\n", " "))
@@ -227,7 +232,9 @@ class _Reader:
         return _VARIABLE.sub(lambda use: self.variable(use[1] or use[2], use[0])[:4096], word)[:8192]
 
 
-def _may_replace_scripts(words: list[str]) -> bool:
+def _needs_own_scripts(words: list[str]) -> bool:
+    if re.search(r"\bgit .*\b(status|diff|describe|add|commit|stash)\b", " ".join(words[:PLACES_MAX])):
+        return True
     if not {"sed", "perl"}.isdisjoint(words):
         return any(re.match(r"-\w*i|--in-place", each) for each in words)
     return not {"mv", "rm", "ln"}.isdisjoint(words) and any(each.endswith(SHELL) for each in words)

@@ -74,18 +74,21 @@ class Covers:
             self._ask(_Request(each, is_wanted=True))
         self._copies[name] = copy
 
-    def unmount(self, name: str) -> None:
+    def unmount(self, name: str) -> bool:
+        """Say whether the cover is gone. One that the job has written to stays."""
         with contextlib.suppress(OSError):
-            for each in self._in_every_view(name, self._copies[name]):
-                self._ask(_Request(each, is_wanted=False))
-            del self._copies[name]
+            if not _is_written(self._copies[name]):
+                for each in self._in_every_view(name, self._copies[name]):
+                    self._ask(_Request(each, is_wanted=False))
+                del self._copies[name]
+        return name not in self._copies
 
     def hand_over_writes(self, suffix: str) -> list[str]:
         """Put what the job wrote to a covered file beside its owner's version. Returns the new names."""
         names = []
         for name, copy in self._copies.items():
             with contextlib.suppress(OSError):
-                if copy.stat().st_mtime != _time_of(copy):
+                if _is_written(copy):
                     target = Path(self._launch.workdir, name)
                     (beside := Path(f"{target}{suffix}")).touch(target.stat().st_mode & 0o666)
                     shutil.copyfile(copy, beside)
@@ -127,6 +130,10 @@ class Covers:
             raise OSError(0, "the job's preparer does not answer") from None
         if error_number:
             raise OSError(error_number, os.strerror(error_number))
+
+
+def _is_written(copy: Path) -> bool:
+    return copy.stat().st_mtime != _time_of(copy)
 
 
 def _time_of(copy: Path) -> int:

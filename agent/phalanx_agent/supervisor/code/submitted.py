@@ -23,9 +23,8 @@ from phalanx_common.code import git, places, selection, snapshots
 from phalanx_common.errors import InputError
 from phalanx_proto.protocol import Cause, Code, Launch
 
-MARK_WAIT_S = (
-    2.0  # Another node of the job needs this long, after its next look, to say that it wrote a file.
-)
+# Another job, or another node of this one, needs so long to say that it wrote a file.
+MARK_WAIT_S, MARK_WAIT_AT_START_S = 2.0, 1.0
 _IMPORT = re.compile(rb"^[ \t]*(?:from|import) (.*)", re.MULTILINE)
 
 
@@ -38,7 +37,8 @@ class SubmittedCode:
         self.kept: snapshots.Copies | None = None  # It stays None if the node cannot read the snapshot.
         self.originally_kept: Collection[str] = ()
         self._launch, self._command = launch, " ".join(invocation_of(launch).command)
-        self.writers = Writers(launch, code, f"job {job_id}", self._command, own_writes)
+        self.places = places.find(invocation_of(launch))
+        self.writers = Writers(launch, code, f"job {job_id}", self._command, self.places.moved, own_writes)
         program, *arguments = launch.command or ("",)
         is_shell = launch.takes_input and "/" not in program and all(each[:1] == "-" for each in arguments)
         self.is_interactive = is_shell or self.writers.is_editor
@@ -62,6 +62,7 @@ class SubmittedCode:
             differing = self._differing(kept)
         except OSError as error:
             raise StopError(Cause.LAUNCH_FAILED, f"cannot read {error.filename}: {error.strerror}") from None
+        self._wait_for_marks(differing)
         changed = self._without_pulled(self._without_outputs(differing))
         gone = list(filter(self.writers.is_gone, changed))
         edited = [name for name in changed if os.access(Path(workdir, name), os.R_OK) and name not in gone]
@@ -74,9 +75,7 @@ class SubmittedCode:
         except (OSError, ValueError):
             raise self._pause(f"{listed(edited)} changed, and the submitted copy cannot be used") from None
         self._note_covered(edited)
-        for name in self._losing_adapters.keys() - differing:
-            with contextlib.suppress(OSError):
-                self.covers.mount(name, self._losing_adapters[name])
+        self._keep_adapters(self._losing_adapters.difference(differing))
 
     def adopt(self, copies: snapshots.Copies, signatures: dict[str, str]) -> None:
         """Watch files that have been added to the snapshot, from when they had these signatures."""
@@ -93,18 +92,21 @@ class SubmittedCode:
         # Someone who works inside a job needs their edits, and a batch script sees them as under Slurm.
         guards = self.covers.can_mount and not (self.is_interactive or self._launch.batch)
         changed = writers.look_at(needed) + writers.look(wants_edits=guards)
-        if not guards:
+        if not (guards and (changed or self._in_doubt or needed)):
             return set()
-        wait_s = MARK_WAIT_S + max(writers.pause_s, writers.idle_pause_s) if self._launch.nodes > 1 else 0.0
-        for name in filter(writers.hears, changed):
-            self._in_doubt.setdefault(name, now + (0.0 if name in self.covers else wait_s))
-        due = [name for name, at in self._in_doubt.items() if at <= now]
-        self._in_doubt = {name: at for name, at in self._in_doubt.items() if at > now}
-        self._note_covered([name for name in due if self._cover_if_edited(name)])
-        if writers.has_just_looked:
-            for name in list(filter(writers.of, self._edited)):  # It was another job's output after all.
-                self._edited.remove(name)
-                self.covers.unmount(name)
+        wait_s = MARK_WAIT_S + max(writers.pause_s, writers.idle_pause_s)
+        for name in changed:
+            if writers.hears(name) and not writers.is_gone(name):
+                self._in_doubt.setdefault(name, now if name in self.covers else now + wait_s)
+        due = [
+            name for name, at in self._in_doubt.items() if at <= now or (name in needed and writers.of(name))
+        ]
+        for name in due:
+            del self._in_doubt[name]
+        self._note_covered([name for name in self._without_outputs(due) if self._cover_if_edited(name)])
+        for name in due:
+            if name in self.covers and writers.of(name):
+                self._give_up_cover(name)
         if exposed := self._exposed.keys() & needed:
             raise self._pause(
                 f"{listed(exposed)} changed, and cannot be covered ({self._exposed[min(exposed)]})"
@@ -116,12 +118,19 @@ class SubmittedCode:
         if not self._launch.node_rank and (names := self.covers.hand_over_writes(f".job-{self.job_id}")):
             self.remarks.append(f"left its output in {listed(names)}, so as not to overwrite your edit")
 
+    def _wait_for_marks(self, names: list[str]) -> None:
+        """The jobs of an array may share a file of results, and one may have written it a moment ago."""
+        changed_at = 0.0
+        for name in names:
+            with contextlib.suppress(OSError):
+                if not (selection.is_source(name) or self.writers.of(name)):
+                    changed_at = max(changed_at, Path(self._launch.workdir, name).stat().st_ctime)
+        time.sleep(max(0.0, MARK_WAIT_AT_START_S - abs(time.time() - changed_at)))
+
     def _cover_if_edited(self, name: str) -> bool:
+        if name.endswith(".json") and self.writers.is_generated(name):
+            return False  # It is where jobs keep their state, and a late mark must not cost them a write.
         try:
-            # An older file has been moved or linked there, which the job may have done without being heard.
-            is_new = Path(self._launch.workdir, name).stat().st_mtime > self.code.taken_at
-            if not is_new or self.writers.of(name):
-                return False
             is_edited = bool(self._differing([name]))
         except OSError:
             return False
@@ -130,10 +139,16 @@ class SubmittedCode:
                 self.covers.mount(name, self._content(name))
         except (OSError, ValueError) as error:
             if name not in self._exposed:
-                self.remarks.append(f"may see {name} as edited, since it could not be covered")
+                self.remarks.append(f"sees {name} as edited, since it could not be covered")
             self._exposed[name] = str(getattr(error, "strerror", error))
             return False
+        self._exposed.pop(name, None)
         return is_edited
+
+    def _give_up_cover(self, name: str) -> None:
+        if self.covers.unmount(name) and name in self._edited:
+            self._edited.remove(name)
+            self.remarks.append(f"no longer runs {name} as submitted, since a job has written it")
 
     def _note_covered(self, names: list[str]) -> None:
         if new := set(names) - self._edited:
@@ -158,9 +173,9 @@ class SubmittedCode:
 
     def _without_pulled(self, names: list[str]) -> list[str]:
         """A job that updates its own repository has asked for what git has, and git must find it there."""
-        if not (names and (top := self._places.pulled)):
+        if not (names and (top := self.places.pulled)):
             return names
-        committed, workdir = git.committed_files(top), Path(self._places.workdir)
+        committed, workdir = git.committed_files(top), Path(self.places.workdir)
         pulled = {name for name in names if workdir / name in committed or self.writers.is_gone(name)}
         if pulled:
             self.remarks.append(
@@ -170,26 +185,36 @@ class SubmittedCode:
 
     def _content(self, name: str) -> bytes:
         assert self.kept is not None
-        return self._losing_adapters.get(name) or snapshots.read_copy(self.kept[name])
+        content = snapshots.read_copy(self.kept[name])
+        return shell_scripts.keeping_adapters(content) if self._may_mend(name) else content
 
-    @cached_property
-    def _losing_adapters(self) -> dict[str, bytes]:
-        """Each of the job's shell scripts that replaces PYTHONPATH, as it would keep the adapters on it."""
-        if not (self.kept and self._launch.adapters) or self._places.may_replace_scripts:
-            return {}
-        mended = {}
-        for name in self.kept.keys() & (
-            selection.name_of(each, self._places) for each in self._places.scripts
-        ):
+    def _may_mend(self, name: str) -> bool:
+        if name not in self._losing_adapters:
+            return False
+        return not (self.places.needs_own_scripts or self.writers.is_generated(name))
+
+    def _keep_adapters(self, scripts: Collection[str]) -> None:
+        for name in filter(self._may_mend, scripts):
             with contextlib.suppress(OSError, ValueError):
-                script = snapshots.read_copy(self.kept[name])
-                if shell_scripts.replaces_pythonpath(script) and not self.writers.is_generated(name):
-                    mended[name] = shell_scripts.keeping_adapters(script)
-        return mended
+                self.covers.mount(name, self._content(name))
+        if (
+            left := [name for name in scripts if name not in self.covers]
+        ) and "srun" not in self.places.names:
+            self.remarks.append(
+                f"has no adapters in a Python that lacks Phalanx, as {listed(left)} replaces PYTHONPATH; "
+                "end its value with :$PYTHONPATH"
+            )
 
     @cached_property
-    def _places(self) -> places.Places:
-        return places.find(invocation_of(self._launch))
+    def _losing_adapters(self) -> set[str]:
+        """These shell scripts of the job's replace PYTHONPATH."""
+        kept, found = self.kept or {}, set()
+        names = (selection.name_of(each, self.places) for each in self.places.scripts)
+        for name in kept.keys() & names if self._launch.adapters else ():
+            with contextlib.suppress(OSError, ValueError):
+                if shell_scripts.replaces_pythonpath(snapshots.read_copy(kept[name])):
+                    found.add(name)
+        return found
 
     @cached_property
     def _store(self) -> snapshots.Store:
@@ -198,7 +223,7 @@ class SubmittedCode:
     def _check_without_snapshot(self) -> None:
         """The store may have been deleted, or may be on storage that only the submitting host has."""
         with contextlib.suppress(OSError, InputError):
-            now = self._store.digests_now(self._launch.workdir, selection.files_in(self._places))
+            now = self._store.digests_now(self._launch.workdir, selection.files_in(self.places))
             if snapshots.sources_digest(now) == self.code.sources:
                 return
         raise self._pause(f"its source files have changed, and their copy in {self._store.directory} is gone")
@@ -223,12 +248,12 @@ class SubmittedCode:
 
     def _built_copies_of(self, name: str) -> Iterator[str]:
         """setuptools would install the newer copy in build/lib, which may be of the edit."""
-        if self._places.names.isdisjoint({"pip", "pip3", "setup.py"}):
+        if self.places.names.isdisjoint({"pip", "pip3", "setup.py"}):
             return
         for top in (path := Path(self._launch.workdir, name)).parents:
             built = top / "build/lib" / str(path.relative_to(top)).removeprefix("src/")
-            if os.path.isfile(built) and not any(map(built.is_relative_to, self._places.replaced)):
-                yield selection.name_of(built, self._places)
+            if os.path.isfile(built) and not any(map(built.is_relative_to, self.places.replaced)):
+                yield selection.name_of(built, self.places)
 
     def _pause(self, problem: str) -> StopError:
         return pauses.as_it_differs(problem, self.job_id)

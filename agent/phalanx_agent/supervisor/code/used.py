@@ -31,7 +31,6 @@ PIPE_BYTES = 1 << 20
 LINE_BYTES_MAX = 4200
 FIRST_NODES_LEAD_S = 3.0  # Most nodes use the same files, and need not all look through their folders.
 ANSWER_WAIT_S = 0.02
-_CLOCK_OF_FILES = 5  # This is CLOCK_REALTIME_COARSE, which may be some milliseconds behind the other.
 
 
 @dataclass
@@ -47,7 +46,7 @@ class _Verdict:
 class UsedCode:
     def __init__(self, launch: Launch, submitted: SubmittedCode, mailbox: Path) -> None:
         self._launch, self._submitted, self._taken_at = launch, submitted, submitted.code.taken_at
-        self._began_ns = time.clock_gettime_ns(_CLOCK_OF_FILES)
+        self._began_ns = submitted.writers.began_ns
         self._fifo = os.open(mailbox / records.USES, os.O_RDWR | os.O_NONBLOCK)
         with contextlib.suppress(OSError):  # Each account has a limit on the size of its pipes.
             fcntl.fcntl(self._fifo, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
@@ -154,7 +153,7 @@ class UsedCode:
         verdict.copies = {name: copy for name, copy in added.items() if name not in submitted.kept}
         verdict.signatures = dict.fromkeys(verdict.copies, "")
         used, beside = selection.files_in_use(found, added | submitted.kept, self._searched)
-        old = {name: status for name, status in beside.items() if status.st_mtime <= self._taken_at}
+        old = {name: status for name, status in beside.items() if not self._is_late(status)}
         self._old_folders |= set(map(os.path.dirname, old))
         used = {name: status for name, status in used.items() if not self._is_own_work(name, status, found)}
         if not used:
@@ -170,7 +169,7 @@ class UsedCode:
             return
         settled = {name for name, status in beside.items() if status.st_ctime_ns < self._began_ns}
         self._keep({name: beside[name] for name in settled - edited_beside} | used)
-        if late := [name for name, status in used.items() if status.st_mtime > self._taken_at]:
+        if late := [name for name, status in used.items() if self._is_late(status)]:
             submitted.remarks.append(f"runs {pauses.listed(late)} as it was written after submission")
 
     def _keep(self, files: selection.Files) -> None:
@@ -201,20 +200,26 @@ class UsedCode:
         return has_written or self._launch.node_rank > 0
 
     def _is_edit(self, name: str) -> bool:
-        """Whether a person has changed the file since the submission. A new file does not count."""
+        """Whether a person has changed a source file since the submission. A new one does not count."""
         path, folder = Path(self._launch.workdir, name), os.path.dirname(name)
         try:
-            if path.stat().st_mtime <= self._taken_at or self._submitted.writers.of(name):
+            if not (name.endswith(selection.SOURCE) and self._is_late(path.stat())):
                 return False
             neighbours = islice(path.parent.iterdir(), selection.OUTSIDE_MAX)
-            old = [each for each in neighbours if each.lstat().st_mtime <= self._taken_at]
-            if not old and path.parent.stat().st_mtime > self._taken_at:
-                return False  # The whole folder is new.
+            old = [each for each in neighbours if not self._is_late(each.lstat())]
+            is_in_new_folder = not old and self._is_late(path.parent.stat())
         except OSError:
             return False
+        # The submission would have kept it, had it been there.
         modules = [os.path.join(folder, each.name) for each in old if each.suffix == ".py"]
-        was_searched = bool(modules and path.suffix == ".py") or not os.path.isabs(name)
-        return not (was_searched and all(each in self._submitted.originally_kept for each in modules))
+        was_searched = bool(modules) or not os.path.isabs(name)
+        was_searched = was_searched and all(each in self._submitted.originally_kept for each in modules)
+        was_named = path in self._submitted.places.files
+        return not (is_in_new_folder or was_searched or was_named or self._submitted.writers.of(name))
+
+    def _is_late(self, status: os.stat_result) -> bool:
+        """A file may be dated in the future, and to change its mode is no edit."""
+        return min(status.st_mtime, status.st_ctime) > self._taken_at
 
     def _accepted(self) -> list[str]:
         """Return the files for which the job has been paused before. To resume it was to accept them."""

@@ -8,7 +8,7 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 
 import psutil
@@ -24,7 +24,9 @@ LOOKS_SHARE = 0.02  # Looking for changes takes at most this share of the time.
 RENAME_WAIT_S = 2.0  # A file is often written under another name, and then renamed.
 # Configuration is read early on, so the pause between looks grows with the attempt's age.
 PAUSE_PER_AGE, PAUSE_MAX_S = 0.02, 5.0
+SAVE_S = 1.0  # An editor takes less than this from writing a file to renaming it.
 
+_CLOCK_OF_FILES = 5  # This is CLOCK_REALTIME_COARSE, which may be some milliseconds behind the other.
 _EDITOR = re.compile(
     r"jupyter(lab|[- ](lab|notebook|server))|jupyter\w*\.sh|code-server|code tunnel|\bsshd\b"
 )
@@ -32,13 +34,19 @@ _EDITOR = re.compile(
 
 class Writers:
     def __init__(
-        self, launch: Launch, code: Code, me: str, command: str, own_writes: OwnWrites | None
+        self,
+        launch: Launch,
+        code: Code,
+        me: str,
+        command: str,
+        moved: Container[str],
+        own_writes: OwnWrites | None,
     ) -> None:
-        self.me, self.is_editor = me, bool(_EDITOR.search(command))
+        self.me, self.is_editor, self._moved = me, bool(_EDITOR.search(command)), moved
         self.pause_s = 0.0  # The next look comes at least this long after the last.
-        self.has_just_looked = False
         self._workdir, self._own_writes = launch.workdir, own_writes
         self._is_contained = bool(launch.container) or "--container-image" in command
+        self.began_ns = time.clock_gettime_ns(_CLOCK_OF_FILES)
         self._since_ns = snapshots.submitted_ns(code)
         # The job's account may not be the one that submitted it, and then cannot write in the store.
         self._private = snapshots.Store(Path(launch.checkpoint_dir, fence.PRIVATE))
@@ -46,6 +54,7 @@ class Writers:
         # Jobs with other working directories may write the same files.
         self._shared = snapshots.Store(snapshots.own_cache())
         self._signatures: dict[str, str] = {}
+        self._missing: set[str] = set()
         self._unheard: set[str] = set()  # Nothing tells who writes these configuration files.
         self._began_at = self._looked_at = time.monotonic()
         self._busy_until, self._writes_before = 0.0, 0
@@ -73,12 +82,11 @@ class Writers:
         began_at = time.monotonic()
         is_busy = began_at < self._busy_until
         pause_s = self.pause_s if is_busy else max(self.pause_s, self.idle_pause_s)
-        self.has_just_looked = is_last or began_at >= self._looked_at + pause_s
-        if not self.has_just_looked:
+        if not is_last and began_at < self._looked_at + pause_s:
             return []
         is_whole = wants_edits or is_busy or is_last
         writes = self._own_writes.count if self._own_writes else 0
-        others = self.look_at(self._signatures if is_whole else self._unheard)
+        others = self.look_at(self._signatures if is_whole else self._unheard, is_last=is_last)
         self._looked_at, self._writes_before = time.monotonic(), writes
         self.pause_s = (self._looked_at - began_at) / LOOKS_SHARE
         return others
@@ -87,17 +95,24 @@ class Writers:
     def idle_pause_s(self) -> float:
         return min(PAUSE_MAX_S, (time.monotonic() - self._began_at) * PAUSE_PER_AGE)
 
-    def look_at(self, names: Iterable[str]) -> list[str]:
+    def look_at(self, names: Iterable[str], *, is_last: bool = False) -> list[str]:
         changed = {name: now for name in names if (now := self._signature(name)) != self._signatures[name]}
+        for name, now in list(changed.items()):
+            if now:
+                self._missing.discard(name)
+            elif not (is_last or name in self._missing):  # It may be only for a moment, while it is saved.
+                self._missing.add(name)
+                del changed[name]
         if not changed:
             return []
-        self._signatures |= changed
         being_written = self._being_written()  # A write is heard only once its file is closed.
         self.listen()
         writers = {name: self._writer(name, being_written) for name in changed}
-        for name in filter(writers.get, writers):
-            self.mark(name, writers[name])
-        return [name for name, writer in writers.items() if not writer]
+        self._signatures |= changed
+        for name, writer in writers.items():
+            if writer == self.me or (writer and not self.of(name)):
+                self.mark(name, writer)
+        return [name for name, writer in writers.items() if writer != self.me]
 
     def listen(self) -> None:
         if self._own_writes and self._own_writes.hear():
@@ -139,13 +154,23 @@ class Writers:
         return False
 
     def _writer(self, name: str, being_written: set[int]) -> str:
-        inode = self._signatures[name].partition(" ")[0]
-        if self.has_written(name) or (inode and int(inode) in being_written):
+        try:
+            status = os.stat(os.path.join(self._workdir, name))
+        except OSError:
+            return "" if selection.is_source(name) else UNKNOWN  # Nothing hears who deletes an output.
+        if self.has_written(name) or status.st_ino in being_written:
             return self.me
-        if not selection.is_source(name) and self.is_gone(name):  # No mark hears of a deleted output.
+        if self._may_have_moved_in(name, status):
             return UNKNOWN
         has_missed_some = self._own_writes and self._own_writes.count - self._writes_before >= HANDLES_KEPT
         return UNKNOWN if name in self._unheard or has_missed_some else ""
+
+    def _may_have_moved_in(self, name: str, status: os.stat_result) -> bool:
+        """Nothing hears who renames or links a file. An editor renames one that it has only just written."""
+        is_replaced = not self._signatures[name].startswith(f"{status.st_ino} ")
+        is_older = status.st_mtime_ns < self.began_ns or status.st_ctime - status.st_mtime > SAVE_S
+        is_likely = os.path.basename(name) in self._moved or os.path.islink(os.path.join(self._workdir, name))
+        return is_replaced and is_older and is_likely
 
     def _being_written(self) -> set[int]:
         """Return the inodes that the job has open for writing. What a session writes is an edit."""
