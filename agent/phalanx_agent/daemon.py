@@ -43,6 +43,7 @@ if TYPE_CHECKING:
 FIRST_SAMPLE_TIMEOUT_S = 2.0
 FORWARD_EVERY_S = 4.0  # If readings came less often, the scheduler would take the MQTT broker for dead.
 PRUNE_EVERY_S = 600.0
+YOUNG_OBJECTS_MAX = 700  # This is Python's own threshold. The command line's would let garbage pile up.
 
 log = structlog.get_logger()
 
@@ -113,6 +114,7 @@ class Agent:
                 simulated=node.inventory.simulated,
             )
             gc.freeze()
+            gc.set_threshold(YOUNG_OBJECTS_MAX)
             group.create_task(self._forward_readings(link))
             group.create_task(link.run())
             if self._publisher:

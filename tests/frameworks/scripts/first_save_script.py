@@ -3,11 +3,13 @@
 import gc
 import os
 
+gc.disable()  # Otherwise each start and exit takes a second to look through the libraries.
 import torch
 from accelerate.utils import ProjectConfiguration
 from transformers import Trainer, TrainingArguments
 
-gc.freeze()  # Otherwise each exit takes a second to look through the libraries.
+gc.freeze()
+gc.enable()
 model = torch.nn.Linear(2, 1)
 trainer = Trainer(model, TrainingArguments("trainer", report_to=[]))
 trainer.create_optimizer_and_scheduler(num_training_steps=1)

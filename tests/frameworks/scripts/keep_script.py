@@ -7,6 +7,7 @@ import importlib.util
 import os
 import time
 
+gc.disable()  # Otherwise each start and exit takes a second to look through the libraries.
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -14,7 +15,8 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from phalanx.job.torch import keep
 
-gc.freeze()  # Otherwise each exit takes a second to look through the libraries.
+gc.freeze()
+gc.enable()
 parser = argparse.ArgumentParser()
 parser.add_argument("--wrap", choices=["ddp", "fsdp"])
 parser.add_argument("--endless", action="store_true", help="Count steps, and not epochs.")

@@ -9,12 +9,14 @@ import hashlib
 import os
 import time
 
+gc.disable()  # Otherwise each start and exit takes a second to look through the libraries.
 import lightning
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, random_split
 
-gc.freeze()  # Otherwise each exit takes a second to look through the libraries.
+gc.freeze()
+gc.enable()
 parser = argparse.ArgumentParser()
 parser.add_argument("--arguments", type=eval, default={})
 parser.add_argument("--loader", type=eval, default={})

@@ -9,6 +9,7 @@ import hashlib
 import os
 import time
 
+gc.disable()  # Otherwise each start and exit takes a second to look through the libraries.
 import torch
 from transformers import (
     BertConfig,
@@ -20,7 +21,8 @@ from transformers import (
     set_seed,
 )
 
-gc.freeze()  # Otherwise each exit takes a second to look through the libraries.
+gc.freeze()
+gc.enable()
 parser = argparse.ArgumentParser()
 parser.add_argument("--arguments", type=eval, default={})
 parser.add_argument("--stream", choices=["seeded", "unseeded"])

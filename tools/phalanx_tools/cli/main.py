@@ -1,5 +1,6 @@
 """Lists the commands, and is the one place where an error becomes a message and an exit status."""
 
+import gc
 import importlib
 import io
 import os
@@ -14,6 +15,8 @@ from phalanx_common.errors import InputError, PhalanxError
 from phalanx_tools.output import remark
 
 EXIT_FAILED, EXIT_BAD_INPUT, EXIT_OWN_ERROR, EXIT_INTERRUPTED, EXIT_BROKEN_PIPE = 1, 2, 125, 130, 141
+# With Python's own threshold, a tenth of a command's start goes to looking for garbage among its imports.
+YOUNG_OBJECTS_MAX = 100_000
 
 # Each is a function of a module in this package. Only the module of the command that is run gets imported.
 PANELS = {
@@ -62,6 +65,7 @@ SUBCOMMANDS = {
 
 
 def main() -> None:
+    gc.set_threshold(YOUNG_OBJECTS_MAX)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # We say what went wrong ourselves.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
