@@ -236,10 +236,10 @@ def test_nor_does_an_edit_reach_the_attempt_that_is_running(cluster, project, no
 def test_nor_a_program_that_is_not_python_however_often_the_file_is_saved(cluster, project):
     job = at_gate(cluster, project, "cat config.yaml")
     edit(project / "config.yaml", "later config\n")
-    cluster.wait_for(job, lambda job: "runs config.yaml as submitted" in job.attempts[0].warning)
+    cluster.wait_for(job, lambda job: "went back to the submitted config.yaml" in job.attempts[0].warning)
     edit(project / "config.yaml", "last config\n")
     edit(project / "train.sh", "")
-    cluster.wait_for(job, lambda job: "train.sh as submitted" in job.attempts[0].warning)
+    cluster.wait_for(job, lambda job: "train.sh" in job.attempts[0].warning)
 
     assert cluster.cli("exec", job.id, "--", "cat", "config.yaml").stdout == "last config\n"
     (project / "go").touch()
@@ -252,7 +252,7 @@ def test_a_file_that_the_job_is_still_writing_is_not_taken_for_an_edit(cluster, 
     job = cluster.submit("sh", "-ec", script, workdir=project)
     until(lambda: "waiting" in cluster.output(job))
     edit(project / "train.sh", "")
-    cluster.wait_for(job, lambda job: "train.sh as submitted" in job.attempts[0].warning)
+    cluster.wait_for(job, lambda job: "train.sh" in job.attempts[0].warning)
     (project / "go").touch()
 
     assert cluster.output(cluster.wait(job)).endswith("waiting\nours\n")

@@ -23,8 +23,9 @@ from phalanx_common.code import git, places, selection, snapshots
 from phalanx_common.errors import InputError
 from phalanx_proto.protocol import Cause, Code, Launch
 
-# Another job, or another node of this one, needs so long to say that it wrote a file.
-MARK_WAIT_S, MARK_WAIT_AT_START_S = 2.0, 1.0
+# A change counts as an edit once no job has claimed it for so long. The first is for files that jobs or nodes
+# are likely to share.
+MARK_WAIT_S, SHORT_MARK_WAIT_S = 2.0, 0.5
 _IMPORT = re.compile(rb"^[ \t]*(?:from|import) (.*)", re.MULTILINE)
 
 
@@ -43,6 +44,7 @@ class SubmittedCode:
         is_shell = launch.takes_input and "/" not in program and all(each[:1] == "-" for each in arguments)
         self.is_interactive = is_shell or self.writers.is_editor
         self._edited: set[str] = set()
+        self._review_at = 0.0
         self._in_doubt: dict[str, float] = {}  # Each is taken for an edit at this time.
         self._exposed: dict[str, str] = {}  # These could not be covered, for this reason.
 
@@ -74,7 +76,9 @@ class SubmittedCode:
                     self.covers.add(each, self._content(name))
         except (OSError, ValueError):
             raise self._pause(f"{listed(edited)} changed, and the submitted copy cannot be used") from None
-        self._note_covered(edited)
+        if edited:
+            self._edited.update(edited)
+            self.remarks.append(f"runs {listed(edited)} as submitted, and not as edited since")
         self._keep_adapters(self._losing_adapters.difference(differing))
 
     def adopt(self, copies: snapshots.Copies, signatures: dict[str, str]) -> None:
@@ -92,25 +96,24 @@ class SubmittedCode:
         # Someone who works inside a job needs their edits, and a batch script sees them as under Slurm.
         guards = self.covers.can_mount and not (self.is_interactive or self._launch.batch)
         changed = writers.look_at(needed) + writers.look(wants_edits=guards)
-        if not (guards and (changed or self._in_doubt or needed)):
+        if not guards:
             return set()
-        wait_s = MARK_WAIT_S + max(writers.pause_s, writers.idle_pause_s)
         for name in changed:
             if writers.hears(name) and not writers.is_gone(name):
-                self._in_doubt.setdefault(name, now if name in self.covers else now + wait_s)
-        due = [
-            name for name, at in self._in_doubt.items() if at <= now or (name in needed and writers.of(name))
-        ]
+                self._in_doubt.setdefault(name, now + self._doubt_s(name))
+        claimed = set(filter(writers.of, self._in_doubt.keys() & needed))
+        due = [name for name, at in self._in_doubt.items() if at <= now or name in claimed]
         for name in due:
             del self._in_doubt[name]
-        self._note_covered([name for name in self._without_outputs(due) if self._cover_if_edited(name)])
-        for name in due:
-            if name in self.covers and writers.of(name):
-                self._give_up_cover(name)
+        if covered := set(filter(self._cover_if_edited, self._without_outputs(due))) - self._edited:
+            self._edited |= covered
+            self.remarks.append(f"went back to the submitted {listed(covered)} when it was edited")
+        if self._edited and now >= self._review_at:
+            self._review_at = now + max(MARK_WAIT_S, writers.pause_s)
+            self._uncover_outputs()
         if exposed := self._exposed.keys() & needed:
-            raise self._pause(
-                f"{listed(exposed)} changed, and cannot be covered ({self._exposed[min(exposed)]})"
-            )
+            reason = self._exposed[min(exposed)]
+            raise self._pause(f"{listed(exposed)} changed, and cannot be covered ({reason})")
         return self._in_doubt.keys() & needed
 
     def finish(self) -> None:
@@ -125,7 +128,14 @@ class SubmittedCode:
             with contextlib.suppress(OSError):
                 if not (selection.is_source(name) or self.writers.of(name)):
                     changed_at = max(changed_at, Path(self._launch.workdir, name).stat().st_ctime)
-        time.sleep(max(0.0, MARK_WAIT_AT_START_S - abs(time.time() - changed_at)))
+        time.sleep(max(0.0, 2 * SHORT_MARK_WAIT_S - abs(time.time() - changed_at)))
+
+    def _doubt_s(self, name: str) -> float:
+        if name in self.covers:
+            return 0.0  # An editor's rename has taken the cover off.
+        if self._launch.nodes > 1 or name.endswith(".json") or self.writers.is_generated(name):
+            return MARK_WAIT_S + max(self.writers.pause_s, self.writers.idle_pause_s)
+        return SHORT_MARK_WAIT_S
 
     def _cover_if_edited(self, name: str) -> bool:
         if name.endswith(".json") and self.writers.is_generated(name):
@@ -145,15 +155,10 @@ class SubmittedCode:
         self._exposed.pop(name, None)
         return is_edited
 
-    def _give_up_cover(self, name: str) -> None:
-        if self.covers.unmount(name) and name in self._edited:
-            self._edited.remove(name)
-            self.remarks.append(f"no longer runs {name} as submitted, since a job has written it")
-
-    def _note_covered(self, names: list[str]) -> None:
-        if new := set(names) - self._edited:
-            self._edited |= new
-            self.remarks.append(f"runs {listed(new)} as submitted, and not as edited since")
+    def _uncover_outputs(self) -> None:
+        if outputs := [name for name in self._edited if self.writers.of(name) and self.covers.unmount(name)]:
+            self._edited.difference_update(outputs)
+            self.remarks.append(f"no longer runs {listed(outputs)} as submitted, since a job has written it")
 
     def _differing(self, names: Collection[str]) -> list[str]:
         assert self.kept is not None
