@@ -142,7 +142,7 @@ def test_a_user_can_neither_steer_nor_read_anothers_job(cluster, user):
 def test_the_list_of_jobs_can_be_one_users(cluster, user):
     client, token = user("mia")
     hers, other = (
-        cluster.wait(client.submit(command=["true"], workdir="/")),
+        cluster.wait(client.submit(command=["true"], workdir=cluster.work)),
         cluster.wait(cluster.submit("true")),
     )
 

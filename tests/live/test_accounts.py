@@ -213,11 +213,18 @@ def test_a_job_that_cannot_write_its_working_directory_runs_and_prints_only_its_
     script = "printf begun; sleep 0.3; echo ' and done'"
 
     done = site.cli(
-        "run", "--workdir=/", "--clean-env", "--", "sh", "-c", script, env={"PHALANX_TOKEN": token}
+        "run",
+        f"--workdir={site.public.parent}",
+        "--clean-env",
+        "--",
+        "sh",
+        "-c",
+        script,
+        env={"PHALANX_TOKEN": token},
     )
 
     assert (done.returncode, done.stdout) == (0, "begun and done\n")
-    assert done.stderr.count("the output is not being copied to '/phalanx-") == 1
+    assert done.stderr.count(f"the output is not being copied to '{site.public.parent}/phalanx-") == 1
 
 
 def test_a_real_node_that_allows_root_still_refuses_a_stranger(site):

@@ -8,7 +8,6 @@ import sys
 
 import pytest
 
-from phalanx_common.code.snapshots import read_manifest
 from tests.live.test_accounts import PYTHON
 from tests.live.test_isolation import OPENABLE, hold
 from tests.support import images
@@ -97,6 +96,21 @@ def test_a_restart_keeps_what_the_job_wrote_and_ignores_edits_under_any_mount(si
     site.wait_for(job, lambda job: job.attempts[1:] and job.attempts[1].started_at)
     assert "n: 1\nn: 1\n" in until(lambda: "ready" in (said := site.output(job, attempt=2)) and said)
     site.cancel(job)
+
+
+def test_an_edit_is_covered_under_every_mount_while_the_job_runs(site, root):
+    (work := site.public / "running").mkdir()
+    (work / "job.yaml").write_text("first\n")
+    subprocess.run(["chown", "-R", "nobody", work], check=True)
+    script = "echo ready; until [ -e go ]; do sleep 0.02; done; cat job.yaml /code/job.yaml"
+    job = site.start("nobody", script, image=root, mount=f"{work}:/code", workdir=work)
+    until(lambda: site.output(job))
+
+    (work / "job.yaml").write_text("later\n")
+
+    site.wait_for(job, lambda job: "went back to the submitted job.yaml" in job.attempts[0].warning)
+    (work / "go").touch()
+    assert site.output(site.wait(job)) == "ready\nfirst\nfirst\n"
 
 
 def test_every_attempt_runs_the_digest_of_the_first_and_the_pull_is_a_phase(site, tmp_path):
@@ -213,7 +227,7 @@ def test_a_mounted_module_is_kept_once_it_is_imported_and_a_teammates_edit_pause
     script = "import sys, time; sys.path += ['/code']; import tool; time.sleep(600)"
     keys = {"image": str(image), "mount": [f"{library}:/code", "/usr:ro"], "workdir": work}
     job = site.start("nobody", [PYTHON, "-c", script], node="gpu01", **keys)
-    until(lambda: f"{library}/tool.py" in read_manifest(site.client.status(job.id).code.manifest))
+    until(lambda: any(work.glob(".phalanx-code-*/used/*/[!.]*.json")))
 
     site.client.pause(job.id)
     site.wait_for(job, lambda job: job.state == "paused")
