@@ -56,8 +56,8 @@ def test_a_version_that_is_not_understood_is_left_alone_and_status_says_so(clust
 @pytest.mark.parametrize(
     ("flag", "off", "has_them"), [("", False, True), ("-E", False, False), ("", True, False)]
 )
-def test_a_python_that_has_phalanx_finds_them_though_pythonpath_is_replaced(cluster, flag, off, has_them):
-    command = f"PYTHONPATH=. {sys.executable} {flag} -c 'import sys; print(sys.meta_path)'"
+def test_a_python_that_has_phalanx_finds_them_though_pythonpath_is_gone(cluster, flag, off, has_them):
+    command = f"unset PYTHONPATH; {sys.executable} {flag} -c 'import sys; print(sys.meta_path)'"
 
     job = cluster.wait(cluster.submit("sh", "-c", command, no_adapters=off))
 
@@ -94,6 +94,19 @@ def test_a_shell_script_keeps_them_on_pythonpath_and_is_otherwise_unchanged(scri
     text = keeping_adapters(f"#!/bin/bash\n{script}".encode())
 
     assert subprocess.check_output(["bash", "-c", text], env=env, text=True) == f"{said}\n"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["bash", "-ec", "PYTHONPATH=. printenv PYTHONPATH"],
+        ["env", "A=1", "PYTHONPATH=.", "printenv", "PYTHONPATH"],
+    ],
+)
+def test_so_does_the_command(cluster, command):
+    adapters = cluster.output(cluster.wait(cluster.submit("printenv", "PHALANX_ADAPTERS"))).strip()
+
+    assert cluster.output(cluster.wait(cluster.submit(*command))) == f"{adapters}:.\n"
 
 
 @pytest.mark.parametrize("is_edited", [False, True])

@@ -1,6 +1,7 @@
 """The gRPC API as a client in another language sees it: through the generated stub alone."""
 
 import math
+import tempfile
 
 import grpc
 import pytest
@@ -46,7 +47,7 @@ def stub(admin):
 
 
 def submission(request_id="", **fields):
-    spec = JobSpec(**{"command": ["true"], "workdir": "/", **fields})
+    spec = JobSpec(**{"command": ["true"], "workdir": tempfile.gettempdir(), **fields})
     return pb.SubmitJobRequest(spec=spec, request_id=request_id)
 
 

@@ -277,7 +277,7 @@ def test_bad_input_gets_one_message(cluster, line, status, words):
 async def test_the_async_client_does_the_same(cluster):
     credentials = read_credentials(cluster.bed.home)
     async with phalanx.AsyncClient(credentials.address, credentials.token) as client:
-        keys = {"command": "exit $PHALANX_ARRAY_INDEX", "workdir": "/", "gpus": 1, "time": "2h"}
+        keys = {"command": "exit $PHALANX_ARRAY_INDEX", "workdir": cluster.work, "gpus": 1, "time": "2h"}
         assert (await client.dry_run(**keys)).starts_now
         window = await client.add_window(start=datetime.now(UTC) + timedelta(hours=1), duration="1h")
         array = await client.submit(**keys, array="0,3")

@@ -4,12 +4,12 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from phalanx_agent.supervisor import environment, launcher, limits, records
+from phalanx_agent.supervisor import environment, launcher, limits, records, shell_scripts
 from phalanx_agent.supervisor.accounts import Account
 from phalanx_agent.supervisor.code import pauses
 from phalanx_agent.supervisor.logs import Log
@@ -61,7 +61,10 @@ class RankGroup:
         starter = (
             [f"{task.programs}/{DAEMON if launch.batch else MPI_RANK}"] if launch.batch or launch.mpi else []
         )
-        step = JobStep((*starter, *launch.command), launch.workdir, launch.umask)
+        command: Iterable[str] = launch.command
+        if launch.adapters and task.adapters:
+            command = shell_scripts.command_keeping_adapters(launch.command, task.adapters)
+        step = JobStep((*starter, *command), launch.workdir, launch.umask)
         for local_rank, number in enumerate(self._machine.ranks):
             inputs = [open_input()] if launch.takes_input and not number else []
             log = Log(logs, number, task.log_bytes)

@@ -1,11 +1,17 @@
 """Keeps the adapters on PYTHONPATH where a shell script replaces it, or nothing would save the job's work."""
 
+import os
 import re
+from collections.abc import Iterator, Sequence
+
+WORDS_BEFORE_MAX = 20
 
 _OURS = b"${PHALANX_ADAPTERS-/dev/null}:"
 _WITHOUT_OURS = b"${PYTHONPATH#%s}" % _OURS
 
 _IS_SHELL = re.compile(rb"#!.*\b(ba|da|z)?sh\b|(?!#!)")
+_BEFORE_A_SCRIPT = re.compile(r"\b(ba|da|z)?sh( -\S+)* -[a-z]*c$")
+_BEFORE_A_VARIABLE = re.compile(r"\benv( \w+=\S*)*$")
 _READ = rb"(?<!\\)\$(?:PYTHONPATH\b|\{PYTHONPATH\})"
 _PART = re.compile(
     rb"""
@@ -32,6 +38,20 @@ def replaces_pythonpath(script: bytes) -> bool:
 def keeping_adapters(script: bytes) -> bytes:
     """Where the script reads the variable, as the name of one folder perhaps, it still gets its own value."""
     return _PART.sub(_mended, script) if replaces_pythonpath(script) else script
+
+
+def command_keeping_adapters(command: Sequence[str], adapters: str) -> Iterator[str]:
+    """Do the same for the text of `sh -c`, and for the variables that `env` sets."""
+    for number, word in enumerate(command):
+        before = " ".join(command[max(0, number - WORDS_BEFORE_MAX) : number])
+        if "PYTHONPATH=" not in word:
+            yield word
+        elif _BEFORE_A_SCRIPT.search(before):
+            yield os.fsdecode(keeping_adapters(os.fsencode(word)))
+        elif _BEFORE_A_VARIABLE.search(before):
+            yield re.sub(r"^PYTHONPATH=(?=.)", lambda name: f"{name[0]}{adapters}:", word)
+        else:
+            yield word
 
 
 def _mended(part: re.Match[bytes]) -> bytes:
