@@ -78,6 +78,18 @@ def test_all_but_those_that_need_root_are_the_jobs_account_and_none_has_its_vari
     site.cancel(job)
 
 
+def test_a_job_sees_the_output_of_the_one_before_though_another_account_submitted_both(site):
+    (work := site.public / "chain").mkdir()
+    (work / "result.json").write_text("old\n")
+    subprocess.run(["chown", "-R", "nobody", work], check=True)
+    script = "until [ -e go ]; do sleep 0.02; done; echo new > result.json"
+    first = site.start("nobody", script, workdir=work)
+    second = site.start("nobody", "cat result.json", workdir=work, after_ok=first.id)
+    (work / "go").touch()
+
+    assert site.output(site.wait(second)) == "new\n"
+
+
 def test_a_jobs_paths_are_touched_only_as_its_account(site):
     site.run("nobody", "echo hello", checkpoint_dir="mine", output="mine/logs")
 

@@ -10,7 +10,7 @@ import venv
 
 import pytest
 
-from phalanx_agent.supervisor.shell_scripts import keeping_adapters
+from phalanx_slurm.pythonpath import mend_script
 from tests.support.live import until
 from tests.support.needs import need
 
@@ -91,7 +91,7 @@ def test_a_python_that_has_phalanx_finds_them_though_pythonpath_is_gone(cluster,
 )
 def test_a_shell_script_keeps_them_on_pythonpath_and_is_otherwise_unchanged(script, said):
     env = {"PHALANX_ADAPTERS": "/ours", "PYTHONPATH": "/ours", "HOME": "/home"}
-    text = keeping_adapters(f"#!/bin/bash\n{script}".encode())
+    text = mend_script(f"#!/bin/bash\n{script}".encode())
 
     assert subprocess.check_output(["bash", "-c", text], env=env, text=True) == f"{said}\n"
 
@@ -125,7 +125,9 @@ def test_so_do_the_scripts_that_a_job_leads_to_though_its_python_lacks_phalanx(c
     assert (tmp_path / "paths.sh").read_text() == theirs
 
 
-@pytest.mark.parametrize("first", ["sed -i s/src/src/ run.sh", ": git diff --quiet"])
+@pytest.mark.parametrize(
+    "first", ["sed -i s/src/src/ run.sh", "tar cf a run.sh; tar xf a", ": git diff --quiet"]
+)
 def test_a_script_that_the_job_rewrites_or_checks_is_left_as_it_is_and_named(cluster, tmp_path, first):
     (tmp_path / "run.sh").write_text(text := "export PYTHONPATH=src; cat run.sh")
 

@@ -233,6 +233,35 @@ def test_nor_does_an_edit_reach_the_attempt_that_is_running(cluster, project, no
     assert (project / "config.yaml").read_text() == "later config\n"
 
 
+@pytest.mark.parametrize("name", ["config.yaml", "config.json"])
+def test_nor_settings_that_python_opens_just_after_the_edit(cluster, project, name):
+    need(os.geteuid() == 0, "only root can tell the job's writes from its owner's")
+    (project / name).write_text("first\n")
+    script = f"""import os, pathlib
+print("waiting")
+while not os.path.exists("go"): os.sched_yield()
+print(pathlib.Path("{name}").read_text(), end="")"""
+    job = cluster.submit(sys.executable, "-c", script, workdir=project)
+    until(lambda: "waiting" in cluster.output(job))
+    edit(project / name, "later\n")
+    (project / "go").touch()
+
+    assert cluster.output(cluster.wait(job)) == "waiting\nfirst\n"
+
+
+def test_make_builds_each_jobs_own_version(cluster, project):
+    (project / "Makefile").write_text("built: main.c\n\t@cp main.c built")
+    jobs = []
+    for version in ("first", "second"):
+        (project / "main.c").write_text(version)
+        jobs.append(waiting(cluster, "sh", "-c", "make -s; cat built", workdir=project, clean_env=True))
+    subprocess.run(["make", "-s"], cwd=project, check=True)
+
+    for (job, release), version in zip(jobs, ("first", "second"), strict=True):
+        release()
+        assert cluster.output(cluster.wait(job)) == version
+
+
 def test_nor_a_program_that_is_not_python_however_often_the_file_is_saved(cluster, project):
     job = at_gate(cluster, project, "cat config.yaml")
     edit(project / "config.yaml", "later config\n")
@@ -329,9 +358,10 @@ def test_output_to_a_file_that_was_edited_is_put_beside_it(cluster, project):
     "script",
     [
         "sed -i s/config/rate/ config.yaml; sleep 600",
+        "tar cf all.tar config.yaml; tar xf all.tar; sleep 600",
         f"{sys.executable} -c \"import os; os.replace('train.sh', 'config.yaml')\"",
     ],
-    ids=["sed", "python"],
+    ids=["sed", "tar", "python"],
 )
 def test_a_job_that_would_replace_an_edited_file_is_paused(cluster, project, script):
     job, release = waiting(cluster, "sh", "-c", script, workdir=project)

@@ -4,6 +4,8 @@ import os
 import re
 import signal
 
+import pytest
+
 from phalanx_tools.replay.traces import jobs as traces
 from phalanx_tools.replay.traces import sacct
 from tests.slurm.conftest import PATIENT
@@ -118,7 +120,9 @@ def test_a_batch_job_can_be_told_to_run_its_files_as_they_are_from_now_on(slurm)
     assert (ended.state, ended.code) == ("succeeded", None)
 
 
-def test_a_script_that_replaces_pythonpath_keeps_the_adapters_in_any_python(slurm):
-    job = slurm.sbatch("export PYTHONPATH=$PWD; /usr/bin/python3 -c 'import sys; print(sys.meta_path)'")
+@pytest.mark.parametrize("wrapping", ["{}", 'srun bash -c "{}"'])
+def test_a_script_that_replaces_pythonpath_keeps_the_adapters_in_any_python(slurm, wrapping):
+    script = "export PYTHONPATH=$PWD; /usr/bin/python3 -c 'import sys; print(sys.meta_path)'"
+    job = slurm.sbatch(wrapping.format(script))
 
     assert slurm.wait(job).state == "succeeded" and "sitecustomize._Finder" in slurm.file_of(job)

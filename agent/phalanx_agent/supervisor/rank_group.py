@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from phalanx_agent.supervisor import environment, launcher, limits, records, shell_scripts
+from phalanx_agent.supervisor import environment, launcher, limits, records
 from phalanx_agent.supervisor.accounts import Account
 from phalanx_agent.supervisor.code import pauses
 from phalanx_agent.supervisor.logs import Log
@@ -21,6 +21,7 @@ from phalanx_agent.supervisor.ranks import Rank
 from phalanx_agent.supervisor.runtime import Allocation, JobStep, Process, Runtime
 from phalanx_agent.supervisor.visits import HOSTS
 from phalanx_proto.protocol import Cause, Launch
+from phalanx_slurm import pythonpath
 from phalanx_slurm.main import DAEMON, MPI_RANK, SESSION
 from phalanx_slurm.steps.job import FILE_NAME, FILE_VARIABLE
 
@@ -63,7 +64,7 @@ class RankGroup:
         )
         command: Iterable[str] = launch.command
         if launch.adapters and task.adapters:
-            command = shell_scripts.command_keeping_adapters(launch.command, task.adapters)
+            command = pythonpath.mend_command(launch.command, task.adapters)
         step = JobStep((*starter, *command), launch.workdir, launch.umask)
         for local_rank, number in enumerate(self._machine.ranks):
             inputs = [open_input()] if launch.takes_input and not number else []

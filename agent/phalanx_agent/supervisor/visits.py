@@ -16,13 +16,14 @@ from pathlib import Path
 
 import msgspec
 
-from phalanx_agent.supervisor import processes, records, shell_scripts
+from phalanx_agent.supervisor import processes, records
 from phalanx_agent.supervisor.mailbox import Mailbox
 from phalanx_agent.supervisor.poller import READ_BYTES, Poller
 from phalanx_agent.supervisor.runtime import Process
 from phalanx_agent.supervisor.sandbox import for_steps
 from phalanx_common.inputs import hostlist
 from phalanx_proto.protocol import Launch
+from phalanx_slurm import pythonpath
 from phalanx_slurm.steps.job import FILE_NAME, SCRIPT_NAME
 
 SESSIONS_MAX = 256
@@ -76,7 +77,7 @@ class Visits:
         if launch.batch:
             if script := launch.batch.script:
                 mailbox.write_privately(
-                    SCRIPT_NAME, shell_scripts.keeping_adapters(script) if self._task.adapters else script
+                    SCRIPT_NAME, pythonpath.mend_script(script) if self._task.adapters else script
                 )
             listener = self._listen(mailbox.directory, records.CALLS, socket.SOCK_STREAM)
             listener.listen(socket.SOMAXCONN)

@@ -235,6 +235,8 @@ class _Reader:
 def _needs_own_scripts(words: list[str]) -> bool:
     if re.search(r"\bgit .*\b(status|diff|describe|add|commit|stash)\b", " ".join(words[:PLACES_MAX])):
         return True
+    if re.search(r"\b(tar -?\w*x|unzip )", " ".join(words[:PLACES_MAX])):
+        return {"-C", "-d"}.isdisjoint(words)
     if not {"sed", "perl"}.isdisjoint(words):
         return any(re.match(r"-\w*i|--in-place", each) for each in words)
     return not {"mv", "rm", "ln"}.isdisjoint(words) and any(each.endswith(SHELL) for each in words)

@@ -18,10 +18,8 @@ CONFIGURATION_BYTES_MAX = 1 << 20  # A larger file is data, unless it is source 
 OUTSIDE_MAX = 5000  # A folder outside that has more files or folders would slow every submission and start.
 DATA_ENTRIES = 300  # A folder that has so many entries before its first source file is data.
 
-SOURCE = (
-    *(".py", ".pyx", *places.SHELL),
-    *(".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".jl", ".lua", ".r", ".R"),
-)
+COMPILED = (".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".pyx")
+SOURCE = (".py", *places.SHELL, *COMPILED, ".jl", ".lua", ".r", ".R")
 CONFIGURATION = (
     *(".yaml", ".yml", ".toml", ".json", ".jsonnet", ".gin", ".cfg", ".ini", ".conf", ".jinja", ".j2"),
 )

@@ -113,6 +113,12 @@ def store_of(code: Code, workdir: str) -> "Store":
     return Store.of(code.manifest) if code.manifest else Store(next(iter(_own_places(workdir)), own_cache()))
 
 
+def stores_beside(code: Code, workdir: str) -> list["Store"]:
+    """Return the snapshot's store, and this account's in the working directory, made yet or not."""
+    theirs = [Store.of(code.manifest).directory] if code.manifest else []
+    return list(map(Store, dict.fromkeys([*theirs, _places_for(workdir)[0]])))
+
+
 def submitted_ns(code: Code) -> int:
     """Return the time of the submission by the storage's clock, if that can be had."""
     with contextlib.suppress(OSError):
@@ -213,7 +219,9 @@ class Store:
         return self.directory / "objects" / digest
 
     def mark_written(self, name: str, by: str) -> None:
-        (self.directory / "written").mkdir(parents=True, exist_ok=True)
+        if not (folder := self.directory / "written").exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / ".gitignore").write_text("*\n")
         self._mark(name).write_text(by)
 
     def written_since(self, name: str, since_ns: int) -> str:

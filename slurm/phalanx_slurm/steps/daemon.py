@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, NoReturn
 
-from phalanx_slurm import patterns
+from phalanx_slurm import patterns, pythonpath
 from phalanx_slurm.main import IN_CONTAINER, MPI_RANK
 from phalanx_slurm.steps import job as jobs
 from phalanx_slurm.steps import task as tasks
@@ -191,7 +191,7 @@ class Daemon:
         task = Task(
             link,
             number,
-            command,
+            list(pythonpath.mend_command(command, adapters)) if adapters else command,
             env,
             step["workdir"],
             (sinks[0], sinks[1]),

@@ -17,6 +17,7 @@ from phalanx.job import fence
 from phalanx_agent.supervisor import mounts
 from phalanx_agent.supervisor.accounts import Account
 from phalanx_agent.supervisor.mounts import Overlay
+from phalanx_common.code import selection
 from phalanx_common.images import Mount
 from phalanx_proto.protocol import Launch
 
@@ -77,7 +78,7 @@ class Covers:
     def unmount(self, name: str) -> bool:
         """Say whether the cover is gone. One that the job has written to stays."""
         with contextlib.suppress(OSError):
-            if not _is_written(self._copies[name]):
+            if not self._is_written(name):
                 for each in self._in_every_view(name, self._copies[name]):
                     self._ask(_Request(each, is_wanted=False))
                 del self._copies[name]
@@ -88,25 +89,38 @@ class Covers:
         names = []
         for name, copy in self._copies.items():
             with contextlib.suppress(OSError):
-                if _is_written(copy):
+                if self._is_written(name):
                     target = Path(self._launch.workdir, name)
                     (beside := Path(f"{target}{suffix}")).touch(target.stat().st_mode & 0o666)
                     shutil.copyfile(copy, beside)
                     names.append(name + suffix)
         return names
 
+    def outdate_builds(self) -> None:
+        """What the job has built from a cover must not pass for a build of the edit."""
+        for name in self._copies:
+            with contextlib.suppress(OSError):
+                if name.endswith(selection.COMPILED):
+                    os.utime(Path(self._launch.workdir, name))
+
     def _copy(self, name: str, content: bytes) -> Path:
         """The copy is the job's own and lasts between attempts, in case the job writes to it."""
-        digest = hashlib.sha256(os.fsencode(name) + b"\0" + content).hexdigest()[:32]
-        copy = Path(self._launch.checkpoint_dir, fence.PRIVATE, "code", digest)
+        copy = Path(self._launch.checkpoint_dir, fence.PRIVATE, "code", _digest(name, content))
         if not copy.exists():
             copy.parent.mkdir(mode=0o700, exist_ok=True)
             draft = copy.with_suffix(f".{os.urandom(6).hex()}")
             draft.write_bytes(content)
-            draft.chmod(0o600 | Path(self._launch.workdir, name).stat().st_mode & 0o111)
-            os.utime(draft, (0, _time_of(copy)))
+            draft.chmod(0o600 | Path(self._launch.workdir, name).stat().st_mode & 0o777)
+            # Python tells cached bytecode by the source's time, which must differ from the edited file's.
+            os.utime(draft, (0, 10**9 + int(copy.name[:6], 16)))
             draft.rename(copy)
+        if name.endswith(selection.COMPILED):
+            os.utime(copy)  # Or make would keep what it has built from another version.
         return copy
+
+    def _is_written(self, name: str) -> bool:
+        with self._copies[name].open("rb") as copy:
+            return _digest(name, copy.read(selection.FILE_BYTES_MAX + 1)) != self._copies[name].name
 
     def _in_every_view(self, name: str, copy: Path) -> list[Overlay]:
         """A container may see a file in several places, and has only some of the host's folders."""
@@ -132,10 +146,5 @@ class Covers:
             raise OSError(error_number, os.strerror(error_number))
 
 
-def _is_written(copy: Path) -> bool:
-    return copy.stat().st_mtime != _time_of(copy)
-
-
-def _time_of(copy: Path) -> int:
-    """Python tells cached bytecode by the source's time, which must differ from the edited file's."""
-    return 10**9 + int(copy.name[:6], 16)
+def _digest(name: str, content: bytes) -> str:
+    return hashlib.sha256(os.fsencode(name) + b"\0" + content).hexdigest()[:32]

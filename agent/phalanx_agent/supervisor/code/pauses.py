@@ -10,9 +10,12 @@ from phalanx_proto.protocol import Cause
 
 NAMES_SHOWN = 10
 
-_BUSY = b"Device or resource busy"
-_LEFT_AS_IT_WAS = re.compile(rb"\b(?:sed: cannot rename|mv: |ln: |unable to unlink old).*" + _BUSY)
-_REFUSED = re.compile(rb".*" + _BUSY + rb".*|would be overwritten by \w+:(?:\r?\n\t.*)+")
+_BUSY, _IN_TARS_WAY = b"Device or resource busy", b": Cannot open: File exists"
+_LEFT_AS_IT_WAS = re.compile(
+    rb"\b(?:sed: cannot rename|mv: |ln: |unable to unlink old).{0,999}%s|\btar: .{0,999}%s"
+    % (_BUSY, _IN_TARS_WAY)
+)
+_REFUSED = re.compile(rb"(?m)^.*%s.*|would be overwritten by \w+:(?:\r?\n\t.*)+" % _BUSY)
 
 
 def as_it_differs(problem: str, job_id: int) -> StopError:
@@ -36,7 +39,7 @@ def not_replaced(output: bytes, overlays: Sequence[Overlay], *, has_failed: bool
 
     A script often goes on after `sed -i` or `mv` has failed, and would then run with the wrong settings.
     """
-    if not overlays or not (has_failed or _BUSY in output):
+    if not overlays or not (has_failed or _BUSY in output or _IN_TARS_WAY in output):
         return []
     said = b"\n".join((_REFUSED if has_failed else _LEFT_AS_IT_WAS).findall(output))
     if b"sed: " in said:  # It names only its draft.

@@ -12,7 +12,6 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 
-from phalanx_agent.supervisor import shell_scripts
 from phalanx_agent.supervisor.code import pauses
 from phalanx_agent.supervisor.code.covers import Covers
 from phalanx_agent.supervisor.code.own_writes import OwnWrites
@@ -22,6 +21,7 @@ from phalanx_agent.supervisor.holding import StopError
 from phalanx_common.code import git, places, selection, snapshots
 from phalanx_common.errors import InputError
 from phalanx_proto.protocol import Cause, Code, Launch
+from phalanx_slurm import pythonpath
 
 # A change counts as an edit once no job has claimed it for so long. The first is for files that jobs or nodes
 # are likely to share.
@@ -43,6 +43,8 @@ class SubmittedCode:
         program, *arguments = launch.command or ("",)
         is_shell = launch.takes_input and "/" not in program and all(each[:1] == "-" for each in arguments)
         self.is_interactive = is_shell or self.writers.is_editor
+        # Someone who works inside a job needs their edits, and a batch script sees them as under Slurm.
+        self.hides_new_edits = covers.can_mount and not (self.is_interactive or launch.batch)
         self._edited: set[str] = set()
         self._review_at = 0.0
         self._in_doubt: dict[str, float] = {}  # Each is taken for an edit at this time.
@@ -93,10 +95,8 @@ class SubmittedCode:
         Raises StopError if one of them cannot be covered.
         """
         writers, now = self.writers, time.monotonic()
-        # Someone who works inside a job needs their edits, and a batch script sees them as under Slurm.
-        guards = self.covers.can_mount and not (self.is_interactive or self._launch.batch)
-        changed = writers.look_at(needed) + writers.look(wants_edits=guards)
-        if not guards:
+        changed = writers.look_at(needed) + writers.look(wants_edits=self.hides_new_edits)
+        if not self.hides_new_edits:
             return set()
         for name in changed:
             if writers.hears(name) and not writers.is_gone(name):
@@ -118,15 +118,18 @@ class SubmittedCode:
 
     def finish(self) -> None:
         self.writers.look(is_last=True)
-        if not self._launch.node_rank and (names := self.covers.hand_over_writes(f".job-{self.job_id}")):
+        if self._launch.node_rank:
+            return
+        self.covers.outdate_builds()
+        if names := self.covers.hand_over_writes(f".job-{self.job_id}"):
             self.remarks.append(f"left its output in {listed(names)}, so as not to overwrite your edit")
 
     def _wait_for_marks(self, names: list[str]) -> None:
-        """The jobs of an array may share a file of results, and one may have written it a moment ago."""
+        """The jobs of an array may share a file, and one may have written it a moment ago."""
         changed_at = 0.0
         for name in names:
             with contextlib.suppress(OSError):
-                if not (selection.is_source(name) or self.writers.of(name)):
+                if not self.writers.of(name):
                     changed_at = max(changed_at, Path(self._launch.workdir, name).stat().st_ctime)
         time.sleep(max(0.0, 2 * SHORT_MARK_WAIT_S - abs(time.time() - changed_at)))
 
@@ -172,7 +175,7 @@ class SubmittedCode:
                 f"sees {listed(unsure)} as changed while a job ran, which may have been its doing"
             )
         by_others = {name for name, writer in writers.items() if writer not in ("", UNKNOWN, self.writers.me)}
-        if rewritten := [name for name in by_others if name.endswith(selection.SOURCE)]:
+        if rewritten := [name for name in by_others if not name.endswith(".json") and "." in name]:
             self.remarks.append(f"runs {listed(rewritten)} as {writers[min(rewritten)]} has written it since")
         return [name for name, writer in writers.items() if not writer]
 
@@ -191,7 +194,7 @@ class SubmittedCode:
     def _content(self, name: str) -> bytes:
         assert self.kept is not None
         content = snapshots.read_copy(self.kept[name])
-        return shell_scripts.keeping_adapters(content) if self._may_mend(name) else content
+        return pythonpath.mend_script(content) if self._may_mend(name) else content
 
     def _may_mend(self, name: str) -> bool:
         if name not in self._losing_adapters:
@@ -217,7 +220,7 @@ class SubmittedCode:
         names = (selection.name_of(each, self.places) for each in self.places.scripts)
         for name in kept.keys() & names if self._launch.adapters else ():
             with contextlib.suppress(OSError, ValueError):
-                if shell_scripts.replaces_pythonpath(snapshots.read_copy(kept[name])):
+                if pythonpath.is_replaced_by(snapshots.read_copy(kept[name])):
                     found.add(name)
         return found
 

@@ -51,7 +51,9 @@ class UsedCode:
         with contextlib.suppress(OSError):  # Each account has a limit on the size of its pipes.
             fcntl.fcntl(self._fifo, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
         self._answers = mailbox / records.USABLE
-        self._answer([b"%d" % (self._taken_at * 1e9)])
+        guarded = (submitted.kept or ()) if submitted.hides_new_edits else ()
+        settings = {os.path.basename(name) for name in guarded if not selection.is_source(name)}
+        self._answer([b"%d %s" % (self._taken_at * 1e9, os.fsencode("/".join(settings).replace("\n", "")))])
         self._asked_about = Path(launch.checkpoint_dir, fence.PRIVATE, f"asked-{self._taken_at}")
         self._lines = Lines(LINE_BYTES_MAX)
         self._heard: set[bytes] = set()
@@ -90,7 +92,7 @@ class UsedCode:
             self._collect(None)
 
     def _hear(self) -> None:
-        """Each line is a file's time in nanoseconds, and its path."""
+        """Each line is the time of a file's last change in nanoseconds, and its path."""
         with contextlib.suppress(BlockingIOError):
             for line in self._lines.feed(os.read(self._fifo, PIPE_BYTES)):
                 time_ns, _, path = line.partition(b" ")

@@ -48,9 +48,9 @@ class Writers:
         self._is_contained = bool(launch.container) or "--container-image" in command
         self.began_ns = time.clock_gettime_ns(_CLOCK_OF_FILES)
         self._since_ns = snapshots.submitted_ns(code)
-        # The job's account may not be the one that submitted it, and then cannot write in the store.
         self._private = snapshots.Store(Path(launch.checkpoint_dir, fence.PRIVATE))
-        self._store = snapshots.Store.of(code.manifest) if code.manifest else self._private
+        # The job's account may not be the one that submitted it, and then cannot write in that one's store.
+        self._stores = snapshots.stores_beside(code, launch.workdir)
         # Jobs with other working directories may write the same files.
         self._shared = snapshots.Store(snapshots.own_cache())
         self._signatures: dict[str, str] = {}
@@ -69,12 +69,13 @@ class Writers:
 
     def of(self, name: str) -> str:
         """Return the job that has written the file since the submission, or UNKNOWN, or nothing."""
-        marks = ((self._store, name), (self._private, name), (self._shared, self._real_path(name)))
+        marks = [(each, name) for each in (*self._stores, self._private)]
+        marks.append((self._shared, self._real_path(name)))
         return next(filter(None, (store.written_since(key, self._since_ns) for store, key in marks)), "")
 
     def is_generated(self, name: str) -> bool:
         """Whether any job of this working directory has ever written the file."""
-        return bool(self._store.written_since(name, 0))
+        return any(each.written_since(name, 0) for each in self._stores)
 
     def look(self, *, wants_edits: bool = False, is_last: bool = False) -> list[str]:
         """Mark what the job has written, if a look is due. Returns the other files that have changed."""
@@ -141,7 +142,7 @@ class Writers:
         if writer == self.me and not self.is_editor:
             with contextlib.suppress(OSError):
                 self._shared.mark_written(self._real_path(name), writer)
-        for store in (self._private,) if self.is_editor else (self._store, self._private):
+        for store in (self._private,) if self.is_editor else (*self._stores, self._private):
             with contextlib.suppress(OSError):
                 store.mark_written(name, writer)
                 return

@@ -9,7 +9,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import BinaryIO
+    from typing import Any, BinaryIO
 
 _PACKAGE = "_phalanx_job"
 _ADAPTERS = {
@@ -104,7 +104,18 @@ def _begin_recording(is_cold: bool = True) -> None:
 
 
 def _name_code() -> None:
-    """Tell the supervisor of each file that this process runs, so that a restart can run the same."""
+    """Tell the supervisor of each file that this process runs, so that it runs the submitted one."""
+    try:
+        if "PHALANX_IN_SESSION" in os.environ:
+            return
+        mailbox = os.path.dirname(os.environ["PHALANX_REPORTS"])
+        # Its first line has the time of the submission, and the names of the settings that are kept.
+        with open(mailbox + "/usable", "rb") as answers:
+            time_text, _, names = answers.readline()[:-1].partition(b" ")
+        submitted_ns, settings = int(time_text), set(os.fsdecode(names).split("/"))
+    except (KeyError, OSError, ValueError):  # Nobody listens unless the job's code is kept.
+        return
+    outputs: set[str] = set()
     loader = sys.modules["_frozen_importlib_external"].SourceFileLoader
     stats_of, standard = loader.path_stats, os.path.dirname(os.__file__) + "/"
 
@@ -112,33 +123,42 @@ def _name_code() -> None:
         """Each import of a source file calls this, and it is in no traceback of a syntax error."""
         is_installed = str(path).startswith(standard) or any(each in str(path) for each in _INSTALLED)
         if not (is_installed or str(getattr(self, "name", "")).startswith(("phalanx", _PACKAGE))):
-            _name_file(path)
+            _name_file(path, mailbox, submitted_ns)
         return stats_of(self, path)
 
+    def audit(event: str, details: "tuple[Any, ...]") -> None:
+        """Settings are often read long after the start, when a sweep has written the next job's."""
+        if event == "open" and type(path := details[0]) is str and path.rpartition("/")[2] in settings:
+            if details[2] & os.O_ACCMODE == os.O_RDONLY and path not in outputs:
+                _name_file(path, mailbox, submitted_ns, only_if_new=True)
+            else:
+                outputs.add(path)
+
     loader.path_stats = path_stats
+    if names:
+        sys.addaudithook(audit)
     for word in getattr(sys, "argv", [])[:100]:
         if os.path.isfile(path := word.rpartition("=")[2]):
-            _name_file(path)
+            _name_file(path, mailbox, submitted_ns)
 
 
-def _name_file(path: str) -> None:
+def _name_file(path: str, mailbox: str, submitted_ns: int, only_if_new: bool = False) -> None:
     """A file that is newer than the submission may be an edit, so wait for the supervisor's word on it."""
     try:
-        mailbox, time_ns = os.path.dirname(os.environ["PHALANX_REPORTS"]), os.stat(path).st_mtime_ns
-        path = os.path.join(os.getcwd(), path)
-        if "PHALANX_IN_SESSION" in os.environ or "\n" in path:
+        changed_ns, path = os.stat(path).st_ctime_ns, os.path.join(os.getcwd(), path)
+        is_new = changed_ns > submitted_ns
+        if "\n" in path or "/.phalanx/" in path or (only_if_new and not is_new):
             return
-        line = b"%d %s\n" % (time_ns, os.fsencode(path))
+        line = b"%d %s\n" % (changed_ns, os.fsencode(path))
         uses = os.open(mailbox + "/uses", os.O_RDWR | os.O_NONBLOCK)
         try:
             os.write(uses, line)
         finally:
             os.close(uses)
-        # Its first line is the time of the submission. The lines that were waited for follow.
-        with open(mailbox + "/usable", "rb") as answers:
-            if time_ns > int(answers.readline()) and "/.phalanx/" not in path:
+        if is_new:
+            with open(mailbox + "/usable", "rb") as answers:
                 _wait_for(line, answers)
-    except (KeyError, OSError, ValueError):  # Nobody listens unless the job's code is kept.
+    except (OSError, ValueError):
         return
 
 

@@ -9,12 +9,12 @@ WORDS_BEFORE_MAX = 20
 _OURS = b"${PHALANX_ADAPTERS-/dev/null}:"
 _WITHOUT_OURS = b"${PYTHONPATH#%s}" % _OURS
 
-_IS_SHELL = re.compile(rb"#!.*\b(ba|da|z)?sh\b|(?!#!)")
-_BEFORE_A_SCRIPT = re.compile(r"\b(ba|da|z)?sh( -\S+)* -[a-z]*c$")
-_BEFORE_A_VARIABLE = re.compile(r"\benv( \w+=\S*)*$")
+# These are compiled only when they are needed, since every batch job starts by loading this module.
+_BEFORE_A_SCRIPT = r"\b(ba|da|z)?sh( -\S+)* -[a-z]*c$"
+_BEFORE_A_VARIABLE = r"\benv( \w+=\S*)*$"
+_IS_SHELL = rb"#!.*\b(ba|da|z)?sh\b|(?!#!)"
 _READ = rb"(?<!\\)\$(?:PYTHONPATH\b|\{PYTHONPATH\})"
-_PART = re.compile(
-    rb"""
+_PART = rb"""(?xms)
     (?<!\S)\#[^\n]* | \\. | '[^']*'                                             # These are only text,
     | (?<!<)<<-?[ \t]*['"\\]?(?P<end>[A-Za-z_]\w*) .*? (?:^\t*(?P=end)$|\Z)     # as is a here-document.
     | (?P<assignment>
@@ -22,33 +22,30 @@ _PART = re.compile(
         (?!["']*(?:[\s;&]|\Z)) (?![^\s;&(]*(?:PYTHONPATH|PHALANX_ADAPTERS))
     )
     | PYTHONPATH=(?:"[^"]*"|[^\s;&("'])*                                        # This passes it on.
-    | (?P<may_read>"(?:\\.|[^"\\])*" | """
-    + _READ
-    + rb")",
-    re.VERBOSE | re.MULTILINE | re.DOTALL,
-)
+    | (?P<may_read>"(?:\\.|[^"\\])*" | READ)
+""".replace(b"READ", _READ)
 
 
-def replaces_pythonpath(script: bytes) -> bool:
-    if b"PYTHONPATH=" not in script or not _IS_SHELL.match(script):
+def is_replaced_by(script: bytes) -> bool:
+    if b"PYTHONPATH=" not in script or not re.match(_IS_SHELL, script):
         return False
-    return any(part["assignment"] for part in _PART.finditer(script))
+    return any(part["assignment"] for part in re.finditer(_PART, script))
 
 
-def keeping_adapters(script: bytes) -> bytes:
+def mend_script(script: bytes) -> bytes:
     """Where the script reads the variable, as the name of one folder perhaps, it still gets its own value."""
-    return _PART.sub(_mended, script) if replaces_pythonpath(script) else script
+    return re.sub(_PART, _mended, script) if is_replaced_by(script) else script
 
 
-def command_keeping_adapters(command: Sequence[str], adapters: str) -> Iterator[str]:
+def mend_command(command: Sequence[str], adapters: str) -> Iterator[str]:
     """Do the same for the text of `sh -c`, and for the variables that `env` sets."""
     for number, word in enumerate(command):
         before = " ".join(command[max(0, number - WORDS_BEFORE_MAX) : number])
         if "PYTHONPATH=" not in word:
             yield word
-        elif _BEFORE_A_SCRIPT.search(before):
-            yield os.fsdecode(keeping_adapters(os.fsencode(word)))
-        elif _BEFORE_A_VARIABLE.search(before):
+        elif re.search(_BEFORE_A_SCRIPT, before):
+            yield os.fsdecode(mend_script(os.fsencode(word)))
+        elif re.search(_BEFORE_A_VARIABLE, before):
             yield re.sub(r"^PYTHONPATH=(?=.)", lambda name: f"{name[0]}{adapters}:", word)
         else:
             yield word
