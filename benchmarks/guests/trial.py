@@ -33,6 +33,17 @@ touch $TMPDIR/$USER /dev/shm/$USER
 echo sees $(find $TMPDIR /dev/shm -maxdepth 1 -name ada -o -name bo | wc -l)
 exec sleep 3600
 """
+READ_AND_WRITE = """
+import os, pathlib, time
+print("waiting")
+while "go" not in os.listdir():
+    time.sleep(1)
+for name in ("settings.yaml", "result.yaml", "made.sh"):
+    print(pathlib.Path(name).read_text())
+for name in ("result.yaml", "made.sh"):
+    pathlib.Path(name).write_text("written")
+print("done")
+"""
 
 
 class Trial:
@@ -92,6 +103,18 @@ class Trial:
         greedy = self._client.wait(self._submit("--memory-per-node 40M -- tail /dev/zero", "bo").id)
         assert greedy.attempts[0].cause == "out-of-memory", greedy
         return "two users had their own device, CPU and files, even after a reload; a job ran out of memory"
+
+    def keep_code(self) -> str:
+        files = f"mkdir code; cd code; cat > job.py <<'EOF'{READ_AND_WRITE}EOF\n"
+        files += "echo submitted | tee settings.yaml result.yaml > made.sh\n"
+        flags = "-- /opt/phalanx/bin/python job.py"
+        first = self._submit(f"--nodelist n1 {flags}", "ada", files)
+        second = self._submit(f"--nodelist n2 --after-ok {first.id} {flags}", "ada", "cd code; ")
+        until(lambda: self._said(first, "waiting"))
+        self._head.run("cd code; sed -i s/submitted/edited/ settings.yaml; touch go", "ada")
+        said = [until(lambda job=job: self._said(job, "done")).split()[1:-1] for job in (first, second)]
+        assert said == [["submitted"] * 3, ["submitted", "written", "written"]], said
+        return "an edit on the login host reached neither a running job nor the next, which saw its outputs"
 
     def restart_and_upgrade(self) -> str:
         script = f"cp /dev/stdin counter.py <<'EOF'\n{Path(counter.__file__).read_text()}EOF\n"
@@ -192,6 +215,7 @@ class Trial:
 CHECKS = (
     Trial.install,
     Trial.confine,
+    Trial.keep_code,
     Trial.restart_and_upgrade,
     Trial.stall_storage,
     Trial.pause,

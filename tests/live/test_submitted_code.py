@@ -297,6 +297,29 @@ def test_a_running_job_sees_what_another_job_writes(cluster, project):
     assert cluster.wait(job).state == "succeeded"
 
 
+@pytest.fixture
+def mounted(project, tmp_path_factory):
+    """The project as a node sees it. A change to the project itself is like one from another host."""
+    need(shutil.which("bindfs"), "bindfs is not installed")
+    folder = tmp_path_factory.mktemp("mounted")
+    if subprocess.run(["bindfs", "-o", "attr_timeout=0,entry_timeout=0", project, folder]).returncode:
+        pytest.skip("this kernel or account cannot use FUSE")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def test_on_a_network_file_system_edits_are_told_from_outputs_too(cluster, project, mounted):
+    (project / "best.yaml").write_text("old\n")
+    show = f"{sys.executable} -c \"print(open('config.yaml').read(), end='')\"; cat best.yaml"
+    first = at_gate(cluster, mounted, f"echo new > draft; mv draft best.yaml; {show}")
+    second = cluster.submit("sh", "-c", show, workdir=mounted, after_ok=first.id)
+    edit(project / "config.yaml", "later config\n")
+    (project / "go").touch()
+
+    assert cluster.output(cluster.wait(first)) == "waiting\nfirst config\nnew\n"
+    assert cluster.output(cluster.wait(second)) == "first config\nnew\n"
+
+
 def test_the_jobs_of_an_array_lose_no_write_to_a_file_that_they_share(cluster, project):
     (project / "results.json").touch()
     adding = "cat results.json > all; echo 1 >> all; mv all results.json"

@@ -208,6 +208,8 @@ class _StorageWorker:
     def close(self) -> None:
         if self._used:
             self._used.close()
+        if self._code:
+            self._code.writers.close()
 
     def _keep(self) -> None:
         self._prepare()

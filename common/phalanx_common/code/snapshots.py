@@ -224,6 +224,12 @@ class Store:
             (folder / ".gitignore").write_text("*\n")
         self._mark(name).write_text(by)
 
+    def refresh_marks(self) -> None:
+        """An NFS client remembers that a name was missing, until its folder is opened."""
+        with contextlib.suppress(OSError):
+            for folder in (self.directory, self.directory / "written"):
+                os.close(os.open(folder, os.O_RDONLY))
+
     def written_since(self, name: str, since_ns: int) -> str:
         """Return who has written the file since then, or nothing if no job has."""
         with contextlib.suppress(OSError):

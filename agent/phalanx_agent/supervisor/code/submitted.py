@@ -98,9 +98,12 @@ class SubmittedCode:
         changed = writers.look_at(needed) + writers.look(wants_edits=self.hides_new_edits)
         if not self.hides_new_edits:
             return set()
+        is_review_due = self._edited and now >= self._review_at
         for name in changed:
             if writers.hears(name) and not writers.is_gone(name):
                 self._in_doubt.setdefault(name, now + self._doubt_s(name))
+        if self._in_doubt or is_review_due:
+            writers.refresh()
         claimed = set(filter(writers.of, self._in_doubt.keys() & needed))
         due = [name for name, at in self._in_doubt.items() if at <= now or name in claimed]
         for name in due:
@@ -108,7 +111,7 @@ class SubmittedCode:
         if covered := set(filter(self._cover_if_edited, self._without_outputs(due))) - self._edited:
             self._edited |= covered
             self.remarks.append(f"went back to the submitted {listed(covered)} when it was edited")
-        if self._edited and now >= self._review_at:
+        if is_review_due:
             self._review_at = now + max(MARK_WAIT_S, writers.pause_s)
             self._uncover_outputs()
         if exposed := self._exposed.keys() & needed:
@@ -132,6 +135,8 @@ class SubmittedCode:
                 if not self.writers.of(name):
                     changed_at = max(changed_at, Path(self._launch.workdir, name).stat().st_ctime)
         time.sleep(max(0.0, 2 * SHORT_MARK_WAIT_S - abs(time.time() - changed_at)))
+        if names:
+            self.writers.refresh()
 
     def _doubt_s(self, name: str) -> float:
         if name in self.covers:

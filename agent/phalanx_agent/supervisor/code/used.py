@@ -35,9 +35,8 @@ ANSWER_WAIT_S = 0.02
 
 @dataclass
 class _Verdict:
-    names: dict[bytes, str] = field(
-        default_factory=dict
-    )  # These are the files of the lines that await an answer.
+    # These are the files of the lines that await an answer.
+    names: dict[bytes, str] = field(default_factory=dict)
     copies: snapshots.Copies = field(default_factory=dict)
     signatures: dict[str, str] = field(default_factory=dict)
     edited: Collection[str] = ()

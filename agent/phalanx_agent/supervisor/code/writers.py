@@ -1,7 +1,8 @@
 """Who has changed a job's code: this job, another one, or a person.
 
 Each job leaves a mark for every kept file that it writes, where later attempts and other jobs can find it. A
-change that has no mark is an edit.
+change that has no mark is an edit. A job's writes are heard through `own_writes.py` on a local disk, and
+through `local_writes.py` on a network file system.
 """
 
 import contextlib
@@ -9,12 +10,14 @@ import os
 import re
 import time
 from collections.abc import Container, Iterable, Mapping
+from itertools import filterfalse
 from pathlib import Path
 
 import psutil
 
 from phalanx.job import fence
 from phalanx_agent.supervisor import environment, processes, procfs
+from phalanx_agent.supervisor.code.local_writes import LocalWrites
 from phalanx_agent.supervisor.code.own_writes import HANDLES_KEPT, OwnWrites
 from phalanx_common.code import selection, snapshots
 from phalanx_proto.protocol import Code, Launch
@@ -54,6 +57,8 @@ class Writers:
         # Jobs with other working directories may write the same files.
         self._shared = snapshots.Store(snapshots.own_cache())
         self._signatures: dict[str, str] = {}
+        self._local_writes = LocalWrites()
+        self._on_network: set[str] = set()
         self._missing: set[str] = set()
         self._unheard: set[str] = set()  # Nothing tells who writes these configuration files.
         self._began_at = self._looked_at = time.monotonic()
@@ -64,8 +69,20 @@ class Writers:
 
     def watch_since(self, signatures: Mapping[str, str]) -> None:
         self._signatures |= signatures
-        self._unheard |= {name for name in signatures if not (selection.is_source(name) or self.hears(name))}
+        for name in filterfalse(self.hears, signatures):
+            if self._local_writes.watch(self._real_path(name)):
+                self._on_network.add(name)
+            else:
+                self._cannot_hear(name)
         self._busy_until = time.monotonic() + self.pause_s + RENAME_WAIT_S
+
+    def close(self) -> None:
+        self._local_writes.close()
+
+    def refresh(self) -> None:
+        """Make sure that `of` knows the latest marks of other nodes."""
+        for store in (*self._stores, self._private, self._shared):
+            store.refresh_marks()
 
     def of(self, name: str) -> str:
         """Return the job that has written the file since the submission, or UNKNOWN, or nothing."""
@@ -116,18 +133,11 @@ class Writers:
         return [name for name, writer in writers.items() if writer != self.me]
 
     def listen(self) -> None:
-        if self._own_writes and self._own_writes.hear():
+        if self._local_writes.hear() | bool(self._own_writes and self._own_writes.hear()):
             self._busy_until = time.monotonic() + self.pause_s + RENAME_WAIT_S
 
     def hears(self, name: str) -> bool:
-        """Writes are heard on the working directory's mount, which in a container has nothing outside it."""
-        if self._own_writes is None:
-            return False
-        if not os.path.isabs(name):
-            return True
-        with contextlib.suppress(OSError):
-            return not self._is_contained and os.stat(name).st_dev == os.stat(self._workdir).st_dev
-        return False
+        return name in self._on_network or self._is_on_own_mount(name)
 
     def has_written(self, name: str) -> bool | None:
         """Say whether this task has written the file. Returns None if that cannot be known."""
@@ -135,7 +145,7 @@ class Writers:
             return None
         if self._own_writes.includes(os.path.join(self._workdir, name)):
             return True
-        return False if self.hears(name) and self._own_writes.count < HANDLES_KEPT else None
+        return False if self._is_on_own_mount(name) and self._own_writes.count < HANDLES_KEPT else None
 
     def mark(self, name: str, writer: str) -> None:
         """What someone saves through a job, as in Jupyter, is an edit in the eyes of every other job."""
@@ -159,12 +169,33 @@ class Writers:
             status = os.stat(os.path.join(self._workdir, name))
         except OSError:
             return "" if selection.is_source(name) else UNKNOWN  # Nothing hears who deletes an output.
+        if name in self._on_network:
+            if not self._local_writes.includes(self._real_path(name)):
+                return ""
+            if not _is_owner_here():
+                return self.me
+            self._cannot_hear(name)
         if self.has_written(name) or status.st_ino in being_written:
             return self.me
         if self._may_have_moved_in(name, status):
             return UNKNOWN
         has_missed_some = self._own_writes and self._own_writes.count - self._writes_before >= HANDLES_KEPT
         return UNKNOWN if name in self._unheard or has_missed_some else ""
+
+    def _is_on_own_mount(self, name: str) -> bool:
+        """That is the working directory's, which in a container has nothing outside it."""
+        if self._own_writes is None:
+            return False
+        if not os.path.isabs(name):
+            return True
+        with contextlib.suppress(OSError):
+            return not self._is_contained and os.stat(name).st_dev == os.stat(self._workdir).st_dev
+        return False
+
+    def _cannot_hear(self, name: str) -> None:
+        self._on_network.discard(name)
+        if not selection.is_source(name):
+            self._unheard.add(name)
 
     def _may_have_moved_in(self, name: str, status: os.stat_result) -> bool:
         """Nothing hears who renames or links a file. An editor renames one that it has only just written."""
@@ -193,3 +224,28 @@ def _is_session(pid: int) -> bool:
     with contextlib.suppress(psutil.Error):
         return environment.IN_SESSION in psutil.Process(pid).environ()
     return False
+
+
+def _is_owner_here() -> bool:
+    """Whether the account has a process on this host through which a person might edit."""
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            is_ours = process.name().startswith("phalanx-") or process.status() == psutil.STATUS_ZOMBIE
+            if process.uids().real != os.getuid() or is_ours:
+                continue
+            # A process that sets its title loses its variables.
+            variables = next(filter(None, map(_job_variables, [process, *process.parents()])), None)
+            if (
+                not variables
+                or environment.IN_SESSION in variables
+                or _EDITOR.search(" ".join(process.cmdline()))
+            ):
+                return True
+    return False
+
+
+def _job_variables(process: psutil.Process) -> dict[str, str]:
+    with contextlib.suppress(psutil.AccessDenied):
+        if "PHALANX_JOB_ID" in (variables := process.environ()):
+            return variables
+    return {}

@@ -129,10 +129,10 @@ def _name_code() -> None:
     def audit(event: str, details: "tuple[Any, ...]") -> None:
         """Settings are often read long after the start, when a sweep has written the next job's."""
         if event == "open" and type(path := details[0]) is str and path.rpartition("/")[2] in settings:
-            if details[2] & os.O_ACCMODE == os.O_RDONLY and path not in outputs:
-                _name_file(path, mailbox, submitted_ns, only_if_new=True)
-            else:
+            if details[2] & os.O_ACCMODE != os.O_RDONLY:
                 outputs.add(path)
+            elif path not in outputs and os.path.isfile(path):
+                _name_file(path, mailbox, submitted_ns, only_if_new=True)
 
     loader.path_stats = path_stats
     if names:
@@ -145,7 +145,9 @@ def _name_code() -> None:
 def _name_file(path: str, mailbox: str, submitted_ns: int, only_if_new: bool = False) -> None:
     """A file that is newer than the submission may be an edit, so wait for the supervisor's word on it."""
     try:
-        changed_ns, path = os.stat(path).st_ctime_ns, os.path.join(os.getcwd(), path)
+        # Opening it makes an NFS client ask the server again. The audit hook ignores a path of bytes.
+        with open(os.fsencode(path), "rb", 0) as file:
+            changed_ns, path = os.fstat(file.fileno()).st_ctime_ns, os.path.join(os.getcwd(), path)
         is_new = changed_ns > submitted_ns
         if "\n" in path or "/.phalanx/" in path or (only_if_new and not is_new):
             return
