@@ -5,6 +5,10 @@ import pytest
 from hypothesis import strategies as st
 
 from phalanx_common.code import places, selection, snapshots
+from phalanx_common.code.store import (
+    Store,
+    read_manifest,
+)
 from phalanx_common.errors import InputError
 
 
@@ -16,7 +20,7 @@ def make(root, *names):
 
 def kept(root, *command, **more):
     code = snapshots.take(places.Invocation(str(root), command, **more))
-    return sorted(snapshots.read_manifest(code.manifest))
+    return sorted(read_manifest(code.manifest))
 
 
 def test_source_and_configuration_are_kept_and_data_environments_and_outputs_are_not(tmp_path):
@@ -275,6 +279,6 @@ def test_a_copy_is_no_easier_to_read_than_its_file(tmp_path):
 
     manifest = snapshots.take(places.Invocation(str(tmp_path), ())).manifest
 
-    store, digests = snapshots.Store.of(manifest), snapshots.read_manifest(manifest)
+    store, digests = Store.of(manifest), read_manifest(manifest)
     modes = {name: store.object(digest).stat().st_mode & 0o777 for name, digest in digests.items()}
     assert modes == {"open.py": 0o644, "secret.yaml": 0o600, "closed/key.json": 0o600}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from phalanx_common.code import snapshots
+from phalanx_common.code import additions
 from tests.support.live import until
 from tests.support.needs import need
 
@@ -102,7 +102,7 @@ def started_using(cluster, workdir, library, array=None, **keys):
     command, env = using(library, **keys)
     job = cluster.submit(*command, workdir=workdir, array=array, **env)
     until(lambda: "waiting" in cluster.output(job))
-    until(lambda: f"{library}/tool/resuming.py" in snapshots.added(job.code, job.workdir))
+    until(lambda: f"{library}/tool/resuming.py" in additions.added(job.code, job.workdir))
     return job
 
 
@@ -432,7 +432,7 @@ def test_code_that_a_job_makes_for_itself_is_not_kept(cluster, project, tmp_path
 
     job = cluster.wait(cluster.submit("sh", "-c", script, workdir=project))
 
-    assert cluster.output(job) == "1\n" and f"{made}/made.py" not in snapshots.added(job.code, job.workdir)
+    assert cluster.output(job) == "1\n" and f"{made}/made.py" not in additions.added(job.code, job.workdir)
 
 
 @pytest.mark.parametrize(("first", "said"), [("", "first\n"), ("rm -r $P/build;", "gone\n")])

@@ -20,11 +20,16 @@ from pathlib import Path
 from phalanx.job import fence
 from phalanx_agent.supervisor import records
 from phalanx_agent.supervisor.code import pauses
+from phalanx_agent.supervisor.code.new_edits import NewEdits
 from phalanx_agent.supervisor.code.submitted import SubmittedCode, invocation_of
 from phalanx_agent.supervisor.code.writers import UNKNOWN
 from phalanx_agent.supervisor.lines import Lines
 from phalanx_common import atomic
-from phalanx_common.code import places, selection, snapshots
+from phalanx_common.code import additions, places, selection
+from phalanx_common.code.store import (
+    Copies,
+    signature,
+)
 from phalanx_proto.protocol import Launch
 
 PIPE_BYTES = 1 << 20
@@ -37,7 +42,7 @@ ANSWER_WAIT_S = 0.02
 class _Verdict:
     # These are the files of the lines that await an answer.
     names: dict[bytes, str] = field(default_factory=dict)
-    copies: snapshots.Copies = field(default_factory=dict)
+    copies: Copies = field(default_factory=dict)
     signatures: dict[str, str] = field(default_factory=dict)
     edited: Collection[str] = ()
 
@@ -45,6 +50,7 @@ class _Verdict:
 class UsedCode:
     def __init__(self, launch: Launch, submitted: SubmittedCode, mailbox: Path) -> None:
         self._launch, self._submitted, self._taken_at = launch, submitted, submitted.code.taken_at
+        self._new_edits = NewEdits(submitted, has_other_nodes=launch.nodes > 1)
         self._began_ns = submitted.writers.began_ns
         self._fifo = os.open(mailbox / records.USES, os.O_RDWR | os.O_NONBLOCK)
         with contextlib.suppress(OSError):  # Each account has a limit on the size of its pipes.
@@ -76,7 +82,7 @@ class UsedCode:
         if self._unjudged and not self._thread and time.monotonic() >= self._judge_at:
             self._begin(may_pause=not self._submitted.is_interactive)
         self._collect(ANSWER_WAIT_S)
-        waiting = self._submitted.follow(set(self._unanswered.values()) & (self._submitted.kept or {}).keys())
+        waiting = self._new_edits.follow(set(self._unanswered.values()) & (self._submitted.kept or {}).keys())
         self._answer([line for line, name in self._unanswered.items() if name not in waiting])
         self._unanswered = {line: name for line, name in self._unanswered.items() if name in waiting}
 
@@ -150,7 +156,7 @@ class UsedCode:
             if line in verdict.names:
                 verdict.names[line] = selection.name_of(path, found)
         # Another node or job may have added some. Nothing is known of them here, so they count as changed.
-        added = snapshots.added(submitted.code, workdir)
+        added = additions.added(submitted.code, workdir)
         verdict.copies = {name: copy for name, copy in added.items() if name not in submitted.kept}
         verdict.signatures = dict.fromkeys(verdict.copies, "")
         used, beside = selection.files_in_use(found, added | submitted.kept, self._searched)
@@ -160,7 +166,7 @@ class UsedCode:
         if not used:
             return
         with contextlib.suppress(OSError):
-            snapshots.remember(workdir, used)
+            additions.remember(workdir, used)
         edited = set(filter(self._is_edit, used.keys() - self._accepted()))
         if self._launch.batch:  # It sees what is edited while it runs, as it would under Slurm.
             edited = {name for name in edited if used[name].st_ctime_ns < self._began_ns}
@@ -175,7 +181,7 @@ class UsedCode:
 
     def _keep(self, files: selection.Files) -> None:
         try:
-            self._verdict.copies |= snapshots.add(self._submitted.code, self._launch.workdir, files)
+            self._verdict.copies |= additions.add(self._submitted.code, self._launch.workdir, files)
         except OSError as error:
             self._submitted.remarks.append(
                 f"a restart would see {pauses.listed(files)} as it is then, for want of a copy: "
@@ -183,7 +189,7 @@ class UsedCode:
             )
         else:
             kept = files.keys() & self._verdict.copies.keys()
-            self._verdict.signatures |= {name: snapshots.signature(files[name]) for name in kept}
+            self._verdict.signatures |= {name: signature(files[name]) for name in kept}
 
     def _is_own_work(self, name: str, status: os.stat_result, found: places.Places) -> bool:
         """The job must be free to make that again. If writes are not heard, its neighbours' age tells."""

@@ -20,6 +20,12 @@ from phalanx_agent.supervisor import environment, processes, procfs
 from phalanx_agent.supervisor.code.local_writes import LocalWrites
 from phalanx_agent.supervisor.code.own_writes import HANDLES_KEPT, OwnWrites
 from phalanx_common.code import selection, snapshots
+from phalanx_common.code.store import (
+    Store,
+    own_cache,
+    signature,
+    stores_beside,
+)
 from phalanx_proto.protocol import Code, Launch
 
 UNKNOWN = "unknown"
@@ -48,14 +54,15 @@ class Writers:
         self.me, self.is_editor, self._moved = me, bool(_EDITOR.search(command)), moved
         self.pause_s = 0.0  # The next look comes at least this long after the last.
         self._workdir, self._own_writes = launch.workdir, own_writes
+        self._is_first_node = launch.node_rank == 0
         self._is_contained = bool(launch.container) or "--container-image" in command
         self.began_ns = time.clock_gettime_ns(_CLOCK_OF_FILES)
         self._since_ns = snapshots.submitted_ns(code)
-        self._private = snapshots.Store(Path(launch.checkpoint_dir, fence.PRIVATE))
+        self._private = Store(Path(launch.checkpoint_dir, fence.PRIVATE))
         # The job's account may not be the one that submitted it, and then cannot write in that one's store.
-        self._stores = snapshots.stores_beside(code, launch.workdir)
+        self._stores = stores_beside(code, launch.workdir)
         # Jobs with other working directories may write the same files.
-        self._shared = snapshots.Store(snapshots.own_cache())
+        self._shared = Store(own_cache())
         self._signatures: dict[str, str] = {}
         self._local_writes = LocalWrites()
         self._on_network: set[str] = set()
@@ -102,9 +109,13 @@ class Writers:
         pause_s = self.pause_s if is_busy else max(self.pause_s, self.idle_pause_s)
         if not is_last and began_at < self._looked_at + pause_s:
             return []
-        is_whole = wants_edits or is_busy or is_last
+        names: Iterable[str] = self._unheard
+        if is_busy or is_last or (wants_edits and self._is_first_node):
+            names = self._signatures
+        elif wants_edits:  # Python asks about its modules, so a thousand nodes need not all watch them.
+            names = (name for name in self._signatures if not name.endswith(".py"))
         writes = self._own_writes.count if self._own_writes else 0
-        others = self.look_at(self._signatures if is_whole else self._unheard, is_last=is_last)
+        others = self.look_at(names, is_last=is_last)
         self._looked_at, self._writes_before = time.monotonic(), writes
         self.pause_s = (self._looked_at - began_at) / LOOKS_SHARE
         return others
@@ -216,7 +227,7 @@ class Writers:
 
     def _signature(self, name: str) -> str:
         with contextlib.suppress(OSError):
-            return snapshots.signature(os.stat(os.path.join(self._workdir, name)))
+            return signature(os.stat(os.path.join(self._workdir, name)))
         return ""
 
 
