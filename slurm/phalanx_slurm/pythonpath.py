@@ -14,6 +14,7 @@ _BEFORE_A_SCRIPT = r"\b(ba|da|z)?sh( -\S+)* -[a-z]*c$"
 _BEFORE_A_VARIABLE = r"\benv( \w+=\S*)*$"
 _IS_SHELL = rb"#!.*\b(ba|da|z)?sh\b|(?!#!)"
 _READ = rb"(?<!\\)\$(?:PYTHONPATH\b|\{PYTHONPATH\})"
+_AS_ONE_FOLDER = rb"\$PYTHONPATH\"?/|\$\{PYTHONPATH(\}\"?/|[%/])"
 _PART = rb"""(?xms)
     (?<!\S)\#[^\n]* | \\. | '[^']*'                                             # These are only text,
     | (?<!<)<<-?[ \t]*['"\\]?(?P<end>[A-Za-z_]\w*) .*? (?:^\t*(?P=end)$|\Z)     # as is a here-document.
@@ -34,14 +35,17 @@ def is_replaced_by(script: bytes) -> bool:
 
 def mend_script(script: bytes) -> bytes:
     """Where the script reads the variable, as the name of one folder perhaps, it still gets its own value."""
-    return re.sub(_PART, _mended, script) if is_replaced_by(script) else script
+    if not (is_replaced_by(script) or (re.search(_AS_ONE_FOLDER, script) and re.match(_IS_SHELL, script))):
+        return script
+    mended = re.sub(_PART, _mended, script)
+    return script if re.search(_AS_ONE_FOLDER, mended) else mended  # It does so in quotes, or the like.
 
 
 def mend_command(command: Sequence[str], adapters: str) -> Iterator[str]:
     """Do the same for the text of `sh -c`, and for the variables that `env` sets."""
     for number, word in enumerate(command):
         before = " ".join(command[max(0, number - WORDS_BEFORE_MAX) : number])
-        if "PYTHONPATH=" not in word:
+        if "PYTHONPATH" not in word:
             yield word
         elif re.search(_BEFORE_A_SCRIPT, before):
             yield os.fsdecode(mend_script(os.fsencode(word)))

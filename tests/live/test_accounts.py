@@ -18,6 +18,7 @@ from tests.agent.test_stalls import Task
 from tests.support.accounts import as_nobody
 from tests.support.live import until
 from tests.support.needs import need
+from tests.support.network_disk import over_the_network
 from tests.support.site import SECRET, open_site
 
 ROOT = Path(__file__).parents[2]
@@ -88,6 +89,21 @@ def test_a_job_sees_the_output_of_the_one_before_though_another_account_submitte
     (work / "go").touch()
 
     assert site.output(site.wait(second)) == "new\n"
+
+
+def test_source_that_a_job_writes_over_the_network_is_its_output(site):
+    for name in ("served", "mounted"):
+        (site.public / name).mkdir()
+    (site.public / "served/made.py").write_text("old\n")
+    subprocess.run(["chown", "-R", "mail", site.public / "served"], check=True)
+    script = "until [ -e go ]; do sleep 0.02; done; echo new > made.py"
+    # No other test has this account, whose processes would be taken for its owner's.
+    with over_the_network(site.public / "served", site.public / "mounted") as work:
+        first = site.start("mail", script, node="gpu01", workdir=work)
+        second = site.start("mail", "cat made.py", node="gpu01", workdir=work, after_ok=first.id)
+        (work / "go").touch()
+
+        assert site.output(site.wait(second)) == "new\n"
 
 
 def test_a_jobs_paths_are_touched_only_as_its_account(site):

@@ -82,6 +82,8 @@ def test_a_python_that_has_phalanx_finds_them_though_pythonpath_is_gone(cluster,
         ('PYTHONPATH=/a; export PYTHONPATH="/b:$PYTHONPATH"; printenv PYTHONPATH', "/b:/ours:/a"),
         ('PYTHONPATH=/a; sh -c "PYTHONPATH=$PYTHONPATH printenv PYTHONPATH"', "/ours:/a"),
         ("set -u; unset PHALANX_ADAPTERS; PYTHONPATH=/a; echo $PYTHONPATH", "/a"),
+        ("export PYTHONPATH=/a; sh -c 'echo $PYTHONPATH/b'", "/a/b"),
+        ("export PYTHONPATH=/a:/b; echo ${PYTHONPATH%%:*}", "/a"),
         ("PYTHONPATH=/bin/echo; $PYTHONPATH ran", "ran"),
         ('export PYTHONPATH=""; printenv PYTHONPATH', ""),
         ('echo "cd x && PYTHONPATH=. y"', "cd x && PYTHONPATH=. y"),
@@ -134,6 +136,15 @@ def test_a_script_that_the_job_rewrites_or_checks_is_left_as_it_is_and_named(clu
     job = cluster.wait(cluster.submit("sh", "-ec", f"{first}; sh run.sh", workdir=tmp_path))
 
     assert cluster.output(job) == text and "run.sh replaces PYTHONPATH" in job.attempts[0].warning
+
+
+def test_a_script_may_use_pythonpath_as_the_name_of_a_folder(cluster, tmp_path):
+    need(os.geteuid() == 0, "only root gives a job its own mounts from the start")
+    (tmp_path / "run.sh").write_text("echo $PYTHONPATH/train.py")
+
+    job = cluster.submit("sh", "run.sh", workdir=tmp_path, env={"PYTHONPATH": "/src"})
+
+    assert cluster.output(cluster.wait(job)) == "/src/train.py\n"
 
 
 def test_the_time_limit_costs_no_step(cluster):

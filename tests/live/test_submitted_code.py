@@ -13,6 +13,7 @@ import pytest
 from phalanx_common.code import additions
 from tests.support.live import until
 from tests.support.needs import need
+from tests.support.network_disk import over_the_network
 
 WAITS_ONCE = '[ "$PHALANX_ATTEMPT" -gt 1 ] || { echo waiting; exec sleep 600; }'
 
@@ -249,6 +250,16 @@ print(pathlib.Path("{name}").read_text(), end="")"""
     assert cluster.output(cluster.wait(job)) == "waiting\nfirst\n"
 
 
+def test_a_file_elsewhere_is_not_kept_for_having_the_name_of_a_setting(cluster, project, library):
+    (library / "config.yaml").write_text("theirs")
+    script = "import os; open(os.environ['L'] + '/config.yaml').read()"
+    job, release = waiting(cluster, sys.executable, "-c", script, workdir=project, env={"L": str(library)})
+    (library / "config.yaml").write_text("theirs again")
+    release()
+
+    assert cluster.wait(job).state == "succeeded" and not additions.added(job.code, job.workdir)
+
+
 def test_make_builds_each_jobs_own_version(cluster, project):
     (project / "Makefile").write_text("built: main.c\n\t@cp main.c built")
     jobs = []
@@ -299,13 +310,8 @@ def test_a_running_job_sees_what_another_job_writes(cluster, project):
 
 @pytest.fixture
 def mounted(project, tmp_path_factory):
-    """The project as a node sees it. A change to the project itself is like one from another host."""
-    need(shutil.which("bindfs"), "bindfs is not installed")
-    folder = tmp_path_factory.mktemp("mounted")
-    if subprocess.run(["bindfs", "-o", "attr_timeout=0,entry_timeout=0", project, folder]).returncode:
-        pytest.skip("this kernel or account cannot use FUSE")
-    yield folder
-    subprocess.run(["umount", "--lazy", folder], check=True)
+    with over_the_network(project, tmp_path_factory.mktemp("mounted")) as folder:
+        yield folder
 
 
 def test_on_a_network_file_system_edits_are_told_from_outputs_too(cluster, project, mounted):

@@ -81,7 +81,7 @@ class SubmittedCode:
         if edited:
             self.edited.update(edited)
             self.remarks.append(f"runs {listed(edited)} as submitted, and not as edited since")
-        self._keep_adapters(self._losing_adapters.difference(differing))
+        self._keep_adapters(self._scripts.difference(differing))
 
     def adopt(self, copies: Copies, signatures: dict[str, str]) -> None:
         """Watch files that have been added to the snapshot, from when they had these signatures."""
@@ -139,35 +139,33 @@ class SubmittedCode:
     def content(self, name: str) -> bytes:
         assert self.kept is not None
         content = read_copy(self.kept[name])
-        return pythonpath.mend_script(content) if self._may_mend(name) else content
+        return pythonpath.mend_script(content) if name in self._scripts and self._may_mend(name) else content
 
     def _may_mend(self, name: str) -> bool:
-        if name not in self._losing_adapters:
-            return False
         return not (self.places.needs_own_scripts or self.writers.is_generated(name))
 
     def _keep_adapters(self, scripts: Collection[str]) -> None:
-        for name in filter(self._may_mend, scripts):
+        assert self.kept is not None
+        losing = []
+        for name in scripts:
             with contextlib.suppress(OSError, ValueError):
-                self.covers.mount(name, self.content(name))
+                if pythonpath.is_replaced_by(original := read_copy(self.kept[name])):
+                    losing.append(name)
+                if (mended := self.content(name)) != original:
+                    self.covers.mount(name, mended)
         if (
-            left := [name for name in scripts if name not in self.covers]
+            losing := [name for name in losing if name not in self.covers]
         ) and "srun" not in self.places.names:
             self.remarks.append(
-                f"has no adapters in a Python that lacks Phalanx, as {listed(left)} replaces PYTHONPATH; "
+                f"has no adapters in a Python that lacks Phalanx, as {listed(losing)} replaces PYTHONPATH; "
                 "end its value with :$PYTHONPATH"
             )
 
     @cached_property
-    def _losing_adapters(self) -> set[str]:
-        """These shell scripts of the job's replace PYTHONPATH."""
-        kept, found = self.kept or {}, set()
-        names = (selection.name_of(each, self.places) for each in self.places.scripts)
-        for name in kept.keys() & names if self._launch.adapters else ():
-            with contextlib.suppress(OSError, ValueError):
-                if pythonpath.is_replaced_by(read_copy(kept[name])):
-                    found.add(name)
-        return found
+    def _scripts(self) -> set[str]:
+        """These are the kept shell scripts that could cost the job its adapters."""
+        scripts = self.places.scripts if self._launch.adapters else ()
+        return {selection.name_of(each, self.places) for each in scripts} & (self.kept or {}).keys()
 
     @cached_property
     def _store(self) -> Store:

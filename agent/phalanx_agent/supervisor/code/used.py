@@ -12,7 +12,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -56,9 +56,7 @@ class UsedCode:
         with contextlib.suppress(OSError):  # Each account has a limit on the size of its pipes.
             fcntl.fcntl(self._fifo, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
         self._answers = mailbox / records.USABLE
-        guarded = (submitted.kept or ()) if submitted.hides_new_edits else ()
-        settings = {os.path.basename(name) for name in guarded if not selection.is_source(name)}
-        self._answer([b"%d %s" % (self._taken_at * 1e9, os.fsencode("/".join(settings).replace("\n", "")))])
+        self._answer([b"%d %s" % (self._taken_at * 1e9, os.fsencode("/".join(self._guarded_settings())))])
         self._asked_about = Path(launch.checkpoint_dir, fence.PRIVATE, f"asked-{self._taken_at}")
         self._lines = Lines(LINE_BYTES_MAX)
         self._heard: set[bytes] = set()
@@ -95,6 +93,14 @@ class UsedCode:
         if self._unjudged:
             self._begin(may_pause=False)
             self._collect(None)
+
+    def _guarded_settings(self) -> Iterator[str]:
+        """Python asks before it opens these. It knows each by its folder's inode and its name."""
+        for name in (self._submitted.kept or ()) if self._submitted.hides_new_edits else ():
+            with contextlib.suppress(OSError):
+                if not (selection.is_source(name) or "\n" in name):
+                    path = Path(self._launch.workdir, name)
+                    yield f"{path.parent.stat().st_ino} {path.name}"
 
     def _hear(self) -> None:
         """Each line is the time of a file's last change in nanoseconds, and its path."""

@@ -26,6 +26,7 @@ _INSTALLED = ("/site-packages/", "/dist-packages/")
 _WORTH_WARMING = ("torch", "jax")
 _ANSWER_WAIT_S = 60.0
 
+_open = open  # A job may replace it, as tests do.
 _history: "list[object]" = []
 _seen_names: "set[str]" = set()
 _seen_variables: "dict[bytes, bytes]" = dict(os.environ._data)  # type: ignore[attr-defined]
@@ -109,13 +110,13 @@ def _name_code() -> None:
         if "PHALANX_IN_SESSION" in os.environ:
             return
         mailbox = os.path.dirname(os.environ["PHALANX_REPORTS"])
-        # Its first line has the time of the submission, and the names of the settings that are kept.
+        # Its first line has the time of the submission, and each kept setting's folder's inode and name.
         with open(mailbox + "/usable", "rb") as answers:
             time_text, _, names = answers.readline()[:-1].partition(b" ")
         submitted_ns, settings = int(time_text), set(os.fsdecode(names).split("/"))
     except (KeyError, OSError, ValueError):  # Nobody listens unless the job's code is kept.
         return
-    outputs: set[str] = set()
+    base_names, outputs = {each.partition(" ")[2] for each in settings}, set()
     loader = sys.modules["_frozen_importlib_external"].SourceFileLoader
     stats_of, standard = loader.path_stats, os.path.dirname(os.__file__) + "/"
 
@@ -128,11 +129,13 @@ def _name_code() -> None:
 
     def audit(event: str, details: "tuple[Any, ...]") -> None:
         """Settings are often read long after the start, when a sweep has written the next job's."""
-        if event == "open" and type(path := details[0]) is str and path.rpartition("/")[2] in settings:
+        if event == "open" and type(path := details[0]) is str and path.rpartition("/")[2] in base_names:
             if details[2] & os.O_ACCMODE != os.O_RDONLY:
                 outputs.add(path)
-            elif path not in outputs and os.path.isfile(path):
+            elif path not in outputs and _identity(path) in settings:
                 _name_file(path, mailbox, submitted_ns, only_if_new=True)
+        elif event == "os.rename" and str(details[1]).rpartition("/")[2] in base_names:
+            outputs.add(str(details[1]))
 
     loader.path_stats = path_stats
     if names:
@@ -142,11 +145,20 @@ def _name_code() -> None:
             _name_file(path, mailbox, submitted_ns)
 
 
+def _identity(path: str) -> str:
+    """This is the same through any link or mount, and after an editor has replaced the file."""
+    folder, name = os.path.split(path)
+    try:
+        return str(os.stat(folder or ".").st_ino) + " " + name
+    except (OSError, ValueError):
+        return ""
+
+
 def _name_file(path: str, mailbox: str, submitted_ns: int, only_if_new: bool = False) -> None:
     """A file that is newer than the submission may be an edit, so wait for the supervisor's word on it."""
     try:
         # Opening it makes an NFS client ask the server again. The audit hook ignores a path of bytes.
-        with open(os.fsencode(path), "rb", 0) as file:
+        with _open(os.fsencode(path), "rb", 0) as file:
             changed_ns, path = os.fstat(file.fileno()).st_ctime_ns, os.path.join(os.getcwd(), path)
         is_new = changed_ns > submitted_ns
         if "\n" in path or "/.phalanx/" in path or (only_if_new and not is_new):
@@ -158,7 +170,7 @@ def _name_file(path: str, mailbox: str, submitted_ns: int, only_if_new: bool = F
         finally:
             os.close(uses)
         if is_new:
-            with open(mailbox + "/usable", "rb") as answers:
+            with _open(mailbox + "/usable", "rb") as answers:
                 _wait_for(line, answers)
     except (OSError, ValueError):
         return
