@@ -26,7 +26,14 @@ def project(tmp_path):
     )
     (tmp_path / "lib/model.py").write_text("print('first model')")
     (tmp_path / "config.yaml").write_text("first config\n")
-    return tmp_path
+    return aged(tmp_path)
+
+
+def aged(folder):
+    """Python's cached bytecode would hide an edit of the same size in the same second."""
+    for path in folder.rglob("*.py"):
+        os.utime(path, (0, time.time() - 10))
+    return folder
 
 
 def edit(path, text):
@@ -81,7 +88,7 @@ def library(tmp_path_factory):
     (top / "tool/__init__.py").write_text("print('first tool')")
     (top / "tool/resuming.py").write_text("print('first resuming')")
     (top / "a.yaml").write_text("first setting\n")
-    return top
+    return aged(top)
 
 
 def using(library, then="import tool.resuming; print(open(sys.argv[1]).read(), end='')"):
@@ -261,7 +268,8 @@ def test_a_file_elsewhere_is_not_kept_for_having_the_name_of_a_setting(cluster, 
 
 
 def test_make_builds_each_jobs_own_version(cluster, project):
-    (project / "Makefile").write_text("built: main.c\n\t@cp main.c built")
+    # The clock of files ticks a hundred times a second, and no real build is quicker than that.
+    (project / "Makefile").write_text("built: main.c\n\t@cp main.c built; sleep 0.02")
     jobs = []
     for version in ("first", "second"):
         (project / "main.c").write_text(version)
