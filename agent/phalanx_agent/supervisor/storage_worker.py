@@ -317,6 +317,7 @@ class _StorageWorker:
             self._report_code(self._code)
 
     def _report_code(self, code: SubmittedCode) -> None:
+        # They are taken one by one, since the thread that judges used files may be adding another.
         if remarks := [code.remarks.pop(0) for _ in code.remarks[:]]:
             shown = remarks[: self._code_remarks_left]
             self._code_remarks_left -= len(shown)

@@ -5,7 +5,6 @@ other is mounted by the preparer, which has stayed root, and which `serve` runs 
 """
 
 import contextlib
-import hashlib
 import os
 import shutil
 import socket
@@ -18,6 +17,7 @@ from phalanx_agent.supervisor import mounts
 from phalanx_agent.supervisor.accounts import Account
 from phalanx_agent.supervisor.mounts import Overlay
 from phalanx_common.code import selection
+from phalanx_common.code.store import digest_of
 from phalanx_common.images import Mount
 from phalanx_proto.protocol import Launch
 
@@ -147,4 +147,4 @@ class Covers:
 
 
 def _digest(name: str, content: bytes) -> str:
-    return hashlib.sha256(os.fsencode(name) + b"\0" + content).hexdigest()[:32]
+    return digest_of(os.fsencode(name) + b"\0" + content)

@@ -40,8 +40,9 @@ class SubmittedCode:
         self.remarks: list[str] = []
         self.kept: Copies | None = None  # It stays None if the node cannot read the snapshot.
         self.originally_kept: Collection[str] = ()
-        self._launch, self._command = launch, " ".join(invocation_of(launch).command)
-        self.places = places.find(invocation_of(launch))
+        invocation = invocation_of(launch)
+        self._launch, self._command = launch, " ".join(invocation.command)
+        self.places = places.find(invocation)
         self.writers = Writers(launch, code, f"job {job_id}", self._command, self.places.moved, own_writes)
         program, *arguments = launch.command or ("",)
         is_shell = launch.takes_input and "/" not in program and all(each[:1] == "-" for each in arguments)
@@ -66,7 +67,8 @@ class SubmittedCode:
             differing = self.differing(kept)
         except OSError as error:
             raise StopError(Cause.LAUNCH_FAILED, f"cannot read {error.filename}: {error.strerror}") from None
-        self._wait_for_marks(differing)
+        if differing:
+            self._wait_for_marks(differing)
         changed = self._without_pulled(self.without_outputs(differing))
         gone = list(filter(self.writers.is_gone, changed))
         edited = [name for name in changed if os.access(Path(workdir, name), os.R_OK) and name not in gone]
@@ -105,8 +107,7 @@ class SubmittedCode:
                 if not self.writers.of(name):
                     changed_at = max(changed_at, Path(self._launch.workdir, name).stat().st_ctime)
         time.sleep(max(0.0, MARK_WAIT_S - abs(time.time() - changed_at)))
-        if names:
-            self.writers.refresh()
+        self.writers.refresh()
 
     def differing(self, names: Collection[str]) -> list[str]:
         assert self.kept is not None
@@ -153,9 +154,8 @@ class SubmittedCode:
                     losing.append(name)
                 if (mended := self.content(name)) != original:
                     self.covers.mount(name, mended)
-        if (
-            losing := [name for name in losing if name not in self.covers]
-        ) and "srun" not in self.places.names:
+        losing = [name for name in losing if name not in self.covers]
+        if losing and "srun" not in self.places.names:
             self.remarks.append(
                 f"has no adapters in a Python that lacks Phalanx, as {listed(losing)} replaces PYTHONPATH; "
                 "end its value with :$PYTHONPATH"
