@@ -38,7 +38,7 @@ import os, pathlib, time
 print("waiting")
 while "go" not in os.listdir():
     time.sleep(1)
-for name in ("settings.yaml", "result.yaml", "made.sh"):
+for name in ("settings.yaml", "other.yaml", "result.yaml", "made.sh"):
     print(pathlib.Path(name).read_text())
 for name in ("result.yaml", "made.sh"):
     pathlib.Path(name).write_text("written")
@@ -106,15 +106,16 @@ class Trial:
 
     def keep_code(self) -> str:
         files = f"mkdir code; cd code; cat > job.py <<'EOF'{READ_AND_WRITE}EOF\n"
-        files += "echo submitted | tee settings.yaml result.yaml > made.sh\n"
+        files += "echo submitted | tee settings.yaml other.yaml result.yaml > made.sh\n"
         flags = "-- /opt/phalanx/bin/python job.py"
         first = self._submit(f"--nodelist n1 {flags}", "ada", files)
         second = self._submit(f"--nodelist n2 --after-ok {first.id} {flags}", "ada", "cd code; ")
         until(lambda: self._said(first, "waiting"))
-        self._head.run("cd code; sed -i s/submitted/edited/ settings.yaml; touch go", "ada")
+        self._head.run("cd code; sed -i s/submitted/edited/ settings.yaml", "ada")
+        self._nodes["n1"].run("cd code; sed -i s/submitted/edited/ other.yaml; touch go", "ada")
         said = [until(lambda job=job: self._said(job, "done")).split()[1:-1] for job in (first, second)]
-        assert said == [["submitted"] * 3, ["submitted", "written", "written"]], said
-        return "an edit on the login host reached neither a running job nor the next, which saw its outputs"
+        assert said == [["submitted"] * 4, ["submitted"] * 2 + ["written"] * 2], said
+        return "edits on two hosts reached neither a running job nor the next, which saw its outputs"
 
     def restart_and_upgrade(self) -> str:
         script = f"cp /dev/stdin counter.py <<'EOF'\n{Path(counter.__file__).read_text()}EOF\n"

@@ -195,6 +195,7 @@ class Code:
     commit: str = ""
     dirty: bool = False
     taken_at: float = 0.0
+    submitting_job: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Keeps the adapters on PYTHONPATH where a shell script replaces it, or nothing would save the job's work."""
+"""Keeps the adapters on PYTHONPATH where a script replaces it, or nothing would save the job's work."""
 
 import os
 import re
@@ -8,6 +8,7 @@ WORDS_BEFORE_MAX = 20
 
 _OURS = b"${PHALANX_ADAPTERS-/dev/null}:"
 _WITHOUT_OURS = b"${PYTHONPATH#%s}" % _OURS
+_OURS_IN_MAKE = rb"\g<0>$(PHALANX_ADAPTERS:%=%:)"
 
 # These are compiled only when they are needed, since every batch job starts by loading this module.
 _BEFORE_A_SCRIPT = r"\b(ba|da|z)?sh( -\S+)* -[a-z]*c$"
@@ -25,12 +26,26 @@ _PART = rb"""(?xms)
     | PYTHONPATH=(?:"[^"]*"|[^\s;&("'])*                                        # This passes it on.
     | (?P<may_read>"(?:\\.|[^"\\])*" | READ)
 """.replace(b"READ", _READ)
+_ASSIGNMENT_IN_MAKE = rb"""(?xm)
+    (?: ^(?:export\ +)?PYTHONPATH\ *:?=\ * (?=\S) (?!.*PYTHONPATH)              # This sets make's variable,
+      | (?:^\t[@-]*|[;&=]\ +) (?:(?:export|env|\w+=\S*)\ +){0,20} PYTHONPATH=   # and this sets a command's.
+        (?=[^\s;&]) (?!\S*PYTHONPATH) )
+"""
+_READ_IN_MAKE = rb"(?m)^(?!.*PYTHONPATH *:?=).*\$[({]?PYTHONPATH|PYTHONPATH[)}]/"
 
 
 def is_replaced_by(script: bytes) -> bool:
     if b"PYTHONPATH=" not in script or not re.match(_IS_SHELL, script):
         return False
     return any(part["assignment"] for part in re.finditer(_PART, script))
+
+
+def is_replaced_by_makefile(text: bytes) -> bool:
+    return bool(re.search(_ASSIGNMENT_IN_MAKE, text))
+
+
+def mend_makefile(text: bytes) -> bytes:
+    return text if re.search(_READ_IN_MAKE, text) else re.sub(_ASSIGNMENT_IN_MAKE, _OURS_IN_MAKE, text)
 
 
 def mend_script(script: bytes) -> bytes:

@@ -10,7 +10,7 @@ import venv
 
 import pytest
 
-from phalanx_slurm.pythonpath import mend_script
+from phalanx_slurm.pythonpath import mend_makefile, mend_script
 from tests.support.live import until
 from tests.support.needs import need
 
@@ -109,6 +109,48 @@ def test_so_does_the_command(cluster, command):
     adapters = cluster.output(cluster.wait(cluster.submit("printenv", "PHALANX_ADAPTERS"))).strip()
 
     assert cluster.output(cluster.wait(cluster.submit(*command))) == f"{adapters}:.\n"
+
+
+@pytest.mark.parametrize(
+    ("head", "recipe", "said"),
+    [
+        ("export PYTHONPATH := /a", "printenv PYTHONPATH", "/ours:/a"),
+        ("PYTHONPATH=/a", "PYTHONPATH=$(PYTHONPATH) printenv PYTHONPATH", "/ours:/a"),
+        ("", "@PYTHONPATH=/a printenv PYTHONPATH", "/ours:/a"),
+        ("", "cd / && A=1 PYTHONPATH=$(CURDIR) printenv PYTHONPATH", "/ours:/"),
+        ("RUN = PYTHONPATH=/a printenv", "$(RUN) PYTHONPATH", "/ours:/a"),
+        ("", "PYTHONPATH=/a:$$PYTHONPATH printenv PYTHONPATH", "/a:/ours"),
+        ("PYTHONPATH = /a", "echo $(PYTHONPATH)", "/a"),
+        ("", "echo PYTHONPATH=/a", "PYTHONPATH=/a"),
+    ],
+)
+def test_so_does_a_makefile(head, recipe, said):
+    env = {"PHALANX_ADAPTERS": "/ours", "PYTHONPATH": "/ours", "PATH": os.defpath}
+    text = mend_makefile(f"{head}\ntrain:\n\t{recipe}\n".encode())
+
+    assert subprocess.check_output(["make", "-sf", "-"], input=text, env=env, cwd="/").decode() == f"{said}\n"
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        "subprocess.run(worker, env={**os.environ, 'PYTHONPATH': 'src'})",
+        "os.environ['PYTHONPATH'] = 'src'; os.execv(worker[0], worker)",
+        "make",
+    ],
+    ids=["subprocess", "environ", "make"],
+)
+def test_so_do_the_workers_of_a_launcher_though_their_python_lacks_phalanx(cluster, tmp_path, launch):
+    need(os.geteuid() == 0 or "make" not in launch, "only root gives a job its own mounts from the start")
+    venv.create(tmp_path / "env")
+    (tmp_path / "worker.py").write_text("import sys; print(sys.meta_path, sys.path)")
+    (tmp_path / "Makefile").write_text("train:\n\tPYTHONPATH=src env/bin/python worker.py")
+    script = f"import os, subprocess; worker = ['env/bin/python', 'worker.py']; {launch}"
+    command = ["make", "-s"] if "make" in launch else ["env/bin/python", "-c", script]
+
+    said = cluster.output(cluster.wait(cluster.submit(*command, workdir=tmp_path, clean_env=True)))
+
+    assert "sitecustomize._Finder" in said and f"{tmp_path}/src" in said
 
 
 @pytest.mark.parametrize("is_edited", [False, True])

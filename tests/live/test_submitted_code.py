@@ -4,54 +4,30 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 import pytest
 
 from phalanx_common.code import additions
+from tests.support.code import (
+    GATE,
+    aged,
+    at_gate,
+    edit,
+    make_project,
+    need_root,
+    paused,
+    restarted,
+    started,
+    waiting,
+)
 from tests.support.live import until
 from tests.support.needs import need
-from tests.support.network_disk import over_the_network
-
-WAITS_ONCE = '[ "$PHALANX_ATTEMPT" -gt 1 ] || { echo waiting; exec sleep 600; }'
 
 
 @pytest.fixture
 def project(tmp_path):
-    (tmp_path / "lib").mkdir()
-    (tmp_path / "train.sh").write_text(
-        f"{WAITS_ONCE}\n{sys.executable} -c 'import lib.model'\ncat config.yaml"
-    )
-    (tmp_path / "lib/model.py").write_text("print('first model')")
-    (tmp_path / "config.yaml").write_text("first config\n")
-    return aged(tmp_path)
-
-
-def aged(folder):
-    """Python's cached bytecode would hide an edit of the same size in the same second."""
-    for path in folder.rglob("*.py"):
-        os.utime(path, (0, time.time() - 10))
-    return folder
-
-
-def edit(path, text):
-    path.with_suffix(".new").write_text(text)
-    path.with_suffix(".new").rename(path)
-
-
-def started(cluster, project, **keys):
-    job = cluster.submit("sh", "train.sh", workdir=project, **keys)
-    until(lambda: "waiting" in cluster.output(job))
-    return job
-
-
-def restarted(cluster, job, *flags):
-    cluster.client.pause(job.id)
-    cluster.wait_for(job, lambda job: job.state == "paused")
-    assert cluster.cli("resume", job.id, *flags).returncode == 0
-    return cluster.wait_for(job, lambda job: job.attempts[1:] and job.attempts[-1].ended_at)
+    return make_project(tmp_path)
 
 
 def test_edits_reach_no_attempt_and_are_not_touched(cluster, project):
@@ -150,19 +126,6 @@ def test_new_code_is_kept_at_once_wherever_the_old_was(cluster, project, library
     assert cluster.output(cluster.wait(job), attempt=2) == "later tool\nlater resuming\nlater setting\n"
 
 
-def waiting(cluster, *command, **keys):
-    """Return a job, and what lets it start."""
-    blocker = cluster.submit("sleep", "600")
-    job = cluster.submit(*command, after_any=blocker.id, **keys)
-    return job, lambda: cluster.client.cancel(blocker.id)
-
-
-def paused(cluster, job):
-    job = cluster.wait_for(job, lambda job: job.state == "paused" or job.ended_at)
-    assert (job.state, job.attempts[-1].cause) == ("paused", "code-changed"), cluster.output(job)
-    return job
-
-
 def test_a_job_pauses_before_it_runs_an_edit_of_such_a_file_and_later_jobs_keep_it(cluster, project, library):
     (project / "go").touch()
     command, env = using(library)
@@ -218,16 +181,6 @@ def test_what_a_shell_in_the_job_imports_does_not_pause_it(cluster, project, lib
     cluster.client.cancel(job.id)
 
 
-GATE = "echo waiting; until [ -e go ]; do sleep 0.02; done"
-
-
-def at_gate(cluster, project, then, **keys):
-    need(os.geteuid() == 0, "only root can tell the job's writes from its owner's")
-    job = cluster.submit("sh", "-ec", f"{GATE}; {then}", workdir=project, **keys)
-    until(lambda: "waiting" in cluster.output(job, rank=0))
-    return job
-
-
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_nor_does_an_edit_reach_the_attempt_that_is_running(cluster, project, nodes):
     (project / "evaluate.py").write_text("import sys, lib.model; print(open(sys.argv[1]).read(), end='')")
@@ -243,7 +196,7 @@ def test_nor_does_an_edit_reach_the_attempt_that_is_running(cluster, project, no
 
 @pytest.mark.parametrize("name", ["config.yaml", "config.json"])
 def test_nor_settings_that_python_opens_just_after_the_edit(cluster, project, name):
-    need(os.geteuid() == 0, "only root can tell the job's writes from its owner's")
+    need_root()
     (project / name).write_text("first\n")
     script = f"""import os, pathlib
 print("waiting")
@@ -294,8 +247,39 @@ def test_nor_a_program_that_is_not_python_however_often_the_file_is_saved(cluste
     assert cluster.output(cluster.wait(job)) == "waiting\nfirst config\n"
 
 
+@pytest.mark.parametrize("command", [["bash", "inner.sh"], ["sh", "-c", "bash inner.sh; true"]])
+def test_nor_a_shell_that_is_part_of_the_way_through_the_script(cluster, project, command):
+    (project / "inner.sh").write_text(f"{GATE}\necho first ending\n")
+    need_root()
+    job = cluster.submit(*command, workdir=project)
+    until(lambda: "waiting" in cluster.output(job))
+    (project / "inner.sh").write_text(f"{GATE}\necho later ending\n")
+    (project / "go").touch()
+
+    assert cluster.output(cluster.wait(job)) == "waiting\nfirst ending\n"
+
+
+def test_a_script_that_python_writes_before_it_is_run_reaches_the_real_folder(cluster, project):
+    (project / "made.sh").write_text("echo old")
+    make = f"{sys.executable} -c \"open('made' + '.sh', 'w').write('echo new')\""
+
+    job = cluster.wait(cluster.submit("sh", "-c", f"{make}; sh made.sh", workdir=project))
+
+    assert (cluster.output(job), job.attempts[0].warning) == ("new\n", "")
+    assert (project / "made.sh").read_text() == "echo new"
+
+
+def test_the_makefile_is_code(cluster, project):
+    (project / "Makefile").write_text("train:\n\t@echo first rule")
+    job, release = waiting(cluster, "make", "-s", "train", workdir=project, clean_env=True)
+    edit(project / "Makefile", "train:\n\t@echo later rule")
+    release()
+
+    assert cluster.output(cluster.wait(job)) == "first rule\n"
+
+
 def test_a_file_that_the_job_is_still_writing_is_not_taken_for_an_edit(cluster, project):
-    need(os.geteuid() == 0, "only root can tell the job's writes from its owner's")
+    need_root()
     script = f"{{ echo ours; ({GATE}) >&2; }} > config.yaml; cat config.yaml"
     job = cluster.submit("sh", "-ec", script, workdir=project)
     until(lambda: "waiting" in cluster.output(job))
@@ -314,60 +298,6 @@ def test_a_running_job_sees_what_another_job_writes(cluster, project):
     cluster.submit("sh", "-c", "echo theirs > config.yaml; touch go", workdir=project)
 
     assert cluster.wait(job).state == "succeeded"
-
-
-@pytest.fixture
-def mounted(project, tmp_path_factory):
-    with over_the_network(project, tmp_path_factory.mktemp("mounted")) as folder:
-        yield folder
-
-
-def test_on_a_network_file_system_edits_are_told_from_outputs_too(cluster, project, mounted):
-    (project / "best.yaml").write_text("old\n")
-    show = f"{sys.executable} -c \"print(open('config.yaml').read(), end='')\"; cat best.yaml"
-    first = at_gate(cluster, mounted, f"echo new > draft; mv draft best.yaml; {show}")
-    second = cluster.submit("sh", "-c", show, workdir=mounted, after_ok=first.id)
-    edit(project / "config.yaml", "later config\n")
-    (project / "go").touch()
-
-    assert cluster.output(cluster.wait(first)) == "waiting\nfirst config\nnew\n"
-    assert cluster.output(cluster.wait(second)) == "first config\nnew\n"
-
-
-def test_the_jobs_of_an_array_lose_no_write_to_a_file_that_they_share(cluster, project):
-    (project / "results.json").touch()
-    adding = "cat results.json > all; echo 1 >> all; mv all results.json"
-    script = f"for n in $(seq 10); do flock . sh -c '{adding}'; sleep 0.1; done"
-
-    first = cluster.submit("sh", "-ec", script, workdir=project, array="0-3")
-
-    jobs = [cluster.client.wait(first.id + index, timeout_s=120) for index in range(4)]
-    assert {job.state for job in jobs} == {"succeeded"}
-    assert (project / "results.json").read_text() == "1\n" * 40
-
-
-@pytest.mark.parametrize("verb", ["mv", "ln -sf"])
-def test_what_a_job_moves_into_place_is_not_rolled_back(cluster, project, verb):
-    (project / "show.py").write_text("import sys; print(open(sys.argv[1]).read(), end='')")
-    script = f"[ -e go ] || {verb} best config.yaml; touch go; {sys.executable} show.py config.yaml"
-    job, release = waiting(cluster, "sh", "-ec", script, workdir=project)
-    (project / "best").write_text("best\n")
-    release()
-
-    jobs = cluster.wait(job), cluster.wait(cluster.client.resubmit(job.id))
-
-    assert [cluster.output(each) for each in jobs] == ["best\n"] * 2
-
-
-@pytest.mark.parametrize("put", [shutil.copy2, os.replace], ids=["cp", "rsync"])
-def test_an_edit_may_keep_an_old_time(cluster, project, put):
-    (project / "backup").write_text("older config\n")
-    job = at_gate(cluster, project, "cat config.yaml")
-    put(project / "backup", project / "config.yaml")
-    cluster.wait_for(job, lambda job: job.attempts[0].warning)
-    (project / "go").touch()
-
-    assert cluster.output(cluster.wait(job)) == "waiting\nfirst config\n"
 
 
 def test_neither_a_new_file_that_is_named_nor_one_dated_in_the_future_pauses_a_job(cluster, project, library):
@@ -463,25 +393,6 @@ def test_a_build_of_the_edit_is_covered_too_unless_the_job_deletes_it(cluster, p
     assert cluster.output(cluster.wait(job)) == said
 
 
-def test_a_jobs_output_on_another_disk_is_not_rolled_back(cluster, project):
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as elsewhere:
-        Path(best := f"{elsewhere}/best.yaml").write_text("of an earlier run\n")
-        job = cluster.submit("sh", "-c", f"cat {best}; echo ours > {best}; {WAITS_ONCE}", workdir=project)
-        until(lambda: "waiting" in cluster.output(job))
-
-        restarted(cluster, job)
-
-    assert cluster.output(job, attempt=2) == "ours\n"
-
-
-def test_a_job_may_delete_its_old_output(cluster, project):
-    (project / "done.json").write_text("{}")
-    job = cluster.submit("sh", "-c", f"rm -f done.json; {WAITS_ONCE}", workdir=project)
-    until(lambda: "waiting" in cluster.output(job))
-
-    assert restarted(cluster, job).attempts[-1].cause == "completed"
-
-
 @pytest.mark.parametrize(("keys", "flags"), [({"live_code": True}, []), ({}, ["--new-code"])])
 def test_new_code_runs_when_it_is_asked_for(cluster, project, keys, flags):
     job = started(cluster, project, **keys)
@@ -501,23 +412,6 @@ def test_a_copy_runs_the_old_code_unless_it_is_given_the_new(cluster, project):
     assert [cluster.output(copy) for copy in copies] == ["first config\n", "later config\n"]
 
 
-def test_what_the_job_writes_is_never_rolled_back_though_an_edit_made_meanwhile_is(cluster, project):
-    need(os.geteuid() == 0, "only root can tell the job's writes from its owner's")
-    for name in ("state.json", "best.yaml"):
-        (project / name).write_text("old\n")
-    writes = "echo new > state.json; echo new > draft; mv draft best.yaml"
-    reads = "cat state.json best.yaml config.yaml > out"
-    script = f'[ "$PHALANX_ATTEMPT" -gt 1 ] || {{ {writes}; }}\n{WAITS_ONCE}\n{reads}\n'
-    (project / "train.sh").write_text(script)
-    job = started(cluster, project)
-    (project / "config.yaml").write_text("later config\n")
-    assert cluster.cli("exec", job.id, "--", "sh", "-c", "echo 'rm out' >> train.sh").returncode == 0
-
-    restarted(cluster, job)
-
-    assert (project / "out").read_text() == "new\nnew\nfirst config\n"
-
-
 def test_a_shell_in_a_job_edits_the_owners_file_and_not_the_submitted_copy(cluster, project):
     script = "cat config.yaml; until [ -e go ]; do sleep 0.02; done; cat config.yaml"
     first = cluster.submit("sleep", "600")
@@ -531,41 +425,6 @@ def test_a_shell_in_a_job_edits_the_owners_file_and_not_the_submitted_copy(clust
     (project / "go").touch()
     assert cluster.output(cluster.wait(job)).endswith("first config\nfirst config\n")
     assert (project / "config.yaml").read_text() == "later config\nmore\n"
-
-
-def test_source_that_another_job_has_written_is_named(cluster, project):
-    need(os.geteuid() == 0, "only root can tell the job's writes from its owner's")
-    script = "until [ -e go ]; do sleep 0.02; done; echo made > lib/model.py"
-    first = cluster.submit("sh", "-c", script, workdir=project)
-    job = cluster.submit("cat", "lib/model.py", workdir=project, after_ok=first.id)
-    (project / "go").touch()
-
-    assert (
-        cluster.wait(job).attempts[0].warning == f"runs lib/model.py as job {first.id} has written it since"
-    )
-    assert cluster.output(job) == "made\n"
-
-
-def test_what_is_saved_through_jupyter_in_another_job_is_an_edit(cluster, project):
-    script = "until [ -e go ]; do sleep 0.02; done; echo later > config.yaml"
-    editor = cluster.submit("sh", "-c", script, "jupyter-lab", workdir=project)
-    job = cluster.submit("cat", "config.yaml", workdir=project, after_ok=editor.id)
-    (project / "go").touch()
-
-    assert cluster.output(cluster.wait(job)) == "first config\n"
-
-
-@pytest.mark.parametrize("is_elsewhere", [False, True])
-def test_a_job_sees_what_the_job_before_it_wrote(cluster, project, tmp_path_factory, is_elsewhere):
-    need(os.geteuid() == 0 or not is_elsewhere, "only root can tell the job's writes from its owner's")
-    (project / "best.json").write_text("old\n")
-    script = "until [ -e go ]; do sleep 0.02; done; echo new > best.json"
-    first = cluster.submit("sh", "-c", script, workdir=project)
-    workdir = tmp_path_factory.mktemp("run") if is_elsewhere else project
-    second = cluster.submit("cat", f"{project}/best.json", workdir=workdir, after_ok=first.id)
-    (project / "go").touch()
-
-    assert cluster.output(cluster.wait(second)) == "new\n"
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from phalanx_agent.supervisor import fanotify, limits
+from phalanx_agent.supervisor import fanotify, limits, procfs
 from phalanx_agent.supervisor.mounts import checked, closing, libc
 from phalanx_agent.supervisor.poller import Poller
 
@@ -32,7 +32,6 @@ FILES_KEPT = 1 << 16
 CLOCK_TICK_S = 0.02  # The times of files lag by up to this.
 
 _AT_EMPTY_PATH, _STATX_BTIME = 0x1000, 0x800
-_EVENT = struct.Struct("=16xi4x")  # The descriptor of fanotify_event_metadata.
 _STATX = struct.Struct("=80xqI164x")  # The time of birth of struct statx.
 
 
@@ -110,21 +109,20 @@ class DiskGuard:
     def _mark_mounts(self, pid: int) -> None:
         assert self._events is not None
         with closing(os.open(self._directory, os.O_PATH)) as directory:
-            disk, _ = _mounts("self")[_mount_id(directory)]
+            disk, _ = _mounts("self")[procfs.mount_id(directory)]
         for number, (device, point) in _mounts(pid).items():
             if device == disk:
                 with (
                     contextlib.suppress(OSError),
                     closing(os.open(b"/proc/%d/root%s" % (pid, point), os.O_PATH)) as root,
                 ):
-                    if _mount_id(root) == number:  # Otherwise another mount covers it.
+                    if procfs.mount_id(root) == number:  # Otherwise another mount covers it.
                         fanotify.mark_mount(self._events, f"/proc/self/fd/{root}", fanotify.MODIFY)
 
     def _hear(self) -> None:
         assert self._events is not None
         with contextlib.suppress(OSError):
-            events = _EVENT.iter_unpack(os.read(self._events, 64 * _EVENT.size))
-            self._count(file for [file] in events if file >= 0)  # Otherwise the queue has overflowed.
+            self._count(fanotify.open_files(self._events))
 
     def _count(self, files: Iterable[int]) -> None:
         """Add what these files have grown by, and close them."""
@@ -186,10 +184,6 @@ def _mounts(pid: int | str) -> dict[int, tuple[bytes, bytes]]:
     """Give the device and the mount point of each mount that a process sees."""
     rows = (line.split(b" ") for line in Path(f"/proc/{pid}/mountinfo").read_bytes().splitlines())
     return {int(row[0]): (row[2], row[4].decode("unicode_escape").encode("latin-1")) for row in rows}
-
-
-def _mount_id(descriptor: int) -> int:
-    return int(Path(f"/proc/self/fdinfo/{descriptor}").read_text().partition("mnt_id:")[2].split()[0])
 
 
 def _born_at(file: int) -> float:

@@ -125,6 +125,7 @@ class Helpers:
         account = mailbox.account
         if launch.has_code:
             mailbox.add_fifo(records.USES)
+            mailbox.add_fifo(records.WRITES)
             mailbox.write_privately(records.USABLE, b"")
         # A prolog or an epilog may kill all of an account's processes, and so its idle worker. Nor can a
         # worker follow a change of the account's groups.

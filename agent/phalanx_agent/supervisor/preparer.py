@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 
 from phalanx_agent.supervisor import accounts, hooks, mounts, records
-from phalanx_agent.supervisor.code import covers
+from phalanx_agent.supervisor.code import privileged
 from phalanx_agent.supervisor.code.own_writes import OwnWrites
 from phalanx_agent.supervisor.holding import StopError
 from phalanx_agent.supervisor.sandbox import making
@@ -35,8 +35,8 @@ class Pulling(msgspec.Struct, tag=True):
 class Prepared(msgspec.Struct, tag=True):
     """The numbers of descriptors here are the preparer's.
 
-    If the job's code is kept, the storage worker's socket for `covers` and a copy of `own_writes` come with
-    it.
+    If the job's code is kept, the storage worker's socket for `privileged` and a copy of `own_writes` come
+    with it.
     """
 
     account: accounts.Account | None
@@ -82,7 +82,7 @@ def _stand_by(supervisor: socket.socket, prepared: Prepared, own_writes: list[in
                 socket.send_fds(supervisor, [b" "], [theirs.fileno(), *own_writes])
             supervisor.sendall(records.line(prepared))
             while supervisor not in select.select([supervisor, worker], [], [])[0]:
-                if not covers.serve(worker, namespace, prepared.account):
+                if not privileged.serve(worker, namespace, prepared.account):
                     break
     supervisor.recv(1)
 

@@ -117,6 +117,18 @@ def open_to_write(pid: int) -> set[int]:
     return found
 
 
+def mount_id(descriptor: int) -> int:
+    """Return the number of the mount through which one of this process's files was opened."""
+    with open(f"/proc/self/fdinfo/{descriptor}", "rb", 0) as file:
+        return int(file.read().partition(b"mnt_id:")[2].split()[0])
+
+
+def mount_ids(pid: int) -> set[int]:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/mountinfo", "rb") as file:
+        return {int(line.partition(b" ")[0]) for line in file}
+    return set()
+
+
 def own_descriptors() -> int:
     """Count the descriptors that this process has open."""
     return len(os.listdir("/proc/self/fd"))

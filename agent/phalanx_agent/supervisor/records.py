@@ -40,7 +40,7 @@ TASK, STATUS, SOCKET, REPORTS, NOTICES, LOGS = (
 )
 
 # In the mailbox, each Python of a job names the files that it runs, and reads which it may go on with.
-USES, USABLE = "uses", "usable"
+USES, USABLE, WRITES = "uses", "usable", "writes"
 GIVEN_UP, HOSTFILE, VISITS = "given-up", "hostfile", "visits"
 KEEPER, STANDBY = "keeper", "standby"  # Each has a socket of its name in the job's directory on the node.
 IMAGES = "images"  # A step asks for its container here, in the mailbox.

@@ -21,8 +21,8 @@ import msgspec
 from phalanx.job import fence, frameworks, lineage
 from phalanx_agent.supervisor import accounts, mounts, orphans, prctl, records
 from phalanx_agent.supervisor.checkpoint_activity import Writing
-from phalanx_agent.supervisor.code.covers import Covers
 from phalanx_agent.supervisor.code.own_writes import OwnWrites
+from phalanx_agent.supervisor.code.privileged import Preparer
 from phalanx_agent.supervisor.code.submitted import SubmittedCode, invocation_of
 from phalanx_agent.supervisor.code.used import UsedCode
 from phalanx_agent.supervisor.copier import Copier
@@ -137,10 +137,8 @@ def serve(
             os.umask(launch.umask)
             output, writes = Path(f"/proc/self/fd/{logs}"), OwnWrites(own_writes) if own_writes else None
             with contextlib.ExitStack() as held:
-                covers = Covers(
-                    launch, held.enter_context(socket.socket(fileno=preparer)) if preparer else None
-                )
-                worker = _StorageWorker(task, launch, output, mailbox, supervisor, writes, covers)
+                link = held.enter_context(socket.socket(fileno=preparer)) if preparer else None
+                worker = _StorageWorker(task, launch, output, mailbox, supervisor, writes, Preparer(link))
                 held.enter_context(contextlib.closing(worker)).run(parent, directory)
         except Exception as error:
             stop = failure(error, f"its storage worker on {task.node}")
@@ -170,7 +168,7 @@ class _StorageWorker:
         mailbox: Path,
         supervisor: socket.socket,
         own_writes: OwnWrites | None,
-        covers: Covers,
+        preparer: Preparer,
     ) -> None:
         self._launch, self._node, self._poll_s = launch, task.node, task.fence_poll_s
         self._task, self._supervisor = task, supervisor
@@ -178,7 +176,7 @@ class _StorageWorker:
         self._directory = self._holding.directory
         self._copier = Copier(task, launch, output)
         self._writing = Writing(self._directory)
-        self._mailbox, self._own_writes, self._covers = mailbox, own_writes, covers
+        self._mailbox, self._own_writes, self._preparer = mailbox, own_writes, preparer
         self._code: SubmittedCode | None = None
         self._used: UsedCode | None = None
         self._code_remarks_left = CODE_REMARKS_MAX
@@ -209,14 +207,14 @@ class _StorageWorker:
         if self._used:
             self._used.close()
         if self._code:
-            self._code.writers.close()
+            self._code.writers.witness.close()
 
     def _keep(self) -> None:
         self._prepare()
         supervisor = self._supervisor.fileno()
         lines, poll_at, polls, is_done = Lines(READ_BYTES), time.monotonic() + self._poll_s, 0, False
         while True:
-            uses = [self._used.fileno()] if self._used and self._holds else []
+            uses = self._used.descriptors if self._used and self._holds else []
             wait_s = None if is_done else min(COPY_EVERY_S, self._poll_s)
             if supervisor in select.select([supervisor, *uses], [], [], wait_s)[0]:
                 if not (data := self._supervisor.recv(READ_BYTES)):
@@ -286,7 +284,7 @@ class _StorageWorker:
         remarks = holding.remarks
         if code:
             job_id = self._task.assignment.id.job_id
-            self._code = SubmittedCode(launch, code, job_id, self._own_writes, self._covers)
+            self._code = SubmittedCode(launch, code, job_id, self._mailbox, self._own_writes, self._preparer)
             try:
                 self._code.prepare()
             except StopError as stop:
@@ -297,7 +295,8 @@ class _StorageWorker:
         self._holds = self._was_let_in = self._may_scan = True
         path, step = (os.fsencode(self._latest.path), self._latest.step) if self._latest else (b"", None)
         news = None if launch.node_rank or launch.code else code
-        self._send(Ready(path, step, list(map(_printable, remarks)), self._covers.overlays, news))
+        overlays = self._code.covers.overlays if self._code else []
+        self._send(Ready(path, step, list(map(_printable, remarks)), overlays, news))
 
     def _take_code(self) -> Code | None:
         """Every node takes the snapshot, which is stored once, so as to notice the job's own writes."""
@@ -321,7 +320,7 @@ class _StorageWorker:
         if remarks := [code.remarks.pop(0) for _ in code.remarks[:]]:
             shown = remarks[: self._code_remarks_left]
             self._code_remarks_left -= len(shown)
-            self._send(Covered(self._covers.overlays, list(map(_printable, shown))))
+            self._send(Covered(code.covers.overlays, list(map(_printable, shown))))
 
     def _find_checkpoint(self) -> frameworks.Found | None:
         search = frameworks.Search(self._directory, enters_held=self._launch.resume)

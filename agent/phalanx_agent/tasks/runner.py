@@ -141,7 +141,7 @@ class Runner:
         self._companions.give_way(assignment.id.job_id, launch.devices)
         directory.mkdir(mode=0o700, exist_ok=True)
         records.write(directory / records.TASK, task)
-        for leftover in (records.SOCKET, records.VISITS, records.REPORTS, records.USES):
+        for leftover in (records.SOCKET, records.VISITS, records.REPORTS, records.USES, records.WRITES):
             (directory / leftover).unlink(missing_ok=True)
         with socket.socket(socket.AF_UNIX) as listener, records.socket_address(directory) as address:
             listener.bind(address)

@@ -11,7 +11,7 @@ import stat
 from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import cache
 from glob import glob
-from itertools import groupby, islice
+from itertools import groupby, islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,8 +22,10 @@ PATHS_MAX = 1000  # So many words are looked up.
 SCRIPT_CHARS_MAX = 1 << 20
 
 SHELL = (".sh", ".bash", ".zsh", ".sbatch", ".slurm")
+MAKEFILES = ("GNUmakefile", "makefile", "Makefile")  # make looks for them in this order.
 
-_WORD = re.compile(r"""(?:"[^"\n]*"|'[^'\n]*'|[^\s;&|()<>"'])+|[\n;&|]""")
+_WORD = re.compile(r"""\d?>+|(?:"[^"\n]*"|'[^'\n]*'|[^\s;&|()<>"'])+|[\n;&|]""")
+_REDIRECTS = re.compile(r"\d?>+")
 _COMMENT = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 _LOOKS_LIKE_A_PATH = re.compile(r"/|\.[A-Za-z]\w*$")
@@ -31,6 +33,7 @@ _TAKES_A_SCRIPT = re.compile(r"-[a-z]*c")
 _OWN_PATH = re.compile(r"\$0|\$\{0|BASH_SOURCE")
 _ADDED_TO_PATH = re.compile(r"""sys\.path\.(?:append\(|insert\(\d, *)["']([^"'\n\0]+)""")
 _COPIERS = frozenset({"cp", "scp", "rsync", "sbcast", "tar", "unzip", "clone"})
+_TAKE_A_TARGET = frozenset({"cp", "mv", "ln", "rsync"})
 _CHANGES_A_TREE = frozenset({"pull", "checkout", "switch", "reset", "merge", "rebase"})
 _ONLY_TALKS_OR_BRANCHES = frozenset({"echo", "-b", "-B", "--create"})
 _OF_A_PROJECT = (".git", "pyproject.toml", "setup.py", "__init__.py")
@@ -52,10 +55,14 @@ class Places(NamedTuple):
     replaced: list[Path]  # The job deletes or updates these folders, which it could not do to a covered file.
     runs_python: bool = True
     is_in_repository: bool = False
-    scripts: Sequence[Path] = ()  # These are the shell scripts that the command leads to.
+    scripts: Sequence[Path] = ()  # These are the shell scripts and makefiles that the command leads to.
+    named: Sequence[Path] = ()  # The command and its scripts name these files, wherever they lie.
     moved: Set[str] = frozenset()  # These are the names of the files that it gives to `mv` or `ln`.
     pulled: Path | None = None  # This is the working directory's repository, if the job updates it.
-    needs_own_scripts: bool = False  # The job may replace them, or ask git whether they have changed.
+    written: Sequence[Path] = ()  # Its commands write these files, or fill these folders.
+    unpacks: bool = False  # It unpacks an archive where it stands.
+    replaces_scripts: bool = False
+    asks_git: bool = False  # It asks git whether files have changed.
 
     @property
     def copies(self) -> bool:
@@ -89,9 +96,13 @@ def find(invocation: Invocation) -> Places:
         files=files[:PLACES_MAX],
         folders=found.outside(folders),
         scripts=reader.scripts,
+        named=reader.files[:PLACES_MAX],
         moved=reader.moved,
         pulled=reader.pulled,
-        needs_own_scripts=reader.needs_own_scripts,
+        written=reader.written,
+        unpacks=reader.unpacks,
+        replaces_scripts=reader.replaces_scripts or reader.unpacks or bool(reader.pulled),
+        asks_git=reader.asks_git,
     )
 
 
@@ -101,6 +112,10 @@ def of_use(invocation: Invocation, paths: Iterable[str]) -> tuple[Places, list[P
     found = Places(str(reader.workdir), [], [], reader.names, reader.replaced)
     may_have_code, real_paths = cache(found.may_have_code), list(map(reader.resolve, paths))
     return found._replace(files=[each for each in real_paths if may_have_code(each.parent)]), real_paths
+
+
+def is_makefile(name: str) -> bool:
+    return os.path.basename(name) in MAKEFILES or name.endswith(".mk")
 
 
 def is_shared_by_projects(folder: str) -> bool:
@@ -119,7 +134,8 @@ class _Reader:
         self.scripts: list[Path] = []
         self.moved: set[str] = set()
         self.pulled: Path | None = None
-        self.needs_own_scripts = False
+        self.written: list[Path] = []
+        self.unpacks = self.replaces_scripts = self.asks_git = False
         self._is_lost = False  # The job has entered a folder that is unknown, or is not there yet.
         self.programs: list[Path] = []  # These keep their links, since an environment's Python is one.
         self.names: set[str] = set()
@@ -145,27 +161,59 @@ class _Reader:
         return next(filter(os.path.exists, tries), tries[-1])
 
     def _read(self, words: Sequence[str]) -> None:
-        plain, verbs = [], _COPIERS.intersection(words)
+        plain, outputs, verbs = list[str](), list[str](), _COPIERS.intersection(words)
         for before, word in zip(["", *words], words, strict=False):
             if "\n" in word or _TAKES_A_SCRIPT.fullmatch(before):
                 self._read_text(word)
-            elif "\0" not in word:
-                plain.append(self._expand(word))
-                self._read_word(plain[-1], verbs, is_entered=before in ("cd", "pushd"))
+            elif "\0" not in word and not _REDIRECTS.fullmatch(word):
+                (outputs if _REDIRECTS.fullmatch(before) else plain).append(expanded := self._expand(word))
+                self._read_word(expanded, verbs, is_entered=before in ("cd", "pushd"))
+        self._note_effects(plain[:PLACES_MAX], outputs)
+        if "make" in plain:
+            self._find_makefile(plain[:PLACES_MAX])
         if "mv" in plain or "ln" in plain:
             self.moved.update(map(os.path.basename, plain))
-        self.needs_own_scripts |= _needs_own_scripts(plain)
         for each in self._replaced_by(plain) if len(self.replaced) < PLACES_MAX else ():
             if not self.workdir.is_relative_to(each):
                 self.replaced.append(each)
             elif "git" in plain:
-                self.pulled, self.needs_own_scripts = each, True
+                self.pulled = each
 
     def _read_text(self, text: str) -> None:
         words = _WORD.findall(_COMMENT.sub("", text).replace("\\\n", " "))
         for is_break, command in groupby(words, lambda word: word in ("\n", ";", "&", "|")):
             if not is_break:
                 self._read([re.sub(r"""(["'])(.*?)\1""", r"\2", word) for word in command])
+
+    def _note_effects(self, words: list[str], outputs: list[str]) -> None:
+        line, paths = " ".join(words), [each for each in words if each and not each.startswith("-")]
+        edits_in_place = bool(re.search(r"\b(sed|perl|yq)\b.* (-\w*i|--in-place)", line))
+        self.asks_git |= bool(re.search(r"\bgit .*\b(status|diff|describe|add|commit|stash)\b", line))
+        self.unpacks |= bool(re.search(r"\b(tar -?\w*x|unzip )", line)) and {"-C", "-d"}.isdisjoint(words)
+        moves_a_script = not {"mv", "rm", "ln"}.isdisjoint(words) and any(
+            each.endswith(SHELL) for each in words
+        )
+        self.replaces_scripts |= edits_in_place or moves_a_script
+        if len(self.written) >= PATHS_MAX:
+            return
+        if edits_in_place or "tee" in paths:
+            outputs = outputs + paths
+        elif not _TAKE_A_TARGET.isdisjoint(paths[:-2]):
+            *sources, target = paths[1:]
+            is_folder = any(map(os.path.isdir, self._surely([target])))
+            names = [os.path.basename(each).removesuffix("*") for each in sources]
+            self.written += self._surely([f"{target}/{each}" for each in names] if is_folder else [target])
+        self.written += filter(os.path.isfile, self._surely(outputs))
+
+    def _find_makefile(self, words: list[str]) -> None:
+        """It is not read for paths, since most of its rules will not run. A generated one is output."""
+        options = dict(pairwise(words))
+        names = [options["-f"]] if "-f" in options else MAKEFILES
+        paths = self._surely(os.path.join(options.get("-C", ""), each) for each in names)
+        for path in islice(filter(os.path.isfile, paths), len(self.scripts) < PLACES_MAX):
+            with contextlib.suppress(OSError), path.open(errors="replace") as makefile:
+                if is_makefile(path.name) and "generated" not in makefile.readline(200).lower():
+                    self.scripts.append(path)
 
     def _replaced_by(self, words: list[str]) -> list[Path]:
         paths = [os.path.expanduser(each) for each in words[:PLACES_MAX] if each and not each.startswith("-")]
@@ -230,16 +278,6 @@ class _Reader:
     def _expand(self, word: str) -> str:
         # Longer values are no paths, and a script could double one on each line.
         return _VARIABLE.sub(lambda use: self.variable(use[1] or use[2], use[0])[:4096], word)[:8192]
-
-
-def _needs_own_scripts(words: list[str]) -> bool:
-    if re.search(r"\bgit .*\b(status|diff|describe|add|commit|stash)\b", " ".join(words[:PLACES_MAX])):
-        return True
-    if re.search(r"\b(tar -?\w*x|unzip )", " ".join(words[:PLACES_MAX])):
-        return {"-C", "-d"}.isdisjoint(words)
-    if not {"sed", "perl"}.isdisjoint(words):
-        return any(re.match(r"-\w*i|--in-place", each) for each in words)
-    return not {"mv", "rm", "ln"}.isdisjoint(words) and any(each.endswith(SHELL) for each in words)
 
 
 def _repository(folder: Path) -> list[Path]:

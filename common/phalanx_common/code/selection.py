@@ -50,7 +50,9 @@ def files_in(found: places.Places) -> Files:
         ) from None
     if emptied := tuple(f"{name_of(each, found)}/" for each in found.replaced):
         files = {name: status for name, status in files.items() if not name.startswith(emptied)}
-    return files | _in_folders(found, [*found.folders, *found.outside(links)]) | _named(found, found.files)
+    makefiles = [each for each in found.scripts if places.is_makefile(each.name)]
+    named = _named(found, [*found.files, *makefiles])
+    return files | _in_folders(found, [*found.folders, *found.outside(links)]) | named
 
 
 def files_in_use(found: places.Places, kept: Container[str], searched: set[Path]) -> tuple[Files, Files]:
@@ -179,7 +181,7 @@ def _entries(folder: str, *, is_top: bool) -> list[os.DirEntry[str]]:
 
 def _status_if_code(file: os.DirEntry[str] | Path, named: Collection[str]) -> os.stat_result | None:
     name = file.name
-    is_named_as_code = name.endswith(SOURCE) or name.endswith(CONFIGURATION)
+    is_named_as_code = name.endswith(SOURCE + CONFIGURATION) or (name in named and places.is_makefile(name))
     # Some file systems show every file as executable, so a program has no suffix, or a compiler's.
     if not is_named_as_code and "." in name and not (name in named and name.endswith((".out", ".exe", ".x"))):
         return None

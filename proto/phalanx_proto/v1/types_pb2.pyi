@@ -601,6 +601,7 @@ class Code(google.protobuf.message.Message):
     COMMIT_FIELD_NUMBER: builtins.int
     DIRTY_FIELD_NUMBER: builtins.int
     TAKEN_AT_FIELD_NUMBER: builtins.int
+    SUBMITTING_JOB_FIELD_NUMBER: builtins.int
     manifest: builtins.str
     """The absolute path of its list of files. It is empty until there is a file to keep."""
     sources: builtins.str
@@ -610,6 +611,8 @@ class Code(google.protobuf.message.Message):
     dirty: builtins.bool
     taken_at: builtins.float
     """In seconds since 1970. The files that the job is later seen to use are stored under this time."""
+    submitting_job: builtins.int
+    """The job that submitted this one, unless this one waits for it. What it writes later counts as an edit."""
     def __init__(
         self,
         *,
@@ -618,8 +621,9 @@ class Code(google.protobuf.message.Message):
         commit: builtins.str = ...,
         dirty: builtins.bool = ...,
         taken_at: builtins.float = ...,
+        submitting_job: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["commit", b"commit", "dirty", b"dirty", "manifest", b"manifest", "sources", b"sources", "taken_at", b"taken_at"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["commit", b"commit", "dirty", b"dirty", "manifest", b"manifest", "sources", b"sources", "submitting_job", b"submitting_job", "taken_at", b"taken_at"]) -> None: ...
 
 global___Code = Code
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection
 
+from phalanx_agent.supervisor.code import pauses
 from phalanx_agent.supervisor.code.pauses import listed
 from phalanx_agent.supervisor.code.submitted import SubmittedCode
 
@@ -30,23 +31,23 @@ class NewEdits:
             return set()
         is_review_due = self._code.edited and now >= self._review_at
         for name in changed:
-            if writers.hears(name) and not writers.is_gone(name):
+            if not writers.is_gone(name):
                 self._in_doubt.setdefault(name, now + self._doubt_s(name))
         if self._in_doubt or is_review_due:
             writers.refresh()
-        claimed = set(filter(writers.of, self._in_doubt.keys() & needed))
+        claimed = set(filter(writers.is_claimed, self._in_doubt.keys() & needed))
         due = [name for name, at in self._in_doubt.items() if at <= now or name in claimed]
         for name in due:
             del self._in_doubt[name]
-        if covered := set(filter(self._cover_if_edited, self._code.without_outputs(due))) - self._code.edited:
+        if covered := set(filter(self._cover_if_edited, self._code.edits_among(due))) - self._code.edited:
             self._code.edited |= covered
             self._code.remarks.append(f"went back to the submitted {listed(covered)} when it was edited")
-        if is_review_due:
+        if is_review_due or due:
             self._review_at = now + max(MARK_WAIT_S, writers.pause_s)
             self._uncover_outputs()
         if exposed := self._exposed.keys() & needed:
-            reason = self._exposed[min(exposed)]
-            raise self._code.pause(f"{listed(exposed)} changed, and cannot be covered ({reason})")
+            raise pauses.as_it_would_read_an_edit(exposed, self._exposed[min(exposed)], self._code.job_id)
+        self._code.ask_who_wrote(set(needed) - self._in_doubt.keys())
         return self._in_doubt.keys() & needed
 
     def _doubt_s(self, name: str) -> float:
@@ -57,7 +58,7 @@ class NewEdits:
         return SHORT_MARK_WAIT_S
 
     def _cover_if_edited(self, name: str) -> bool:
-        if name.endswith(".json") and self._writers.is_generated(name):
+        if name.endswith(".json") and self._writers.is_generated(name) and name not in self._covers:
             return False  # It is where jobs keep their state, and a late mark must not cost them a write.
         try:
             is_edited = bool(self._code.differing([name]))
@@ -67,8 +68,8 @@ class NewEdits:
             if is_edited or name in self._covers:
                 self._covers.mount(name, self._code.content(name))
         except (OSError, ValueError) as error:
-            if name not in self._exposed:
-                self._code.remarks.append(f"sees {name} as edited, since it could not be covered")
+            if name not in self._exposed and name not in self._covers:
+                self._code.remarks.append(f"could not cover {name} when it was edited")
             self._exposed[name] = str(getattr(error, "strerror", error))
             return False
         self._exposed.pop(name, None)
@@ -76,6 +77,8 @@ class NewEdits:
 
     def _uncover_outputs(self) -> None:
         code = self._code
-        if outputs := [name for name in code.edited if self._writers.of(name) and self._covers.unmount(name)]:
-            code.edited.difference_update(outputs)
+        written = list(filter(self._writers.is_claimed, self._covers))
+        outputs = set(filter(self._covers.unmount, written)) & code.edited
+        if outputs:
+            code.edited -= outputs
             code.remarks.append(f"no longer runs {listed(outputs)} as submitted, since a job has written it")

@@ -34,6 +34,22 @@ def for_want_of_a_copy(names: Collection[str], job_id: int) -> StopError:
     )
 
 
+def as_it_would_read_an_edit(names: Collection[str], reason: str, job_id: int) -> StopError:
+    return StopError(
+        Cause.CODE_CHANGED,
+        f"it was about to read your edit of {listed(names)}, and {reason}; `phalanx resume {job_id}` starts "
+        "it again as it was submitted, and --new-code takes the edit",
+    )
+
+
+def as_its_writer_is_unknown(names: Collection[str], job_id: int) -> StopError:
+    return StopError(
+        Cause.CODE_CHANGED,
+        f"{listed(names)} changed while a job ran, and its node cannot tell who wrote that; if you did, "
+        f"`phalanx resume {job_id}` runs what was submitted; if a job did, add --new-code",
+    )
+
+
 def not_replaced(output: bytes, overlays: Sequence[Overlay], *, has_failed: bool) -> list[Overlay]:
     """Return the covered files that a job has tried to replace, which only its error messages can tell.
 

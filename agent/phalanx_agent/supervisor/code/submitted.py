@@ -7,7 +7,7 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -15,6 +15,10 @@ from phalanx_agent.supervisor.code import pauses
 from phalanx_agent.supervisor.code.covers import Covers
 from phalanx_agent.supervisor.code.own_writes import OwnWrites
 from phalanx_agent.supervisor.code.pauses import listed
+from phalanx_agent.supervisor.code.privileged import Preparer
+from phalanx_agent.supervisor.code.questions import Questions
+from phalanx_agent.supervisor.code.scripts import Scripts
+from phalanx_agent.supervisor.code.witness import Witness
 from phalanx_agent.supervisor.code.writers import UNKNOWN, Writers
 from phalanx_agent.supervisor.holding import StopError
 from phalanx_common.code import additions, git, places, selection, snapshots
@@ -26,7 +30,6 @@ from phalanx_common.code.store import (
 )
 from phalanx_common.errors import InputError
 from phalanx_proto.protocol import Cause, Code, Launch
-from phalanx_slurm import pythonpath
 
 MARK_WAIT_S = 1.0  # A change that is so new may be another job's, which has yet to say so.
 _IMPORT = re.compile(rb"^[ \t]*(?:from|import) (.*)", re.MULTILINE)
@@ -34,21 +37,27 @@ _IMPORT = re.compile(rb"^[ \t]*(?:from|import) (.*)", re.MULTILINE)
 
 class SubmittedCode:
     def __init__(
-        self, launch: Launch, code: Code, job_id: int, own_writes: OwnWrites | None, covers: Covers
+        self,
+        launch: Launch,
+        code: Code,
+        job_id: int,
+        mailbox: Path,
+        own_writes: OwnWrites | None,
+        preparer: Preparer,
     ) -> None:
-        self.code, self.job_id, self.covers = code, job_id, covers
+        self.code, self.job_id, self.covers = code, job_id, Covers(launch, preparer)
         self.remarks: list[str] = []
         self.kept: Copies | None = None  # It stays None if the node cannot read the snapshot.
         self.originally_kept: Collection[str] = ()
         invocation = invocation_of(launch)
         self._launch, self._command = launch, " ".join(invocation.command)
         self.places = places.find(invocation)
-        self.writers = Writers(launch, code, f"job {job_id}", self._command, self.places.moved, own_writes)
-        program, *arguments = launch.command or ("",)
-        is_shell = launch.takes_input and "/" not in program and all(each[:1] == "-" for each in arguments)
-        self.is_interactive = is_shell or self.writers.is_editor
+        witness = Witness(launch, self.places, mailbox, own_writes, preparer)
+        self.writers = Writers(launch, code, f"job {job_id}", self._command, witness)
+        self._scripts = Scripts(self.places, self.writers, self.covers, has_adapters=launch.adapters)
+        self._questions = Questions(launch, "who-wrote")
         # Someone who works inside a job needs their edits, and a batch script sees them as under Slurm.
-        self.hides_new_edits = covers.can_mount and not (self.is_interactive or launch.batch)
+        self.hides_new_edits = not (self.writers.is_interactive or launch.batch)
         self.edited: set[str] = set()  # These are covered, since they have been edited.
 
     def prepare(self) -> None:
@@ -69,7 +78,11 @@ class SubmittedCode:
             raise StopError(Cause.LAUNCH_FAILED, f"cannot read {error.filename}: {error.strerror}") from None
         if differing:
             self._wait_for_marks(differing)
-        changed = self._without_pulled(self.without_outputs(differing))
+        doubtful = self._doubtful(differing)
+        self.ask_who_wrote(self._mentioned_of(doubtful))
+        # The owner has been asked, and has resumed the job without taking new code.
+        disowned = self._questions.answered().intersection(doubtful) if doubtful else set()
+        changed = [*disowned, *self.edits_among([name for name in differing if name not in disowned])]
         gone = list(filter(self.writers.is_gone, changed))
         edited = [name for name in changed if os.access(Path(workdir, name), os.R_OK) and name not in gone]
         try:
@@ -83,7 +96,8 @@ class SubmittedCode:
         if edited:
             self.edited.update(edited)
             self.remarks.append(f"runs {listed(edited)} as submitted, and not as edited since")
-        self._keep_adapters(self._scripts.difference(differing))
+        unchanged = {name: kept[name] for name in self._scripts.names & kept.keys() - set(differing)}
+        self.remarks += self._scripts.cover(unchanged, hides_new_edits=self.hides_new_edits)
 
     def adopt(self, copies: Copies, signatures: dict[str, str]) -> None:
         """Watch files that have been added to the snapshot, from when they had these signatures."""
@@ -96,15 +110,25 @@ class SubmittedCode:
         if self._launch.node_rank:
             return
         self.covers.outdate_builds()
-        if names := self.covers.hand_over_writes(f".job-{self.job_id}"):
-            self.remarks.append(f"left its output in {listed(names)}, so as not to overwrite your edit")
+        self._scripts.mark_rewritten(self.edited)
+        beside = []
+        for name in self.covers.written():
+            with contextlib.suppress(OSError):
+                if name in self._scripts.unaltered and not self.differing([name]):
+                    self.writers.mark(name, self.writers.me)
+                    self.covers.hand_over(name, "")
+                else:
+                    self.covers.hand_over(name, suffix := f".job-{self.job_id}")
+                    beside.append(name + suffix)
+        if beside:
+            self.remarks.append(f"left its output in {listed(beside)}, so as not to overwrite your edit")
 
     def _wait_for_marks(self, names: list[str]) -> None:
         """The jobs of an array may share a file, and one may have written it a moment ago."""
         changed_at = 0.0
         for name in names:
             with contextlib.suppress(OSError):
-                if not self.writers.of(name):
+                if not self.writers.is_claimed(name):
                     changed_at = max(changed_at, Path(self._launch.workdir, name).stat().st_ctime)
         time.sleep(max(0.0, MARK_WAIT_S - abs(time.time() - changed_at)))
         self.writers.refresh()
@@ -114,7 +138,18 @@ class SubmittedCode:
         now = self._store.digests_now(self._launch.workdir, names)
         return [name for name in names if now.get(name) != self.kept[name].name]
 
-    def without_outputs(self, names: list[str]) -> list[str]:
+    def ask_who_wrote(self, names: Collection[str]) -> None:
+        """Raise StopError if one of these may have been edited, and may as well be a job's output."""
+        if doubtful := self._doubtful(names):
+            with contextlib.suppress(OSError):
+                if unasked := self.differing(set(doubtful) - self._questions.answered()):
+                    self._questions.add(unasked)
+                    raise pauses.as_its_writer_is_unknown(unasked, self.job_id)
+
+    def _doubtful(self, names: Collection[str]) -> list[str]:
+        return [name for name in names if self.writers.of(name) == UNKNOWN and not self.writers.is_gone(name)]
+
+    def edits_among(self, names: list[str]) -> list[str]:
         writers = {name: self.writers.of(name) for name in names}
         if unsure := [name for name, writer in writers.items() if writer == UNKNOWN]:
             self.remarks.append(
@@ -123,7 +158,7 @@ class SubmittedCode:
         by_others = {name for name, writer in writers.items() if writer not in ("", UNKNOWN, self.writers.me)}
         if rewritten := [name for name in by_others if not name.endswith(".json") and "." in name]:
             self.remarks.append(f"runs {listed(rewritten)} as {writers[min(rewritten)]} has written it since")
-        return [name for name, writer in writers.items() if not writer]
+        return self._without_pulled([name for name, writer in writers.items() if not writer])
 
     def _without_pulled(self, names: list[str]) -> list[str]:
         """A job that updates its own repository has asked for what git has, and git must find it there."""
@@ -139,33 +174,7 @@ class SubmittedCode:
 
     def content(self, name: str) -> bytes:
         assert self.kept is not None
-        content = read_copy(self.kept[name])
-        return pythonpath.mend_script(content) if name in self._scripts and self._may_mend(name) else content
-
-    def _may_mend(self, name: str) -> bool:
-        return not (self.places.needs_own_scripts or self.writers.is_generated(name))
-
-    def _keep_adapters(self, scripts: Collection[str]) -> None:
-        assert self.kept is not None
-        losing = []
-        for name in scripts:
-            with contextlib.suppress(OSError, ValueError):
-                if pythonpath.is_replaced_by(original := read_copy(self.kept[name])):
-                    losing.append(name)
-                if (mended := self.content(name)) != original:
-                    self.covers.mount(name, mended)
-        losing = [name for name in losing if name not in self.covers]
-        if losing and "srun" not in self.places.names:
-            self.remarks.append(
-                f"has no adapters in a Python that lacks Phalanx, as {listed(losing)} replaces PYTHONPATH; "
-                "end its value with :$PYTHONPATH"
-            )
-
-    @cached_property
-    def _scripts(self) -> set[str]:
-        """These are the kept shell scripts that could cost the job its adapters."""
-        scripts = self.places.scripts if self._launch.adapters else ()
-        return {selection.name_of(each, self.places) for each in scripts} & (self.kept or {}).keys()
+        return self._scripts.as_shown(name, read_copy(self.kept[name]))
 
     @cached_property
     def _store(self) -> Store:
@@ -179,11 +188,23 @@ class SubmittedCode:
                 return
         raise self.pause(f"its source files have changed, and their copy in {self._store.directory} is gone")
 
+    def _mentioned_of(self, names: list[str]) -> list[str]:
+        """Python asks about the others if it opens them."""
+        assert self.kept is not None
+        with contextlib.suppress(OSError, ValueError):
+            text = self._text_of(filter(selection.is_source, self.kept)) if names else b""
+            return [name for name in names if os.fsencode(os.path.basename(name)) in text]
+        return names
+
+    def _text_of(self, names: Iterable[str]) -> bytes:
+        assert self.kept is not None
+        return b"\n".join([os.fsencode(self._command), *(read_copy(self.kept[each]) for each in names)])
+
     def _used_of(self, gone: list[str]) -> list[str]:
         """A deleted file is no reason to stop a job, unless the command or another file names it."""
         assert self.kept is not None
         left = self.kept.keys() - gone if gone else ()
-        text = b"\n".join([os.fsencode(self._command), *(read_copy(self.kept[each]) for each in left)])
+        text = self._text_of(left)
         imported = set(re.findall(rb"\w+", b" ".join(_IMPORT.findall(text)))) - set(map(_module, left))
 
         def is_used(path: Path) -> bool:

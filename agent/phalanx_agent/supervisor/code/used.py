@@ -8,7 +8,6 @@ run the edit.
 
 import contextlib
 import fcntl
-import json
 import os
 import threading
 import time
@@ -17,14 +16,14 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
-from phalanx.job import fence
 from phalanx_agent.supervisor import records
 from phalanx_agent.supervisor.code import pauses
+from phalanx_agent.supervisor.code.declared_writes import LINE_BYTES_MAX, key_of
 from phalanx_agent.supervisor.code.new_edits import NewEdits
+from phalanx_agent.supervisor.code.questions import Questions
 from phalanx_agent.supervisor.code.submitted import SubmittedCode, invocation_of
 from phalanx_agent.supervisor.code.writers import UNKNOWN
 from phalanx_agent.supervisor.lines import Lines
-from phalanx_common import atomic
 from phalanx_common.code import additions, places, selection
 from phalanx_common.code.store import (
     Copies,
@@ -33,7 +32,6 @@ from phalanx_common.code.store import (
 from phalanx_proto.protocol import Launch
 
 PIPE_BYTES = 1 << 20
-LINE_BYTES_MAX = 4200
 FIRST_NODES_LEAD_S = 3.0  # Most nodes use the same files, and need not all look through their folders.
 ANSWER_WAIT_S = 0.02
 
@@ -51,13 +49,13 @@ class UsedCode:
     def __init__(self, launch: Launch, submitted: SubmittedCode, mailbox: Path) -> None:
         self._launch, self._submitted, self._taken_at = launch, submitted, submitted.code.taken_at
         self._new_edits = NewEdits(submitted, has_other_nodes=launch.nodes > 1)
-        self._began_ns = submitted.writers.began_ns
+        self._began_ns = submitted.writers.witness.began_ns
         self._fifo = os.open(mailbox / records.USES, os.O_RDWR | os.O_NONBLOCK)
         with contextlib.suppress(OSError):  # Each account has a limit on the size of its pipes.
             fcntl.fcntl(self._fifo, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
         self._answers = mailbox / records.USABLE
-        self._answer([b"%d %s" % (self._taken_at * 1e9, os.fsencode("/".join(self._guarded_settings())))])
-        self._asked_about = Path(launch.checkpoint_dir, fence.PRIVATE, f"asked-{self._taken_at}")
+        self._answer([b"%d %s" % (self._taken_at * 1e9, b"/".join(self._guarded_settings()))])
+        self._questions = Questions(launch, str(self._taken_at))
         self._lines = Lines(LINE_BYTES_MAX)
         self._heard: set[bytes] = set()
         self._unjudged: list[bytes] = []
@@ -68,8 +66,10 @@ class UsedCode:
         self._thread: threading.Thread | None = None
         self._verdict = _Verdict()
 
-    def fileno(self) -> int:
-        return self._fifo
+    @property
+    def descriptors(self) -> list[int]:
+        """`poll` must be called as soon as one of these can be read."""
+        return [self._fifo, *self._submitted.writers.witness.descriptors]
 
     def close(self) -> None:
         os.close(self._fifo)
@@ -78,9 +78,10 @@ class UsedCode:
         """Judge what has been named, and answer the Pythons that wait. Raises StopError."""
         self._hear()
         if self._unjudged and not self._thread and time.monotonic() >= self._judge_at:
-            self._begin(may_pause=not self._submitted.is_interactive)
+            self._begin(may_pause=not self._submitted.writers.is_interactive)
         self._collect(ANSWER_WAIT_S)
-        waiting = self._new_edits.follow(set(self._unanswered.values()) & (self._submitted.kept or {}).keys())
+        needed = {name for line, name in self._unanswered.items() if not self._sees_cover(line, name)}
+        waiting = self._new_edits.follow(needed & (self._submitted.kept or {}).keys())
         self._answer([line for line, name in self._unanswered.items() if name not in waiting])
         self._unanswered = {line: name for line, name in self._unanswered.items() if name in waiting}
 
@@ -94,13 +95,16 @@ class UsedCode:
             self._begin(may_pause=False)
             self._collect(None)
 
-    def _guarded_settings(self) -> Iterator[str]:
-        """Python asks before it opens these. It knows each by its folder's inode and its name."""
-        for name in (self._submitted.kept or ()) if self._submitted.hides_new_edits else ():
-            with contextlib.suppress(OSError):
-                if not (selection.is_source(name) or "\n" in name):
-                    path = Path(self._launch.workdir, name)
-                    yield f"{path.parent.stat().st_ino} {path.name}"
+    def _guarded_settings(self) -> Iterator[bytes]:
+        """Python asks before it reads these, and says when it writes them."""
+        for name in self._submitted.kept or ():
+            if not (selection.is_source(name) or "\n" in name) and (
+                key := key_of(Path(self._launch.workdir, name))
+            ):
+                yield key
+
+    def _sees_cover(self, line: bytes, name: str) -> bool:
+        return self._submitted.covers.changed_ns(name) == int(line.partition(b" ")[0])
 
     def _hear(self) -> None:
         """Each line is the time of a file's last change in nanoseconds, and its path."""
@@ -143,8 +147,7 @@ class UsedCode:
             return
         verdict, self._thread = self._verdict, None
         if verdict.edited:
-            with contextlib.suppress(OSError), atomic.replacing(self._asked_about) as file:
-                file.write(json.dumps([*self._accepted(), *verdict.edited]).encode())
+            self._questions.add(verdict.edited)
             raise pauses.for_want_of_a_copy(verdict.edited, self._submitted.job_id)
         if verdict.copies:
             self._submitted.adopt(verdict.copies, verdict.signatures)
@@ -173,7 +176,7 @@ class UsedCode:
             return
         with contextlib.suppress(OSError):
             additions.remember(workdir, used)
-        edited = set(filter(self._is_edit, used.keys() - self._accepted()))
+        edited = set(filter(self._is_edit, used.keys() - self._questions.answered()))
         if self._launch.batch:  # It sees what is edited while it runs, as it would under Slurm.
             edited = {name for name in edited if used[name].st_ctime_ns < self._began_ns}
         edited_beside = set(filter(self._is_edit, beside.keys() - old.keys()))
@@ -202,7 +205,7 @@ class UsedCode:
         if status.st_ctime_ns < self._began_ns:
             return False
         writers = self._submitted.writers
-        if (has_written := writers.has_written(name)) is None:
+        if (has_written := writers.witness.has_written(name)) is None:
             has_written = found.copies or os.path.dirname(name) not in self._old_folders
             writer = UNKNOWN
         else:
@@ -233,9 +236,3 @@ class UsedCode:
     def _is_late(self, status: os.stat_result) -> bool:
         """A file may be dated in the future, and to change its mode is no edit."""
         return min(status.st_mtime, status.st_ctime) > self._taken_at
-
-    def _accepted(self) -> list[str]:
-        """Return the files for which the job has been paused before. To resume it was to accept them."""
-        with contextlib.suppress(OSError, ValueError):
-            return list(json.loads(self._asked_about.read_bytes()))
-        return []

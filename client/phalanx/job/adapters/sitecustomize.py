@@ -9,6 +9,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any, BinaryIO
 
 _PACKAGE = "_phalanx_job"
@@ -23,10 +24,12 @@ _ADAPTERS = {
     "orbax.checkpoint.checkpoint_manager": "jax",
 }
 _INSTALLED = ("/site-packages/", "/dist-packages/")
+_MAY_BE_KEPT_LATER = (".py", ".sh", ".yaml", ".yml", ".toml", ".gin", ".cfg", ".ini", ".conf")
 _WORTH_WARMING = ("torch", "jax")
 _ANSWER_WAIT_S = 60.0
 
 _open = open  # A job may replace it, as tests do.
+_listeners: "dict[str, list[Callable[..., None]]]" = {}
 _history: "list[object]" = []
 _seen_names: "set[str]" = set()
 _seen_variables: "dict[bytes, bytes]" = dict(os.environ._data)  # type: ignore[attr-defined]
@@ -127,19 +130,35 @@ def _name_code() -> None:
             _name_file(path, mailbox, submitted_ns)
         return stats_of(self, path)
 
-    def audit(event: str, details: "tuple[Any, ...]") -> None:
-        """Settings are often read long after the start, when a sweep has written the next job's."""
-        if event == "open" and type(path := details[0]) is str and path.rpartition("/")[2] in base_names:
-            if details[2] & os.O_ACCMODE != os.O_RDONLY:
-                outputs.add(path)
-            elif path not in outputs and _identity(path) in settings:
-                _name_file(path, mailbox, submitted_ns, only_if_new=True)
-        elif event == "os.rename" and str(details[1]).rpartition("/")[2] in base_names:
-            outputs.add(str(details[1]))
+    def on_open(path: object, _: object, flags: int) -> None:
+        if type(path) is str and flags & os.O_ACCMODE != os.O_RDONLY:
+            declare(path)
+        elif type(path) is str and path.rpartition("/")[2] in base_names and is_input(_identity(path)):
+            # Settings are often read long after the start, when a sweep has written the next job's.
+            _name_file(path, mailbox, submitted_ns, only_if_new=True)
+
+    def is_input(key: str) -> bool:
+        return key in settings and key not in outputs
+
+    def on_command(line: str) -> None:
+        """Another Python speaks for itself."""
+        for word in () if "python" in line or "torchrun" in line else line.split()[:100]:
+            if word.rpartition("/")[2] in base_names:
+                declare(word)
+
+    def declare(path: str) -> None:
+        """Say that this job may write the file, for a node that cannot tell by itself."""
+        is_code = path.endswith(_MAY_BE_KEPT_LATER) and not any(each in path for each in _INSTALLED)
+        if (is_code or path.rpartition("/")[2] in base_names) and (key := _identity(path)) not in outputs:
+            outputs.add(key)
+            _send(mailbox + "/writes", os.fsencode(key.replace("\n", " ")) + b"\n")
 
     loader.path_stats = path_stats
-    if names:
-        sys.addaudithook(audit)
+    _listen("open", on_open)
+    _listen("os.rename", lambda _, target, *__: declare(str(target)))
+    _listen("os.system", lambda line: on_command(os.fsdecode(line)))
+    _listen("subprocess.Popen", lambda _, words, *__: on_command(" ".join(map(str, words))))
+    _send(mailbox + "/writes", b"\n")
     for word in getattr(sys, "argv", [])[:100]:
         if os.path.isfile(path := word.rpartition("=")[2]):
             _name_file(path, mailbox, submitted_ns)
@@ -164,16 +183,22 @@ def _name_file(path: str, mailbox: str, submitted_ns: int, only_if_new: bool = F
         if "\n" in path or "/.phalanx/" in path or (only_if_new and not is_new):
             return
         line = b"%d %s\n" % (changed_ns, os.fsencode(path))
-        uses = os.open(mailbox + "/uses", os.O_RDWR | os.O_NONBLOCK)
-        try:
-            os.write(uses, line)
-        finally:
-            os.close(uses)
-        if is_new:
+        if _send(mailbox + "/uses", line) and is_new:
             with _open(mailbox + "/usable", "rb") as answers:
                 _wait_for(line, answers)
     except (OSError, ValueError):
         return
+
+
+def _send(fifo: str, line: bytes) -> bool:
+    try:
+        descriptor = os.open(os.fsencode(fifo), os.O_RDWR | os.O_NONBLOCK)
+        try:
+            return bool(os.write(descriptor, line))
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return False
 
 
 def _wait_for(line: bytes, answers: "BinaryIO") -> None:
@@ -185,11 +210,44 @@ def _wait_for(line: bytes, answers: "BinaryIO") -> None:
         said += answers.read()
 
 
+def _with_ours(folders: str) -> str:
+    here = os.path.dirname(__file__)
+    return folders if here in folders else here + (folders and os.pathsep + folders)
+
+
+def _pass_on_to_children() -> None:
+    """A launcher that gives its workers another PYTHONPATH would cost them their adapters."""
+    putenv = os.putenv
+
+    def put(name: "Any", value: "Any") -> None:
+        """`os.environ` keeps the value that the script has set."""
+        putenv(name, _with_ours(os.fsdecode(value)) if name in (b"PYTHONPATH", "PYTHONPATH") else value)
+
+    def on_popen(*details: object) -> None:
+        if type(env := details[3]) is dict and "PHALANX_ADAPTERS" in env:
+            env["PYTHONPATH"] = _with_ours(os.fsdecode(env.get("PYTHONPATH", "")))
+
+    os.putenv = put
+    _listen("subprocess.Popen", on_popen)
+
+
+def _listen(event: str, listener: "Callable[..., None]") -> None:
+    """One audit hook serves them all, since each is called for every event."""
+    if not _listeners:
+        sys.addaudithook(_audit)
+    _listeners.setdefault(event, []).append(listener)
+
+
+def _audit(event: str, details: "tuple[Any, ...]") -> None:
+    if event in _listeners:
+        for listener in _listeners[event]:
+            listener(*details)
+
+
 def _start() -> None:
     global _waiting_adapters
-    here, folders = os.path.dirname(__file__), os.environ.get("PYTHONPATH", "")
-    if here not in folders:  # phalanx-adapters.pth has led here, and a warm parent must find the way too.
-        os.environ["PYTHONPATH"] = here + (folders and os.pathsep + folders)
+    # phalanx-adapters.pth may have led here, and a warm parent must find the way too.
+    os.environ["PYTHONPATH"] = _with_ours(os.environ.get("PYTHONPATH", ""))
     can_be_warm = hasattr(sys, "orig_argv") and "PHALANX_JOB_ID" in os.environ
     is_parent = "PHALANX_WARM_PARENT" in os.environ
     if can_be_warm and "PHALANX_WARM" in os.environ:
@@ -211,17 +269,14 @@ def _start() -> None:
             _install(name, module)
     elif can_be_warm:
         _start_variables.update(os.environ)
+    _pass_on_to_children()
     _name_code()
 
 
 def _warn(text: str) -> None:
     sys.stderr.write("phalanx: " + text + "\n")
-    try:
-        reports = os.open(os.environ["PHALANX_REPORTS"], os.O_RDWR | os.O_NONBLOCK)
-        os.write(reports, b"warning " + " ".join(text.split()).encode("ascii", "replace")[:1000] + b"\n")
-        os.close(reports)
-    except (KeyError, OSError):
-        return
+    line = b"warning " + " ".join(text.split()).encode("ascii", "replace")[:1000] + b"\n"
+    _send(os.environ.get("PHALANX_REPORTS", ""), line)
 
 
 def _run_the_hidden_one() -> None:
