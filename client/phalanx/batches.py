@@ -40,7 +40,7 @@ def requests(jobs: Iterable[Mapping[str, object]]) -> list[pb.SubmitJobsRequest]
                 if code := keep_code(
                     job.spec.workdir, _folders_in(job.spec.command), paths, tuple(job.spec.mounts)
                 ):
-                    spec.give_code(job.spec, code)
+                    job.spec.code.CopyFrom(code)
         is_clean, size = values.get("clean_env", False), job.ByteSize() + _FRAMING_BYTES
         if not jobs_left or size > bytes_left or is_clean != was_clean:
             found.append(pb.SubmitJobsRequest(env={} if is_clean else inherited))

@@ -97,7 +97,7 @@ def submission(keys: Mapping[str, object], request_id: str | None) -> pb.SubmitJ
     if not values.get("live_code") and (
         code := spec.keep_code(job.workdir, job.command, job.env, job.mounts)
     ):
-        spec.give_code(job, code)
+        job.code.CopyFrom(code)
     return pb.SubmitJobRequest(spec=job, request_id=request_id or os.urandom(16).hex())
 
 

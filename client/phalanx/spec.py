@@ -175,14 +175,6 @@ def keep_code(
     return convert.to_message(types_pb2.Code, code) if code else None
 
 
-def give_code(job: "types_pb2.JobSpec", code: "types_pb2.Code") -> None:
-    """A job that submits a sweep writes each one's settings over the last one's, as a person would."""
-    job.code.CopyFrom(code)
-    own_id = os.environ.get("PHALANX_JOB_ID", "")
-    if own_id.isdecimal() and len(own_id) < 19 and int(own_id) not in (*job.after_ok, *job.after_any):
-        job.code.submitting_job = int(own_id)
-
-
 def _check_checkpoint_choice(values: Mapping[str, Any]) -> None:
     chosen = [f"--{key}" for key in ("resume", "fresh") if values.get(key)]
     if len(chosen) > 1:

@@ -153,11 +153,23 @@ def test_so_do_the_workers_of_a_launcher_though_their_python_lacks_phalanx(clust
     assert "sitecustomize._Finder" in said and f"{tmp_path}/src" in said
 
 
+@pytest.mark.parametrize("run", ["os.system(line)", "subprocess.run(line, shell=True, env=dict(os.environ))"])
+def test_a_launchers_command_may_use_pythonpath_as_the_name_of_a_folder(cluster, run):
+    script = (
+        f"import os, subprocess; os.environ['PYTHONPATH'] = '/src'; line = 'echo $PYTHONPATH/a.py'; {run}"
+    )
+
+    assert cluster.output(cluster.wait(cluster.submit(sys.executable, "-bb", "-c", script))) == "/src/a.py\n"
+
+
 @pytest.mark.parametrize("is_edited", [False, True])
 def test_so_do_the_scripts_that_a_job_leads_to_though_its_python_lacks_phalanx(cluster, tmp_path, is_edited):
     need(os.geteuid() == 0, "only root gives a job its own mounts from the start")
     venv.create(tmp_path / "env")
-    (tmp_path / "run.sh").write_text(". ./paths.sh\nenv/bin/python -c 'import sys; print(sys.meta_path)'")
+    (tmp_path / "job.yaml").touch()
+    (tmp_path / "run.sh").write_text(
+        "sed -i s/a/b/ job.yaml; . ./paths.sh\nenv/bin/python -c 'import sys; print(sys.meta_path)'"
+    )
     (tmp_path / "paths.sh").write_text(theirs := "export PYTHONPATH=src\n")
     blocker = cluster.submit("sleep", "600")
     job = cluster.submit("sh", "run.sh", workdir=tmp_path, after_any=blocker.id)

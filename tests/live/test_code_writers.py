@@ -70,6 +70,21 @@ def test_the_jobs_of_an_array_lose_no_write_to_a_file_that_they_share(cluster, p
     assert (project / "results.json").read_text() == "1\n" * 40
 
 
+def test_nor_do_jobs_that_write_it_at_the_same_moment_on_one_node_of_a_network(cluster, project, mounted):
+    need_root()
+    (project / "results.yaml").touch()
+    script = (
+        f"{GATE}; for n in 1 2 3; do echo 1 | flock . dd of=$NAME conv=notrunc oflag=append; sleep 0.4; done"
+    )
+    keys = {"workdir": mounted, "nodelist": "gpu01", "env": {"NAME": "results.yaml"}}
+    jobs = [cluster.submit("sh", "-ec", script, **keys) for _ in range(2)]
+    until(lambda: all("waiting" in cluster.output(job) for job in jobs))
+    (project / "go").touch()
+
+    assert [cluster.wait(job).attempts[0].warning for job in jobs] == ["", ""]
+    assert (project / "results.yaml").read_text() == "1\n" * 6
+
+
 @pytest.mark.parametrize("verb", ["mv", "ln -sf"])
 def test_what_a_job_moves_into_place_is_not_rolled_back(cluster, project, verb):
     (project / "show.py").write_text("import sys; print(open(sys.argv[1]).read(), end='')")
@@ -147,9 +162,10 @@ def test_source_that_another_job_has_written_is_named(cluster, project):
 def test_a_sweep_that_a_job_submits_runs_each_setting_and_a_successor_sees_the_last(cluster, project, name):
     (project / "sweep.py").write_text(f"""import os, pathlib, phalanx
 client, settings = phalanx.Client(), pathlib.Path({name!r})
-for setting, after in (("one", "BLOCKER"), ("two", "BLOCKER"), ("early", "PHALANX_JOB_ID")):
-    settings.write_text(setting)
-    print(client.submit(command=["cat", settings.name], after_any=os.environ[after]).id)
+for after in (os.environ["BLOCKER"], os.environ["PHALANX_JOB_ID"]):
+    for setting in ("one", "two"):
+        settings.write_text(setting)
+        print(after := client.submit(command=["cat", settings.name], after_any=after).id)
 settings.write_text("last")""")
     (project / name).write_text("none")
     blocker = cluster.submit("sleep", "600")
@@ -159,7 +175,7 @@ settings.write_text("last")""")
 
     jobs = [cluster.client.wait(int(each), timeout_s=120) for each in cluster.output(sweep).split()]
 
-    assert [cluster.output(each).strip() for each in jobs] == ["one", "two", "last"]
+    assert [cluster.output(each).strip() for each in jobs] == ["one", "two", "last", "last"]
 
 
 def test_what_is_saved_through_jupyter_in_another_job_is_an_edit(cluster, project):
@@ -270,7 +286,7 @@ def unprivileged(tmp_path_factory):
 
 def python_at_gate(cluster, project, then):
     gate = "import os, time\nprint('waiting')\nwhile not os.path.exists('go'): time.sleep(0.02)"
-    job = cluster.submit("sh", "-ec", f"{python(gate)}; {then}", workdir=project)
+    job = cluster.submit("sh", "-ec", f"{python(gate)}\n{then}", workdir=project)
     until(lambda: "waiting" in cluster.output(job))
     return job
 
@@ -284,12 +300,14 @@ def python_at_gate(cluster, project, then):
         "echo new | tee best.yaml",
         "sed -i s/old/new/ best.yaml",
         "echo new > lib/best.yaml; cp lib/best.yaml .",
+        "mkdir more; echo new > more/best.yaml; cp more/* .",
     ],
-    ids=["open", "system", "redirect", "tee", "sed", "cp"],
+    ids=["open", "system", "redirect", "tee", "sed", "cp", "glob"],
 )
 def test_without_root_the_job_says_what_it_writes_and_the_rest_are_edits(unprivileged, project, write):
     (project / "best.yaml").write_text("old\n")
-    first = python_at_gate(unprivileged, project, f"{write}; cp config.yaml lib")
+    copy = python("import os; os.system('cp config.yaml lib')")
+    first = python_at_gate(unprivileged, project, f"{write}; cp config.yaml lib; {copy}")
     second = unprivileged.submit("cat", "config.yaml", "best.yaml", workdir=project, after_ok=first.id)
     edit(project / "config.yaml", "later config\n")
     (project / "go").touch()
@@ -312,6 +330,32 @@ def test_a_job_is_paused_if_nothing_tells_who_wrote_a_file_that_it_uses(unprivil
     assert unprivileged.cli("resume", second.id, *flags).returncode == 0
     assert unprivileged.output(unprivileged.wait(second)).strip() == said
     assert unprivileged.wait(other).state == "succeeded"
+
+
+@pytest.mark.parametrize("write", ["for n in best; do echo new > $n.yaml; done", "make -s"])
+def test_what_a_script_may_have_written_is_not_called_an_edit(unprivileged, project, write):
+    (project / "best.yaml").write_text("old\n")
+    (project / "Makefile").write_text("all:\n\techo new > best.yaml")
+    first = python_at_gate(unprivileged, project, write)
+    second = unprivileged.submit("cat", "best.yaml", workdir=project, after_ok=first.id)
+    (project / "go").touch()
+
+    assert "cannot tell who wrote" in paused(unprivileged, second).reason
+    unprivileged.client.cancel(second.id)
+
+
+def test_nor_is_json_that_compiled_code_saves_beside_pythons(unprivileged, project):
+    for name in ("config.json", "tokenizer.json"):
+        (project / "lib" / name).write_text("old")
+    save = (
+        python("open('lib/config.json', 'w').write('new')")
+        + "; printf new | dd of=lib/tokenizer.json status=none"
+    )
+
+    job = python_at_gate(unprivileged, project, f"{save}; {show('lib/tokenizer.json')}")
+    (project / "go").touch()
+
+    assert unprivileged.output(unprivileged.wait(job)) == "waiting\nnew"
 
 
 @pytest.mark.parametrize("name", ["config.yaml", "config.json", "lib/model.py"])

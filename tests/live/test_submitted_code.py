@@ -269,6 +269,31 @@ def test_a_script_that_python_writes_before_it_is_run_reaches_the_real_folder(cl
     assert (project / "made.sh").read_text() == "echo new"
 
 
+@pytest.mark.parametrize(
+    "script",
+    [
+        "[ helper.sh -nt config.yaml ]",
+        "chmod +x helper.sh; sh helper.sh",
+        "cp -l helper.sh linked",
+        f"{sys.executable} generate.py; sh helper.sh",
+    ],
+    ids=["time", "chmod", "link", "replace"],
+)
+def test_a_job_does_not_notice_that_its_scripts_are_covered(cluster, project, script):
+    os.utime(project / "config.yaml", (0, time.time() - 10))
+    (project / "helper.sh").write_text("true")
+    if "generate" in script:
+        (project / "generate.py").write_text(
+            "import os; open('x', 'w').close(); os.replace('x', 'helper.sh')"
+        )
+    (project / "run.sh").write_text(script)
+
+    job = cluster.submit("sh", "-e", "run.sh", workdir=project)
+
+    assert cluster.wait_for(job, lambda job: job.ended_at or job.state == "paused").state == "succeeded"
+    assert os.access(project / "helper.sh", os.X_OK) == ("chmod" in script)
+
+
 def test_the_makefile_is_code(cluster, project):
     (project / "Makefile").write_text("train:\n\t@echo first rule")
     job, release = waiting(cluster, "make", "-s", "train", workdir=project, clean_env=True)

@@ -8,7 +8,7 @@ import contextlib
 import os
 import re
 import stat
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from glob import glob
 from itertools import groupby, islice, pairwise
@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from phalanx_common.code import environments
+from phalanx_common.code.effects import SHELL, Effects
 
 PLACES_MAX = 64  # So many files are followed, and so many folders and scripts.
 PATHS_MAX = 1000  # So many words are looked up.
 SCRIPT_CHARS_MAX = 1 << 20
 
-SHELL = (".sh", ".bash", ".zsh", ".sbatch", ".slurm")
 MAKEFILES = ("GNUmakefile", "makefile", "Makefile")  # make looks for them in this order.
 
 _WORD = re.compile(r"""\d?>+|(?:"[^"\n]*"|'[^'\n]*'|[^\s;&|()<>"'])+|[\n;&|]""")
@@ -33,7 +33,6 @@ _TAKES_A_SCRIPT = re.compile(r"-[a-z]*c")
 _OWN_PATH = re.compile(r"\$0|\$\{0|BASH_SOURCE")
 _ADDED_TO_PATH = re.compile(r"""sys\.path\.(?:append\(|insert\(\d, *)["']([^"'\n\0]+)""")
 _COPIERS = frozenset({"cp", "scp", "rsync", "sbcast", "tar", "unzip", "clone"})
-_TAKE_A_TARGET = frozenset({"cp", "mv", "ln", "rsync"})
 _CHANGES_A_TREE = frozenset({"pull", "checkout", "switch", "reset", "merge", "rebase"})
 _ONLY_TALKS_OR_BRANCHES = frozenset({"echo", "-b", "-B", "--create"})
 _OF_A_PROJECT = (".git", "pyproject.toml", "setup.py", "__init__.py")
@@ -53,16 +52,12 @@ class Places(NamedTuple):
     folders: list[Path]
     names: set[str]  # These are the parts of every word, with and without their suffixes.
     replaced: list[Path]  # The job deletes or updates these folders, which it could not do to a covered file.
+    effects: Effects
     runs_python: bool = True
     is_in_repository: bool = False
     scripts: Sequence[Path] = ()  # These are the shell scripts and makefiles that the command leads to.
     named: Sequence[Path] = ()  # The command and its scripts name these files, wherever they lie.
-    moved: Set[str] = frozenset()  # These are the names of the files that it gives to `mv` or `ln`.
     pulled: Path | None = None  # This is the working directory's repository, if the job updates it.
-    written: Sequence[Path] = ()  # Its commands write these files, or fill these folders.
-    unpacks: bool = False  # It unpacks an archive where it stands.
-    replaces_scripts: bool = False
-    asks_git: bool = False  # It asks git whether files have changed.
 
     @property
     def copies(self) -> bool:
@@ -84,7 +79,9 @@ def find(invocation: Invocation) -> Places:
     reader = _Reader(invocation)
     pythons = environments.used_by(reader.names, reader.programs, reader.variable("PATH", ""), _home())
     own = _repository(reader.workdir)
-    found = Places(str(reader.workdir), [], [], reader.names, reader.replaced, bool(pythons), bool(own))
+    found = Places(
+        str(reader.workdir), [], [], reader.names, reader.replaced, reader.effects, bool(pythons), bool(own)
+    )
     editable = [Path(os.path.realpath(each)) for each in environments.editable_in(pythons)]
     imports = [reader.resolve(each) for each in reader.variable("PYTHONPATH", "").split(":") if each]
     repositories = own + [top for each in found.outside(reader.beside) for top in _repository(each)]
@@ -97,19 +94,14 @@ def find(invocation: Invocation) -> Places:
         folders=found.outside(folders),
         scripts=reader.scripts,
         named=reader.files[:PLACES_MAX],
-        moved=reader.moved,
         pulled=reader.pulled,
-        written=reader.written,
-        unpacks=reader.unpacks,
-        replaces_scripts=reader.replaces_scripts or reader.unpacks or bool(reader.pulled),
-        asks_git=reader.asks_git,
     )
 
 
 def of_use(invocation: Invocation, paths: Iterable[str]) -> tuple[Places, list[Path]]:
     """Return the places of the files that a running job says it uses, and the path of each on the host."""
     reader = _Reader(invocation)
-    found = Places(str(reader.workdir), [], [], reader.names, reader.replaced)
+    found = Places(str(reader.workdir), [], [], reader.names, reader.replaced, reader.effects)
     may_have_code, real_paths = cache(found.may_have_code), list(map(reader.resolve, paths))
     return found._replace(files=[each for each in real_paths if may_have_code(each.parent)]), real_paths
 
@@ -132,10 +124,8 @@ class _Reader:
         self.projects: list[Path] = []
         self.replaced: list[Path] = []
         self.scripts: list[Path] = []
-        self.moved: set[str] = set()
+        self.effects = Effects(self._surely)
         self.pulled: Path | None = None
-        self.written: list[Path] = []
-        self.unpacks = self.replaces_scripts = self.asks_git = False
         self._is_lost = False  # The job has entered a folder that is unknown, or is not there yet.
         self.programs: list[Path] = []  # These keep their links, since an environment's Python is one.
         self.names: set[str] = set()
@@ -168,11 +158,9 @@ class _Reader:
             elif "\0" not in word and not _REDIRECTS.fullmatch(word):
                 (outputs if _REDIRECTS.fullmatch(before) else plain).append(expanded := self._expand(word))
                 self._read_word(expanded, verbs, is_entered=before in ("cd", "pushd"))
-        self._note_effects(plain[:PLACES_MAX], outputs)
+        self.effects.note(plain[:PLACES_MAX], outputs)
         if "make" in plain:
             self._find_makefile(plain[:PLACES_MAX])
-        if "mv" in plain or "ln" in plain:
-            self.moved.update(map(os.path.basename, plain))
         for each in self._replaced_by(plain) if len(self.replaced) < PLACES_MAX else ():
             if not self.workdir.is_relative_to(each):
                 self.replaced.append(each)
@@ -184,26 +172,6 @@ class _Reader:
         for is_break, command in groupby(words, lambda word: word in ("\n", ";", "&", "|")):
             if not is_break:
                 self._read([re.sub(r"""(["'])(.*?)\1""", r"\2", word) for word in command])
-
-    def _note_effects(self, words: list[str], outputs: list[str]) -> None:
-        line, paths = " ".join(words), [each for each in words if each and not each.startswith("-")]
-        edits_in_place = bool(re.search(r"\b(sed|perl|yq)\b.* (-\w*i|--in-place)", line))
-        self.asks_git |= bool(re.search(r"\bgit .*\b(status|diff|describe|add|commit|stash)\b", line))
-        self.unpacks |= bool(re.search(r"\b(tar -?\w*x|unzip )", line)) and {"-C", "-d"}.isdisjoint(words)
-        moves_a_script = not {"mv", "rm", "ln"}.isdisjoint(words) and any(
-            each.endswith(SHELL) for each in words
-        )
-        self.replaces_scripts |= edits_in_place or moves_a_script
-        if len(self.written) >= PATHS_MAX:
-            return
-        if edits_in_place or "tee" in paths:
-            outputs = outputs + paths
-        elif not _TAKE_A_TARGET.isdisjoint(paths[:-2]):
-            *sources, target = paths[1:]
-            is_folder = any(map(os.path.isdir, self._surely([target])))
-            names = [os.path.basename(each).removesuffix("*") for each in sources]
-            self.written += self._surely([f"{target}/{each}" for each in names] if is_folder else [target])
-        self.written += filter(os.path.isfile, self._surely(outputs))
 
     def _find_makefile(self, words: list[str]) -> None:
         """It is not read for paths, since most of its rules will not run. A generated one is output."""

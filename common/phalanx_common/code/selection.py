@@ -8,6 +8,7 @@ from collections.abc import Collection, Container, Iterable, Iterator
 from pathlib import Path
 
 from phalanx_common.code import places
+from phalanx_common.code.effects import SHELL
 from phalanx_common.errors import InputError
 
 FILES_MAX = 20_000
@@ -19,7 +20,7 @@ OUTSIDE_MAX = 5000  # A folder outside that has more files or folders would slow
 DATA_ENTRIES = 300  # A folder that has so many entries before its first source file is data.
 
 COMPILED = (".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".pyx")
-SOURCE = (".py", *places.SHELL, *COMPILED, ".jl", ".lua", ".r", ".R")
+SOURCE = (".py", *SHELL, *COMPILED, ".jl", ".lua", ".r", ".R")
 CONFIGURATION = (
     *(".yaml", ".yml", ".toml", ".json", ".jsonnet", ".gin", ".cfg", ".ini", ".conf", ".jinja", ".j2"),
 )

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -39,7 +40,8 @@ def take(invocation: places.Invocation, *, like: Code | None = None) -> Code | N
     finally:
         commit, is_dirty = git.commit_in(status) if status else ("", False)
     sources = sources_digest({name: digest for name, digest in digests.items() if name in files})
-    return Code(str(manifest), sources, commit, is_dirty, taken_at)
+    own_job = re.fullmatch(r"[0-9]{1,18}", os.environ.get("PHALANX_JOB_ID", ""))
+    return Code(str(manifest), sources, commit, is_dirty, taken_at, int(own_job[0]) if own_job else 0)
 
 
 def submitted_ns(code: Code) -> int:

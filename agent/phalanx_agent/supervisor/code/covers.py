@@ -46,10 +46,17 @@ class Covers:
 
     def mount(self, name: str, content: bytes) -> None:
         """Cover a file at once, or again if an editor has replaced it. Raises OSError."""
-        copy = self._copy(name, content)
-        for each in self._in_every_view(name, copy):
-            self._preparer.ask(Cover(each))
-        self._copies[name] = copy
+        self._mount(name, self._copy(name, content))
+
+    def stand_in(self, name: str, content: bytes) -> None:
+        """Cover a file that nobody has edited, with one that looks the same to make. Raises OSError."""
+        if not self._preparer.is_there:
+            raise OSError(0, "the job has no mounts of its own")
+        real, copy = Path(self._launch.workdir, name), self._copy(name, content)
+        if os.access(real, os.X_OK) and not os.access(copy, os.X_OK):
+            raise PermissionError(0, "the checkpoint directory allows no programs")
+        os.utime(copy, ns=(0, real.stat().st_mtime_ns))
+        self._mount(name, copy)
 
     def unmount(self, name: str) -> bool:
         """Say whether the cover is gone. One that the job has written to stays."""
@@ -76,6 +83,11 @@ class Covers:
             with contextlib.suppress(OSError):
                 if name.endswith(selection.COMPILED):
                     os.utime(Path(self._launch.workdir, name))
+
+    def _mount(self, name: str, copy: Path) -> None:
+        for each in self._in_every_view(name, copy):
+            self._preparer.ask(Cover(each))
+        self._copies[name] = copy
 
     def _copy(self, name: str, content: bytes) -> Path:
         """The copy is the job's own and lasts between attempts, in case the job writes to it."""

@@ -35,8 +35,16 @@ class DeclaredWrites:
     def includes(self, name: str) -> bool:
         path = Path(self._places.workdir, name)
         real_path = Path(os.path.realpath(path))
-        is_in_script = any(map(real_path.is_relative_to, self._places.written))
-        return is_in_script or not self._heard.isdisjoint(map(key_of, (path, real_path)))
+        return self._places.effects.writes(real_path) or not self._heard.isdisjoint(
+            map(key_of, (path, real_path))
+        )
+
+    def has_json_beside(self, name: str) -> bool:
+        """A library that saves a model's JSON files leaves some of them to its compiled code."""
+        if not (os.path.dirname(name) and (key := key_of(Path(self._places.workdir, name)))):
+            return False
+        folder = key.partition(b" ")[0] + b" "
+        return any(each.startswith(folder) and each.endswith(b".json") for each in self._heard)
 
     def close(self) -> None:
         os.close(self._fifo)

@@ -29,15 +29,16 @@ _File = tuple[int, str]  # This is the watch of its folder, and its name.
 
 
 class FolderWrites:
-    def __init__(self, workdir: str, preparer: Preparer, is_foreign: Callable[[int], bool]) -> None:
-        """`is_foreign` says whether a mount, by its number, is outside the job."""
-        self._workdir, self._preparer, self._is_foreign = workdir, preparer, is_foreign
+    def __init__(self, workdir: str, preparer: Preparer, other_writer: Callable[[int], str | None]) -> None:
+        """`other_writer` says who else has a mount, by its number, or returns None if it is the job's."""
+        self._workdir, self._preparer, self._other_writer = workdir, preparer, other_writer
         self._inotify: int | None = None
         self.group: int | None = None  # `hear` must be called as soon as this can be read.
         self._folders: dict[str, tuple[int, int] | None] = {}  # Each has its watch and its inode.
         self._unmarked: set[int] = set()  # fanotify does not hear these watches' folders.
         self._paths: dict[_File, str] = {}
         self._is_own: dict[str, bool | None] = {}
+        self._other_jobs: dict[str, str] = {}
         self._written = _Recent[_File | int]()  # It has files, and the cookies of their renames.
         self._written_by_others = _Recent[tuple[int, int]]()
 
@@ -57,8 +58,8 @@ class FolderWrites:
         was_heard = dict(self._changes_here())
         self._hear_others()
         for file in was_heard:
-            if not self._is_own.get(path := self._paths[file]):
-                self._is_own[path] = self._is_jobs(file, was_heard[file])
+            if not self._is_own.get(self._paths[file]):
+                self._judge(file, was_heard[file])
         return bool(was_heard)
 
     def is_own(self, path: str) -> bool | None:
@@ -73,6 +74,9 @@ class FolderWrites:
             self._is_own[each] = None
             self.watch(each)
         return None
+
+    def other_job(self, path: str) -> str:
+        return self._other_jobs.pop(path, "")
 
     def close(self) -> None:
         for each in filter(None, (self._inotify, self.group)):
@@ -114,7 +118,7 @@ class FolderWrites:
                     yield (watch, os.fsdecode(data[at - length : at].rstrip(b"\0"))), mask, cookie
 
     def _hear_others(self) -> None:
-        is_foreign = cache(self._is_foreign)
+        other_writer = cache(self._other_writer)
         for _ in range(READS_MAX if self.group else 0):
             try:
                 files = fanotify.open_files(self.group or 0)
@@ -124,34 +128,38 @@ class FolderWrites:
                 continue
             for file in files:
                 with contextlib.suppress(OSError), closing(file):
-                    if is_foreign(procfs.mount_id(file)):
-                        self._written_by_others.add(_identity(os.stat(file)))
+                    if (writer := other_writer(procfs.mount_id(file))) is not None:
+                        self._written_by_others.add(_identity(os.stat(file)), writer)
 
-    def _is_jobs(self, file: _File, was_heard: bool | None) -> bool | None:
-        if was_heard is None or file[0] in self._unmarked:
-            return None
-        try:
-            status = os.stat(self._paths[file])
-        except OSError:
-            return None
-        # A program may write a file in another folder and move it in at once, which no editor does.
-        is_new = was_heard or status.st_ctime - status.st_mtime < RENAME_WAIT_S
-        return is_new and _identity(status) not in self._written_by_others
+    def _judge(self, file: _File, was_heard: bool | None) -> None:
+        self._is_own[path := self._paths[file]] = None
+        with contextlib.suppress(OSError):
+            if was_heard is not None and file[0] not in self._unmarked:
+                status = os.stat(path)
+                other = self._written_by_others.get(_identity(status))
+                # A program may write a file in another folder and move it in at once, which no editor does.
+                is_new = was_heard or status.st_ctime - status.st_mtime < RENAME_WAIT_S
+                self._is_own[path], self._other_jobs[path] = is_new and other is None, other or ""
 
 
 class _Recent(Generic[_Item]):
+    """It remembers items, each with its writer, for as long as a rename may follow."""
+
     def __init__(self) -> None:
-        self._added_at: dict[_Item, float] = {}
+        self._items: dict[_Item, tuple[str, float]] = {}
 
     def __contains__(self, item: _Item) -> bool:
-        return item in self._added_at
+        return item in self._items
 
-    def add(self, item: _Item) -> None:
-        self._added_at[item] = time.monotonic()
+    def get(self, item: _Item) -> str | None:
+        return self._items[item][0] if item in self._items else None
+
+    def add(self, item: _Item, writer: str = "") -> None:
+        self._items[item] = writer, time.monotonic()
 
     def forget_old(self) -> None:
         since = time.monotonic() - RENAME_WAIT_S
-        self._added_at = {item: at for item, at in self._added_at.items() if at > since}
+        self._items = {item: value for item, value in self._items.items() if value[1] > since}
 
 
 def _identity(status: os.stat_result) -> tuple[int, int]:

@@ -4,7 +4,10 @@ A shell reads on in the file that it has opened, so a cover that followed an edi
 script that replaces PYTHONPATH is shown in a version that keeps the adapters.
 """
 
-from collections.abc import Set
+import contextlib
+import os
+import re
+from collections.abc import Collection, Set
 
 from phalanx_agent.supervisor.code.covers import Covers
 from phalanx_agent.supervisor.code.pauses import listed
@@ -12,25 +15,35 @@ from phalanx_agent.supervisor.code.writers import Writers
 from phalanx_common.code import selection
 from phalanx_common.code.places import Places, is_makefile
 from phalanx_common.code.store import Copies, read_copy
+from phalanx_proto.protocol import Launch
 from phalanx_slurm import pythonpath
+
+_NAMES_A_SCRIPT = re.compile(rb"""\.(?:sh|bash|sbatch|slurm)["']""")
 
 
 class Scripts:
-    def __init__(self, places: Places, writers: Writers, covers: Covers, *, has_adapters: bool) -> None:
+    def __init__(self, launch: Launch, places: Places, writers: Writers, covers: Covers) -> None:
         self.names = {selection.name_of(each, places) for each in places.scripts}
         self.unaltered: set[str] = set()  # These are covered by their own text.
-        self._places, self._writers, self._covers, self._has_adapters = places, writers, covers, has_adapters
+        self._places, self._writers, self._covers, self._has_adapters = (
+            places,
+            writers,
+            covers,
+            launch.adapters,
+        )
+        first_words = set(map(os.path.basename, launch.command[:3]))
+        self._first = {name for name in self.names if os.path.basename(name) in first_words}
 
-    def cover(self, unchanged: Copies, *, hides_new_edits: bool) -> list[str]:
+    def cover(self, kept: Copies, changed: Collection[str], *, hides_new_edits: bool) -> list[str]:
         """Returns remarks for the job's owner."""
-        losing = []
-        for name, copy in unchanged.items():
+        losing, names = [], self.names & kept.keys() - set(changed)
+        read_on = self._safe_to_cover(names, kept) if hides_new_edits else set()
+        for name in names:
             original = shown = b""
             try:
-                shown = self.as_shown(name, original := read_copy(copy))
-                is_read_on = hides_new_edits and not is_makefile(name)
-                if shown != original or (is_read_on and not self._may_be_rewritten(name)):
-                    self._covers.mount(name, shown)
+                shown = self.as_shown(name, original := read_copy(kept[name]))
+                if shown != original or name in read_on:
+                    self._covers.stand_in(name, shown)
                     self.unaltered.update([name] if shown == original else [])
             except (OSError, ValueError):
                 shown = original
@@ -48,7 +61,7 @@ class Scripts:
         if (
             name not in self.names
             or not self._has_adapters
-            or self._places.asks_git
+            or self._places.effects.asks_git
             or self._may_be_rewritten(name)
         ):
             return content
@@ -60,10 +73,18 @@ class Scripts:
             if name in self._covers and self._writers.witness.declared.includes(name):
                 self._writers.mark(name, self._writers.me)
 
+    def _safe_to_cover(self, names: set[str], kept: Copies) -> set[str]:
+        """A cover cannot be replaced, and is another file to a lock. No Python can write the first script."""
+        if self._places.effects.asks_git or self._places.effects.handles_scripts:
+            return set()
+        safe = {name for name in names if not (is_makefile(name) or self._may_be_rewritten(name))}
+        sources = (read_copy(copy) for name, copy in kept.items() if name.endswith(".py"))
+        with contextlib.suppress(OSError, ValueError):
+            if safe <= self._first or not any(map(_NAMES_A_SCRIPT.search, sources)):
+                return safe
+        return safe & self._first
+
     def _may_be_rewritten(self, name: str) -> bool:
-        writers = self._writers
-        return (
-            self._places.replaces_scripts
-            or writers.is_generated(name)
-            or writers.witness.declared.includes(name)
-        )
+        places, writers = self._places, self._writers
+        replaces_any = places.effects.replaces_scripts or places.effects.unpacks or places.pulled
+        return bool(replaces_any) or writers.is_generated(name) or writers.witness.declared.includes(name)

@@ -54,7 +54,7 @@ class SubmittedCode:
         self.places = places.find(invocation)
         witness = Witness(launch, self.places, mailbox, own_writes, preparer)
         self.writers = Writers(launch, code, f"job {job_id}", self._command, witness)
-        self._scripts = Scripts(self.places, self.writers, self.covers, has_adapters=launch.adapters)
+        self._scripts = Scripts(launch, self.places, self.writers, self.covers)
         self._questions = Questions(launch, "who-wrote")
         # Someone who works inside a job needs their edits, and a batch script sees them as under Slurm.
         self.hides_new_edits = not (self.writers.is_interactive or launch.batch)
@@ -96,8 +96,7 @@ class SubmittedCode:
         if edited:
             self.edited.update(edited)
             self.remarks.append(f"runs {listed(edited)} as submitted, and not as edited since")
-        unchanged = {name: kept[name] for name in self._scripts.names & kept.keys() - set(differing)}
-        self.remarks += self._scripts.cover(unchanged, hides_new_edits=self.hides_new_edits)
+        self.remarks += self._scripts.cover(kept, differing, hides_new_edits=self.hides_new_edits)
 
     def adopt(self, copies: Copies, signatures: dict[str, str]) -> None:
         """Watch files that have been added to the snapshot, from when they had these signatures."""

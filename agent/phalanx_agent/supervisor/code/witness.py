@@ -6,7 +6,9 @@ The kernel tells through `own_writes.py` on the local disk of the working direct
 
 import contextlib
 import os
+import re
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
@@ -24,6 +26,7 @@ from phalanx_common.code.places import Places
 from phalanx_proto.protocol import Launch
 
 SAVE_S = 1.0  # An editor takes less than this from writing a file to renaming it.
+EDITOR = re.compile(r"jupyter(lab|[- ](lab|notebook|server))|jupyter\w*\.sh|code-server|code tunnel|\bsshd\b")
 
 _CLOCK_OF_FILES = 5  # This is CLOCK_REALTIME_COARSE, which may be some milliseconds behind the other.
 _MAKE_MOUNTS = frozenset({"apptainer", "singularity", "enroot", "podman", "ch-run", "bwrap", "unshare"})
@@ -37,7 +40,7 @@ class Witness:
         self.declared = DeclaredWrites(mailbox, places)
         self.unheard: set[str] = set()  # Only a look shows that one of these has changed.
         self._workdir, self._places, self._own_writes = launch.workdir, places, own_writes
-        self._folder_writes = FolderWrites(launch.workdir, preparer, self._is_foreign)
+        self._folder_writes = FolderWrites(launch.workdir, preparer, self._other_writer)
         self._by_folder: set[str] = set()
         self._is_contained = bool(launch.container) or "--container-image" in places.names
         self._makes_mounts = not _MAKE_MOUNTS.isdisjoint(places.names)
@@ -87,9 +90,15 @@ class Witness:
         is_replaced = str(status.st_ino) != inode_before
         if has_written or (is_replaced and self._has_moved_in(name, status, is_heard=has_written is False)):
             return True
-        # Jobs seldom write source. Compiled libraries write JSON, but other settings come through Python.
-        is_told = selection.is_source(name) or (self.declared.has_python and not name.endswith(".json"))
-        return False if is_told else has_written
+        if has_written is False or self._places.effects.may_write(Path(self._real_path(name))):
+            return has_written
+        if name.endswith(".json"):  # Compiled libraries write that, but other settings come through Python.
+            return self.declared.has_json_beside(name) or None
+        return False if selection.is_source(name) or self.declared.has_python else None
+
+    def other_job(self, name: str) -> str:
+        """Return the job of this host that has written a file, which may have hidden this task's write."""
+        return self._folder_writes.other_job(self._real_path(name)) if name in self._by_folder else ""
 
     def _heard(self, name: str, since_count: int) -> bool | None:
         if self._own_writes and self._own_writes.includes(os.path.join(self._workdir, name)):
@@ -102,10 +111,10 @@ class Witness:
         """Nothing hears who renames or links a file. An editor renames one that it has only just written."""
         is_older = status.st_mtime_ns < self.began_ns or status.st_ctime - status.st_mtime > SAVE_S
         return is_older and (
-            os.path.basename(name) in self._places.moved
+            os.path.basename(name) in self._places.effects.moved
             or os.path.islink(os.path.join(self._workdir, name))
             or self.declared.includes(name)
-            or (self._places.unpacks and not is_heard)
+            or (self._places.effects.unpacks and not is_heard)
         )
 
     def _is_on_own_mount(self, name: str) -> bool:
@@ -119,13 +128,16 @@ class Witness:
         except OSError:
             return False
 
-    def _is_foreign(self, mount: int) -> bool:
-        """A container of the job's may have ended since it wrote, and so may a session."""
+    def _other_writer(self, mount: int) -> str | None:
+        """Return the job that has a mount, or nothing for a person. Returns None if it is this task's."""
         if mount in procfs.mount_ids(os.getpid()):
-            return True
+            return ""
         if any(mount in procfs.mount_ids(pid) for pid in _own_processes()):
-            return False
-        return not (self._is_contained or self._makes_mounts) or mount in _mounts_of_account()
+            return None
+        if pids := _processes_with(mount):
+            return _job_of(pids)
+        # It has gone since. It was a session's or another job's, unless this job has containers.
+        return None if self._is_contained or self._makes_mounts else ""
 
     def _real_path(self, name: str) -> str:
         return os.path.realpath(os.path.join(self._workdir, name))
@@ -147,12 +159,25 @@ def _is_session(pid: int) -> bool:
     return False
 
 
-def _mounts_of_account() -> set[int]:
-    members = {}
+def _processes_with(mount: int) -> list[int]:
+    """Only the account's own can be seen."""
+    members = defaultdict(list)
     for pid in psutil.pids():
         with contextlib.suppress(OSError):
-            members[os.readlink(f"/proc/{pid}/ns/mnt")] = pid
-    return {mount for pid in members.values() for mount in procfs.mount_ids(pid)}
+            members[os.readlink(f"/proc/{pid}/ns/mnt")].append(pid)
+    return next((pids for pids in members.values() if mount in procfs.mount_ids(pids[0])), [])
+
+
+def _job_of(pids: list[int]) -> str:
+    """Returns nothing if a person works through these processes."""
+    job = ""
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            variables = (process := psutil.Process(pid)).environ()
+            if environment.IN_SESSION in variables or EDITOR.search(" ".join(process.cmdline())):
+                return ""
+            job = variables.get("PHALANX_JOB_ID", job)
+    return job and f"job {job}"
 
 
 def _mount_of(folder: str) -> int:

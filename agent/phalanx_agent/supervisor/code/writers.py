@@ -6,14 +6,13 @@ change that has no mark is an edit. `witness.py` tells which writes are this tas
 
 import contextlib
 import os
-import re
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from phalanx.job import fence
 from phalanx_agent.supervisor.code.folder_writes import RENAME_WAIT_S
-from phalanx_agent.supervisor.code.witness import Witness, being_written
+from phalanx_agent.supervisor.code.witness import EDITOR, Witness, being_written
 from phalanx_common.code import selection, snapshots
 from phalanx_common.code.store import Store, own_cache, signature, stores_beside
 from phalanx_proto.protocol import Code, Launch
@@ -24,14 +23,10 @@ LOOKS_SHARE = 0.02  # Looking for changes takes at most this share of the time.
 PAUSE_PER_AGE, PAUSE_MAX_S = 0.02, 5.0
 ASK_SERVER_EVERY_S = 1.0
 
-_EDITOR = re.compile(
-    r"jupyter(lab|[- ](lab|notebook|server))|jupyter\w*\.sh|code-server|code tunnel|\bsshd\b"
-)
-
 
 class Writers:
     def __init__(self, launch: Launch, code: Code, me: str, command: str, witness: Witness) -> None:
-        self.me, self.witness, self._is_editor = me, witness, bool(_EDITOR.search(command))
+        self.me, self.witness, self._is_editor = me, witness, bool(EDITOR.search(command))
         program, *arguments = launch.command or ("",)
         is_shell = launch.takes_input and "/" not in program and all(each[:1] == "-" for each in arguments)
         self.is_interactive = is_shell or self._is_editor
@@ -127,7 +122,7 @@ class Writers:
 
     def mark(self, name: str, writer: str) -> None:
         """What someone saves through a job, as in Jupyter, is an edit in the eyes of every other job."""
-        if writer == self.me and not self._is_editor:
+        if writer != UNKNOWN and not self._is_editor:
             with contextlib.suppress(OSError):
                 self._shared.mark_written(self._real_path(name), writer)
         for store in (self._private,) if self._is_editor else (*self._stores, self._private):
@@ -156,7 +151,8 @@ class Writers:
         is_own = self.witness.has_changed(name, status, inode_before, self._writes_before)
         if is_own or status.st_ino in still_open:
             return self.me
-        return UNKNOWN if is_own is None and inode_before and not self.is_interactive else ""
+        is_doubtful = is_own is None and inode_before and not self.is_interactive
+        return UNKNOWN if is_doubtful else self.witness.other_job(name)
 
     def _real_path(self, name: str) -> str:
         return os.path.realpath(os.path.join(self._workdir, name))

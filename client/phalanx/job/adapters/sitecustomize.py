@@ -141,23 +141,30 @@ def _name_code() -> None:
         return key in settings and key not in outputs
 
     def on_command(line: str) -> None:
-        """Another Python speaks for itself."""
-        for word in () if "python" in line or "torchrun" in line else line.split()[:100]:
-            if word.rpartition("/")[2] in base_names:
+        words = line[:10_000].replace(">", " > ").split()
+        for number, word in enumerate(words[1:]):
+            if words[number] in (">", "tee"):
                 declare(word)
+        if not {"cp", "mv", "-i"}.isdisjoint(words) and "python" not in line:
+            declare(words[-1])
 
     def declare(path: str) -> None:
-        """Say that this job may write the file, for a node that cannot tell by itself."""
+        """Say that this job writes the file, for a node that cannot tell by itself."""
         is_code = path.endswith(_MAY_BE_KEPT_LATER) and not any(each in path for each in _INSTALLED)
-        if (is_code or path.rpartition("/")[2] in base_names) and (key := _identity(path)) not in outputs:
+        key = _identity(path) if is_code or path.rpartition("/")[2] in base_names else ""
+        if (
+            key
+            and "\n" not in key
+            and key not in outputs
+            and _send(mailbox + "/writes", os.fsencode(key + "\n"))
+        ):
             outputs.add(key)
-            _send(mailbox + "/writes", os.fsencode(key.replace("\n", " ")) + b"\n")
 
     loader.path_stats = path_stats
     _listen("open", on_open)
-    _listen("os.rename", lambda _, target, *__: declare(str(target)))
+    _listen("os.rename", lambda _, target, *__: declare(os.fsdecode(target)))
     _listen("os.system", lambda line: on_command(os.fsdecode(line)))
-    _listen("subprocess.Popen", lambda _, words, *__: on_command(" ".join(map(str, words))))
+    _listen("subprocess.Popen", lambda _, words, *__: on_command(" ".join(map(os.fsdecode, words))))
     _send(mailbox + "/writes", b"\n")
     for word in getattr(sys, "argv", [])[:100]:
         if os.path.isfile(path := word.rpartition("=")[2]):
@@ -221,14 +228,19 @@ def _pass_on_to_children() -> None:
 
     def put(name: "Any", value: "Any") -> None:
         """`os.environ` keeps the value that the script has set."""
-        putenv(name, _with_ours(os.fsdecode(value)) if name in (b"PYTHONPATH", "PYTHONPATH") else value)
+        putenv(name, _with_ours(os.fsdecode(value)) if os.fsdecode(name) == "PYTHONPATH" else value)
 
-    def on_popen(*details: object) -> None:
-        if type(env := details[3]) is dict and "PHALANX_ADAPTERS" in env:
+    def on_command(words: object, env: object) -> None:
+        """A command that reads the variable may take it for the name of one folder."""
+        if "$PYTHONPATH" in repr(words).replace("{", ""):
+            if env is None and "PYTHONPATH" in os.environ:
+                putenv("PYTHONPATH", os.environ["PYTHONPATH"])
+        elif type(env) is dict and "PHALANX_ADAPTERS" in env:
             env["PYTHONPATH"] = _with_ours(os.fsdecode(env.get("PYTHONPATH", "")))
 
     os.putenv = put
-    _listen("subprocess.Popen", on_popen)
+    _listen("os.system", lambda line: on_command(line, None))
+    _listen("subprocess.Popen", lambda _, words, __, env: on_command(words, env))
 
 
 def _listen(event: str, listener: "Callable[..., None]") -> None:

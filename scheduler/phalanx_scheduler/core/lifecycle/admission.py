@@ -1,7 +1,7 @@
 """Admission works out a new job's shape, and refuses the job if the known nodes could never hold it."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from phalanx_common.job_options import DEPENDENCIES_MAX
@@ -73,6 +73,8 @@ def prepare(state: State, event: JobSubmitted) -> list[Job] | Refusal:
     if succeeded := set(must_fail) - set(awaits):
         text = f"job {min(succeeded)} succeeded, so a job that waits for it to fail would never start"
         return Refusal(RefusalCode.UNSUITABLE, text)
+    if spec.code and spec.code.submitting_job and _leads_to(state, awaits, spec.code.submitting_job):
+        first = replace(first, spec=replace(first.spec, code=replace(spec.code, submitting_job=0)))
     jobs = []
     for offset, submission in enumerate(_elements(first, first_id) if spec.array else [first]):
         status = JobStatus(awaits=list(awaits), awaits_failure=must_fail)
@@ -84,6 +86,15 @@ def prepare(state: State, event: JobSubmitted) -> list[Job] | Refusal:
                 "name another, or wait until that job has ended",
             )
     return jobs
+
+
+def _leads_to(state: State, awaits: Iterable[int], job_id: int) -> bool:
+    """Whether to wait for these jobs is to wait for that one, as far as a short search can tell."""
+    found = list(awaits)
+    for each in itertools.islice(found, DEPENDENCIES_MAX):
+        if each in state.jobs:
+            found += state.jobs[each].status.awaits[: max(0, DEPENDENCIES_MAX - len(found))]
+    return job_id in found
 
 
 def _elements(first: Submission, array_id: int) -> Iterator[Submission]:
