@@ -153,13 +153,29 @@ def test_so_do_the_workers_of_a_launcher_though_their_python_lacks_phalanx(clust
     assert "sitecustomize._Finder" in said and f"{tmp_path}/src" in said
 
 
-@pytest.mark.parametrize("run", ["os.system(line)", "subprocess.run(line, shell=True, env=dict(os.environ))"])
-def test_a_launchers_command_may_use_pythonpath_as_the_name_of_a_folder(cluster, run):
-    script = (
-        f"import os, subprocess; os.environ['PYTHONPATH'] = '/src'; line = 'echo $PYTHONPATH/a.py'; {run}"
-    )
+@pytest.mark.parametrize(
+    "run", ["os.system('echo $PYTHONPATH/a.py')", "subprocess.run(['sh', 'show.sh'], env=dict(os.environ))"]
+)
+def test_a_launchers_command_may_use_pythonpath_as_the_name_of_a_folder(cluster, tmp_path, run):
+    (tmp_path / "show.sh").write_text('echo "${PYTHONPATH}"/a.py')
+    script = f"import os, subprocess; os.environ['PYTHONPATH'] = '/src'; {run}"
 
-    assert cluster.output(cluster.wait(cluster.submit(sys.executable, "-bb", "-c", script))) == "/src/a.py\n"
+    job = cluster.wait(cluster.submit(sys.executable, "-bb", "-c", script, workdir=tmp_path))
+
+    assert cluster.output(job) == "/src/a.py\n"
+
+
+def test_a_file_can_be_written_while_python_shuts_down(cluster, tmp_path):
+    script = """import sys
+class Saver:
+    def __del__(self, open=open):
+        with open("last.yaml", "wb") as file:
+            file.write(b"saved")
+sys.saver = Saver()"""
+
+    cluster.wait(cluster.submit(sys.executable, "-c", script, workdir=tmp_path))
+
+    assert (tmp_path / "last.yaml").read_text() == "saved"
 
 
 @pytest.mark.parametrize("is_edited", [False, True])
@@ -190,6 +206,14 @@ def test_a_script_that_the_job_rewrites_or_checks_is_left_as_it_is_and_named(clu
     job = cluster.wait(cluster.submit("sh", "-ec", f"{first}; sh run.sh", workdir=tmp_path))
 
     assert cluster.output(job) == text and "run.sh replaces PYTHONPATH" in job.attempts[0].warning
+
+
+def test_so_is_a_makefile_that_asks_git(cluster, tmp_path):
+    (tmp_path / "Makefile").write_text(text := "all:\n\t@: git diff; PYTHONPATH=src cat Makefile")
+
+    job = cluster.wait(cluster.submit("make", "-s", workdir=tmp_path, clean_env=True))
+
+    assert cluster.output(job) == text and "Makefile replaces PYTHONPATH" in job.attempts[0].warning
 
 
 def test_a_script_may_use_pythonpath_as_the_name_of_a_folder(cluster, tmp_path):

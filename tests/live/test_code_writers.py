@@ -46,6 +46,13 @@ def show(name):
     return python(f"print(open({str(name)!r}).read(), end='')")
 
 
+def python_at_gate(cluster, project, then):
+    gate = "import os, time\nprint('waiting')\nwhile not os.path.exists('go'): time.sleep(0.02)"
+    job = cluster.submit("sh", "-ec", f"{python(gate)}\n{then}", workdir=project)
+    until(lambda: "waiting" in cluster.output(job))
+    return job
+
+
 def test_on_a_network_file_system_edits_are_told_from_outputs_too(cluster, project, mounted):
     (project / "best.yaml").write_text("old\n")
     show = f"{sys.executable} -c \"print(open('config.yaml').read(), end='')\"; cat best.yaml"
@@ -206,6 +213,7 @@ def test_a_job_sees_what_the_job_before_it_wrote(cluster, project, tmp_path_fact
         "echo later > config.yaml",
         "sed -i s/first/later/ config.yaml",
         "mv older config.yaml",
+        "mkdir notes; echo later > notes/new; mv notes/new config.yaml",
     ],
 )
 @pytest.mark.parametrize("where", ["login", "session"])
@@ -216,7 +224,8 @@ def test_they_are_told_apart_on_the_network_though_the_owner_is_on_the_node(
     (project / "older").write_text("later\n")
     os.utime(project / "older", (0, 0))
     shown = f"{show('config.yaml')}; cat best.yaml"
-    first = at_gate(cluster, mounted, f"echo new | dd of=best.yaml status=none; {shown}")
+    need_root()
+    first = python_at_gate(cluster, mounted, f"echo new | dd of=best.yaml status=none; {shown}")
     second = cluster.submit("sh", "-c", shown, workdir=mounted, after_ok=first.id)
     save = ["sh", "-c", save]
     if where == "login":
@@ -229,7 +238,28 @@ def test_they_are_told_apart_on_the_network_though_the_owner_is_on_the_node(
     assert cluster.output(cluster.wait(second)) == "first config\nnew\n"
 
 
-def test_so_they_are_on_another_disk(cluster, project):
+@pytest.mark.parametrize(
+    "write",
+    [
+        python("import os; os.system('rm -r out; mkdir out'); open('out/best.yaml', 'w').write('new')"),
+        "mkdir stage; printf new > stage/best.yaml; touch -d yesterday stage/*; mv stage/* out/",
+        "printf new > draft; touch -d yesterday draft\n"
+        + python("import os; os.system('mv draft out/best.yaml && true')"),
+    ],
+    ids=["remade", "glob", "system"],
+)
+def test_output_that_is_not_heard_on_the_network_is_not_rolled_back(cluster, project, mounted, write):
+    need_root()
+    (project / "out").mkdir()
+    (project / "out/best.yaml").write_text("old")
+    first = python_at_gate(cluster, mounted, write)
+    second = cluster.submit("cat", "out/best.yaml", workdir=mounted, after_ok=first.id)
+    (project / "go").touch()
+
+    assert cluster.output(cluster.wait(second)) == "new"
+
+
+def test_edits_are_told_from_outputs_on_another_disk(cluster, project):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as elsewhere:
         files = [Path(elsewhere, name) for name in ("settings.yaml", "made.sh")]
         for each in files:
@@ -282,13 +312,6 @@ def unprivileged(tmp_path_factory):
         yield cluster
     finally:
         cluster.close()
-
-
-def python_at_gate(cluster, project, then):
-    gate = "import os, time\nprint('waiting')\nwhile not os.path.exists('go'): time.sleep(0.02)"
-    job = cluster.submit("sh", "-ec", f"{python(gate)}\n{then}", workdir=project)
-    until(lambda: "waiting" in cluster.output(job))
-    return job
 
 
 @pytest.mark.parametrize(

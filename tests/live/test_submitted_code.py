@@ -247,51 +247,46 @@ def test_nor_a_program_that_is_not_python_however_often_the_file_is_saved(cluste
     assert cluster.output(cluster.wait(job)) == "waiting\nfirst config\n"
 
 
-@pytest.mark.parametrize("command", [["bash", "inner.sh"], ["sh", "-c", "bash inner.sh; true"]])
+@pytest.mark.parametrize("command", [["bash", "inner.sh"], ["./inner.sh"]])
 def test_nor_a_shell_that_is_part_of_the_way_through_the_script(cluster, project, command):
-    (project / "inner.sh").write_text(f"{GATE}\necho first ending\n")
+    (project / "inner.sh").write_text(f"#!/bin/bash\n{GATE}\necho first ending\n")
+    (project / "inner.sh").chmod(0o755)
     need_root()
     job = cluster.submit(*command, workdir=project)
     until(lambda: "waiting" in cluster.output(job))
-    (project / "inner.sh").write_text(f"{GATE}\necho later ending\n")
+    (project / "inner.sh").write_text(f"#!/bin/bash\n{GATE}\necho later ending\n")
     (project / "go").touch()
 
     assert cluster.output(cluster.wait(job)) == "waiting\nfirst ending\n"
 
 
-def test_a_script_that_python_writes_before_it_is_run_reaches_the_real_folder(cluster, project):
-    (project / "made.sh").write_text("echo old")
-    make = f"{sys.executable} -c \"open('made' + '.sh', 'w').write('echo new')\""
+def test_what_the_job_writes_to_its_own_script_reaches_the_real_folder(cluster, project):
+    (project / "run.sh").write_text(
+        script := "echo '# done' | dd of=$0 conv=notrunc oflag=append status=none; exit\n"
+    )
 
-    job = cluster.wait(cluster.submit("sh", "-c", f"{make}; sh made.sh", workdir=project))
+    job = cluster.wait(cluster.submit("sh", "run.sh", workdir=project))
 
-    assert (cluster.output(job), job.attempts[0].warning) == ("new\n", "")
-    assert (project / "made.sh").read_text() == "echo new"
+    assert (job.attempts[0].warning, (project / "run.sh").read_text()) == ("", f"{script}# done\n")
 
 
 @pytest.mark.parametrize(
     "script",
     [
-        "[ helper.sh -nt config.yaml ]",
-        "chmod +x helper.sh; sh helper.sh",
-        "cp -l helper.sh linked",
-        f"{sys.executable} generate.py; sh helper.sh",
+        "[ run.sh -nt config.yaml ]",
+        "chmod +x run.sh",
+        "cp -l run.sh linked",
+        'rm -- "$0"',
     ],
-    ids=["time", "chmod", "link", "replace"],
 )
-def test_a_job_does_not_notice_that_its_scripts_are_covered(cluster, project, script):
+def test_a_job_does_not_notice_that_its_script_is_covered(cluster, project, script):
     os.utime(project / "config.yaml", (0, time.time() - 10))
-    (project / "helper.sh").write_text("true")
-    if "generate" in script:
-        (project / "generate.py").write_text(
-            "import os; open('x', 'w').close(); os.replace('x', 'helper.sh')"
-        )
     (project / "run.sh").write_text(script)
 
     job = cluster.submit("sh", "-e", "run.sh", workdir=project)
 
     assert cluster.wait_for(job, lambda job: job.ended_at or job.state == "paused").state == "succeeded"
-    assert os.access(project / "helper.sh", os.X_OK) == ("chmod" in script)
+    assert os.access(project / "run.sh", os.X_OK) == ("chmod" in script)
 
 
 def test_the_makefile_is_code(cluster, project):

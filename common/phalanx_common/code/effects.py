@@ -8,6 +8,8 @@ from pathlib import Path
 
 SHELL = (".sh", ".bash", ".zsh", ".sbatch", ".slurm")
 NOTED_MAX = 1000
+OWN_PATH = re.compile(r"\$0|\$\{0|BASH_SOURCE")
+ASKS_GIT = re.compile(r"\bgit .{0,999}\b(status|diff|describe|add|commit|stash)\b")
 
 _TAKE_A_TARGET = frozenset({"cp", "mv", "ln", "rsync"})
 _GENERATE = frozenset({"make", "cmake", "ninja", "swig", "protoc", "grpc_tools.protoc"})
@@ -18,7 +20,6 @@ _UNKNOWN_PART = re.compile(r"\$\w+|\$\{[^}]*\}")
 class Effects:
     def __init__(self, resolve: Callable[[Iterable[str]], list[Path]]) -> None:
         """`resolve` gives the paths that words stand for at this point of the script, where that is sure."""
-        self.moved: set[str] = set()  # These are the names of the files that the job gives to `mv` or `ln`.
         self.unpacks = False  # It unpacks an archive where it stands.
         self.asks_git = False  # It asks git whether files have changed.
         self.replaces_scripts = False
@@ -27,12 +28,17 @@ class Effects:
         self._written: list[Path] = []
         self._filled: list[tuple[Path, Path]] = []  # It copies the first folder's files to the second.
         self._patterns: list[str] = []
+        self._moved: set[str] = set()  # These are the names of the files that it gives to `mv` or `ln`.
+        self._moved_to: list[str] = []
 
     def writes(self, path: Path) -> bool:
         return any(map(path.is_relative_to, self._written)) or any(
             path.is_relative_to(target) and os.path.lexists(source / path.relative_to(target))
             for source, target in self._filled
         )
+
+    def may_move_to(self, path: Path) -> bool:
+        return path.name in self._moved or any(fnmatchcase(str(path), each) for each in self._moved_to)
 
     def may_write(self, path: Path) -> bool:
         return self._generates or any(fnmatchcase(str(path), each) for each in self._patterns)
@@ -42,21 +48,25 @@ class Effects:
         line, paths = " ".join(words), [each for each in words if each and not each.startswith("-")]
         edits_in_place = bool(re.search(r"\b(sed|perl|yq)\b.* (-\w*i|--in-place)", line))
         if "mv" in words or "ln" in words:
-            self.moved.update(map(os.path.basename, words))
-        self.asks_git |= bool(re.search(r"\bgit .*\b(status|diff|describe|add|commit|stash)\b", line))
+            self._moved.update(map(os.path.basename, words))
+        self.asks_git |= bool(ASKS_GIT.search(line))
         self.unpacks |= bool(re.search(r"\b(tar -?\w*x|unzip )", line)) and {"-C", "-d"}.isdisjoint(words)
         self.handles_scripts |= not _NOTICE_A_COVER.isdisjoint(words) or bool(re.search(r"\bcp -\w*l", line))
         self._generates |= not _GENERATE.isdisjoint(words)
         if edits_in_place:
             self.replaces_scripts |= os.path.splitext(words[-1])[1] in ("", *SHELL)
         elif not {"mv", "rm", "ln"}.isdisjoint(words):
-            self.replaces_scripts |= any(each.endswith(SHELL) for each in words)
+            self.replaces_scripts |= bool(OWN_PATH.search(line)) or any(
+                each.endswith(SHELL) for each in words
+            )
         if len(self._written) + len(self._filled) + len(self._patterns) >= NOTED_MAX:
             return
         if edits_in_place or "tee" in paths:
             outputs = outputs + paths
         elif not _TAKE_A_TARGET.isdisjoint(paths[:-2]):
             outputs = outputs + self._note_copy(paths[1:-1], paths[-1])
+            if "mv" in paths and "*" in (name := os.path.basename(paths[-2])):
+                self._moved_to += (f"{each}/{name}" for each in self._resolve(paths[-1:]))
         for path in self._resolve(outputs):
             if os.path.isfile(path):
                 self._written.append(path)

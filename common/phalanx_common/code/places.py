@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from phalanx_common.code import environments
-from phalanx_common.code.effects import SHELL, Effects
+from phalanx_common.code.effects import ASKS_GIT, OWN_PATH, SHELL, Effects
 
 PLACES_MAX = 64  # So many files are followed, and so many folders and scripts.
 PATHS_MAX = 1000  # So many words are looked up.
@@ -30,7 +30,6 @@ _COMMENT = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 _LOOKS_LIKE_A_PATH = re.compile(r"/|\.[A-Za-z]\w*$")
 _TAKES_A_SCRIPT = re.compile(r"-[a-z]*c")
-_OWN_PATH = re.compile(r"\$0|\$\{0|BASH_SOURCE")
 _ADDED_TO_PATH = re.compile(r"""sys\.path\.(?:append\(|insert\(\d, *)["']([^"'\n\0]+)""")
 _COPIERS = frozenset({"cp", "scp", "rsync", "sbcast", "tar", "unzip", "clone"})
 _CHANGES_A_TREE = frozenset({"pull", "checkout", "switch", "reset", "merge", "rebase"})
@@ -180,8 +179,10 @@ class _Reader:
         paths = self._surely(os.path.join(options.get("-C", ""), each) for each in names)
         for path in islice(filter(os.path.isfile, paths), len(self.scripts) < PLACES_MAX):
             with contextlib.suppress(OSError), path.open(errors="replace") as makefile:
-                if is_makefile(path.name) and "generated" not in makefile.readline(200).lower():
+                text = makefile.read(SCRIPT_CHARS_MAX)
+                if is_makefile(path.name) and "generated" not in text.partition("\n")[0].lower():
                     self.scripts.append(path)
+                    self.effects.asks_git |= bool(ASKS_GIT.search(text))
 
     def _replaced_by(self, words: list[str]) -> list[Path]:
         paths = [os.path.expanduser(each) for each in words[:PLACES_MAX] if each and not each.startswith("-")]
@@ -235,7 +236,7 @@ class _Reader:
             if path.suffix or re.match(r"#!.*sh\b", script.readline(100)):
                 self._scripts_left -= 1
                 text = script.read(SCRIPT_CHARS_MAX)
-                if path.suffix == ".py" or _OWN_PATH.search(text):
+                if path.suffix == ".py" or OWN_PATH.search(text):
                     self.beside.append(path.parent)
                 if path.suffix == ".py":
                     self.projects += map(self.resolve, _ADDED_TO_PATH.findall(text)[:PLACES_MAX])

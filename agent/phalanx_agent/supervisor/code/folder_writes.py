@@ -21,7 +21,7 @@ from phalanx_agent.supervisor.mounts import checked, closing, libc
 READS_MAX = 64
 RENAME_WAIT_S = 2.0  # A file is often written under another name, and then renamed.
 
-_CLOSE_WRITE, _MOVED_FROM, _MOVED_TO, _OVERFLOW = 0x8, 0x40, 0x80, 0x4000
+_CLOSE_WRITE, _MOVED_FROM, _MOVED_TO, _OVERFLOW, _IGNORED = 0x8, 0x40, 0x80, 0x4000, 0x8000
 _EVENT = struct.Struct("=iIII")  # The watch, the mask, the cookie and the name's length of inotify_event.
 
 _Item = TypeVar("_Item")
@@ -36,6 +36,7 @@ class FolderWrites:
         self.group: int | None = None  # `hear` must be called as soon as this can be read.
         self._folders: dict[str, tuple[int, int] | None] = {}  # Each has its watch and its inode.
         self._unmarked: set[int] = set()  # fanotify does not hear these watches' folders.
+        self._deleted: set[int] = set()
         self._paths: dict[_File, str] = {}
         self._is_own: dict[str, bool | None] = {}
         self._other_jobs: dict[str, str] = {}
@@ -66,7 +67,11 @@ class FolderWrites:
         """Say whether the job has written a watched file. Returns None if that cannot be known."""
         folder = os.path.dirname(path)
         with contextlib.suppress(OSError):
-            if (watched := self._folders.get(folder)) and watched[1] == os.stat(folder).st_ino:
+            if (
+                (watched := self._folders.get(folder))
+                and watched[0] not in self._deleted
+                and watched[1] == os.stat(folder).st_ino
+            ):
                 return self._is_own.get(path, False)
         # The folder has been replaced, and nothing was heard in the new one.
         self._folders.pop(folder, None)
@@ -96,11 +101,13 @@ class FolderWrites:
             self._unmarked.add(watch)
         return watch, inode
 
-    def _changes_here(self) -> Iterator[tuple[_File, bool | None]]:
+    def _changes_here(self) -> Iterator[tuple[_File, bool]]:
         """Give each watched file that may have changed, and whether its writing was heard, by any name."""
         for file, mask, cookie in self._events():
             if mask & _OVERFLOW:
-                yield from ((each, None) for each in self._paths)
+                yield from ((each, False) for each in self._paths)
+            elif mask & _IGNORED:  # The folder has been deleted, and a new one may get its inode.
+                self._deleted.add(file[0])
             elif mask & _CLOSE_WRITE:
                 self._written.add(file)
             elif mask & _MOVED_FROM and file in self._written:
@@ -131,15 +138,12 @@ class FolderWrites:
                     if (writer := other_writer(procfs.mount_id(file))) is not None:
                         self._written_by_others.add(_identity(os.stat(file)), writer)
 
-    def _judge(self, file: _File, was_heard: bool | None) -> None:
+    def _judge(self, file: _File, was_heard: bool) -> None:
         self._is_own[path := self._paths[file]] = None
         with contextlib.suppress(OSError):
-            if was_heard is not None and file[0] not in self._unmarked:
-                status = os.stat(path)
-                other = self._written_by_others.get(_identity(status))
-                # A program may write a file in another folder and move it in at once, which no editor does.
-                is_new = was_heard or status.st_ctime - status.st_mtime < RENAME_WAIT_S
-                self._is_own[path], self._other_jobs[path] = is_new and other is None, other or ""
+            if was_heard and file[0] not in self._unmarked:
+                other = self._written_by_others.get(_identity(os.stat(path)))
+                self._is_own[path], self._other_jobs[path] = other is None, other or ""
 
 
 class _Recent(Generic[_Item]):

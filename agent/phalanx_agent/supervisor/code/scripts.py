@@ -1,13 +1,13 @@
-"""The shell scripts and makefiles that a job's command leads to, which are covered before anyone edits them.
+"""The shell scripts and makefiles of a job that are covered before anyone edits them.
 
-A shell reads on in the file that it has opened, so a cover that followed an edit would come too late. And a
-script that replaces PYTHONPATH is shown in a version that keeps the adapters.
+A shell reads on in the file that it has opened, so the command's own script is run from a copy, as sbatch's
+is. And a script that replaces PYTHONPATH is shown in a version that keeps the adapters.
 """
 
-import contextlib
 import os
 import re
 from collections.abc import Collection, Set
+from pathlib import Path
 
 from phalanx_agent.supervisor.code.covers import Covers
 from phalanx_agent.supervisor.code.pauses import listed
@@ -18,7 +18,7 @@ from phalanx_common.code.store import Copies, read_copy
 from phalanx_proto.protocol import Launch
 from phalanx_slurm import pythonpath
 
-_NAMES_A_SCRIPT = re.compile(rb"""\.(?:sh|bash|sbatch|slurm)["']""")
+_BEFORE_A_SCRIPT = re.compile(r"(.*/)?(ba|da|z)?sh|-[a-z]+")
 
 
 class Scripts:
@@ -31,18 +31,18 @@ class Scripts:
             covers,
             launch.adapters,
         )
-        first_words = set(map(os.path.basename, launch.command[:3]))
-        self._first = {name for name in self.names if os.path.basename(name) in first_words}
+        words = (each for each in launch.command if not _BEFORE_A_SCRIPT.fullmatch(each))
+        own = os.path.realpath(os.path.join(places.workdir, next(words, "").replace("\0", "")))
+        self._own = selection.name_of(Path(own), places)
 
     def cover(self, kept: Copies, changed: Collection[str], *, hides_new_edits: bool) -> list[str]:
         """Returns remarks for the job's owner."""
         losing, names = [], self.names & kept.keys() - set(changed)
-        read_on = self._safe_to_cover(names, kept) if hides_new_edits else set()
         for name in names:
             original = shown = b""
             try:
                 shown = self.as_shown(name, original := read_copy(kept[name]))
-                if shown != original or name in read_on:
+                if shown != original or (hides_new_edits and self._is_read_on(name)):
                     self._covers.stand_in(name, shown)
                     self.unaltered.update([name] if shown == original else [])
             except (OSError, ValueError):
@@ -73,16 +73,11 @@ class Scripts:
             if name in self._covers and self._writers.witness.declared.includes(name):
                 self._writers.mark(name, self._writers.me)
 
-    def _safe_to_cover(self, names: set[str], kept: Copies) -> set[str]:
-        """A cover cannot be replaced, and is another file to a lock. No Python can write the first script."""
-        if self._places.effects.asks_git or self._places.effects.handles_scripts:
-            return set()
-        safe = {name for name in names if not (is_makefile(name) or self._may_be_rewritten(name))}
-        sources = (read_copy(copy) for name, copy in kept.items() if name.endswith(".py"))
-        with contextlib.suppress(OSError, ValueError):
-            if safe <= self._first or not any(map(_NAMES_A_SCRIPT.search, sources)):
-                return safe
-        return safe & self._first
+    def _is_read_on(self, name: str) -> bool:
+        """Only the command's own script is worth a cover, which cannot be replaced and is no lock."""
+        effects = self._places.effects
+        is_noticed = effects.asks_git or effects.handles_scripts or self._may_be_rewritten(name)
+        return name == self._own and not is_noticed
 
     def _may_be_rewritten(self, name: str) -> bool:
         places, writers = self._places, self._writers

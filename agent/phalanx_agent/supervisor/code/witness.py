@@ -111,7 +111,7 @@ class Witness:
         """Nothing hears who renames or links a file. An editor renames one that it has only just written."""
         is_older = status.st_mtime_ns < self.began_ns or status.st_ctime - status.st_mtime > SAVE_S
         return is_older and (
-            os.path.basename(name) in self._places.effects.moved
+            self._places.effects.may_move_to(Path(self._places.workdir, name))
             or os.path.islink(os.path.join(self._workdir, name))
             or self.declared.includes(name)
             or (self._places.effects.unpacks and not is_heard)

@@ -25,6 +25,7 @@ _ADAPTERS = {
 }
 _INSTALLED = ("/site-packages/", "/dist-packages/")
 _MAY_BE_KEPT_LATER = (".py", ".sh", ".yaml", ".yml", ".toml", ".gin", ".cfg", ".ini", ".conf")
+_AS_LINES = str.maketrans(";&|", "\n\n\n")
 _WORTH_WARMING = ("torch", "jax")
 _ANSWER_WAIT_S = 60.0
 
@@ -141,12 +142,13 @@ def _name_code() -> None:
         return key in settings and key not in outputs
 
     def on_command(line: str) -> None:
-        words = line[:10_000].replace(">", " > ").split()
-        for number, word in enumerate(words[1:]):
-            if words[number] in (">", "tee"):
-                declare(word)
-        if not {"cp", "mv", "-i"}.isdisjoint(words) and "python" not in line:
-            declare(words[-1])
+        for command in line[:10_000].translate(_AS_LINES).splitlines():
+            words = command.replace(">", " > ").split()
+            for number, word in enumerate(words[1:]):
+                if words[number] in (">", "tee"):
+                    declare(word)
+            if not {"cp", "mv", "-i"}.isdisjoint(words) and "python" not in command:
+                declare(words[-1])
 
     def declare(path: str) -> None:
         """Say that this job writes the file, for a node that cannot tell by itself."""
@@ -230,17 +232,26 @@ def _pass_on_to_children() -> None:
         """`os.environ` keeps the value that the script has set."""
         putenv(name, _with_ours(os.fsdecode(value)) if os.fsdecode(name) == "PYTHONPATH" else value)
 
-    def on_command(words: object, env: object) -> None:
-        """A command that reads the variable may take it for the name of one folder."""
-        if "$PYTHONPATH" in repr(words).replace("{", ""):
-            if env is None and "PYTHONPATH" in os.environ:
+    def on_command(words: "list[Any]", env: object) -> None:
+        if "PYTHONPATH" in (env if type(env) is dict else os.environ) and _takes_it_for_a_folder(words):
+            if env is None:
                 putenv("PYTHONPATH", os.environ["PYTHONPATH"])
         elif type(env) is dict and "PHALANX_ADAPTERS" in env:
             env["PYTHONPATH"] = _with_ours(os.fsdecode(env.get("PYTHONPATH", "")))
 
     os.putenv = put
-    _listen("os.system", lambda line: on_command(line, None))
+    _listen("os.system", lambda line: on_command([line], None))
     _listen("subprocess.Popen", lambda _, words, __, env: on_command(words, env))
+
+
+def _takes_it_for_a_folder(words: "list[Any]") -> bool:
+    """Whether a command, or a script that it names, has $PYTHONPATH at the start of a path."""
+    texts = [b" ".join(map(os.fsencode, words))]
+    for word in texts[0].split()[:100]:
+        if word.endswith(b".sh") and os.path.isfile(word):
+            with _open(word, "rb") as script:
+                texts.append(script.read(1 << 20))
+    return any(b"$PYTHONPATH/" in each.translate(None, b'{}"') for each in texts)
 
 
 def _listen(event: str, listener: "Callable[..., None]") -> None:
@@ -251,9 +262,12 @@ def _listen(event: str, listener: "Callable[..., None]") -> None:
 
 
 def _audit(event: str, details: "tuple[Any, ...]") -> None:
-    if event in _listeners:
-        for listener in _listeners[event]:
-            listener(*details)
+    try:
+        if event in _listeners:
+            for listener in _listeners[event]:
+                listener(*details)
+    except Exception:  # Python may be shutting down, or a test may have replaced a part of `os`.
+        return
 
 
 def _start() -> None:
