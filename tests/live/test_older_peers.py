@@ -70,6 +70,7 @@ def test_an_older_clients_job_runs_on_an_agent_only_if_it_speaks_this_protocol(p
             info, node = cluster.client.info(), cluster.node("old")
             same_number = replace(node, agent=replace(node.agent, version=info.version))
             assert "old: an older build" in doctor._versions(info, [same_number]).detail
+            assert "must be upgraded" in doctor._isolation([node]).detail
             assert cluster.client.status(job.id).state == "queued"
             return
         orders = next(each for each in all_orders if each.tasks)

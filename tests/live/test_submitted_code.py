@@ -509,7 +509,7 @@ def test_status_shows_the_commit_and_whether_the_tree_was_dirty(cluster, reposit
     for state in ("clean", "dirty"):
         job = cluster.wait(cluster.submit("true", workdir=repository))
         commit = git(repository, "rev-parse", "HEAD")[:12]
-        assert f"commit {commit}, {state}" in cluster.cli("status", job.id).stdout
+        assert f"as submitted: commit {commit}, {state}" in cluster.cli("status", job.id).stdout
         edit(repository / "config.yaml", "later config\n")
     assert git(repository, "status", "--porcelain") == " M config.yaml\n"
 

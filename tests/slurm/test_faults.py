@@ -38,6 +38,7 @@ def test_a_lost_node_restarts_the_script_with_its_id_its_output_and_the_files_of
         ("node-lost", "node"),
         ("completed", None),
     ]
+    assert "as it was at" in slurm.cli("status", job.id).stdout
     assert lost not in ended.attempts[1].nodes
     assert slurm.sh("sacct -DnXP -o State,NNodes").stdout.split() == ["NODE_FAIL|2", "COMPLETED|2"]
     said = [line for line in slurm.file_of(job).splitlines() if line != "up" and not line.startswith("srun:")]

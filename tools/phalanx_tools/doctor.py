@@ -131,13 +131,16 @@ def _clocks(info: Info, nodes: list[Node], asked_at: float, answered_at: float) 
     return Finding("clocks", "ok", f"all are within {CLOCK_ERROR_MAX_S:g} s of the scheduler's")
 
 
+def _is_too_old(node: Node) -> bool:
+    return any(hold.owner == "upgrade" for hold in node.holds)
+
+
 def _versions(info: Info, nodes: list[Node]) -> Finding:
     def other(theirs: str) -> str:
         return "" if theirs == info.version else theirs or "unknown"
 
     def of_agent(node: Node) -> str:
-        is_too_old = any(hold.owner == "upgrade" for hold in node.holds)
-        return other(node.agent.version) or ("an older build" if is_too_old else "")
+        return other(node.agent.version) or ("an older build" if _is_too_old(node) else "")
 
     own = other(version("phalanx"))
     problems = [own and f"this host: {own}", _grouped(nodes, of_agent)]
@@ -172,6 +175,8 @@ def _cgroups(nodes: list[Node]) -> Finding:
 
 def _isolation(nodes: list[Node]) -> Finding:
     def unconfined(node: Node) -> str:
+        if _is_too_old(node):
+            return "its agent must be upgraded before it can say"
         if node.agent.unix_user != "root":
             return "an agent that is not root cannot keep jobs apart"
         return node.agent.unconfined + "; it runs one account's jobs at a time" * node.agent.one_account

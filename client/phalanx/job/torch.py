@@ -18,6 +18,7 @@ state goes into snapshots in memory.
 import operator
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -37,6 +38,8 @@ __all__ = ["State", "keep"]
 SAVES_KEPT = 3
 _OWN, _COMMON = "state.pt", "common.pt"
 
+_trained: "list[weakref.ref[Any]]" = []  # A model is known by its first parameter, whatever wraps it.
+
 
 def keep(
     *, model: Any, optimizer: Any = None, scheduler: Any = None, loader: Any = None, **others: Any
@@ -53,6 +56,13 @@ def keep(
             raise TypeError(f"keep cannot save {name}, which lacks state_dict or load_state_dict.")
     if loader is not None and not hasattr(loader, "__dict__"):
         raise TypeError(f"keep needs the DataLoader itself as its loader, and not a {type(loader).__name__}.")
+    if optimizer is not None:
+        _trained.append(weakref.ref(next(model.parameters(), model)))
+        if _trained[0]() is not _trained[-1]():
+            raise RuntimeError(
+                "keep has looked after another model in this process, and would load its weights into this "
+                "one. Train each model in a job of its own, as with --array."
+            )
     return State(model, optimizer, loader, others)
 
 

@@ -2,6 +2,7 @@
 
 import shlex
 from collections import Counter
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -166,9 +167,12 @@ def _describe_snapshot(attempt: "Attempt") -> str:
 def _describe_code(job: "Job") -> str:
     if job.code is None:
         return ""
+    taken_at = datetime.fromtimestamp(job.code.taken_at, UTC)
+    # A batch job's is taken at its first start, and --new-code takes it again.
+    when = f"as it was at {local(taken_at)}" if taken_at > job.submitted_at else "as submitted"
     if not job.code.commit:
-        return "as submitted"
-    return f"as submitted: commit {job.code.commit[:12]}, {'dirty' if job.code.dirty else 'clean'}"
+        return when
+    return f"{when}: commit {job.code.commit[:12]}, {'dirty' if job.code.dirty else 'clean'}"
 
 
 def _describe_circuits(client: "Client", job: "Job") -> str:

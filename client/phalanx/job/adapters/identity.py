@@ -1,7 +1,7 @@
 """Telling one training run of a job from another, in a way that holds from one attempt to the next.
 
 A job may train many times: in a loop, in stages, or in several processes. A run is known by its command line,
-its settings, and how many runs like it the attempt has completed before. Whatever differs between attempts by
+its settings and its traits, and `turns.py` finds its saves by those. Whatever differs between attempts by
 itself, such as the time in a folder's name, is masked.
 """
 
@@ -23,6 +23,7 @@ _TIME = re.compile(
     r"(?<!\d)(20\d\d[-_.]?[01]\d[-_.]?[0-3]\d([-_T /]*\d\d[-:_.h]?\d\d([-:_.m]?\d\d(\.\d+)?)?)?"
     r"|\d\d[-:]\d\d[-:]\d\d|[12]\d{9}(\d{3}|\.\d+)?)(?!\d)"
 )
+_TEMPORARY = re.compile(r"(?<=/)tmp(\w{8}|\.\w{10})\b")  # These are the names from Python and from mktemp.
 # These flags say where to resume or to meet, and not what to compute.
 _CHANGING_FLAG = re.compile(
     r"-*\+*(resume|ckpt[-_]path|(master|main_process|rdzv|dist)[-_](addr|ip|port|url))[\w-]*"
@@ -40,8 +41,17 @@ def environment() -> Environment:
 
 
 def masked(text: object) -> str:
-    text = str(text).replace(os.environ.get("PHALANX_CHECKPOINT_DIR") or "\0", "DIR")
-    return _TIME.sub("TIME", text)
+    return _TIME.sub("TIME", without_scratch(str(text)))
+
+
+def has_time(text: str) -> bool:
+    return bool(_TIME.search(without_scratch(text)))
+
+
+def without_scratch(text: str) -> str:
+    for name in ("PHALANX_CHECKPOINT_DIR", "TMPDIR"):
+        text = text.replace(os.environ.get(name) or "\0", name)
+    return _TEMPORARY.sub("TEMPORARY", text)
 
 
 def digest(value: object) -> str:
@@ -49,8 +59,17 @@ def digest(value: object) -> str:
 
 
 @cache
-def process() -> str:
-    """Name this process by its command line and its place in the job."""
+def script() -> str:
+    return os.path.abspath(sys.argv[0]) if sys.argv else ""
+
+
+@cache
+def variables() -> dict[str, str]:
+    return dict(os.environ)
+
+
+@cache
+def arguments() -> list[str]:
     words, is_value = [], False
     for word in sys.argv[1:]:
         if _CHANGING_FLAG.fullmatch(word.partition("=")[0]):
@@ -58,12 +77,18 @@ def process() -> str:
         elif is_value and not word.startswith("-"):
             is_value = False
         else:
-            words.append(masked(word))
+            words.append(word)
             is_value = False
+    return words
+
+
+@cache
+def process() -> str:
+    """Name this process by its command line and its place in the job."""
     place = [os.environ.get(name) for name in ("RANK", "LOCAL_RANK")]
     if place[0] is None:
         place.append(os.environ.get("NODE_RANK") or os.environ.get("SLURM_PROCID"))
-    return digest((os.path.abspath(sys.argv[0]) if sys.argv else "", words, place))
+    return digest((script(), list(map(masked, arguments())), place))
 
 
 class Ledger:
@@ -77,7 +102,10 @@ class Ledger:
     def next_of(self, kind: str) -> str:
         """Return the name of the first of this kind that has not been completed."""
         names = (f"{kind}-{number}" for number in itertools.count())
-        return next(name for name in names if not (self._folder / f"completed-{name}").exists())
+        return next(name for name in names if not self.is_complete(name))
+
+    def is_complete(self, name: str) -> bool:
+        return (self._folder / f"completed-{name}").exists()
 
     def complete(self, name: str, steps: int = 0) -> None:
         (self._folder / f"completed-{name}").touch()
@@ -115,6 +143,7 @@ def repeat_unseeded_choices() -> None:
     if _generators_at_import or "--multiprocessing-fork" in sys.orig_argv:
         return
     process()  # It is named now, before a launcher or the script changes the variables or the arguments.
+    variables()
     _generators_at_import[:] = randomness.capture()
     if not (environment().directory / layout.ADAPTERS).exists():
         return

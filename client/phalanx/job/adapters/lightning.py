@@ -118,7 +118,11 @@ def _begin(
     if trainer.state.fn == "fit" and not trainer.fast_dev_run and patching.is_wanted():
         try:
             _check(trainer, path)
-            run = Run(NAME, peers.of_torch(trainer.global_rank, trainer.world_size), _settings(trainer))
+            group, data = (
+                peers.of_torch(trainer.global_rank, trainer.world_size),
+                trainer.fit_loop._data_source,
+            )
+            run = Run(NAME, group, _settings(trainer), trainer.lightning_module, data.instance)
             named, device = Path(path).absolute() if path else None, trainer.strategy.root_device
             saved = run.find_save(
                 named, trainer.lightning_module, device, is_replicated=_is_replicated(trainer)

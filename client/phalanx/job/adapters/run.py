@@ -32,14 +32,14 @@ from ..position import Match, Position
 from ..protocol import read_notices
 from ..saving import Saver
 from ..snapshots import Order, Snapshots
-from . import identity, patching
+from . import identity, patching, traits, turns
 from .patching import NotUnderstoodError, warn
 from .timing import StepTimer
 
 SAVES_KEPT = 2
 LOADS_TRIED = 2  # A save that has failed to load in so many attempts is passed over.
 _STATE, _COMMON, _BEGINNING = "state.pt", "common.pt", "beginning.json"
-_FINISHED, _UNRESUMABLE, _FAILED = "finished", "unresumable", "failed"
+_UNRESUMABLE, _FAILED = "unresumable", "failed"
 
 # It returns the state that all ranks have alike, and this rank's own, without copying their tensors.
 Capture = Callable[[], tuple[Any, Mapping[str, Any]]]
@@ -57,7 +57,7 @@ class Saved(NamedTuple):
 
 
 class Run:
-    def __init__(self, framework: str, peers: Peers, settings: object) -> None:
+    def __init__(self, framework: str, peers: Peers, settings: object, model: Any, data: Any) -> None:
         """Raises NotUnderstoodError, on every rank, if the run cannot be looked after."""
         self.peers, self.position = peers, Position()
         self.resuming: Saved | None = None  # It is set until training has gone on from there.
@@ -65,18 +65,24 @@ class Run:
         self._timer: StepTimer | None = None
         self._reporter = patching.reporter(peers.rank if peers.size > 1 else identity.own_rank())
         self._background, self._exits = Background(), ExitStack()
+        prefix = f"{layout.ADAPTERS}/{framework.lower()}-"
+        chosen = "", turns.Record({}, [], 0, 0)  # Rank 0 chooses for all.
         with self._together():
             self._ledger = identity.Ledger()
-            self._name = self._ledger.next_of(identity.digest((identity.process(), peers.size, settings)))
             identity.this_invocation()
-        self._name, self._first_step, launch = peers.share(
-            (self._name, self._ledger.steps(), os.urandom(4).hex())
-        )
+            if peers.rank == 0:
+                kind = identity.digest((identity.process(), peers.size, settings))
+                directory = identity.environment().directory
+                chosen = turns.choose(
+                    kind, traits.of(model, data), self._ledger, lambda name: directory / (prefix + name)
+                )
+        (self._name, self._record), launch = peers.share((chosen, os.urandom(4).hex()))
+        self._first_step = self._record.first_step
         self._environment = identity.environment()._replace(
             rank=peers.rank,
             world_size=peers.size,
             launch=launch,
-            series=f"{layout.ADAPTERS}/{framework.lower()}-{self._name}",
+            series=prefix + self._name,
         )
         self._folder = self._environment.saves
         self._saver = Saver(self._environment, self._reporter)
@@ -189,13 +195,14 @@ class Run:
         if any(name != self._folder.name and self._is_orphaned(name) for name in runs):
             warn("began a new run, as the saves that it has are of another command line, size or settings")
         self._folder.mkdir(parents=True, exist_ok=True)
+        self._record.write(self._folder)
         (self._folder / _BEGINNING).write_text(json.dumps(_stamp(named)))
 
     def _is_orphaned(self, name: str) -> bool:
         """Whether an earlier attempt left this run unfinished, and no run of this attempt has taken it up."""
         folder = self._folder.with_name(name)
         is_from_before = (folder / _BEGINNING).stat().st_mtime < self._ledger.began_at()
-        return is_from_before and bool(layout.published(folder)) and not (folder / _FINISHED).exists()
+        return is_from_before and bool(layout.published(folder)) and not (folder / turns.FINISHED).exists()
 
     def _continues(self, named: Path, newest: Path) -> bool:
         """It must be what the run began from, or the script's own latest save with one of ours after it."""
@@ -336,13 +343,20 @@ class Run:
             self._ledger.complete(identity.this_invocation())
             if self.peers.rank == 0:
                 self._ledger.complete(self._name, self._first_step + step)
-                (self._folder / _FINISHED).touch()
+                self._note_finish()
         if self._snapshots:
             self._snapshots.close()
         self.resuming = None
 
     def close(self) -> None:
         self._exits.close()
+
+    def _note_finish(self) -> None:
+        path, job_id = self._folder / turns.FINISHED, os.environ["PHALANX_JOB_ID"]
+        if not self.resuming or not path.exists():
+            path.write_text(job_id)
+        elif (other := path.read_text()) != job_id:
+            warn(f"loaded the model that job {other} had finished; resubmit with --fresh to train it again")
 
     def _park(self) -> NoReturn:
         self._background.wait()

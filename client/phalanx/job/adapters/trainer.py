@@ -54,7 +54,7 @@ def _train(train: Callable[..., Any], trainer: Any, *arguments: Any, **keywords:
     try:
         _check(trainer, call.arguments.get("trial"))
         group = peers.of_torch(trainer.args.process_index, trainer.args.world_size)
-        run = Run(NAME, group, _settings(trainer))
+        run = Run(NAME, group, _settings(trainer), trainer.model, trainer.train_dataset)
         named = _named_checkpoint(trainer, call.arguments.get("resume_from_checkpoint"))
         saved = run.find_save(
             named, trainer.model, trainer.args.device, is_replicated=_is_replicated(trainer)
