@@ -1,6 +1,7 @@
 """A run is never given the saves of another that has the same command line and settings."""
 
 import os
+import weakref
 
 import pytest
 
@@ -59,3 +60,49 @@ def test_or_if_it_reads_the_file_of_another_date(start, tmp_path):
         steps.append(len(job.attempt().steps))
 
     assert steps == [10, 10, 0]
+
+
+def test_a_run_that_the_script_abandons_is_not_given_to_the_next(start, tmp_path):
+    job = start(tmp_path, "--by", "start")
+    job.attempt(stop_at=7)
+
+    assert job.attempt().steps == [*range(1, 11)] * 2
+
+
+@pytest.mark.parametrize("start", ["trainer"], indirect=True)
+def test_runs_that_share_an_output_folder_do_not_damage_each_others_saves(start, tmp_path):
+    job = start(tmp_path, "--repeat", "--arguments", {"save_steps": 5})
+    job.attempt(stop_at=27)
+
+    last = job.attempt()
+
+    assert (last.steps, last.said("learnt")) == ([8, 9, 10], ["1", "5", "9"])
+
+
+def test_samples_tell_data_apart_whatever_holds_it():
+    import numpy
+    import torch
+
+    from phalanx.job.adapters.samples import sample_of
+
+    def data(value, cache):
+        rows = torch.utils.data.TensorDataset(torch.full((100, 3, 8, 8), value))
+        rows.sparse, rows.cache, rows.pid = torch.eye(2).to_sparse(), cache, len(cache)
+        rows.matrix = numpy.ones((3, 3)).view(numpy.matrix)
+        return torch.utils.data.DataLoader(torch.utils.data.Subset(rows, range(50)))
+
+    assert sample_of(data(1, [])) == sample_of(data(1, [7])) != sample_of(data(2, []))
+
+
+def test_a_model_that_a_loop_deletes_is_freed():
+    import torch
+
+    from phalanx.job.adapters import traits
+
+    seen = set()
+    for _fold in (1, 2):
+        reference = weakref.ref(model := torch.nn.Linear(1, 1))
+        seen.add(traits.of_call().digests[traits.LOOPS])
+        del model
+        assert reference() is None
+    assert len(seen) == 2

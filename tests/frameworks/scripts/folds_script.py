@@ -2,13 +2,16 @@
 
 import argparse
 import os
+from types import SimpleNamespace
 
 import torch
 
 parser = argparse.ArgumentParser()
 parser.add_argument("framework")
-parser.add_argument("--by", choices=["data", "global", "file"], default="data")
+parser.add_argument("--by", choices=["data", "global", "file", "start"], default="data")
 parser.add_argument("--file")
+parser.add_argument("--arguments", type=eval, default={})
+parser.add_argument("--repeat", action="store_true")
 options = parser.parse_args()
 STEPS, offset = 10, 0.0
 
@@ -44,7 +47,7 @@ def with_trainer(data):
         def on_step_end(self, args, state, control, **_):
             print("took step", state.global_step, flush=True)
 
-    quiet = {"disable_tqdm": True, "dataloader_pin_memory": False, "report_to": []}
+    quiet = {"disable_tqdm": True, "dataloader_pin_memory": False, "report_to": [], **options.arguments}
     settings = TrainingArguments(
         "out", max_steps=STEPS, learning_rate=0.5, optim="sgd", max_grad_norm=0, **quiet
     )
@@ -67,7 +70,9 @@ def with_lightning(data):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.5)
 
-    trainer = lightning.Trainer(max_steps=STEPS, enable_progress_bar=False, enable_model_summary=False)
+    trainer = lightning.Trainer(
+        max_steps=STEPS, enable_progress_bar=False, enable_model_summary=False, **options.arguments
+    )
     trainer.fit(model := Model(), torch.utils.data.DataLoader(data, 2))
     return model
 
@@ -75,8 +80,11 @@ def with_lightning(data):
 train = with_trainer if options.framework == "trainer" else with_lightning
 if options.by == "file":
     print("learnt", round(train(Rows(options.file or "target")).weight.item()))
-for target in () if options.by == "file" else (1, 5, 9):
-    if not os.path.exists(f"done-{target}"):
-        offset = target * (options.by == "global")
-        print("learnt", round(train([{"labels": torch.tensor([target - offset + 0.0])}] * 8).weight.item()))
-        open(f"done-{target}", "w").close()
+for fold in [SimpleNamespace(target=each) for each in (1, 5, 9) if options.by != "file"]:
+    if options.repeat or not os.path.exists(f"done-{fold.target}"):
+        if options.by == "start":
+            open(f"done-{fold.target}", "w").close()
+        offset = fold.target * (options.by != "data")
+        model = train([{"labels": torch.tensor([fold.target - offset + 0.0])}] * 8)
+        print("learnt", round(model.weight.item()))
+        open(f"done-{fold.target}", "w").close()

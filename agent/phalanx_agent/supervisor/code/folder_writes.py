@@ -11,7 +11,6 @@ import os
 import struct
 import time
 from collections.abc import Callable, Iterator
-from functools import cache
 from typing import Generic, TypeVar
 
 from phalanx_agent.supervisor import fanotify, procfs
@@ -42,6 +41,7 @@ class FolderWrites:
         self._other_jobs: dict[str, str] = {}
         self._written = _Recent[_File | int]()  # It has files, and the cookies of their renames.
         self._written_by_others = _Recent[tuple[int, int]]()
+        self._mounts = _Recent[int]()  # To find a mount's owner takes a look through the processes.
 
     def watch(self, path: str) -> bool:
         """Say whether the file can be watched. Its path must have no links."""
@@ -54,8 +54,8 @@ class FolderWrites:
 
     def hear(self) -> bool:
         """Say whether this host has written a watched file since the last call."""
-        self._written.forget_old()
-        self._written_by_others.forget_old()
+        for each in (self._written, self._written_by_others, self._mounts):
+            each.forget_old()
         was_heard = dict(self._changes_here())
         self._hear_others()
         for file in was_heard:
@@ -125,7 +125,6 @@ class FolderWrites:
                     yield (watch, os.fsdecode(data[at - length : at].rstrip(b"\0"))), mask, cookie
 
     def _hear_others(self) -> None:
-        other_writer = cache(self._other_writer)
         for _ in range(READS_MAX if self.group else 0):
             try:
                 files = fanotify.open_files(self.group or 0)
@@ -135,7 +134,9 @@ class FolderWrites:
                 continue
             for file in files:
                 with contextlib.suppress(OSError), closing(file):
-                    if (writer := other_writer(procfs.mount_id(file))) is not None:
+                    if (mount := procfs.mount_id(file)) not in self._mounts:
+                        self._mounts.add(mount, self._other_writer(mount))
+                    if (writer := self._mounts.get(mount)) is not None:
                         self._written_by_others.add(_identity(os.stat(file)), writer)
 
     def _judge(self, file: _File, was_heard: bool) -> None:
@@ -150,7 +151,7 @@ class _Recent(Generic[_Item]):
     """It remembers items, each with its writer, for as long as a rename may follow."""
 
     def __init__(self) -> None:
-        self._items: dict[_Item, tuple[str, float]] = {}
+        self._items: dict[_Item, tuple[str | None, float]] = {}
 
     def __contains__(self, item: _Item) -> bool:
         return item in self._items
@@ -158,7 +159,7 @@ class _Recent(Generic[_Item]):
     def get(self, item: _Item) -> str | None:
         return self._items[item][0] if item in self._items else None
 
-    def add(self, item: _Item, writer: str = "") -> None:
+    def add(self, item: _Item, writer: str | None = "") -> None:
         self._items[item] = writer, time.monotonic()
 
     def forget_old(self) -> None:

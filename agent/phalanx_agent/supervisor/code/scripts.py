@@ -25,12 +25,8 @@ class Scripts:
     def __init__(self, launch: Launch, places: Places, writers: Writers, covers: Covers) -> None:
         self.names = {selection.name_of(each, places) for each in places.scripts}
         self.unaltered: set[str] = set()  # These are covered by their own text.
-        self._places, self._writers, self._covers, self._has_adapters = (
-            places,
-            writers,
-            covers,
-            launch.adapters,
-        )
+        self._places, self._writers, self._covers = places, writers, covers
+        self._has_adapters = launch.adapters
         words = (each for each in launch.command if not _BEFORE_A_SCRIPT.fullmatch(each))
         own = os.path.realpath(os.path.join(places.workdir, next(words, "").replace("\0", "")))
         self._own = selection.name_of(Path(own), places)
@@ -58,12 +54,8 @@ class Scripts:
         ]
 
     def as_shown(self, name: str, content: bytes) -> bytes:
-        if (
-            name not in self.names
-            or not self._has_adapters
-            or self._places.effects.asks_git
-            or self._may_be_rewritten(name)
-        ):
+        may_mend = name in self.names and self._has_adapters and not self._places.effects.asks_git
+        if not may_mend or self._may_be_rewritten(name):
             return content
         return pythonpath.mend_makefile(content) if is_makefile(name) else pythonpath.mend_script(content)
 

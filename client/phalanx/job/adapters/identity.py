@@ -23,7 +23,8 @@ _TIME = re.compile(
     r"(?<!\d)(20\d\d[-_.]?[01]\d[-_.]?[0-3]\d([-_T /]*\d\d[-:_.h]?\d\d([-:_.m]?\d\d(\.\d+)?)?)?"
     r"|\d\d[-:]\d\d[-:]\d\d|[12]\d{9}(\d{3}|\.\d+)?)(?!\d)"
 )
-_TEMPORARY = re.compile(r"(?<=/)tmp(\w{8}|\.\w{10})\b")  # These are the names from Python and from mktemp.
+# These are the names that Python and mktemp give to folders, and the address in an object's repr.
+_TEMPORARY = re.compile(r"(?<=/)tmp(\w{8}|\.\w{10})\b|\b0x[0-9a-f]{6,}")
 # These flags say where to resume or to meet, and not what to compute.
 _CHANGING_FLAG = re.compile(
     r"-*\+*(resume|ckpt[-_]path|(master|main_process|rdzv|dist)[-_](addr|ip|port|url))[\w-]*"
@@ -41,14 +42,21 @@ def environment() -> Environment:
 
 
 def masked(text: object) -> str:
-    return _TIME.sub("TIME", without_scratch(str(text)))
+    return _TIME.sub("TIME", _without_scratch(str(text)))
+
+
+def without_instants(text: str) -> str:
+    """A bare date stays, since in data it is seldom today's."""
+    return _TIME.sub(
+        lambda time: time[0] if time[1].startswith("20") and not time[2] else "TIME", _without_scratch(text)
+    )
 
 
 def has_time(text: str) -> bool:
-    return bool(_TIME.search(without_scratch(text)))
+    return bool(_TIME.search(_without_scratch(text)))
 
 
-def without_scratch(text: str) -> str:
+def _without_scratch(text: str) -> str:
     for name in ("PHALANX_CHECKPOINT_DIR", "TMPDIR"):
         text = text.replace(os.environ.get(name) or "\0", name)
     return _TEMPORARY.sub("TEMPORARY", text)

@@ -7,11 +7,13 @@ adapter restores those, and then lets the loops go on as if they had never been 
 Everything is patched on classes, since some strategies pickle the Trainer.
 """
 
+import contextlib
 import importlib
 import inspect
 import os
 import weakref
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,12 +21,13 @@ from typing import Any
 import torch
 
 from .. import peers
-from . import attributes, identity, patching
+from . import attributes, identity, patching, traits
 from .patching import NotUnderstoodError, wrap
 from .run import Run, step_aside
 
 NAME = "Lightning"
 _CHECKPOINT = "state.ckpt"
+_CALL = "_phalanx_call"
 _HEAVY = ("state_dict", "optimizer_states")
 
 _fits: "weakref.WeakKeyDictionary[Any, _Fit]" = weakref.WeakKeyDictionary()
@@ -49,6 +52,7 @@ def install(package: ModuleType) -> None:
     fetcher = find("loops.fetchers", "_PrefetchDataFetcher")
     epoch_loop = find("loops.training_epoch_loop", "_TrainingEpochLoop")
     wrap(find("trainer.connectors.accelerator_connector", "_AcceleratorConnector"), "__init__", _span_nodes)
+    wrap(package.Trainer, "fit", _fit)
     wrap(package.Trainer, "_run", _run)
     wrap(connector, "_restore_modules_and_callbacks", _begin)
     wrap(connector, "resume_start", _during_fit(_Fit.load, lambda connector: connector.trainer))
@@ -98,6 +102,16 @@ def _trainer_fed_by(fetcher: Any) -> Any:
     return next((trainer for trainer in _fits if trainer.fit_loop._data_fetcher is fetcher), None)
 
 
+def _fit(fit: Callable[..., Any], trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+    """A process that is spawned cannot see the script's loops, so their description goes with the Trainer."""
+    call = None
+    with contextlib.suppress(Exception):
+        if "Multiprocessing" in type(trainer.strategy.launcher).__name__:
+            call = traits.of_call()
+    with patching.overriding(trainer, **{_CALL: call}):
+        return fit(trainer, *arguments, **keywords)
+
+
 def _run(run: Callable[..., Any], trainer: Any, *arguments: Any, **keywords: Any) -> Any:
     try:
         return run(trainer, *arguments, **keywords)
@@ -122,7 +136,12 @@ def _begin(
                 peers.of_torch(trainer.global_rank, trainer.world_size),
                 trainer.fit_loop._data_source,
             )
-            run = Run(NAME, group, _settings(trainer), trainer.lightning_module, data.instance)
+            run = Run(
+                NAME,
+                group,
+                _settings(trainer),
+                partial(traits.of, trainer.lightning_module, data.instance, vars(trainer).get(_CALL)),
+            )
             named, device = Path(path).absolute() if path else None, trainer.strategy.root_device
             saved = run.find_save(
                 named, trainer.lightning_module, device, is_replicated=_is_replicated(trainer)

@@ -57,8 +57,13 @@ class Saved(NamedTuple):
 
 
 class Run:
-    def __init__(self, framework: str, peers: Peers, settings: object, model: Any, data: Any) -> None:
-        """Raises NotUnderstoodError, on every rank, if the run cannot be looked after."""
+    def __init__(
+        self, framework: str, peers: Peers, settings: object, own: Callable[[], traits.Traits]
+    ) -> None:
+        """Raises NotUnderstoodError, on every rank, if the run cannot be looked after.
+
+        Only rank 0 calls `own`, for the traits of the run.
+        """
         self.peers, self.position = peers, Position()
         self.resuming: Saved | None = None  # It is set until training has gone on from there.
         self._framework = framework
@@ -73,9 +78,7 @@ class Run:
             if peers.rank == 0:
                 kind = identity.digest((identity.process(), peers.size, settings))
                 directory = identity.environment().directory
-                chosen = turns.choose(
-                    kind, traits.of(model, data), self._ledger, lambda name: directory / (prefix + name)
-                )
+                chosen = turns.choose(kind, own(), self._ledger, lambda name: directory / (prefix + name))
         (self._name, self._record), launch = peers.share((chosen, os.urandom(4).hex()))
         self._first_step = self._record.first_step
         self._environment = identity.environment()._replace(
@@ -315,6 +318,14 @@ class Run:
             shutil.copytree(source, target, copy_function=os.link, dirs_exist_ok=True)
         elif self.peers.rank == 0:
             os.link(source, target)
+
+    def unlink(self, folder: Path) -> None:
+        """Call this before the script writes over a checkpoint, which may be a part of an earlier run's."""
+        with suppress(OSError):
+            for each in list(folder.rglob("*")) if self.peers.rank == 0 else ():
+                if each.is_file() and each.stat().st_nlink > 1:
+                    each.unlink()
+        self.peers.most(0)
 
     def can_link(self, source: Path) -> bool:
         """All the ranks have finished writing `source` once this returns."""

@@ -13,12 +13,13 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from .. import files, formats, peers
-from . import attributes, identity, patching
+from . import attributes, identity, patching, traits
 from .patching import NotUnderstoodError, overriding
 from .run import Run, step_aside
 
@@ -54,7 +55,12 @@ def _train(train: Callable[..., Any], trainer: Any, *arguments: Any, **keywords:
     try:
         _check(trainer, call.arguments.get("trial"))
         group = peers.of_torch(trainer.args.process_index, trainer.args.world_size)
-        run = Run(NAME, group, _settings(trainer), trainer.model, trainer.train_dataset)
+        run = Run(
+            NAME,
+            group,
+            _settings(trainer),
+            partial(traits.of, trainer.model, trainer.train_dataset),
+        )
         named = _named_checkpoint(trainer, call.arguments.get("resume_from_checkpoint"))
         saved = run.find_save(
             named, trainer.model, trainer.args.device, is_replicated=_is_replicated(trainer)
@@ -163,6 +169,7 @@ class _Training:
     def __init__(self, trainer: Any, run: Run) -> None:
         self._trainer, self._run = trainer, run
         self._get_batch_samples = trainer.get_batch_samples
+        self._save_checkpoint = trainer._save_checkpoint
         self._call_event = trainer.callback_handler.call_event
         self._is_training = self._has_resumed = False
         self._resumed_epoch: Iterator[Any] | None = None
@@ -172,7 +179,11 @@ class _Training:
         trainer, run = self._trainer, self._run
         try:
             with ExitStack() as patches:
-                patches.enter_context(overriding(trainer, get_batch_samples=self._fetch_step))
+                patches.enter_context(
+                    overriding(
+                        trainer, get_batch_samples=self._fetch_step, _save_checkpoint=self._save_scripts_own
+                    )
+                )
                 patches.enter_context(overriding(trainer.callback_handler, call_event=self._on_event))
                 if run.resuming:
                     patches.enter_context(overriding(trainer, _load_rng_state=lambda checkpoint: None))
@@ -233,6 +244,11 @@ class _Training:
         batches = self._get_batch_samples(_Fetching(run, iterator), *arguments, **keywords)
         run.begin_work()
         return batches
+
+    def _save_scripts_own(self, *arguments: Any, **keywords: Any) -> Any:
+        trainer = self._trainer
+        self._run.unlink(Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}"))
+        return self._save_checkpoint(*arguments, **keywords)
 
     def _batches_in_epoch(self) -> float:
         try:
@@ -302,7 +318,7 @@ class _Training:
                 stateful_callbacks=copy.deepcopy(state.stateful_callbacks),
             ),
         ):
-            trainer._save_checkpoint(trainer.model_wrapped, None)
+            self._save_checkpoint(trainer.model_wrapped, None)
 
     def _callbacks(self) -> list[Any]:
         """Return the callbacks whose state may bear on training, such as the patience of early stopping."""

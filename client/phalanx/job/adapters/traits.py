@@ -1,155 +1,133 @@
 """What tells a training run from the others of its job that have the same command line and settings.
 
 Its turn alone would not, since a script that is restarted often skips the runs whose results are there.
-Nothing here runs the script's code, or draws a random number.
 """
 
 import ast
 import contextlib
+import inspect
 import linecache
 import os
 import re
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
-from itertools import islice
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from . import identity
+from .samples import described, sample_of
 
-SAMPLES = 64  # So many items of a collection are looked at.
-LEAVES_MAX = 50_000
-DEPTH_MAX = 8
-BYTES_MAX = 1 << 20
+LOOPS, ENVIRONMENT = "loop variables", "environment"
 
 # These variables differ between attempts by themselves.
 _INCIDENTAL = re.compile(
-    r"^(PHALANX|SLURM|PET|TORCH|CUDA|NCCL|OMP|WANDB|LD)|^(PYTHON)?PATH$|_ID$"
+    r"^(PHALANX|SLURM|PET|TORCH|CUDA|NCCL|OMP|PMI|WANDB|LD)|^(PYTHON)?PATH$|_ID$"
     r"|RANK|NODE|HOST|ADDR|PORT|TMP|JOB|RESUME|RESTART|TOKEN$"
 )
-_ADDRESS = re.compile(r"0x[0-9a-f]+")
-_OURS = os.path.dirname(os.path.dirname(__file__))
+_MAY_BE_RANDOM = re.compile(r"[0-9a-f-]{8,}|\d{4,}")
+_LIBRARIES = ("<", os.path.dirname(os.path.dirname(__file__)), sysconfig.get_path("stdlib"))
 
 
-def of(model: Any, data: Any) -> dict[str, str]:
-    """Return digests by the names that a warning uses for them."""
+class Traits(NamedTuple):
+    digests: dict[str, str]  # They go by the names that a warning uses for them.
+    dated_words: list[str]  # These arguments and variables lose a date when they are masked.
+
+
+def of_call() -> Traits:
+    """Describe the script's call of `train()` or `fit()`, which must be under way in this thread."""
     frames = list(_scripts_frames())
-    traits: dict[str, Callable[[], object]] = {
-        "place in the script": lambda: [_line(each).strip() for each in frames],
-        "loop variables": lambda: [
-            _sketch(value, is_item=True) for each in frames for value in _looped(each)
-        ],
-        "environment": lambda: [(name, identity.masked(value)) for name, value in _variables(frames)],
-        "model": lambda: _described(model),
-        "data": lambda: [_sketch(each) for each in [data, *_attributes(data)]],
-    }
-    digests = dict.fromkeys(traits, "")
-    for name, find in traits.items():
+    variables = _variables()
+    seed = torch.initial_seed()
+    digests = _digests(
+        {
+            "line in the script": lambda: [_lines(each)[each.f_lineno - 1].strip() for each in frames],
+            LOOPS: lambda: [*(each for frame in frames for each in _looped(frame)), *_hydras_overrides()],
+            ENVIRONMENT: lambda: [_MAY_BE_RANDOM.sub("", identity.masked(each)) for each in variables],
+            "seed": lambda: seed if seed < 2**32 else None,  # PyTorch's own choice is larger.
+        }
+    )
+    words = (each.rpartition("=")[2] for each in (*identity.arguments(), *variables))
+    return Traits(digests, list(filter(identity.has_time, words)))
+
+
+def of(model: Any, data: Any, call: Traits | None = None) -> Traits:
+    """`call` is for a process that the script's own has spawned."""
+    call = call or of_call()
+    digests = _digests({"model": lambda: _model(model), "data": lambda: sample_of(data)})
+    return call._replace(digests=call.digests | digests)
+
+
+def _digests(finders: dict[str, Callable[[], object]]) -> dict[str, str]:
+    """A trait that is empty, or cannot be had, has an empty digest."""
+    digests = dict.fromkeys(finders, "")
+    for name, find in finders.items():
         with contextlib.suppress(Exception):
-            digests[name] = identity.digest(find())
+            digests[name] = "" if (found := find()) in ([], None) else identity.digest(found)
     return digests
 
 
-def dated_words() -> list[str]:
-    """Return the arguments and variables that lose a date when they are masked."""
-    words = [*identity.arguments(), *(value for _, value in _variables(list(_scripts_frames())))]
-    return [word.rpartition("=")[2] for word in words if identity.has_time(word)]
+def _is_scripts(path: object) -> bool:
+    return isinstance(path, str) and not (path.startswith(_LIBRARIES) or "-packages/" in path)
 
 
 def _scripts_frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
-    libraries = ("<", _OURS, sysconfig.get_path("stdlib"))
     while frame:
-        path = frame.f_code.co_filename
-        if not (path.startswith(libraries) or "-packages/" in path):
+        if _is_scripts(frame.f_code.co_filename):
             yield frame
         is_top = frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__"
         frame = None if is_top else frame.f_back
 
 
-def _line(frame: FrameType) -> str:
-    return linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+def _lines(frame: FrameType) -> list[str]:
+    return linecache.getlines(frame.f_code.co_filename)
 
 
-def _source(path: str) -> str:
-    return "".join(linecache.getlines(path))
-
-
-def _looped(frame: FrameType) -> Iterator[object]:
-    """Give the variables of the loops that the frame is in."""
-    for node in ast.walk(ast.parse(_source(frame.f_code.co_filename))):
+def _looped(frame: FrameType) -> list[object]:
+    """Describe the variables of the loops that the frame is in."""
+    names = []
+    for node in ast.walk(ast.parse("".join(_lines(frame)))):
         loops = [node] if isinstance(node, ast.For) else getattr(node, "generators", ())
         if loops and vars(node)["lineno"] <= frame.f_lineno <= vars(node)["end_lineno"]:
-            names = (each for loop in loops for each in ast.walk(loop.target) if isinstance(each, ast.Name))
-            yield from (frame.f_locals.get(each.id) for each in names)
+            names += [
+                each.id for loop in loops for each in ast.walk(loop.target) if isinstance(each, ast.Name)
+            ]
+    if not names:
+        return []
+    variables = frame.f_locals
+    values = [variables.get(name) for name in names]
+    # Before Python 3.13 a function's are a copy, which would keep a model alive after `del`.
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(variables) is dict:
+        variables.clear()
+    return list(map(described, values))
 
 
-def _variables(frames: list[FrameType]) -> list[tuple[str, str]]:
-    """Return those that the script names, as they were before it could set any."""
-    paths = {identity.script(), *(each.f_code.co_filename for each in frames)}
-    named = {name for path in paths for name in re.findall(r"""["'](\w+)["']""", _source(path))}
-    given = identity.variables()
-    return sorted((name, given[name]) for name in named & given.keys() if not _INCIDENTAL.search(name))
+def _hydras_overrides() -> list[str]:
+    """The loop of a multirun is Hydra's."""
+    config = getattr(sys.modules.get("hydra.core.hydra_config"), "HydraConfig", None)
+    if config and config.initialized() and config.get().mode.name == "MULTIRUN":
+        return list(map(identity.masked, config.get().overrides.task))
+    return []
 
 
-def _described(model: Any) -> object:
+def _variables() -> list[str]:
+    """Return those that the script's modules name, as they were before it could set any."""
+    files = (inspect.getattr_static(each, "__file__", None) for each in list(sys.modules.values()))
+    named = set()
+    for path in {identity.script(), *filter(_is_scripts, files)}:
+        with contextlib.suppress(OSError), open(os.fsencode(str(path)), "rb") as file:
+            named.update(re.findall(rb"""["'](\w+)["']""", b"" if str(path).endswith(".so") else file.read()))
+    given = sorted(identity.variables().items())
+    return [
+        f"{name}={value}"
+        for name, value in given
+        if os.fsencode(name) in named and not _INCIDENTAL.search(name)
+    ]
+
+
+def _model(model: Any) -> str:
     numbers = {name: value for name, value in vars(model).items() if type(value) is float and name[:1] != "_"}
-    return identity.masked(_ADDRESS.sub("", f"{model!r} {numbers}"))
-
-
-def _sketch(value: Any, *, is_item: bool = False) -> list[object]:
-    return list(islice(_leaves(value, DEPTH_MAX, is_item), LEAVES_MAX))
-
-
-def _leaves(value: Any, depth: int, is_item: bool) -> Iterator[object]:
-    """Give a sample of the items in the collections that a value holds. Other scalars are mostly settings."""
-    kind, parts = type(value), []
-    if isinstance(value, str | os.PathLike):
-        yield from [identity.without_scratch(str(value)[:1000])] * is_item
-    elif isinstance(value, int | float):
-        yield from [value] * is_item
-    elif isinstance(value, dict):
-        parts = list(islice(value.values(), SAMPLES))
-    elif isinstance(value, list | tuple | range):
-        parts, is_item = [value[each] for each in _spread(len(value))], True
-    elif kind.__module__.startswith("pandas") and hasattr(kind, "iloc"):
-        parts, is_item = value.iloc[_spread(len(value))].to_numpy().tolist(), True
-    elif hasattr(kind, "tolist") and hasattr(kind, "shape"):
-        parts, is_item = _rows(value), True
-    elif kind.__module__ == "datasets.arrow_dataset":
-        parts, is_item = value.select(_spread(len(value)), keep_in_memory=True).to_list(), True
-    elif hasattr(kind, "__getitem__") or hasattr(kind, "__iter__"):  # It is a data set, loader or sampler.
-        parts, is_item = _attributes(value), False
-        yield from (_file(each) for each in parts if isinstance(each, str | os.PathLike))
-    for part in parts if depth else ():
-        yield from _leaves(part, depth - 1, is_item)
-
-
-def _attributes(value: Any) -> list[Any]:
-    return [each for name, each in getattr(value, "__dict__", {}).items() if name[:1] != "_"]
-
-
-def _spread(count: int) -> list[int]:
-    return list(range(0, count, -(-count // SAMPLES) or 1))
-
-
-def _rows(array: Any) -> list[Any]:
-    if len(array.shape) < 2:
-        return array[_spread(len(array))].tolist() if array.shape else [array.tolist()]
-    return [_middle(array[each]) for each in _spread(len(array))]
-
-
-def _middle(array: Any) -> Any:
-    """A line through an image says more than its edge does."""
-    while len(array.shape) > 1 and len(array):
-        array = array[len(array) // 2]
-    return array
-
-
-def _file(path: Any) -> object:
-    with contextlib.suppress(OSError, ValueError):
-        if os.path.isfile(path):
-            with open(path, "rb") as file:
-                return os.path.getsize(path), identity.digest(file.read(BYTES_MAX))
-    return identity.masked(path) if os.sep in str(path) else None
+    return identity.masked(f"{model!r} {numbers}")
