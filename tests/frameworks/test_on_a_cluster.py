@@ -75,3 +75,13 @@ def test_a_first_save_needs_its_last_rank_and_accelerates_numbers_go_on(cluster,
         assert len(complete_checkpoints(tmp_path / library / "whole")) == 1
         assert len(list((tmp_path / library / "torn").rglob("*_state*_0.*"))) == 1
         assert complete_checkpoints(tmp_path / library / "torn") == []
+
+
+def test_accelerate_launch_spans_the_nodes_though_it_was_loaded_ahead_as_in_a_warm_start(cluster):
+    name = "accelerate.commands.launch"
+    script = f"import runpy, {name}; runpy.run_module('{name}', run_name='__main__')"
+    command = [sys.executable, "-c", script, "--no_python", "printenv", "WORLD_SIZE"]
+
+    job = cluster.wait(cluster.submit(*command, nodes=2, gpus_per_node=1, env={"GLOO_SOCKET_IFNAME": "lo"}))
+
+    assert cluster.output(job).splitlines().count("2") == 2 and "RuntimeWarning" not in cluster.output(job)

@@ -5,6 +5,7 @@ Left alone, each node would train a copy of its own, and all would write to the 
 
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -15,6 +16,7 @@ from . import patching
 def install(module: ModuleType) -> None:
     if not patching.is_wanted():
         return
+    warnings.filterwarnings("ignore", "'accelerate.commands.launch' found in sys.modules")  # It is warm.
     if "PET_NNODES" not in os.environ:  # A batch script launches its own ranks.
         if module.__name__.startswith("transformers"):
             patching.wrap(module.TrainingArguments, "__post_init__", _join_on_cpus)

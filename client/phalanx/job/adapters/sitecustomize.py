@@ -23,6 +23,7 @@ _ADAPTERS = {
     "jax.distributed": "jax",
     "orbax.checkpoint.checkpoint_manager": "jax",
 }
+_RUN_AS_MAIN = "accelerate.commands.launch"
 _INSTALLED = ("/site-packages/", "/dist-packages/")
 _MAY_BE_KEPT_LATER = (".py", ".sh", ".yaml", ".yml", ".toml", ".gin", ".cfg", ".ini", ".conf")
 _AS_LINES = str.maketrans(";&|", "\n\n\n")
@@ -63,13 +64,14 @@ class _Loader:
 
     def get_code(self, name: str) -> object:
         """`python -m` calls this, and would run a copy of the module that no adapter has seen."""
-        if name == "accelerate.commands.launch":
+        if name == _RUN_AS_MAIN:
             return compile("from " + name + " import main; main()", name, "exec")
         return self._loader.get_code(name)  # type: ignore[attr-defined]
 
     def exec_module(self, module: object) -> None:
         name = vars(module)["__name__"]
-        vars(module)["__loader__"] = vars(module)["__spec__"].loader = self._loader
+        if name != _RUN_AS_MAIN:  # After a warm start, `python -m` finds that one loaded already.
+            vars(module)["__loader__"] = vars(module)["__spec__"].loader = self._loader
         self._loader.exec_module(module)  # type: ignore[attr-defined]
         if _waiting_adapters is None:
             _install(name, module)
