@@ -58,7 +58,7 @@ class Witness:
     def watch(self, names: Iterable[str]) -> None:
         for name in names:
             if not self._is_on_own_mount(name):
-                is_watched = self._folder_writes.watch(self._real_path(name))
+                is_watched = self._folder_writes.watch(self.real_path(name))
                 (self._by_folder if is_watched else self.unheard).add(name)
 
     def listen(self) -> bool:
@@ -90,7 +90,7 @@ class Witness:
         is_replaced = str(status.st_ino) != inode_before
         if has_written or (is_replaced and self._has_moved_in(name, status, is_heard=has_written is False)):
             return True
-        if has_written is False or self._places.effects.may_write(Path(self._real_path(name))):
+        if has_written is False or self._places.effects.may_write(Path(self.real_path(name))):
             return has_written
         if name.endswith(".json"):  # Compiled libraries write that, but other settings come through Python.
             return self.declared.has_json_beside(name) or None
@@ -98,13 +98,13 @@ class Witness:
 
     def other_job(self, name: str) -> str:
         """Return the job of this host that has written a file, which may have hidden this task's write."""
-        return self._folder_writes.other_job(self._real_path(name)) if name in self._by_folder else ""
+        return self._folder_writes.other_job(self.real_path(name)) if name in self._by_folder else ""
 
     def _heard(self, name: str, since_count: int) -> bool | None:
         if self._own_writes and self._own_writes.includes(os.path.join(self._workdir, name)):
             return True
         if name in self._by_folder:
-            return self._folder_writes.is_own(self._real_path(name))
+            return self._folder_writes.is_own(self.real_path(name))
         return False if self._is_on_own_mount(name) and self.count - since_count < HANDLES_KEPT else None
 
     def _has_moved_in(self, name: str, status: os.stat_result, *, is_heard: bool) -> bool:
@@ -139,7 +139,7 @@ class Witness:
         # It has gone since. It was a session's or another job's, unless this job has containers.
         return None if self._is_contained or self._makes_mounts else ""
 
-    def _real_path(self, name: str) -> str:
+    def real_path(self, name: str) -> str:
         return os.path.realpath(os.path.join(self._workdir, name))
 
 

@@ -60,7 +60,7 @@ class Writers:
     def of(self, name: str) -> str:
         """Return the job that has written the file since the submission, or UNKNOWN, or nothing."""
         marks = [(each, name) for each in (*self._stores, self._private)]
-        marks.append((self._shared, self._real_path(name)))
+        marks.append((self._shared, self.witness.real_path(name)))
         writers = (store.written_since(key, self._since_ns) for store, key in marks)
         return next((each for each in writers if self._counts(each, name)), "")
 
@@ -124,7 +124,7 @@ class Writers:
         """What someone saves through a job, as in Jupyter, is an edit in the eyes of every other job."""
         if writer != UNKNOWN and not self._is_editor:
             with contextlib.suppress(OSError):
-                self._shared.mark_written(self._real_path(name), writer)
+                self._shared.mark_written(self.witness.real_path(name), writer)
         for store in (self._private,) if self._is_editor else (*self._stores, self._private):
             with contextlib.suppress(OSError):
                 store.mark_written(name, writer)
@@ -153,9 +153,6 @@ class Writers:
             return self.me
         is_doubtful = is_own is None and inode_before and not self.is_interactive
         return UNKNOWN if is_doubtful else self.witness.other_job(name)
-
-    def _real_path(self, name: str) -> str:
-        return os.path.realpath(os.path.join(self._workdir, name))
 
     def _signature(self, name: str) -> str:
         with contextlib.suppress(OSError):

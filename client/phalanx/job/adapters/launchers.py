@@ -16,7 +16,8 @@ from . import patching
 def install(module: ModuleType) -> None:
     if not patching.is_wanted():
         return
-    warnings.filterwarnings("ignore", "'accelerate.commands.launch' found in sys.modules")  # It is warm.
+    # A warm start has loaded that module ahead of `python -m`, which would warn of it.
+    warnings.filterwarnings("ignore", "'accelerate.commands.launch' found in sys.modules")
     if "PET_NNODES" not in os.environ:  # A batch script launches its own ranks.
         if module.__name__.startswith("transformers"):
             patching.wrap(module.TrainingArguments, "__post_init__", _join_on_cpus)

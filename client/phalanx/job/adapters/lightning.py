@@ -132,15 +132,10 @@ def _begin(
     if trainer.state.fn == "fit" and not trainer.fast_dev_run and patching.is_wanted():
         try:
             _check(trainer, path)
-            group, data = (
-                peers.of_torch(trainer.global_rank, trainer.world_size),
-                trainer.fit_loop._data_source,
-            )
+            group = peers.of_torch(trainer.global_rank, trainer.world_size)
+            data, call = trainer.fit_loop._data_source.instance, vars(trainer).get(_CALL)
             run = Run(
-                NAME,
-                group,
-                _settings(trainer),
-                partial(traits.of, trainer.lightning_module, data.instance, vars(trainer).get(_CALL)),
+                NAME, group, _settings(trainer), partial(traits.of, trainer.lightning_module, data, call)
             )
             named, device = Path(path).absolute() if path else None, trainer.strategy.root_device
             saved = run.find_save(

@@ -51,9 +51,8 @@ def _leaves(value: Any, depth: int, *, is_item: bool) -> Iterator[object]:
             parts, is_item = _rows(value), True
         elif kind.__module__ == "datasets.arrow_dataset":
             yield from _arrow_rows(value)
-        elif hasattr(kind, "__getitem__") or hasattr(
-            kind, "__iter__"
-        ):  # It is a data set, loader or sampler.
+        elif hasattr(kind, "__getitem__") or hasattr(kind, "__iter__"):
+            # It is a data set, a loader or a sampler.
             parts, is_item = _attributes(value), False
             yield from (_file(each) for each in parts if isinstance(each, str | os.PathLike))
     for part in parts if depth else ():

@@ -118,8 +118,9 @@ def _variables() -> list[str]:
     files = (inspect.getattr_static(each, "__file__", None) for each in list(sys.modules.values()))
     named = set()
     for path in {identity.script(), *filter(_is_scripts, files)}:
-        with contextlib.suppress(OSError), open(os.fsencode(str(path)), "rb") as file:
-            named.update(re.findall(rb"""["'](\w+)["']""", b"" if str(path).endswith(".so") else file.read()))
+        if not str(path).endswith(".so"):
+            with contextlib.suppress(OSError), open(os.fsencode(str(path)), "rb") as file:
+                named.update(re.findall(rb"""["'](\w+)["']""", file.read()))
     given = sorted(identity.variables().items())
     return [
         f"{name}={value}"

@@ -13,7 +13,9 @@ from .patching import warn
 
 FINISHED = "finished"  # This file in a run's folder has the id of the job that finished it.
 _RECORD, _INPUTS = "run.json", "input files"
-_OF_A_LOOP = frozenset({traits.LOOPS, traits.ENVIRONMENT, _INPUTS})  # A difference in these is meant.
+_OF_A_LOOP = frozenset(
+    {traits.LOOPS, traits.ENVIRONMENT, _INPUTS}
+)  # Runs that differ in these are not the same.
 
 
 class Record(NamedTuple):
