@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from phalanx.job import fence
 from phalanx_agent.libraries import Libraries
 from tests.support.needs import need
 
@@ -66,13 +67,14 @@ class Server:
 class Job:
     def __init__(self, server, directory, script, *arguments):
         self.directory, self.argv = directory, [str(SCRIPTS / script), *map(str, arguments)]
-        self._server, self._attempts = server, 0
+        self._server, self._id, self._attempts = server, 1, 0
         directory.mkdir(exist_ok=True)
 
     def attempt(self, *, stop_at=None, crash_at=None, adapters=True):
         """`stop_at` and `crash_at` count the steps of this attempt."""
         self._attempts += 1
         env = {
+            "PHALANX_JOB_ID": str(self._id),
             "PHALANX_ATTEMPT": str(self._attempts),
             "PHALANX_CHECKPOINT_DIR": str(self.directory / "phalanx-1"),
             "PHALANX_NOTICES": str(self.directory / "notices"),
@@ -80,6 +82,11 @@ class Job:
         order = {"directory": str(self.directory), "argv": self.argv, "env": env, "adapters": adapters}
         reports = self._server.run(order | {"stop_at": stop_at, "crash_at": crash_at})
         return Attempt((self.directory / "output").read_text(), reports)
+
+    def resubmit(self):
+        old = fence.holder(directory := self.directory / "phalanx-1")
+        self._id, self._attempts = self._id + 1, 0
+        fence.claim(directory, old._replace(job_id=self._id, attempt=1), take_over_from=old)
 
     def stopped_every(self, steps):
         """Run attempts of so many steps each, until the script has printed its weights."""

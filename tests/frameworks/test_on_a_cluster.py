@@ -62,6 +62,21 @@ def test_a_script_with_no_seed_keeps_its_split_through_a_pause(start_cluster, py
     assert disturbing.said(cluster, job, "next") == ["step"]
 
 
+def test_a_resubmitted_job_trains_again_after_a_success_but_not_after_a_late_crash(cluster, tmp_path):
+    need(find_spec("lightning"), "lightning is not installed")
+    (tmp_path / "target").write_text("1")
+    script = f"{sys.executable} {disturbing.SCRIPTS}/folds_script.py lightning --by file"
+    jobs = [cluster.wait(cluster.submit("sh", "-c", f"{script} && test -e mended", workdir=tmp_path))]
+    (tmp_path / "mended").touch()
+
+    for _ in range(2):
+        jobs.append(cluster.wait(cluster.client.resubmit(jobs[-1].id)))
+
+    outcomes = [(each.state, cluster.output(each).count("took step")) for each in jobs]
+    assert outcomes == [("failed", 10), ("succeeded", 0), ("succeeded", 10)]
+    assert f"job {jobs[1].id} succeeded" in jobs[2].attempts[0].warning
+
+
 def test_a_first_save_needs_its_last_rank_and_accelerates_numbers_go_on(cluster, tmp_path):
     need(find_spec("transformers"), "transformers is not installed")
     script = disturbing.SCRIPTS / "first_save_script.py"

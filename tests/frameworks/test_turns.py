@@ -62,6 +62,24 @@ def test_or_if_it_reads_the_file_of_another_date(start, tmp_path):
     assert steps == [10, 10, 0]
 
 
+def test_another_jobs_finished_run_is_trained_again_after_an_edit_that_no_sample_shows(start, tmp_path):
+    job = start(tmp_path, "--by", "list")
+    (tmp_path / "targets").write_text("1\n" * 1000)
+    job.attempt()
+    job.resubmit()
+    unedited = job.attempt()
+    (tmp_path / "targets").write_text("1\n" * 999 + "2\n")
+    restarted = job.attempt()
+    job.resubmit()
+
+    edited = job.attempt(stop_at=4)
+    os.utime(tmp_path / "targets", (0, 0))
+
+    assert unedited.steps == restarted.steps == [] and "job 1 had finished" in unedited.output
+    assert f"job 2 had finished, as {tmp_path}/targets has changed" in edited.output
+    assert edited.steps + job.attempt().steps == [*range(1, 11)]
+
+
 def test_a_run_that_the_script_abandons_is_not_given_to_the_next(start, tmp_path):
     job = start(tmp_path, "--by", "start")
     job.attempt(stop_at=7)

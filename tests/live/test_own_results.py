@@ -203,3 +203,24 @@ def test_a_script_that_finishes_just_after_its_first_signal_is_not_run_for_ever(
     script = "trap 'exit 0' USR1; sleep 3 & wait"  # With no steps, it cannot be told from one that finished.
     job = cluster.wait(cluster.submit("sh", "-c", script, save_signal="USR1", checkpoint_interval="2.5s"))
     assert [attempt.cause for attempt in job.attempts] == ["exited-after-save", "completed"]
+
+
+@pytest.mark.parametrize(("last_rank_exits_with", "stays"), [(0, False), (1, True)])
+def test_a_finished_run_is_kept_for_the_next_job_only_if_some_node_failed(
+    cluster, last_rank_exits_with, stays
+):
+    run = f"$PHALANX_CHECKPOINT_DIR/{layout.ADAPTERS}/run"
+    script = f"""
+        if [ $RANK = 0 ]; then
+            [ -e {run} ] && echo found
+            mkdir -p {run}/step-00000001; touch {run}/step-00000001/{layout.MANIFEST} {run}/{layout.FINISHED}
+        else
+            until grep -qs finished $PHALANX_CHECKPOINT_DIR/.phalanx/fence-*/released; do sleep 0.02; done
+            exit {last_rank_exits_with}
+        fi
+    """
+    first = cluster.wait(cluster.submit("sh", "-c", script, nodes=2))
+
+    second = cluster.wait(cluster.client.resubmit(first.id))
+
+    assert ("found" in cluster.output(second)) is stays

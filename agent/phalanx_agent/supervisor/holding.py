@@ -79,7 +79,9 @@ class Holding:
             self._presence.record_end(finished=finished)
         with contextlib.suppress(OSError, RuntimeError):
             if self._launch.node_rank == 0:
-                fence.release(self.directory, self.me)
+                fence.release(self.directory, self.me, finished=finished)
+            elif not (finished or self._launch.batch):  # A batch job's result is that of its script.
+                fence.record_stop(self.directory, self.me)
 
     def tidy(self) -> None:
         """The scheduler has the result, so the record may go, and with it an unused default directory."""
@@ -113,7 +115,11 @@ class Holding:
             # Another of our nodes may have claimed it meanwhile.
             if refusal and not self._is_mine(self._holder()):
                 raise StopError(Cause.FENCED, refusal)
-            if other and not launch.resubmits:
+            if other and (aside := lineage.set_aside_finished_runs(directory, other, self.me)):
+                self.remarks.append(
+                    f"it trains again, as job {other.job_id} succeeded; the old saves are in {aside}"
+                )
+            elif other and not launch.resubmits:
                 self.remarks.append(
                     f"it goes on from job {other.job_id}, which had the same command; --fresh starts anew"
                 )

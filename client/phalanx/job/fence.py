@@ -3,7 +3,8 @@
     DIR/.phalanx/fence-<generation>/
         holder.json         cluster, job and attempt, and the job's owner and recipe; never changes
         life                rewritten by each touch
-        released            there once the attempt has ended
+        released            there once the attempt has ended; says "finished" if its first node succeeded
+        stopped             there if another node did not
         staging-<random>/   all that the holder publishes or removes passes through here
 
 The highest generation holds the directory. A claim is one rename of a prepared directory to the next
@@ -31,6 +32,7 @@ from . import files
 
 FORMAT = 1
 PRIVATE = ".phalanx"
+_FINISHED = b"finished"
 
 
 class Holder(NamedTuple):
@@ -121,11 +123,30 @@ def touch(directory: Path, me: Holder) -> None:
             file.write(os.urandom(8).hex().encode())
 
 
-def release(directory: Path, me: Holder) -> None:
+def release(directory: Path, me: Holder, *, finished: bool = False) -> None:
     """Record that the attempt has ended, if `me` is the holder. It stays the holder until the next claim."""
     if (fence := _current(directory)) and fence.holder == me:
         with files.unless_gone():
-            (fence.path / "released").touch()
+            (fence.path / "released").write_bytes(_FINISHED if finished else b"")
+
+
+def record_stop(directory: Path, me: Holder) -> None:
+    """Record that a node other than the first has ended without finishing, if `me` is the holder."""
+    if (fence := _current(directory)) and fence.holder == me:
+        with files.unless_gone():
+            (fence.path / "stopped").touch()
+
+
+def has_finished(directory: Path, holder: Holder) -> bool:
+    """Whether this is the last holder, and it has succeeded on all of its nodes."""
+    if (
+        (fence := _current(directory))
+        and fence.holder == holder
+        and "stopped" not in files.names_in(fence.path)
+    ):
+        with files.unless_gone():
+            return (fence.path / "released").read_bytes() == _FINISHED
+    return False
 
 
 def sign_of_life(directory: Path) -> object | None:

@@ -22,6 +22,8 @@ BLOCK_BYTES = 64 << 20
 DAMAGED_PREFIX = "damaged-"
 SHARED = "shared"
 ADAPTERS = "adapter-saves"  # This folder of a checkpoint directory has one for each training run.
+CONTAINER_FILES = "container-files"  # Beside a job's logs, this has what it wrote in its image.
+FINISHED = "finished"  # This file in a run's folder has the id of the job whose result the run is.
 
 _NAME = re.compile(r"step-(\d{8,})(?:\.([1-9]\d*))?")
 

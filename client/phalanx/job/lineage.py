@@ -6,11 +6,12 @@ unless the submitter says what to do with that work. The node decides, and the c
 it can.
 """
 
+import contextlib
 import re
 from collections.abc import Callable
 from pathlib import Path
 
-from . import fence, files, frameworks
+from . import fence, files, frameworks, layout
 
 SET_ASIDE_PREFIX = ".set-aside-"
 _LOGS, _CODE = "logs", ".phalanx-code-"
@@ -45,12 +46,32 @@ def unheld_notice(directory: Path, found: frameworks.Found) -> str:
 
 def set_aside(directory: Path, me: fence.Holder) -> Path | None:
     """Move the work in a directory into a hidden folder there, and return that folder if there was any."""
-    aside = directory / f"{SET_ASIDE_PREFIX}by-job-{me.job_id}-of-{me.cluster_id}"
+    aside = _aside(directory, me)
     for path in (work := _work_in(directory)):
         target = aside / path.relative_to(directory)
         target.parent.mkdir(parents=True, exist_ok=True)
         path.rename(target)
     return aside if work else None
+
+
+def set_aside_finished_runs(directory: Path, other: fence.Holder, me: fence.Holder) -> Path | None:
+    """Move the adapters' saves if `other` has succeeded, since to run such a job again is to train again.
+
+    A batch script may exit with 0 though its training has failed, and then the saves stay.
+    """
+    saves, target = directory / layout.ADAPTERS, _aside(directory, me) / layout.ADAPTERS
+    runs = [saves / name for name in files.names_in(saves) if layout.published(saves / name)]
+    is_done = bool(runs) and all((run / layout.FINISHED).exists() for run in runs)
+    if is_done and fence.has_finished(directory, other):
+        # Whichever of our nodes comes second finds the name taken, and cannot move our own saves.
+        with contextlib.suppress(OSError):
+            target.parent.mkdir(exist_ok=True)
+            return saves.rename(target)
+    return None
+
+
+def _aside(directory: Path, me: fence.Holder) -> Path:
+    return directory / f"{SET_ASIDE_PREFIX}by-job-{me.job_id}-of-{me.cluster_id}"
 
 
 def _work_in(directory: Path) -> list[Path]:

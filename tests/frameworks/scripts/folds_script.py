@@ -8,7 +8,7 @@ import torch
 
 parser = argparse.ArgumentParser()
 parser.add_argument("framework")
-parser.add_argument("--by", choices=["data", "global", "file", "start"], default="data")
+parser.add_argument("--by", choices=["data", "global", "file", "list", "start"], default="data")
 parser.add_argument("--file")
 parser.add_argument("--arguments", type=eval, default={})
 parser.add_argument("--repeat", action="store_true")
@@ -80,7 +80,10 @@ def with_lightning(data):
 train = with_trainer if options.framework == "trainer" else with_lightning
 if options.by == "file":
     print("learnt", round(train(Rows(options.file or "target")).weight.item()))
-for fold in [SimpleNamespace(target=each) for each in (1, 5, 9) if options.by != "file"]:
+if options.by == "list":
+    with open("targets") as targets:
+        train([{"labels": torch.tensor([float(each)])} for each in targets])
+for fold in [SimpleNamespace(target=each) for each in (1, 5, 9) if options.by not in ("file", "list")]:
     if options.repeat or not os.path.exists(f"done-{fold.target}"):
         if options.by == "start":
             open(f"done-{fold.target}", "w").close()

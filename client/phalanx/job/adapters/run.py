@@ -205,7 +205,7 @@ class Run:
         """Whether an earlier attempt left this run unfinished, and no run of this attempt has taken it up."""
         folder = self._folder.with_name(name)
         is_from_before = (folder / _BEGINNING).stat().st_mtime < self._ledger.began_at()
-        return is_from_before and bool(layout.published(folder)) and not (folder / turns.FINISHED).exists()
+        return is_from_before and bool(layout.published(folder)) and not (folder / layout.FINISHED).exists()
 
     def _continues(self, named: Path, newest: Path) -> bool:
         """It must be what the run began from, or the script's own latest save with one of ours after it."""
@@ -363,11 +363,10 @@ class Run:
         self._exits.close()
 
     def _note_finish(self) -> None:
-        path, job_id = self._folder / turns.FINISHED, os.environ["PHALANX_JOB_ID"]
-        if not self.resuming or not path.exists():
-            path.write_text(job_id)
-        elif (other := path.read_text()) != job_id:
-            warn(f"loaded the model that job {other} had finished; resubmit with --fresh to train it again")
+        path, job_id = self._folder / layout.FINISHED, os.environ["PHALANX_JOB_ID"]
+        if self.resuming and path.exists() and (other := path.read_text()) != job_id:
+            warn(f"went on from the model that job {other} had finished")
+        path.write_text(job_id)
 
     def _park(self) -> NoReturn:
         self._background.wait()
