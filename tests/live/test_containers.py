@@ -3,11 +3,14 @@
 import json
 import os
 import pwd
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from phalanx_agent.supervisor.sandbox import outputs
 from tests.live.test_accounts import PYTHON
 from tests.live.test_isolation import OPENABLE, hold
 from tests.support import images
@@ -195,6 +198,39 @@ def test_srun_puts_a_step_in_a_container(site, root, account):
 
     uid = pwd.getpwnam(account).pw_uid
     assert site.output(job).startswith(f"0 unpacked {uid} /code\n1 unpacked {uid} /code\nls: ")
+
+
+@pytest.mark.parametrize("how", ["job", "live-code", "step"])
+def test_what_a_job_writes_in_its_image_is_copied_out_and_named(site, how):
+    root = images.unpacked(site.public.with_name(f"open-{how}"), "open")
+    (root / "workspace").mkdir()
+    (root / "workspace").chmod(0o777)
+    (root / "workspace/old").write_text("of the image")
+    (root / "workspace/old").chmod(0o666)
+    wanted = ["out/model.bin", "result.txt"]
+    unwanted = [".cache/a", "../tmp/b", "env/bin/pip", "env/lib/python3.12/site-packages/c.py"]
+    script = "cd /workspace; : >> old; ln -s /etc/hosts link; "
+    script += "".join(f"mkdir -p $(dirname {each}); echo {each} > {each}; " for each in wanted + unwanted)
+    srun = ["srun", f"--container-image={root}"] * (how == "step")
+    keys = {} if srun else {"image": str(root), "live_code": how == "live-code"}
+
+    job = site.wait(site.start("nobody", [*srun, "sh", "-ec", script], node="gpu01", **keys))
+
+    warning = job.attempts[0].warning
+    assert "wrote /workspace/out, /workspace/result.txt in its container" in warning
+    copy = Path(re.search(r"copied to (\S+),", warning)[1])
+    until(lambda: (copy / "workspace/out/model.bin").exists() and not (copy / outputs.UNFINISHED).exists())
+    kept = {each: each.read_text() for each in copy.rglob("*") if not each.is_dir()}
+    assert kept == {copy / "workspace" / each: f"{each}\n" for each in wanted}
+    assert (copy.owner(), copy.stat().st_mode & 0o77) == ("nobody", 0)
+
+
+def test_a_job_that_writes_only_where_it_should_is_told_nothing(site, root):
+    job = site.wait(
+        site.start("root", "echo 1 > $TMPDIR/a; echo 1 > /tmp/b; echo 1 > c", node="gpu01", image=root)
+    )
+
+    assert (job.state, job.attempts[0].warning) == ("succeeded", "")
 
 
 def test_a_batch_script_and_its_steps_run_in_the_jobs_image(site, root):

@@ -184,7 +184,7 @@ class Machine:
             self._effects.append(Do.REPORT_NOW)
         self.tracker.offered(checkpoint_step)
 
-    def on_code_covered(self, remarks: list[str]) -> None:
+    def on_storage_remarks(self, remarks: list[str]) -> None:
         self._storage_remarks += remarks
         self._effects.append(Do.REPORT_NOW)
 

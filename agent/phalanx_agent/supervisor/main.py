@@ -98,6 +98,7 @@ class Supervisor:
         self._agent = AgentConnection(directory, listener, self._poller, self._status, self._obey)
         self._helpers, self._runtime = helpers, runtime
         self._worker_is_done = self._worker_knows_result = False
+        self._progressed_at = 0.0  # The storage worker was last known to be getting on with its last round.
 
         self._around = Surroundings(self._launch, warmth.name if warmth.parents else "")
         self._group = RankGroup(task, self._around, self._machine, self._poller, runtime, self._on_output)
@@ -197,8 +198,8 @@ class Supervisor:
         self._agent.publish()
         is_stored = self._agent.store(sync=True)
         if self._ranks:  # Otherwise the storage worker may still be preparing, and must not go on with that.
-            self._helpers.preparer.hang_up()
             self._settle()
+            self._helpers.preparer.hang_up()
         for helper in (self._helpers.preparer, self._helpers.worker):
             if helper.is_at_work:
                 helper.kill()
@@ -220,9 +221,12 @@ class Supervisor:
 
     def _settle(self) -> None:
         """Wait until the scheduler has the result, since a successor may need its record in the fence."""
-        began_at, pause_s, is_told = time.monotonic(), SETTLE_POLL_MIN_S, False
+        self._progressed_at, pause_s, is_told = time.monotonic(), SETTLE_POLL_MIN_S, False
         while self._helpers.worker.is_at_work:
-            if time.monotonic() > began_at + (SETTLE_WAIT_S if self._worker_is_done else LAST_COPY_WAIT_S):
+            if self._worker_is_done:
+                self._helpers.preparer.hang_up()
+            wait_s = SETTLE_WAIT_S if self._worker_is_done else LAST_COPY_WAIT_S
+            if time.monotonic() > self._progressed_at + wait_s:
                 return
             if self._worker_is_done and not (is_told or (self._directory / records.TASK).exists()):
                 if (self._directory / records.GIVEN_UP).exists():
@@ -460,7 +464,11 @@ class Supervisor:
                 machine.on_storage_ready(step, remarks)
             case storage_worker.Covered(overlays, remarks):
                 self._around.overlays = tuple(overlays)
-                machine.on_code_covered(remarks)
+                machine.on_storage_remarks(remarks)
+            case storage_worker.Copying(remarks):
+                self._progressed_at = now
+                if remarks:
+                    machine.on_storage_remarks(remarks)
             case storage_worker.Saved(step):
                 machine.on_checkpoint_found(step, now)
             case storage_worker.Written(size_bytes):

@@ -14,8 +14,7 @@ from pathlib import Path
 
 import msgspec
 
-from phalanx_agent.supervisor import accounts, hooks, mounts, records
-from phalanx_agent.supervisor.code import privileged
+from phalanx_agent.supervisor import accounts, hooks, mounts, privileged, records
 from phalanx_agent.supervisor.code.own_writes import OwnWrites
 from phalanx_agent.supervisor.holding import StopError
 from phalanx_agent.supervisor.sandbox import making
@@ -35,8 +34,8 @@ class Pulling(msgspec.Struct, tag=True):
 class Prepared(msgspec.Struct, tag=True):
     """The numbers of descriptors here are the preparer's.
 
-    If the job's code is kept, the storage worker's socket for `privileged` and a copy of `own_writes` come
-    with it.
+    If the job's code is kept or it may have containers, the storage worker's socket for `privileged` and a
+    copy of `own_writes` come with it.
     """
 
     account: accounts.Account | None
@@ -63,7 +62,7 @@ def serve(
             return False
         own_writes = [prepared.own_writes] if prepared.own_writes else []
         with contextlib.suppress(ConnectionError):
-            _stand_by(supervisor, prepared, own_writes, launch.has_code)
+            _stand_by(supervisor, prepared, own_writes, launch.has_code or bool(task.containers))
         if prepared.sandbox.descriptors:
             mounts.enter(home)
         for each in (*own_writes, *prepared.sandbox.descriptors):
@@ -71,9 +70,9 @@ def serve(
     return not launch.container  # Making one changes much of a process.
 
 
-def _stand_by(supervisor: socket.socket, prepared: Prepared, own_writes: list[int], keeps_code: bool) -> None:
+def _stand_by(supervisor: socket.socket, prepared: Prepared, own_writes: list[int], is_asked: bool) -> None:
     namespace = prepared.sandbox.for_ranks
-    if namespace is None or not keeps_code:
+    if namespace is None or not is_asked:
         supervisor.sendall(records.line(prepared))
     else:
         worker, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)

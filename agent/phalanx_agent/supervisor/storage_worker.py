@@ -3,7 +3,7 @@
 It becomes the job's account for good, and serves that account's later tasks too. Before the ranks start it
 takes hold of the checkpoint directory, and finds the checkpoint to resume from. While they run it watches for
 a successor at the fence and for new checkpoints, and copies their output to shared storage. At the end it
-records their result in the fence.
+records their result in the fence, and copies what they have left in their containers.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ import select
 import signal
 import socket
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,14 +23,16 @@ from phalanx.job import fence, frameworks, lineage
 from phalanx_agent.supervisor import accounts, mounts, orphans, prctl, records
 from phalanx_agent.supervisor.checkpoint_activity import Writing
 from phalanx_agent.supervisor.code.own_writes import OwnWrites
-from phalanx_agent.supervisor.code.privileged import Preparer
 from phalanx_agent.supervisor.code.submitted import SubmittedCode, invocation_of
 from phalanx_agent.supervisor.code.used import UsedCode
+from phalanx_agent.supervisor.code.witness import CLOCK_OF_FILES
 from phalanx_agent.supervisor.copier import Copier
 from phalanx_agent.supervisor.holding import Holding, StopError
 from phalanx_agent.supervisor.lines import Lines
 from phalanx_agent.supervisor.poller import READ_BYTES
+from phalanx_agent.supervisor.privileged import OpenLayers, Preparer
 from phalanx_agent.supervisor.sandbox import scratch
+from phalanx_agent.supervisor.sandbox.outputs import Outputs
 from phalanx_common.code import snapshots
 from phalanx_common.errors import InputError
 from phalanx_proto.protocol import Cause, Code, Launch, TaskResult
@@ -79,6 +82,12 @@ class Notice(msgspec.Struct, tag=True):
     text: str
 
 
+class Copying(msgspec.Struct, tag=True):
+    """It is still copying what the job has left in its containers."""
+
+    remarks: list[str]
+
+
 class Stop(msgspec.Struct, tag=True):
     result: TaskResult
 
@@ -87,7 +96,7 @@ class Done(msgspec.Struct, tag=True):
     """The worker has made its last round."""
 
 
-Message = Looked | CannotLook | Ready | Covered | Saved | Written | Notice | Stop | Done
+Message = Looked | CannotLook | Ready | Covered | Saved | Written | Notice | Copying | Stop | Done
 
 
 # What the supervisor tells the storage worker.
@@ -175,6 +184,7 @@ class _StorageWorker:
         self._holding = Holding(task, launch)
         self._directory = self._holding.directory
         self._copier = Copier(task, launch, output)
+        self._began_ns = time.clock_gettime_ns(CLOCK_OF_FILES)
         self._writing = Writing(self._directory)
         self._mailbox, self._own_writes, self._preparer = mailbox, own_writes, preparer
         self._code: SubmittedCode | None = None
@@ -250,8 +260,28 @@ class _StorageWorker:
                     self._code.finish()
                     self._report_code(self._code)
                 self._scan()
-                self._copy(math.inf)
+                with self._keeping_outputs():
+                    self._copy(math.inf)
                 self._send(Done())
+
+    @contextlib.contextmanager
+    def _keeping_outputs(self) -> Iterator[None]:
+        """They are named at once, while the task can still report, and are copied after the block."""
+        layers = None
+        with contextlib.suppress(OSError):
+            if self._task.containers and self._was_let_in:
+                [layers] = self._preparer.ask(OpenLayers())
+        if layers is None:
+            yield
+            return
+        with mounts.closing(layers):
+            outputs = Outputs(layers, self._launch, self._task.assignment.id.job_id, self._began_ns)
+            self._report_copying(outputs.remark())
+            yield
+            self._report_copying(outputs.copy(on_progress=self._report_copying))
+
+    def _report_copying(self, remark: str = "") -> None:
+        self._send(Copying([_printable(remark)] if remark else []))
 
     def _prepare(self) -> None:
         launch, holding = self._launch, self._holding

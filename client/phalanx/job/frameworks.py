@@ -138,7 +138,8 @@ def _list(path: Path, limit: int, *, is_root: bool) -> list[os.DirEntry[str]]:
 
 
 def _worth_entering(entry: os.DirEntry[str]) -> bool:
-    if entry.name.startswith((".", layout.DAMAGED_PREFIX)) or formats.ORBAX_UNFINISHED in entry.name:
+    passed_over = ".", layout.DAMAGED_PREFIX, layout.CONTAINER_FILES
+    if entry.name.startswith(passed_over) or formats.ORBAX_UNFINISHED in entry.name:
         return False
     # Only the adapter that made such a save can load it.
     return entry.name != layout.ADAPTERS and entry.is_dir(follow_symlinks=False)

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from phalanx.job import fence
-from phalanx_agent.supervisor.code.privileged import Cover, Preparer, Uncover
 from phalanx_agent.supervisor.mounts import Overlay
+from phalanx_agent.supervisor.privileged import Cover, Preparer, Uncover
 from phalanx_common.code import selection
 from phalanx_common.code.store import digest_of
 from phalanx_common.images import Mount

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from phalanx_agent.supervisor import fanotify, procfs
-from phalanx_agent.supervisor.code.privileged import MakeGroup, Preparer
 from phalanx_agent.supervisor.mounts import checked, closing, libc
+from phalanx_agent.supervisor.privileged import MakeGroup, Preparer
 
 READS_MAX = 64
 RENAME_WAIT_S = 2.0  # A file is often written under another name, and then renamed.

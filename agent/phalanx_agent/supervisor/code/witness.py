@@ -19,8 +19,8 @@ from phalanx_agent.supervisor import environment, processes, procfs
 from phalanx_agent.supervisor.code.declared_writes import DeclaredWrites
 from phalanx_agent.supervisor.code.folder_writes import FolderWrites
 from phalanx_agent.supervisor.code.own_writes import HANDLES_KEPT, OwnWrites
-from phalanx_agent.supervisor.code.privileged import Preparer
 from phalanx_agent.supervisor.mounts import closing
+from phalanx_agent.supervisor.privileged import Preparer
 from phalanx_common.code import selection
 from phalanx_common.code.places import Places
 from phalanx_proto.protocol import Launch
@@ -28,7 +28,7 @@ from phalanx_proto.protocol import Launch
 SAVE_S = 1.0  # An editor takes less than this from writing a file to renaming it.
 EDITOR = re.compile(r"jupyter(lab|[- ](lab|notebook|server))|jupyter\w*\.sh|code-server|code tunnel|\bsshd\b")
 
-_CLOCK_OF_FILES = 5  # This is CLOCK_REALTIME_COARSE, which may be some milliseconds behind the other.
+CLOCK_OF_FILES = 5  # This is CLOCK_REALTIME_COARSE, which may be some milliseconds behind the other.
 _MAKE_MOUNTS = frozenset({"apptainer", "singularity", "enroot", "podman", "ch-run", "bwrap", "unshare"})
 
 
@@ -36,7 +36,7 @@ class Witness:
     def __init__(
         self, launch: Launch, places: Places, mailbox: Path, own_writes: OwnWrites | None, preparer: Preparer
     ) -> None:
-        self.began_ns = time.clock_gettime_ns(_CLOCK_OF_FILES)
+        self.began_ns = time.clock_gettime_ns(CLOCK_OF_FILES)
         self.declared = DeclaredWrites(mailbox, places)
         self.unheard: set[str] = set()  # Only a look shows that one of these has changed.
         self._workdir, self._places, self._own_writes = launch.workdir, places, own_writes

@@ -50,7 +50,8 @@ def make(
     try:
         with contextlib.ExitStack() as held:
             image = images.fetch(wanted, plan, account, task.node, on_pull)
-            bundle = Path(tempfile.mkdtemp(dir=scratch.ROOT))
+            os.makedirs(scratch.BUNDLES, 0o700, exist_ok=True)
+            bundle = Path(tempfile.mkdtemp(dir=scratch.BUNDLES))
             root = _overlay(bundle, held.enter_context(mounts.closing(image.root)))
             folders = _folders(wanted, task, launch, account, root)
             trees = [held.enter_context(mounts.closing(_clone(each, account, task.node))) for each in folders]
@@ -72,9 +73,9 @@ def make(
 
 
 def _overlay(bundle: Path, lower: int) -> Path:
-    root, upper, work = (bundle / name for name in ("root", "upper", "work"))
+    root, upper, work = bundle / "root", Path(scratch.LAYERS, bundle.name), bundle / "work"
     for each in (root, upper, work):
-        each.mkdir()
+        each.mkdir(parents=True)
     mounts.mount(
         "overlay", str(root), "overlay", f"lowerdir=/proc/self/fd/{lower},upperdir={upper},workdir={work}"
     )

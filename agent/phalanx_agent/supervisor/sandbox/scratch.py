@@ -23,6 +23,8 @@ from phalanx_agent.supervisor.plans import Scratch
 from phalanx_common import atomic
 
 ROOT = "/run/phalanx-tmp"
+BUNDLES = f"{ROOT}/containers"  # Only root may enter this.
+LAYERS = f"{BUNDLES}/layers"  # Each container's writable layer is in here.
 SHARED_MEMORY = "/dev/shm"
 
 _BLOCK_BYTES = 4096

@@ -9,6 +9,7 @@ import msgspec
 from phalanx_agent.supervisor import fanotify, mounts
 from phalanx_agent.supervisor.accounts import Account
 from phalanx_agent.supervisor.mounts import Overlay
+from phalanx_agent.supervisor.sandbox import scratch
 
 ANSWER_WAIT_S = 2.0
 REQUEST_BYTES_MAX = 1 << 16
@@ -28,7 +29,11 @@ class MakeGroup(msgspec.Struct, tag=True):
     workdir: bytes
 
 
-Request = Cover | Uncover | MakeGroup
+class OpenLayers(msgspec.Struct, tag=True):
+    """The answer has the folder with the writable layers of the task's containers, if it has had any."""
+
+
+Request = Cover | Uncover | MakeGroup | OpenLayers
 _decode = msgspec.json.Decoder(Request).decode
 
 
@@ -65,12 +70,15 @@ def serve(worker: socket.socket, namespace: int, account: Account | None) -> boo
     except (OSError, msgspec.DecodeError):
         return False
     error_number, descriptors = 0, []
-    with mounts.returning():
-        mounts.enter(namespace)
-        try:
-            descriptors = _carry_out(request, account)
-        except (OSError, ValueError) as error:
-            error_number = getattr(error, "errno", 0) or 1
+    try:
+        if isinstance(request, OpenLayers):
+            descriptors = [os.open(scratch.LAYERS, os.O_PATH)]
+        else:
+            with mounts.returning():
+                mounts.enter(namespace)
+                descriptors = _carry_out(request, account)
+    except (OSError, ValueError) as error:
+        error_number = getattr(error, "errno", 0) or 1
     with contextlib.suppress(OSError):
         socket.send_fds(worker, [bytes([error_number])], descriptors)
     for each in descriptors:
