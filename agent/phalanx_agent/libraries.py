@@ -52,8 +52,11 @@ class Libraries:
         job, slurm_code, common = (
             Path(str(each.__file__)).parent for each in (phalanx.job, phalanx_slurm, phalanx_common)
         )
-        adapters = _read(job, "_phalanx_job", sorted(job.rglob("*.py")))
-        adapters["sitecustomize.py"] = adapters.pop("_phalanx_job/adapters/sitecustomize.py")
+        startup = sorted(job.glob("startup/*.py"))
+        adapters = _read(job, "_phalanx_job", sorted(set(job.rglob("*.py")) - set(startup)))
+        # This part stands alone, since to import `_phalanx_job` would slow every Python's start.
+        adapters |= _read(job / "startup", "_phalanx_startup", startup)
+        adapters["sitecustomize.py"] = adapters.pop("_phalanx_startup/sitecustomize.py")
         self._adapters = _Copy("adapters", adapters)
         python = _python(is_for_others)
         loader, folders = _libraries_of(python)
@@ -95,7 +98,7 @@ class Libraries:
 
 class _Copy:
     def __init__(self, name: str, files: dict[str, bytes]) -> None:
-        self._files, self._is_compiled = files, name == "slurm"  # A job's own Python may be of any version.
+        self._files = files
         self._name = f"{name}-{hashlib.sha256(repr(files).encode()).hexdigest()[:16]}"
 
     def put_in(self, parent: Path) -> Path:
@@ -115,7 +118,8 @@ class _Copy:
         for name, text in self._files.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_bytes(text)
-        compileall.compile_dir(draft, None if self._is_compiled else 0, str(directory), quiet=2)
+        # The rest of the adapters is left to a job's own Python, which may be of any version.
+        compileall.compile_dir(draft, ddir=str(directory), rx=re.compile("/_phalanx_job/"), quiet=2)
         for path in (draft, *draft.rglob("*")):
             os.chmod(path, 0o755 if path.is_dir() or path.parent.name in ("bin", "contained") else 0o644)
 

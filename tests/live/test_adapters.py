@@ -3,13 +3,16 @@
 `tests/frameworks` has the real ones.
 """
 
+import ast
 import os
 import subprocess
 import sys
 import venv
+from pathlib import Path
 
 import pytest
 
+from phalanx_agent.libraries import Libraries
 from phalanx_slurm.pythonpath import mend_makefile, mend_script
 from tests.support.live import until
 from tests.support.needs import need
@@ -41,6 +44,24 @@ def test_they_load_nothing_into_other_programs_and_another_sitecustomize_still_r
     assert "phalanx_job" not in with_them[2]
 
 
+@pytest.mark.parametrize("is_old", [False, True])
+def test_two_copies_of_them_or_a_python_too_old_for_them_still_run_the_other_one(tmp_path, is_old):
+    (tmp_path / "sitecustomize.py").write_text("print('theirs')")
+    ours = [Libraries(tmp_path / name, is_for_others=False).adapters() for name in "ab"]
+    ast.parse(Path(ours[0], "sitecustomize.py").read_text(), feature_version=(3, 4))
+    script = (
+        "del sys.addaudithook; " * is_old
+        + "import sitecustomize; print('Finder object' in str(sys.meta_path))"
+    )
+    env = {"PYTHONPATH": ":".join([*ours, str(tmp_path)])}
+
+    done = subprocess.run(
+        [sys.executable, "-Sc", f"import sys; {script}"], env=env, capture_output=True, text=True
+    )
+
+    assert (done.stdout.split(), done.stderr) == (["theirs", str(not is_old)], "")
+
+
 def test_a_version_that_is_not_understood_is_left_alone_and_status_says_so(cluster, tmp_path):
     (tmp_path / "transformers").mkdir()
     (tmp_path / "transformers/__init__.py").write_text("__version__ = '9.0.0'")
@@ -61,7 +82,7 @@ def test_a_python_that_has_phalanx_finds_them_though_pythonpath_is_gone(cluster,
 
     job = cluster.wait(cluster.submit("sh", "-c", command, no_adapters=off))
 
-    assert job.state == "succeeded" and ("sitecustomize._Finder" in cluster.output(job)) is has_them
+    assert job.state == "succeeded" and ("adapting.Finder" in cluster.output(job)) is has_them
 
 
 @pytest.mark.parametrize(
@@ -150,7 +171,7 @@ def test_so_do_the_workers_of_a_launcher_though_their_python_lacks_phalanx(clust
 
     said = cluster.output(cluster.wait(cluster.submit(*command, workdir=tmp_path, clean_env=True)))
 
-    assert "sitecustomize._Finder" in said and f"{tmp_path}/src" in said
+    assert "adapting.Finder" in said and f"{tmp_path}/src" in said
 
 
 @pytest.mark.parametrize(
@@ -193,7 +214,7 @@ def test_so_do_the_scripts_that_a_job_leads_to_though_its_python_lacks_phalanx(c
         (tmp_path / "paths.sh").write_text(theirs := "exit 1")
     cluster.client.cancel(blocker.id)
 
-    assert "sitecustomize._Finder" in cluster.output(cluster.wait(job))
+    assert "adapting.Finder" in cluster.output(cluster.wait(job))
     assert (tmp_path / "paths.sh").read_text() == theirs
 
 

@@ -126,4 +126,4 @@ def test_a_script_that_replaces_pythonpath_keeps_the_adapters_in_any_python(slur
     script = "export PYTHONPATH=$PWD; /usr/bin/python3 -c 'import sys; print(sys.meta_path)'"
     job = slurm.sbatch(wrapping.format(script))
 
-    assert slurm.wait(job).state == "succeeded" and "sitecustomize._Finder" in slurm.file_of(job)
+    assert slurm.wait(job).state == "succeeded" and "adapting.Finder" in slurm.file_of(job)

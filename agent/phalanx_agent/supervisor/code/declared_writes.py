@@ -1,6 +1,6 @@
 """What a job says that it writes, which is all there is to go by where the kernel cannot tell.
 
-Each of its Pythons names a file before it writes it (see `sitecustomize.py`), and its shell scripts are read.
+Each of its Pythons names a file before it writes it (see `kept_code.py`), and its shell scripts are read.
 """
 
 import contextlib

@@ -1,6 +1,6 @@
 """Keeping the code that a job turns out to use, and that nobody could foresee when it was submitted.
 
-Each of the job's Pythons names the files that it runs (see `sitecustomize.py`). Those that the snapshot lacks
+Each of the job's Pythons names the files that it runs (see `kept_code.py`). Those that the snapshot lacks
 are added to it, so that every later attempt runs what this one did. If a file is newer than the submission,
 its Python waits until the file has been covered or found harmless. Otherwise the job is paused, before it has
 run the edit.

@@ -152,10 +152,8 @@ class Preloader:
                 return name  # To copy them all is not to use this one.
             frame = frame.f_back
         if (
-            (reader := frame.f_globals.get("__name__", "")) not in _HARMLESS_READERS
-            and "phalanx" not in reader
-            and reader != "sitecustomize"
-        ):
+            reader := frame.f_globals.get("__name__", "")
+        ) not in _HARMLESS_READERS and "phalanx" not in reader:
             self._readers.setdefault(name, reader)
             self._has_read_unknown |= name in self._unknown
         return name
