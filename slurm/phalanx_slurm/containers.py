@@ -27,7 +27,8 @@ def mounts(lists: Iterable[str]) -> tuple[str, ...]:
     for text in filter(None, (each.strip() for items in lists for each in items.split(","))):
         source, *rest = text.split(":")
         flag = rest.pop().lower() if rest and rest[-1].lower() in ("ro", "rw") else ""
-        found.append(":".join([_absolute(source), *(rest or [_absolute(source)]), *["ro"] * (flag == "ro")]))
+        mount = ":".join([_absolute(source), *(rest or [_absolute(source)])])
+        found.append(f"{mount}:ro" if flag == "ro" else mount)
     return tuple(dict.fromkeys(found))
 
 

@@ -51,7 +51,8 @@ def reason_of(node: Record) -> str:
 
 
 def _short(node: Record) -> str:
-    return _SHORT.get((state := state_of(node)).rstrip("*"), state.rstrip("*")) + "*" * ("*" in state)
+    state, star, _ = state_of(node).partition("*")
+    return _SHORT.get(state, state) + star
 
 
 def _counts(row: _Row, busy: Callable[[Record], int], total: Callable[[Record], int]) -> str:
@@ -68,7 +69,12 @@ def _gres(node: Record, count: int) -> str:
 # Nodes share a row if they are alike in those of these fields that are shown.
 _OF_A_NODE: list[Field[_Row]] = [
     Field("R", "partitionname", "PARTITION", lambda row: row.partition),
-    Field("P", "partition", "PARTITION", lambda row: row.partition + "*" * (row.partition == ANY_POOL)),
+    Field(
+        "P",
+        "partition",
+        "PARTITION",
+        lambda row: f"{ANY_POOL}*" if row.partition == ANY_POOL else row.partition,
+    ),
     Field("a", "available", "AVAIL", lambda _: "up"),
     Field(
         "l",

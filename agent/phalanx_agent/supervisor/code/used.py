@@ -114,7 +114,8 @@ class UsedCode:
                 if line in self._heard or not (time_ns.isdigit() and path.startswith(b"/")) or b"\0" in path:
                     continue
                 if len(self._heard) >= selection.FILES_MAX:
-                    self._answer([line] * self._is_awaited(line))
+                    if self._is_awaited(line):
+                        self._answer([line])
                     continue
                 if self._is_awaited(line) or not self._launch.node_rank:
                     self._judge_at = 0.0

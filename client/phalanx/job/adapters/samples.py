@@ -38,9 +38,11 @@ def _leaves(value: Any, depth: int, *, is_item: bool) -> Iterator[object]:
     kind, parts = type(value), []
     with contextlib.suppress(Exception):
         if isinstance(value, str | os.PathLike):
-            yield from [identity.without_instants(str(value)[:TEXT_MAX])] * is_item
+            if is_item:
+                yield identity.without_instants(str(value)[:TEXT_MAX])
         elif isinstance(value, int | float):
-            yield from [value] * is_item
+            if is_item:
+                yield value
         elif isinstance(value, dict):
             parts = list(islice(value.values(), ITEMS_MAX))
         elif isinstance(value, list | tuple | range):
@@ -77,7 +79,7 @@ def _rows(array: Any) -> list[Any]:
     if not array.shape:
         return [array.tolist()]
     middle = [each // 2 for each in array.shape[1:-1]]
-    line = [slice(None, None, array.shape[-1] // ITEMS_MAX or 1)] * (len(array.shape) > 1)
+    line = [slice(None, None, array.shape[-1] // ITEMS_MAX or 1)] if len(array.shape) > 1 else []
     return [array[(each, *middle, *line)].tolist() for each in _spread(len(array))]
 
 
