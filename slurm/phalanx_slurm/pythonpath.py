@@ -12,7 +12,7 @@ _OURS_IN_MAKE = rb"\g<0>$(PHALANX_ADAPTERS:%=%:)"
 
 # These are compiled only when they are needed, since every batch job starts by loading this module.
 _BEFORE_A_SCRIPT = r"\b(ba|da|z)?sh( -\S+)* -[a-z]*c$"
-_BEFORE_A_VARIABLE = r"\benv( \w+=\S*)*$"
+_BEFORE_A_VARIABLE = r"\benv( -u ?\w+| \w+=\S*)*$"
 _IS_SHELL = rb"#!.*\b(ba|da|z)?sh\b|(?!#!)"
 _READ = rb"(?<!\\)\$(?:PYTHONPATH\b|\{PYTHONPATH\})"
 _AS_ONE_FOLDER = rb"\$PYTHONPATH\"?/|\$\{PYTHONPATH(\}\"?/|[%/])"
@@ -20,16 +20,16 @@ _PART = rb"""(?xms)
     (?<!\S)\#[^\n]* | \\. | '[^']*'                                             # These are only text,
     | (?<!<)<<-?[ \t]*['"\\]?(?P<end>[A-Za-z_]\w*) .*? (?:^\t*(?P=end)$|\Z)     # as is a here-document.
     | (?P<assignment>
-        (?:^|[;&(]) [ \t]* (?:(?:export|env|time|then|else|do|\w+=[^\s;&(]*)[ \t]+){0,20} PYTHONPATH=
-        (?!["']*(?:[\s;&]|\Z)) (?![^\s;&(]*(?:PYTHONPATH|PHALANX_ADAPTERS))
+        (?:^|[;&(]) [ \t]* (?:(?:export|env|-u[ \t]*\w+|time|then|else|do|\w+=[^\s;&(]*)[ \t]+){0,20}
+        PYTHONPATH= (?!["']*(?:[\s;&]|\Z)) (?![^\s;&(]*(?:PYTHONPATH|PHALANX_ADAPTERS))
     )
     | PYTHONPATH=(?:"[^"]*"|[^\s;&("'])*                                        # This passes it on.
     | (?P<may_read>"(?:\\.|[^"\\])*" | READ)
 """.replace(b"READ", _READ)
 _ASSIGNMENT_IN_MAKE = rb"""(?xm)
     (?: ^(?:export\ +)?PYTHONPATH\ *:?=\ * (?=\S) (?!.*PYTHONPATH)              # This sets make's variable,
-      | (?:^\t[@-]*|[;&=]\ +) (?:(?:export|env|\w+=\S*)\ +){0,20} PYTHONPATH=   # and this sets a command's.
-        (?=[^\s;&]) (?!\S*PYTHONPATH) )
+      | (?:^\t[@-]*|[;&=]\ +) (?:(?:export|env|-u\ *\w+|\w+=\S*)\ +){0,20}
+        PYTHONPATH= (?=[^\s;&]) (?!\S*PYTHONPATH) )                             # and this sets a command's.
 """
 _READ_IN_MAKE = rb"(?m)^(?!.*PYTHONPATH *:?=).*\$[({]?PYTHONPATH|PYTHONPATH[)}]/"
 

@@ -56,8 +56,6 @@ def run_script(order):
     if identity := sys.modules.get("_phalanx_job.adapters.identity"):
         for each in (identity.script, identity.arguments, identity.variables, identity.process):
             each.cache_clear()  # They have this server's values.
-    if inputs := sys.modules.get("_phalanx_job.adapters.inputs"):
-        inputs.watch()
     if not order["adapters"]:
         del os.environ["PHALANX_JOB_ID"]
     sys.stdout, sys.argv = Asking(order["stop_at"], order["crash_at"]), order["argv"]

@@ -91,6 +91,7 @@ def test_a_python_that_has_phalanx_finds_them_though_pythonpath_is_gone(cluster,
         ("export PYTHONPATH=/a\nprintenv PYTHONPATH", "/ours:/a"),
         ('true && A=1 PYTHONPATH="/a b" printenv PYTHONPATH', "/ours:/a b"),
         ("env PYTHONPATH=/a:/b printenv PYTHONPATH", "/ours:/a:/b"),
+        ("env -u A PYTHONPATH=/a printenv PYTHONPATH", "/ours:/a"),
         ("export PYTHONPATH=~/a; printenv PYTHONPATH", "/ours:/home/a"),
         ("export PYTHONPATH=/a:$PYTHONPATH; printenv PYTHONPATH", "/a:/ours"),
         ("# <<< it's conda <<<\nif :; then export PYTHONPATH=/a; fi; printenv PYTHONPATH", "/ours:/a"),
@@ -123,7 +124,7 @@ def test_a_shell_script_keeps_them_on_pythonpath_and_is_otherwise_unchanged(scri
     "command",
     [
         ["bash", "-ec", "PYTHONPATH=. printenv PYTHONPATH"],
-        ["env", "A=1", "PYTHONPATH=.", "printenv", "PYTHONPATH"],
+        ["env", "-u", "B", "A=1", "PYTHONPATH=.", "printenv", "PYTHONPATH"],
     ],
 )
 def test_so_does_the_command(cluster, command):

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from .. import peers
-from . import attributes, identity, inputs, patching, traits
+from . import attributes, identity, patching, traits
 from .patching import NotUnderstoodError, wrap
 from .run import Run, step_aside
 
@@ -38,7 +38,6 @@ def install(package: ModuleType) -> None:
         return
     _leave_launching_to_lightning()
     identity.repeat_unseeded_choices()
-    inputs.watch()
     try:
         patching.require_version("Lightning", _version(package), (2, 5), below=3)
     except NotUnderstoodError as error:

@@ -19,7 +19,7 @@ from types import ModuleType
 from typing import Any
 
 from .. import files, formats, peers
-from . import attributes, identity, inputs, patching, traits
+from . import attributes, identity, patching, traits
 from .patching import NotUnderstoodError, overriding
 from .run import Run, step_aside
 
@@ -45,7 +45,6 @@ _SAVING = (
 def install(module: ModuleType) -> None:
     if patching.is_wanted():
         identity.repeat_unseeded_choices()
-        inputs.watch()
         patching.wrap(module.Trainer, "train", _train)
 
 

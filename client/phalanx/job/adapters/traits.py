@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import identity, inputs
+from . import identity
 from .samples import described, sample_of
 
 LOOPS, ENVIRONMENT = "loop variables", "environment"
@@ -34,7 +34,6 @@ _LIBRARIES = ("<", os.path.dirname(os.path.dirname(__file__)), sysconfig.get_pat
 class Traits(NamedTuple):
     digests: dict[str, str]  # They go by the names that a warning uses for them.
     dated_words: list[str]  # These arguments and variables lose a date when they are masked.
-    latest_edit: inputs.Edit | None
 
 
 def of_call() -> Traits:
@@ -51,7 +50,7 @@ def of_call() -> Traits:
         }
     )
     words = (each.rpartition("=")[2] for each in (*identity.arguments(), *variables))
-    return Traits(digests, list(filter(identity.has_time, words)), inputs.latest_edit())
+    return Traits(digests, list(filter(identity.has_time, words)))
 
 
 def of(model: Any, data: Any, call: Traits | None = None) -> Traits:

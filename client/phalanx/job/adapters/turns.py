@@ -8,13 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import layout
-from . import identity, inputs, traits
+from . import identity, traits
 from .patching import warn
 
-_RECORD, _OUTDATED, _INPUTS = "run.json", "outdated", "input files"
-# Runs that differ in these are not the same.
-_OF_A_LOOP = frozenset({traits.LOOPS, traits.ENVIRONMENT, _INPUTS})
+FINISHED = "finished"  # This file in a run's folder has the id of the job that finished it.
+_RECORD, _INPUTS = "run.json", "input files"
+_OF_A_LOOP = frozenset(
+    {traits.LOOPS, traits.ENVIRONMENT, _INPUTS}
+)  # Runs that differ in these are not the same.
 
 
 class Record(NamedTuple):
@@ -33,22 +34,19 @@ def choose(
     """Return the name of the run, and its record."""
     names = (f"{kind}-{number}" for number in itertools.count())
     begun = list(itertools.takewhile(lambda name: folder_of(name).exists(), names))
-    usable = [name for name in begun if not (folder_of(name) / _OUTDATED).exists()]
-    left = {name: _record_in(folder_of(name)) for name in usable if not ledger.is_complete(name)}
+    left = {name: _record_in(folder_of(name)) for name in begun if not ledger.is_complete(name)}
     words = own.dated_words
-    record = Record(own.digests, list(map(identity.digest, words)), len(usable) - len(left), ledger.steps())
+    record = Record(own.digests, list(map(identity.digest, words)), len(begun) - len(left), ledger.steps())
     # A date in an output's name is new in each attempt. One in an input's name tells runs apart.
-    dated = {identity.digest(each) for each in words if _is_older(each, ledger.began_at())}
+    inputs = {identity.digest(each) for each in words if _is_older(each, ledger.began_at())}
 
     def differences(other: Record) -> list[str]:
         found = [name for name, digest in own.digests.items() if digest != other.traits.get(name)]
-        return found if dated.issubset(other.dated_words) else [*found, _INPUTS]
+        return found if inputs.issubset(other.dated_words) else [*found, _INPUTS]
 
     for name, other in left.items():
-        if other is None:
-            return name, record
-        if not differences(other) and not _outdate(folder_of(name), own.latest_edit):
-            return name, record._replace(first_step=other.first_step)
+        if other is None or not differences(other):
+            return name, record._replace(first_step=other.first_step) if other else record
     # Some scripts differ a little in every attempt. A run that was cut off has its last batch checked.
     alike = {
         name: other for name, other in left.items() if other and _OF_A_LOOP.isdisjoint(differences(other))
@@ -62,19 +60,8 @@ def choose(
     return f"{kind}-{len(begun)}", record
 
 
-def _outdate(folder: Path, edit: inputs.Edit | None) -> bool:
-    """Pass over a run for good if another job finished it and an input is newer. Says whether it did."""
-    if not (edit and (folder / layout.FINISHED).exists() and _is_older(str(folder / _RECORD), edit.at)):
-        return False
-    if (job_id := (folder / layout.FINISHED).read_text()) == os.environ["PHALANX_JOB_ID"]:
-        return False
-    (folder / _OUTDATED).touch()
-    warn(f"trains again what job {job_id} had finished, as {edit.path} has changed since")
-    return True
-
-
 def _was_cut_off(folder: Path, ledger: identity.Ledger) -> bool:
-    return not (folder / layout.FINISHED).exists() and _is_older(str(folder / _RECORD), ledger.began_at())
+    return not (folder / FINISHED).exists() and _is_older(str(folder / _RECORD), ledger.began_at())
 
 
 def _record_in(folder: Path) -> Record | None:
