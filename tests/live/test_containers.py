@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from phalanx_agent.supervisor.sandbox import outputs
 from tests.live.test_accounts import PYTHON
 from tests.live.test_isolation import OPENABLE, hold
 from tests.support import images
 from tests.support.live import until
+from tests.support.network_disk import over_the_network
 from tests.support.site import open_site
 
 
@@ -209,7 +209,7 @@ def test_what_a_job_writes_in_its_image_is_copied_out_and_named(site, how):
     (root / "workspace/old").chmod(0o666)
     wanted = ["out/model.bin", "result.txt"]
     unwanted = [".cache/a", "../tmp/b", "env/bin/pip", "env/lib/python3.12/site-packages/c.py"]
-    script = "cd /workspace; : >> old; ln -s /etc/hosts link; "
+    script = "cd /workspace; : >> old; ln -s result.txt link; touch done; "
     script += "".join(f"mkdir -p $(dirname {each}); echo {each} > {each}; " for each in wanted + unwanted)
     srun = ["srun", f"--container-image={root}"] * (how == "step")
     keys = {} if srun else {"image": str(root), "live_code": how == "live-code"}
@@ -217,12 +217,27 @@ def test_what_a_job_writes_in_its_image_is_copied_out_and_named(site, how):
     job = site.wait(site.start("nobody", [*srun, "sh", "-ec", script], node="gpu01", **keys))
 
     warning = job.attempts[0].warning
-    assert "wrote /workspace/out, /workspace/result.txt in its container" in warning
+    assert "wrote /workspace/link, /workspace/out, /workspace/result.txt in its container" in warning
     copy = Path(re.search(r"copied to (\S+),", warning)[1])
-    until(lambda: (copy / "workspace/out/model.bin").exists() and not (copy / outputs.UNFINISHED).exists())
-    kept = {each: each.read_text() for each in copy.rglob("*") if not each.is_dir()}
-    assert kept == {copy / "workspace" / each: f"{each}\n" for each in wanted}
+    kept = {
+        str(each.relative_to(copy / "workspace")): each.read_text()
+        for each in copy.rglob("*")
+        if not each.is_dir()
+    }
+    assert kept == {each: f"{each}\n" for each in wanted} | {"link": "result.txt\n", "done": ""}
     assert (copy.owner(), copy.stat().st_mode & 0o77) == ("nobody", 0)
+
+
+def test_a_job_succeeds_only_once_its_files_are_on_slow_storage(site, root):
+    for each in (disk := site.work / "disk", slow := site.work / "slow"):
+        each.mkdir()
+    with over_the_network(disk, slow, "--write-rate=1M"):
+        script = "dd if=/dev/zero of=/model bs=1M count=6"
+
+        job = site.wait(site.start("root", script, node="gpu01", image=root, output=slow))
+
+        copy = disk / f"job-{job.id}/container-files"
+        assert {each.name: each.stat().st_size for each in copy.iterdir()} == {"model": 6 << 20}
 
 
 def test_a_job_that_writes_only_where_it_should_is_told_nothing(site, root):

@@ -41,6 +41,7 @@ from phalanx_agent.supervisor.poller import READ_BYTES, Poller
 from phalanx_agent.supervisor.rank_group import RankGroup, Surroundings, how_it_ended
 from phalanx_agent.supervisor.ranks import HostRuntime
 from phalanx_agent.supervisor.runtime import Process, Runtime
+from phalanx_agent.supervisor.sandbox import scratch
 from phalanx_agent.supervisor.sandbox.for_steps import Holder
 from phalanx_agent.supervisor.sigterm import Sigterm
 from phalanx_agent.supervisor.stack_dump import StackDump
@@ -57,6 +58,9 @@ LAST_ROUND_WAIT_S = 3.0
 STORE_RETRY_S = 1.0
 SETTLE_WAIT_S, SETTLE_POLL_MIN_S, SETTLE_POLL_MAX_S = 5.0, 0.005, 0.5
 LAST_COPY_WAIT_S = 20.0  # The task has ended by then, so a slow copy of its output holds up nothing.
+# What is in a container exists nowhere else. When its copy stalls, the result waits for the first of these
+# times, and the supervisor for the second.
+RESULT_STALL_S, CONTAINER_STALL_S = 60.0, 3600.0
 
 
 def prepare() -> tuple[Helpers, Runtime]:
@@ -184,10 +188,10 @@ class Supervisor:
             self._group.drain(rank)
             rank.log.close()
         self._read_reports()
-        self._helpers.worker.tell(storage_worker.LastRound())
-        deadline = time.monotonic() + (LAST_ROUND_WAIT_S if self._ranks else 0)
-        while self._awaits_helpers and time.monotonic() < deadline:
-            self._turn()
+        has_containers = bool(self._ranks and self._around.root) and os.path.isdir(
+            self._around.root + scratch.LAYERS
+        )
+        self._await_last_round(has_containers)
         self._run_epilog()
         self._machine.on_ended(ended_at)
         self._kill()
@@ -198,7 +202,7 @@ class Supervisor:
         self._agent.publish()
         is_stored = self._agent.store(sync=True)
         if self._ranks:  # Otherwise the storage worker may still be preparing, and must not go on with that.
-            self._settle()
+            self._settle(CONTAINER_STALL_S if has_containers else LAST_COPY_WAIT_S)
             self._helpers.preparer.hang_up()
         for helper in (self._helpers.preparer, self._helpers.worker):
             if helper.is_at_work:
@@ -207,6 +211,21 @@ class Supervisor:
         while not is_stored and (self._directory / records.TASK).exists():
             self._poller.handle_ready(STORE_RETRY_S)
             is_stored = self._agent.store(sync=True)
+
+    def _await_last_round(self, has_containers: bool) -> None:
+        """Only a success waits for the copy of its containers' files, since the next job may read them."""
+        self._helpers.worker.tell(storage_worker.LastRound())
+        self._progressed_at = now = time.monotonic()
+        deadline = now + (LAST_ROUND_WAIT_S if self._ranks else 0)
+        awaits_copy = has_containers and self._machine.status(now).has_finished
+        while self._awaits_helpers and time.monotonic() < deadline:
+            self._turn()
+            if awaits_copy:
+                deadline = self._progressed_at + RESULT_STALL_S
+        if awaits_copy and not self._worker_is_done:
+            self._machine.on_storage_remarks(
+                ["its storage has stalled, so its container's files are not copied yet"]
+            )
 
     def _run_epilog(self) -> None:
         """The task keeps its devices until this returns.
@@ -219,13 +238,13 @@ class Supervisor:
             self._agent.publish()
             self._machine.on_hook_failed(hooks.epilog(self._task, self._directory))
 
-    def _settle(self) -> None:
+    def _settle(self, stall_s: float) -> None:
         """Wait until the scheduler has the result, since a successor may need its record in the fence."""
         self._progressed_at, pause_s, is_told = time.monotonic(), SETTLE_POLL_MIN_S, False
         while self._helpers.worker.is_at_work:
             if self._worker_is_done:
                 self._helpers.preparer.hang_up()
-            wait_s = SETTLE_WAIT_S if self._worker_is_done else LAST_COPY_WAIT_S
+            wait_s = SETTLE_WAIT_S if self._worker_is_done else stall_s
             if time.monotonic() > self._progressed_at + wait_s:
                 return
             if self._worker_is_done and not (is_told or (self._directory / records.TASK).exists()):
@@ -479,7 +498,7 @@ class Supervisor:
                 self._reap()  # Ranks that have just finished keep their result.
                 machine.on_storage_stop(result, time.monotonic())
             case storage_worker.Done():
-                self._worker_is_done = True
+                self._worker_is_done, self._progressed_at = True, now
 
     def _use_sandbox(self, prepared: preparer.Prepared, now: float) -> None:
         around, sandbox = self._around, prepared.sandbox

@@ -21,9 +21,24 @@ FILES_MAX, BYTES_MAX = 10_000, 100 << 30
 COPY_BYTES = 4 << 20
 UNFINISHED = "this-copy-is-unfinished"
 
-_TEMPORARY = ("/tmp", "/run", "/var/tmp", "/var/cache", "/var/lib", "/var/log")
+_OF_THE_SYSTEM = frozenset(
+    f"/{each}"
+    for each in (
+        "bin",
+        "sbin",
+        "etc",
+        "lib",
+        "lib64",
+        "run",
+        "tmp",
+        "var/tmp",
+        "var/cache",
+        "var/lib",
+        "var/log",
+    )
+)
 _OF_PACKAGES = frozenset({"site-packages", "dist-packages", "node_modules", "__pycache__"})
-_PREFIXES = ("/", "/usr", "/usr/local")
+_PREFIXES = ("/usr", "/usr/local")
 _IN_A_PREFIX = frozenset(
     {"bin", "sbin", "etc", "include", "lib", "lib64", "libexec", "share", "conda-meta", "pkgs", "pyvenv.cfg"}
 )
@@ -44,13 +59,15 @@ class Outputs:
         found = (each for layer in Path(f"/proc/self/fd/{layers}").iterdir() for each in _files_in(layer))
         # An older file has only been unpacked there, or had its mode changed.
         newest = heapq.nlargest(FILES_MAX + 1, (each for each in found if each.written_ns >= began_ns))
+        if not any(each.size_bytes for each in newest):  # Those are only mount points or locks.
+            newest.clear()
         self._files, room_bytes = list[_File](), BYTES_MAX
         for each in newest[:FILES_MAX]:
             if each.size_bytes <= room_bytes:
                 self._files.append(each)
                 room_bytes -= each.size_bytes
         self._is_cut_off = len(self._files) < len(newest)
-        self._places = {"/".join(each.name.split("/")[:3]) for each in newest}
+        self._places = {"/".join(each.name.split("/")[:3]) for each in newest if each.size_bytes}
 
     def remark(self) -> str:
         if not self._places:
@@ -82,14 +99,23 @@ class Outputs:
         """Returns what went wrong. A newer copy, from a later attempt or another container, stays."""
         target = self._folder / file.name.lstrip("/")
         try:
+            # An earlier attempt's link must not lead this copy out of the folder.
+            for parent in reversed(target.relative_to(self._folder).parents[:-1]):
+                if (self._folder / parent).is_symlink():
+                    (self._folder / parent).unlink()
             target.parent.mkdir(parents=True, exist_ok=True)
-            if not target.exists() or target.stat().st_mtime_ns < file.written_ns:
+            if os.path.lexists(target) and target.lstat().st_mtime_ns >= file.written_ns:
+                return ""
+            if file.source.is_symlink():
+                target.unlink(missing_ok=True)
+                target.symlink_to(file.source.readlink())
+            else:
                 mode = file.source.stat().st_mode & 0o777
                 with file.source.open("rb") as source, atomic.replacing(target, mode=mode) as copy:
                     while data := source.read(COPY_BYTES):
                         copy.write(data)
                         on_progress()
-                os.utime(target, ns=(file.written_ns, file.written_ns))
+            os.utime(target, ns=(file.written_ns, file.written_ns), follow_symlinks=False)
         except OSError as error:
             return f"{file.name}: {error.strerror}"
         return ""
@@ -99,18 +125,18 @@ def _files_in(layer: Path) -> Iterator[_File]:
     """Temporary files, caches and installed programs are left out."""
     for path, folders, files in os.walk(layer):
         inside = path.removeprefix(str(layer))
-        is_prefix = (inside or "/") in _PREFIXES or _is_python_environment(Path(path), folders)
+        is_prefix = inside in _PREFIXES or _is_python_environment(Path(path), folders)
         left_out = _OF_PACKAGES | _IN_A_PREFIX if is_prefix else _OF_PACKAGES
         wanted = {
             name
             for name in (*folders, *files)
-            if not (name.startswith(".") or name in left_out or f"{inside}/{name}" in _TEMPORARY)
+            if not (name.startswith(".") or name in left_out or f"{inside}/{name}" in _OF_THE_SYSTEM)
         }
         folders[:] = wanted.intersection(folders)
-        for name in wanted.intersection(files):
+        for name in wanted:
             with contextlib.suppress(OSError):
                 status = (source := Path(path, name)).lstat()
-                if stat.S_ISREG(status.st_mode) and status.st_size:
+                if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
                     yield _File(status.st_mtime_ns, status.st_size, f"{inside}/{name}", source)
 
 
