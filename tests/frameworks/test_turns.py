@@ -62,22 +62,14 @@ def test_or_if_it_reads_the_file_of_another_date(start, tmp_path):
     assert steps == [10, 10, 0]
 
 
-def test_another_jobs_finished_run_is_trained_again_after_an_edit_that_no_sample_shows(start, tmp_path):
-    job = start(tmp_path, "--by", "list")
-    (tmp_path / "targets").write_text("1\n" * 1000)
-    job.attempt()
-    job.resubmit()
-    unedited = job.attempt()
-    (tmp_path / "targets").write_text("1\n" * 999 + "2\n")
-    restarted = job.attempt()
-    job.resubmit()
+def test_after_an_edit_that_no_sample_shows_only_a_finished_run_is_trained_again(start, tmp_path):
+    job, steps = start(tmp_path, "--by", "list"), []
+    for last, stop_at in [(1, 4), (2, None), (2, None), (3, None)]:
+        (tmp_path / "targets").write_text("1\n" * 999 + f"{last}\n")
+        steps.append(len((attempt := job.attempt(stop_at=stop_at)).steps))
+        job.resubmit()
 
-    edited = job.attempt(stop_at=4)
-    os.utime(tmp_path / "targets", (0, 0))
-
-    assert unedited.steps == restarted.steps == [] and "job 1 had finished" in unedited.output
-    assert f"job 2 had finished, as {tmp_path}/targets has changed" in edited.output
-    assert edited.steps + job.attempt().steps == [*range(1, 11)]
+    assert steps == [4, 6, 0, 10] and "differ in their data" in attempt.output
 
 
 def test_a_run_that_the_script_abandons_is_not_given_to_the_next(start, tmp_path):
@@ -110,6 +102,31 @@ def test_samples_tell_data_apart_whatever_holds_it():
         return torch.utils.data.DataLoader(torch.utils.data.Subset(rows, range(50)))
 
     assert sample_of(data(1, [])) == sample_of(data(1, [7])) != sample_of(data(2, []))
+
+
+@pytest.mark.parametrize("holder", ["tensor", "array", "tokens", "text", "file"])
+def test_the_whole_of_the_data_shows_one_changed_value(holder, tmp_path):
+    import numpy
+    import torch
+
+    from phalanx.job.adapters.samples import sample_of, whole_of
+
+    def describe(value):
+        numbers, rows = [1] * 2_000_000, torch.utils.data.Dataset()
+        numbers[-3] = value
+        (tmp_path / "rows").write_bytes(bytes(numbers))
+        rows.held = {
+            "tensor": lambda: torch.tensor(numbers, dtype=torch.bfloat16).view(-1, 10).T,
+            "array": lambda: numpy.array(numbers),
+            "tokens": lambda: [{"input_ids": numbers[at : at + 1000]} for at in range(0, len(numbers), 1000)],
+            "text": lambda: [bytes(numbers).decode()],
+            "file": lambda: tmp_path / "rows",
+        }[holder]()
+        return sample_of(loader := torch.utils.data.DataLoader(rows)), whole_of(loader)
+
+    first, again, changed = map(describe, (1, 1, 2))
+
+    assert first == again and first[0] == changed[0] and first[1] != changed[1]
 
 
 def test_a_model_that_a_loop_deletes_is_freed():

@@ -224,3 +224,4 @@ def test_a_finished_run_is_kept_for_the_next_job_only_if_some_node_failed(
     second = cluster.wait(cluster.client.resubmit(first.id))
 
     assert ("found" in cluster.output(second)) is stays
+    assert second.attempts[0].warning.count("it trains again") == (0 if stays else 1)

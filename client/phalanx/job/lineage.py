@@ -66,8 +66,8 @@ def set_aside_finished_runs(directory: Path, other: fence.Holder, me: fence.Hold
         # Whichever of our nodes comes second finds the name taken, and cannot move our own saves.
         with contextlib.suppress(OSError):
             target.parent.mkdir(exist_ok=True)
-            return saves.rename(target)
-    return None
+            saves.rename(target)
+    return target if target.parent.name in files.names_in(directory) and target.exists() else None
 
 
 def _aside(directory: Path, me: fence.Holder) -> Path:

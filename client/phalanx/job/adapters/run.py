@@ -365,7 +365,7 @@ class Run:
     def _note_finish(self) -> None:
         path, job_id = self._folder / layout.FINISHED, os.environ["PHALANX_JOB_ID"]
         if self.resuming and path.exists() and (other := path.read_text()) != job_id:
-            warn(f"went on from the model that job {other} had finished")
+            warn(f"went on from the model that job {other} had finished; --fresh would train it again")
         path.write_text(job_id)
 
     def _park(self) -> NoReturn:

@@ -5,6 +5,7 @@ Its turn alone would not, since a script that is restarted often skips the runs 
 
 import ast
 import contextlib
+import functools
 import inspect
 import linecache
 import os
@@ -18,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import identity
-from .samples import described, sample_of
+from .samples import described, sample_of, whole_of
 
 LOOPS, ENVIRONMENT = "loop variables", "environment"
 
@@ -34,6 +35,7 @@ _LIBRARIES = ("<", os.path.dirname(os.path.dirname(__file__)), sysconfig.get_pat
 class Traits(NamedTuple):
     digests: dict[str, str]  # They go by the names that a warning uses for them.
     dated_words: list[str]  # These arguments and variables lose a date when they are masked.
+    whole_data: Callable[[], str] = str  # It gives a digest, and is slow.
 
 
 def of_call() -> Traits:
@@ -57,7 +59,8 @@ def of(model: Any, data: Any, call: Traits | None = None) -> Traits:
     """`call` is for a process that the script's own has spawned."""
     call = call or of_call()
     digests = _digests({"model": lambda: _model(model), "data": lambda: sample_of(data)})
-    return call._replace(digests=call.digests | digests)
+    whole_data = functools.cache(lambda: _digests({"data": lambda: whole_of(data)})["data"])
+    return call._replace(digests=call.digests | digests, whole_data=whole_data)
 
 
 def _digests(finders: dict[str, Callable[[], object]]) -> dict[str, str]:

@@ -8,14 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from .. import files, layout
 from . import identity, traits
 from .patching import warn
 
-FINISHED = "finished"  # This file in a run's folder has the id of the job that finished it.
 _RECORD, _INPUTS = "run.json", "input files"
-_OF_A_LOOP = frozenset(
-    {traits.LOOPS, traits.ENVIRONMENT, _INPUTS}
-)  # Runs that differ in these are not the same.
+# Runs that differ in these are not the same.
+_OF_A_LOOP = frozenset({traits.LOOPS, traits.ENVIRONMENT, _INPUTS})
 
 
 class Record(NamedTuple):
@@ -23,9 +22,12 @@ class Record(NamedTuple):
     dated_words: list[str]
     turn: int  # The attempt had completed so many runs of this kind before it.
     first_step: int  # The job's steps count on from here.
+    job_id: str = ""  # This job was the last to train it, with data that had this digest.
+    whole_data: str = ""
 
     def write(self, folder: Path) -> None:
-        (folder / _RECORD).write_text(json.dumps(self._asdict()))
+        (draft := folder / files.unique_name(_RECORD)).write_text(json.dumps(self._asdict()))
+        draft.rename(folder / _RECORD)
 
 
 def choose(
@@ -40,28 +42,47 @@ def choose(
     # A date in an output's name is new in each attempt. One in an input's name tells runs apart.
     inputs = {identity.digest(each) for each in words if _is_older(each, ledger.began_at())}
 
-    def differences(other: Record) -> list[str]:
-        found = [name for name, digest in own.digests.items() if digest != other.traits.get(name)]
-        return found if inputs.issubset(other.dated_words) else [*found, _INPUTS]
+    def differences(name: str, other: Record) -> list[str]:
+        found = [trait for trait, digest in own.digests.items() if digest != other.traits.get(trait)]
+        if not inputs.issubset(other.dated_words):
+            found.append(_INPUTS)
+        if not found and other.whole_data and (folder_of(name) / layout.FINISHED).exists():
+            return [] if other.whole_data == own.whole_data() else ["data"]
+        return found
 
+    def begin(name: str) -> tuple[str, Record]:
+        return name, record._replace(job_id=os.environ["PHALANX_JOB_ID"], whole_data=own.whole_data())
+
+    def go_on(name: str, other: Record) -> tuple[str, Record]:
+        if other.job_id == os.environ["PHALANX_JOB_ID"]:  # A restart is spared the reading of the data.
+            return name, record._replace(
+                first_step=other.first_step, job_id=other.job_id, whole_data=other.whole_data
+            )
+        taken = begin(name)[1]._replace(first_step=other.first_step)
+        taken.write(folder_of(name))
+        return name, taken
+
+    alike = {}
     for name, other in left.items():
-        if other is None or not differences(other):
-            return name, record._replace(first_step=other.first_step) if other else record
+        if other is None:
+            return begin(name)
+        if not (found := differences(name, other)):
+            return go_on(name, other)
+        if _OF_A_LOOP.isdisjoint(found):
+            alike[name] = found
     # Some scripts differ a little in every attempt. A run that was cut off has its last batch checked.
-    alike = {
-        name: other for name, other in left.items() if other and _OF_A_LOOP.isdisjoint(differences(other))
-    }
-    if begun and (newest := alike.get(begun[-1])) and _was_cut_off(folder_of(begun[-1]), ledger):
+    newest = left[begun[-1]] if begun and begun[-1] in alike else None
+    if newest and _was_cut_off(folder_of(begun[-1]), ledger):
         is_its_turn = newest.turn == record.turn
         if is_its_turn or own.digests[traits.LOOPS]:
-            return begun[-1], record._replace(first_step=newest.first_step)
-    if nearest := min(map(differences, alike.values()), key=len, default=None):
+            return go_on(begun[-1], newest)
+    if nearest := min(alike.values(), key=len, default=None):
         warn(f"began a new run, as those that it has saved differ in their {' and '.join(nearest)}")
-    return f"{kind}-{len(begun)}", record
+    return begin(f"{kind}-{len(begun)}")
 
 
 def _was_cut_off(folder: Path, ledger: identity.Ledger) -> bool:
-    return not (folder / FINISHED).exists() and _is_older(str(folder / _RECORD), ledger.began_at())
+    return not (folder / layout.FINISHED).exists() and _is_older(str(folder / _RECORD), ledger.began_at())
 
 
 def _record_in(folder: Path) -> Record | None:
