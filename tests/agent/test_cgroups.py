@@ -8,8 +8,10 @@ import pytest
 
 from phalanx_agent import cgroup_setup
 from phalanx_agent.supervisor import cgroups, launcher, limits
+from phalanx_agent.supervisor.mounts import Overlay
 from phalanx_agent.supervisor.plans import Confinement
-from phalanx_agent.supervisor.runtime import Allocation
+from phalanx_agent.supervisor.ranks import HostRuntime
+from phalanx_agent.supervisor.runtime import Allocation, JobStep
 
 STRANGER = 1
 
@@ -117,3 +119,16 @@ def test_a_limit_that_cannot_be_set_or_joined_is_a_reason_to_refuse_the_launch(t
         Allocation("n1", None, {}, (cgroup,), (cgroup,))
     )
     assert launcher.join_cgroups(Allocation("n1", None, {}, (cgroup,), ())) == ""
+
+
+def test_a_rank_whose_sandbox_has_gone_is_refused_and_its_code_is_not_blamed():
+    runtime = HostRuntime()
+    allocation = Allocation("n1", None, {}, (), (), "/proc/0/fd/3", (Overlay(b"copy", b"train.py"),))
+
+    rank = runtime.start(allocation, JobStep(("true",), "/", 0o022), {})
+
+    status = os.waitstatus_to_exitcode(os.waitpid(rank.pid, 0)[1])
+    with open(rank.launch) as verdict, open(rank.output):
+        assert status == launcher.EXIT_NOT_LIMITED and "lost the job's sandbox" in verdict.read()
+    runtime._launcher.close()
+    os.waitpid(runtime.pid, 0)

@@ -107,6 +107,10 @@ def _become_rank(
     try:
         if allocation.namespace:
             mounts.join(allocation.namespace)
+    except OSError as error:  # The preparer has died, which is no fault of the job's code.
+        os.write(verdict, f"{allocation.node} has lost the job's sandbox: {error.strerror}".encode())
+        os._exit(EXIT_NOT_LIMITED)
+    try:
         if step.is_session and allocation.namespace:
             mounts.unshare()  # In a copy of the mounts, its edits do not pass for the job's output.
             mounts.remove_overlays(allocation.overlays, account)
