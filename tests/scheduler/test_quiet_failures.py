@@ -258,6 +258,18 @@ def test_a_job_that_fails_everywhere_is_blamed_and_no_node_is(sim):
     assert sim.notes("node-held") == sim.notes("node-lemon") == []
 
 
+def test_a_job_that_crashes_at_its_end_and_again_when_it_resumes_there_gets_no_node_held(sim):
+    for owner in ("ada", "bo", "cy"):
+        job = sim.start(gpus_per_node=8, save_every=2, owner=owner, exclude=("n3", "n4", "n5", "n6"))
+        for lasts_s in (5, 0.5):
+            sim.run(lasts_s)
+            sim.task(job, sim.placement(job)[0]).conclude(Cause.RANK_FAILED)
+        sim.run(1)
+        assert causes(sim, job) == ["rank-failed"] * 2
+
+    assert sim.notes("node-held") == [] and not any(sim.member(name).strikes for name in sim.nodes)
+
+
 def test_large_jobs_are_steered_away_from_a_lemon_even_after_a_restart(sim):
     for _ in range(12):
         sim.start(steps=1, nodes=3, gpus_per_node=8, exclude=("n1",))

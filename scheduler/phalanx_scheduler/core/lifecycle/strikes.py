@@ -38,7 +38,9 @@ def count(state: State, job: Job, attempt: Attempt) -> None:
     node = attempt.culprit or (attempt.first_failure.node if attempt.first_failure else next(unlaunched, ""))
     # A job that names its nodes leaves no strike, or a user could get a node held.
     if node and is_quick_failure(attempt) and not job.spec.nodelist:
-        _strike(state, state.fleet.members[node], job)
+        _strike(state, state.fleet.members[node], job, has_failed_before=attempt.after is Cause.RANK_FAILED)
+    elif attempt.cause is Cause.RANK_FAILED:  # It may crash at its end, and so at once when it resumes there.
+        state.worked.pop(_program(job), None)
 
 
 def record_success(state: State, job: Job, attempt: Attempt) -> None:
@@ -66,8 +68,8 @@ def forgive(state: State, member: Member) -> None:
         holds.watch(state, member)
 
 
-def _strike(state: State, member: Member, job: Job) -> None:
-    program, fails_elsewhere = _program(job), False
+def _strike(state: State, member: Member, job: Job, *, has_failed_before: bool) -> None:
+    program, fails_elsewhere = _program(job), has_failed_before
     for other in _nodes_with_strikes(state):
         others = [strike for strike in other.strikes if strike.program[:FAMILY] != program[:FAMILY]]
         if other is not member and len(others) < len(other.strikes):
