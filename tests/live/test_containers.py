@@ -228,6 +228,19 @@ def test_what_a_job_writes_in_its_image_is_copied_out_and_named(site, how):
     assert (copy.owner(), copy.stat().st_mode & 0o77) == ("nobody", 0)
 
 
+def test_a_later_attempts_file_does_not_replace_an_earlier_ones(site, root):
+    script = "echo $PHALANX_ATTEMPT > /log; echo same > /config; [ $PHALANX_ATTEMPT = 2 ]"
+
+    job = site.wait(site.start("root", script, node="gpu01", image=root, retries=1))
+
+    copy = Path(job.output_dir, f"job-{job.id}/container-files")
+    assert {each.name: each.read_text() for each in copy.iterdir()} == {
+        "log": "2\n",
+        "log.1": "1\n",
+        "config": "same\n",
+    }
+
+
 def test_a_job_succeeds_only_once_its_files_are_on_slow_storage(site, root):
     for each in (disk := site.work / "disk", slow := site.work / "slow"):
         each.mkdir()

@@ -5,7 +5,9 @@ through each container's writable layer, as the job's account, and copies such f
 """
 
 import contextlib
+import filecmp
 import heapq
+import itertools
 import os
 import stat
 from collections.abc import Callable, Iterator
@@ -106,6 +108,7 @@ class Outputs:
             target.parent.mkdir(parents=True, exist_ok=True)
             if os.path.lexists(target) and target.lstat().st_mtime_ns >= file.written_ns:
                 return ""
+            self._set_aside(target, file.source)
             if file.source.is_symlink():
                 target.unlink(missing_ok=True)
                 target.symlink_to(file.source.readlink())
@@ -119,6 +122,16 @@ class Outputs:
         except OSError as error:
             return f"{file.name}: {error.strerror}"
         return ""
+
+    def _set_aside(self, target: Path, source: Path) -> None:
+        """An attempt begins afresh, so its log has the name of the last one's, and not its lines."""
+        if (
+            target.is_file()
+            and not target.is_symlink()
+            and not (source.is_file() and filecmp.cmp(source, target))
+        ):
+            names = (Path(f"{target}.{number}") for number in itertools.count(1))
+            target.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 def _files_in(layer: Path) -> Iterator[_File]:
