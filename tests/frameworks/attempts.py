@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -68,6 +69,7 @@ class Job:
     def __init__(self, server, directory, script, *arguments):
         self.directory, self.argv = directory, [str(SCRIPTS / script), *map(str, arguments)]
         self._server, self._id, self._attempts = server, 1, 0
+        self.env = {}
         directory.mkdir(exist_ok=True)
 
     def attempt(self, *, stop_at=None, crash_at=None, adapters=True):
@@ -77,6 +79,7 @@ class Job:
             "PHALANX_JOB_ID": str(self._id),
             "PHALANX_ATTEMPT": str(self._attempts),
             "PHALANX_CHECKPOINT_DIR": str(self.directory / "phalanx-1"),
+            **self.env,
             "PHALANX_NOTICES": str(self.directory / "notices"),
         }
         order = {"directory": str(self.directory), "argv": self.argv, "env": env, "adapters": adapters}
@@ -95,6 +98,21 @@ class Job:
             attempts.append(self.attempt(stop_at=steps))
             assert "Traceback" not in attempts[-1].output and len(attempts) < 40, attempts[-1].output
         return attempts
+
+
+def assert_a_vanishing_disk_changes_nothing(server, tmp_path, script, *arguments, every):
+    """Each attempt has a new TMPDIR, in which the script saves. The last finds that the run has finished."""
+    calm = Job(server, tmp_path / "calm", script, *arguments).attempt(adapters=False)
+    job, attempts = Job(server, tmp_path / "stopped", script, *arguments), []
+    while sum(bool(each.said("weights")) for each in attempts) < 2:
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as job.env["TMPDIR"]:
+            job.env["OUT"] = job.env["TMPDIR"]
+            attempts.append(job.attempt(stop_at=every))
+        assert "Traceback" not in attempts[-1].output and len(attempts) < 40, attempts[-1].output
+
+    assert [step for each in attempts for step in each.steps] == calm.steps
+    assert [line for each in attempts for line in each.said("weights")] == calm.said("weights") * 2
+    assert len(list(job.directory.glob("phalanx-1/adapter-saves/*/.best/0/*"))) == 1
 
 
 def assert_stops_change_nothing(server, tmp_path, script, *arguments, every):

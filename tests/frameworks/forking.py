@@ -50,6 +50,7 @@ def run_script(order):
     os.dup2(os.open("output", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 1)
     os.dup2(1, 2)
     os.environ.update(order["env"])
+    importlib.import_module("tempfile").tempdir = None
     for name in ("_phalanx_job", "phalanx.job"):
         if agreement := sys.modules.get(f"{name}.agreement"):
             agreement.DECIDE_EVERY_S = 0  # It then decides at every step, however fast they are.

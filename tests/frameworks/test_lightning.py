@@ -2,7 +2,12 @@
 
 import pytest
 
-from tests.frameworks.attempts import Job, Server, assert_stops_change_nothing
+from tests.frameworks.attempts import (
+    Job,
+    Server,
+    assert_a_vanishing_disk_changes_nothing,
+    assert_stops_change_nothing,
+)
 
 SCRIPT = "lightning_script.py"
 
@@ -27,6 +32,10 @@ def server(tmp_path_factory):
 )
 def test_stops_in_mid_epoch_change_no_weight_and_no_metric(server, tmp_path, arguments, every):
     assert_stops_change_nothing(server, tmp_path, SCRIPT, *arguments, every=every)
+
+
+def test_the_best_model_is_loaded_though_it_was_saved_on_a_disk_that_has_gone(server, tmp_path):
+    assert_a_vanishing_disk_changes_nothing(server, tmp_path, SCRIPT, "--best", every=10)
 
 
 def test_a_crash_goes_back_to_the_scripts_own_save(server, tmp_path):

@@ -4,7 +4,12 @@ import shutil
 
 import pytest
 
-from tests.frameworks.attempts import Job, Server, assert_stops_change_nothing
+from tests.frameworks.attempts import (
+    Job,
+    Server,
+    assert_a_vanishing_disk_changes_nothing,
+    assert_stops_change_nothing,
+)
 
 SCRIPT = "trainer_script.py"
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "load_best_model_at_end": True}
@@ -34,6 +39,11 @@ def server(tmp_path_factory):
 )
 def test_stops_in_mid_epoch_change_no_weight(server, tmp_path, arguments, every):
     assert_stops_change_nothing(server, tmp_path, SCRIPT, *arguments, every=every)
+
+
+def test_the_best_model_is_loaded_though_it_was_saved_on_a_disk_that_has_gone(server, tmp_path):
+    arguments = EVALUATING | {"metric_for_best_model": "loss", "greater_is_better": True}
+    assert_a_vanishing_disk_changes_nothing(server, tmp_path, SCRIPT, "--arguments", arguments, every=7)
 
 
 def test_steps_are_reported_with_their_times_and_count_on_through_stages(server, tmp_path):

@@ -1,6 +1,7 @@
 """A run is never given the saves of another that has the same command line and settings."""
 
 import os
+import runpy
 import weakref
 
 import pytest
@@ -72,6 +73,29 @@ def test_after_an_edit_that_no_sample_shows_only_a_finished_run_is_trained_again
     assert steps == [4, 6, 0, 10] and "differ in their data" in attempt.output
 
 
+def test_once_a_finished_fold_is_trained_again_so_is_the_unfinished_one(start, tmp_path):
+    job = start(tmp_path, "--by", "list", "--folds", 2)
+    (tmp_path / "targets").write_text("1\n" * 1000)
+    job.attempt(stop_at=17)
+    (tmp_path / "targets").write_text("1\n" * 999 + "2\n")
+    job.resubmit()
+
+    attempts = [job.attempt(stop_at=4), job.attempt(stop_at=8), job.attempt()]
+
+    assert [step for each in attempts for step in each.steps] == [*range(1, 11)] * 2
+    assert not any("another command line" in each.output for each in attempts)
+
+
+def test_an_output_that_is_named_after_the_job_does_not_hide_the_old_jobs_run(start, tmp_path):
+    job = start(tmp_path, "--by", "file", "--out", "runs/1")
+    (tmp_path / "target").write_text("1")
+    job.attempt(stop_at=4)
+    job.resubmit()
+    job.argv[-1] = "runs/2"
+
+    assert job.attempt().steps == [*range(5, 11)]
+
+
 def test_a_run_that_the_script_abandons_is_not_given_to_the_next(start, tmp_path):
     job = start(tmp_path, "--by", "start")
     job.attempt(stop_at=7)
@@ -115,7 +139,7 @@ def test_the_whole_of_the_data_shows_one_changed_value(holder, tmp_path):
         numbers, rows = [1] * 2_000_000, torch.utils.data.Dataset()
         numbers[-3] = value
         (tmp_path / "rows").write_bytes(bytes(numbers))
-        rows.held = {
+        rows._held = {
             "tensor": lambda: torch.tensor(numbers, dtype=torch.bfloat16).view(-1, 10).T,
             "array": lambda: numpy.array(numbers),
             "tokens": lambda: [{"input_ids": numbers[at : at + 1000]} for at in range(0, len(numbers), 1000)],
@@ -127,6 +151,18 @@ def test_the_whole_of_the_data_shows_one_changed_value(holder, tmp_path):
     first, again, changed = map(describe, (1, 1, 2))
 
     assert first == again and first[0] == changed[0] and first[1] != changed[1]
+
+
+def test_an_edit_of_the_models_code_counts_unless_it_is_a_comment_or_runs_after_training(tmp_path):
+    from phalanx.job.adapters import traits
+
+    def describe(name, rate, score):
+        text = "import torch\nclass Model(torch.nn.Module):\n"
+        text += f"  def configure_optimizers(self): return {rate}\n  def test_step(self): return {score}\n"
+        (tmp_path / name).write_text(text)
+        return traits.of(runpy.run_path(tmp_path / name)["Model"](), []).thorough()
+
+    assert describe("a.py", "1", 1) == describe("b.py", "1  # Fast.", 2) != describe("c.py", "2", 1)
 
 
 def test_a_model_that_a_loop_deletes_is_freed():

@@ -12,6 +12,8 @@ parser.add_argument("--by", choices=["data", "global", "file", "list", "start"],
 parser.add_argument("--file")
 parser.add_argument("--arguments", type=eval, default={})
 parser.add_argument("--repeat", action="store_true")
+parser.add_argument("--folds", type=int, default=1)
+parser.add_argument("--out")
 options = parser.parse_args()
 STEPS, offset = 10, 0.0
 
@@ -82,7 +84,9 @@ if options.by == "file":
     print("learnt", round(train(Rows(options.file or "target")).weight.item()))
 if options.by == "list":
     with open("targets") as targets:
-        train([{"labels": torch.tensor([float(each)])} for each in targets])
+        rows = [{"labels": torch.tensor([float(each)])} for each in targets]
+    for _fold in range(options.folds):
+        train(rows)
 for fold in [SimpleNamespace(target=each) for each in (1, 5, 9) if options.by not in ("file", "list")]:
     if options.repeat or not os.path.exists(f"done-{fold.target}"):
         if options.by == "start":

@@ -22,6 +22,7 @@ parser.add_argument("--arguments", type=eval, default={})
 parser.add_argument("--loader", type=eval, default={})
 parser.add_argument("--stages", type=int, default=1)
 parser.add_argument("--unseeded", action="store_true")
+parser.add_argument("--best", action="store_true")
 options = parser.parse_args()
 
 
@@ -72,10 +73,16 @@ training, validation = random_split(Noisy(), [44, 4])
 model = Model()
 for _ in range(options.stages):
     usual = {"max_epochs": 3, "accumulate_grad_batches": 3, "enable_progress_bar": False}
+    if options.best:  # The worst is taken for the best, so that it is an early one.
+        keeper = lightning.pytorch.callbacks.ModelCheckpoint(monitor="val_loss", mode="max")
+        usual |= {"callbacks": [keeper], "default_root_dir": os.environ.get("OUT")}
     trainer = lightning.Trainer(**{**usual, "enable_model_summary": False, **options.arguments})
     if trainer.is_global_zero:
         print("validates on", validation.indices, flush=True)
     trainer.fit(model, DataLoader(training, 2, shuffle=True, **options.loader), DataLoader(validation, 2))
+if options.best:
+    trainer.validate(model, DataLoader(validation, 2), ckpt_path="best", verbose=False)
+    assert "epoch=2" not in keeper.best_model_path
 if trainer.is_global_zero:
     weights = b"".join(each.numpy().tobytes() for each in model.state_dict().values())
     print("weights", hashlib.sha256(weights).hexdigest(), trainer.global_step, trainer.world_size, flush=True)

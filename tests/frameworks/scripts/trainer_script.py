@@ -61,7 +61,10 @@ for _ in range(options.stages):
     quiet = {"disable_tqdm": True, "dataloader_pin_memory": False, "report_to": []}
     trainer = Trainer(
         model=model,
-        args=TrainingArguments("out", **{"learning_rate": 0.01, **usual, **quiet, **options.arguments}),
+        args=TrainingArguments(
+            os.environ.get("OUT", ".") + "/out",
+            **{"learning_rate": 0.01, **usual, **quiet, **options.arguments},
+        ),
         train_dataset=Stream() if options.stream else data,
         eval_dataset=data[:4],
         data_collator=mask,

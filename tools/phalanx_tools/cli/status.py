@@ -107,7 +107,7 @@ def _print_status(job: "Job", circuits: str, *, is_under_array: bool) -> None:
     for attempt in job.attempts:
         if attempt.warning:
             label = typer.style("Warning:", fg="yellow", bold=True)
-            typer.echo(f"  {label} attempt {attempt.number} {plain(attempt.warning)}")
+            typer.echo(f"  {label} attempt {attempt.number}: {plain(attempt.warning)}")
     simulated = (
         "; the GPUs are simulated" if job.gpus_per_node and any(a.simulated for a in job.attempts) else ""
     )

@@ -42,7 +42,7 @@ def environment() -> Environment:
 
 
 def masked(text: object) -> str:
-    return _TIME.sub("TIME", _without_scratch(str(text)))
+    return _TIME.sub("TIME", _without_job_id(_without_scratch(str(text))))
 
 
 def without_instants(text: str) -> str:
@@ -54,6 +54,14 @@ def without_instants(text: str) -> str:
 
 def has_time(text: str) -> bool:
     return bool(_TIME.search(_without_scratch(text)))
+
+
+def _without_job_id(text: str) -> str:
+    """Outputs are often named after the job. A small number in a longer name is more likely a fold's."""
+    for job_id in filter(None, map(os.environ.get, ("PHALANX_JOB_ID", "PHALANX_ARRAY_ID"))):
+        before = r"[/_-]" if len(job_id) > 3 else r"/|(?:job|run|slurm)[_-]?"
+        text = re.sub(rf"({before}){job_id}(?=[/_-]|$)", r"\1JOB", text)
+    return text
 
 
 def _without_scratch(text: str) -> str:

@@ -212,8 +212,9 @@ class _Fit:
             checkpoint.update(newer)
         # In another folder, ModelCheckpoint would forget which checkpoint was the best.
         for callback in self._trainer.checkpoint_callbacks:
-            if folder := checkpoint["callbacks"].get(callback.state_key, {}).get("dirpath"):
-                callback.dirpath = folder
+            state = saved.relocated(checkpoint["callbacks"].get(callback.state_key, {}))
+            if state.get("dirpath"):
+                checkpoint["callbacks"][callback.state_key], callback.dirpath = state, state["dirpath"]
 
     def note_own_save(
         self, save: Callable[[], None], filepath: Any, weights_only: Any = None, **_: Any
@@ -231,6 +232,7 @@ class _Fit:
             run_loop()
             if trainer.should_stop:
                 run.stop_if_cut_short()
+            self._keep_best(is_finished=True)
             self._save(is_finished=True)
         run.finish(trainer.global_step)
 
@@ -258,6 +260,7 @@ class _Fit:
             self._step = trainer.global_step
             is_asked = run.should_save(self._step)
             can_link = self._can_link()
+            self._keep_best(is_finished=False)
             run.keep_between_saves(self._step, self._capture)
             if is_asked and not can_link and run.may_save_in_background:
                 run.save_in_background(self._step, self._capture)
@@ -267,6 +270,14 @@ class _Fit:
         run.end_work(trainer.global_step)
 
     # Saving.
+
+    def _keep_best(self, *, is_finished: bool) -> None:
+        """A callback that monitors nothing calls its latest the best, and only the last of those matters."""
+        paths = [
+            getattr(each, "best_model_path", None) if is_finished or getattr(each, "monitor", None) else None
+            for each in self._trainer.checkpoint_callbacks
+        ]
+        self.run.keep_best(paths, self._trainer.global_step)
 
     def _can_link(self) -> bool:
         """Whether the script's own latest checkpoint has the weights and the optimizer as they are now."""

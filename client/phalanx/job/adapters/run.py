@@ -32,7 +32,7 @@ from ..position import Match, Position
 from ..protocol import read_notices
 from ..saving import Saver
 from ..snapshots import Order, Snapshots
-from . import identity, patching, traits, turns
+from . import best, identity, patching, traits, turns
 from .patching import NotUnderstoodError, warn
 from .timing import StepTimer
 
@@ -47,6 +47,7 @@ Capture = Callable[[], tuple[Any, Mapping[str, Any]]]
 
 class Saved(NamedTuple):
     path: Path
+    step: int
     state: dict[str, Any]  # It is this rank's.
     common: Any = None  # This is what `Capture` gave, if the framework has no checkpoint of its own there.
     is_from_memory: bool = False
@@ -54,6 +55,9 @@ class Saved(NamedTuple):
     @property
     def shared(self) -> Path:
         return self.path / layout.SHARED
+
+    def relocated(self, value: Any) -> Any:
+        return best.relocated(value, self.state.get("tmpdir"))
 
 
 class Run:
@@ -88,6 +92,7 @@ class Run:
             series=prefix + self._name,
         )
         self._folder = self._environment.saves
+        self._best = best.Best(self._folder)
         self._saver = Saver(self._environment, self._reporter)
         self._agreement = Agreement(self._environment, lambda: peers)
         self._step: int | None = None
@@ -119,7 +124,9 @@ class Run:
                 )
                 path = checkpoint.folder(0) / _COMMON
                 common = torch.load(path, "cpu", weights_only=False) if path.exists() else None
-                self.resuming = Saved(checkpoint.path, state, common)
+                self.resuming = Saved(checkpoint.path, checkpoint.step, state, common)
+            if self.peers.rank == 0:
+                self._best.put_back(self.resuming.step if self.resuming else -1)
         return self.resuming
 
     def _start_snapshots(self, model: Any) -> None:
@@ -136,7 +143,7 @@ class Run:
             try:
                 with self._together():
                     common, own = packing.unpack(found[1], self.peers, device)
-                return Saved(self._folder / "snapshot", own, common, is_from_memory=True)
+                return Saved(self._folder / "snapshot", found[0], own, common, is_from_memory=True)
             except NotUnderstoodError as error:
                 warn(f"could not resume from its snapshot: {error}")
         return None
@@ -195,7 +202,8 @@ class Run:
         runs = [
             name for name in files.names_in(self._folder.parent) if name.startswith(self._framework.lower())
         ]
-        if any(name != self._folder.name and self._is_orphaned(name) for name in runs):
+        kind = self._folder.name.rpartition("-")[0]  # `turns` has spoken of the runs of this kind.
+        if any(not name.startswith(kind) and self._is_orphaned(name) for name in runs):
             warn("began a new run, as the saves that it has are of another command line, size or settings")
         self._folder.mkdir(parents=True, exist_ok=True)
         self._record.write(self._folder)
@@ -252,6 +260,14 @@ class Run:
             self._reporter.step(self._first_step + step, compute_s=compute_s, input_s=input_s)
             self._step = step
 
+    def keep_best(self, paths: Sequence[str | None], step: int) -> None:
+        """Call this before any save or snapshot of the step, with the script's own best checkpoints."""
+        try:
+            if self.peers.rank == 0:
+                self._best.keep(paths, self._first_step + step)
+        except OSError as error:
+            warn(f"could not keep the script's best checkpoint for a restart: {patching.describe(error)}")
+
     def should_save(self, step: int) -> bool:
         return self._agreement.poll(step, use_interval=True)
 
@@ -264,10 +280,11 @@ class Run:
                 common, own = capture()
             finally:
                 self.position.restore_generators(position)
-            state = packing.State(common, {**own, "position": position})
+            state = packing.State(common, {**own, **_beside(position)})
             return packing.Packed(state, self.peers, packing.buffers_of(self._model))
 
         if self._snapshots and self._agreement.snapshot_order:
+            self._best.recent_steps.append(self._first_step + step)
             self._snapshots.obey(Order(*self._agreement.snapshot_order), self._first_step + step, pack)
 
     @property
@@ -297,9 +314,10 @@ class Run:
         """Every rank's `write` adds to the shared folder, and returns the state that only that rank has."""
         began_s, step, request = time.monotonic(), self._first_step + step, self._agreement.request
         position = self.position.state()
+        self._best.recent_steps.append(step)
         self._reporter.send("saving", step, rank=self._reporter.rank)
         try:
-            folder = self._draft(step, lambda shared: {**write(shared), "position": position})
+            folder = self._draft(step, lambda shared: {**write(shared), **_beside(position)})
             keep = 1 if is_last else SAVES_KEPT
             self._background.start(lambda: self._hand_in(folder, step, request, keep, later), "a save")
             self._agreement.restart_interval()
@@ -355,6 +373,8 @@ class Run:
             if self.peers.rank == 0:
                 self._ledger.complete(self._name, self._first_step + step)
                 self._note_finish()
+                self._best.recent_steps.clear()
+                self._best.prune()
         if self._snapshots:
             self._snapshots.close()
         self.resuming = None
@@ -412,6 +432,11 @@ def step_aside(framework: str, error: Exception) -> None:
         f"its {framework} adapter has stepped aside, so the script must save and resume by itself: "
         f"{patching.describe(error)}"
     )
+
+
+def _beside(position: Any) -> dict[str, Any]:
+    """Return what every save and snapshot has beside the framework's state."""
+    return {"position": position, "tmpdir": os.environ.get("TMPDIR")}
 
 
 def _stamp(path: Path | None) -> list[object] | None:

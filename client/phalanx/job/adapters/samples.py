@@ -22,13 +22,16 @@ DEPTH_MAX = 8
 TEXT_MAX = 1000
 INT_BYTES = 8
 FILE_BYTES_MAX, WHOLE_BYTES_MAX = 1 << 20, 256 << 20
+# A loader or a Lightning module has these private attributes, which are not data.
+_OF_TRAINING = ("_iterator", "_trainer", "_modules", "_parameters", "_buffers")
 
 
 def sample_of(data: Any) -> list[object]:
     """Take a data set or a loader, or any object that has some as attributes."""
+    sample = _Sample()
     return [
-        list(islice(_Sample().leaves(each, DEPTH_MAX, is_item=False), LEAVES_MAX))
-        for each in (data, *_attributes(data))
+        list(islice(sample.leaves(each, DEPTH_MAX, is_item=False), LEAVES_MAX))
+        for each in (data, *sample.attributes(data))
     ]
 
 
@@ -36,7 +39,9 @@ def whole_of(data: Any) -> list[object]:
     """Take the same, and leave nothing out until the limits are reached."""
     whole = _Whole()
     leaves = (
-        leaf for each in (data, *_attributes(data)) for leaf in whole.leaves(each, DEPTH_MAX, is_item=False)
+        leaf
+        for each in (data, *whole.attributes(data))
+        for leaf in whole.leaves(each, DEPTH_MAX, is_item=False)
     )
     return list(islice(leaves, WHOLE_LEAVES_MAX))
 
@@ -46,7 +51,7 @@ def described(value: Any) -> list[object]:
     if leaves := list(islice(_Sample().leaves([value], DEPTH_MAX, is_item=True), LEAVES_MAX)):
         return leaves
     if repr(value) == object.__repr__(value):
-        return [type(value).__name__, *described(_attributes(value))]
+        return [type(value).__name__, *described(_Sample().attributes(value))]
     return [identity.without_instants(repr(value)[: 10 * TEXT_MAX])]
 
 
@@ -73,10 +78,19 @@ class _Sample:
                 yield from self._arrow_rows(value)
             elif hasattr(kind, "__getitem__") or hasattr(kind, "__iter__"):
                 # It is a data set, a loader or a sampler.
-                parts, is_item = _attributes(value), False
+                parts, is_item = self.attributes(value), False
                 yield from (self._file(each) for each in parts if isinstance(each, str | os.PathLike))
         for part in parts if depth else ():
             yield from self.leaves(part, depth - 1, is_item=is_item)
+
+    def attributes(self, value: Any) -> list[Any]:
+        """A cache is filled by training."""
+        named = getattr(value, "__dict__", {}).items()
+        return [each for name, each in named if self._looks_at(name) and "cache" not in name]
+
+    def _looks_at(self, name: str) -> bool:
+        """One of Hugging Face's streams has its source in a private attribute."""
+        return name == "_ex_iterable" or not name.startswith("_")
 
     def _text(self, text: str) -> object:
         return identity.without_instants(text[:TEXT_MAX])
@@ -122,6 +136,9 @@ class _Whole(_Sample):
             return iter([hash(tuple(value)) if self._takes(INT_BYTES * len(value)) else None])
         return super().leaves(value, depth, is_item=is_item)
 
+    def _looks_at(self, name: str) -> bool:
+        return name not in _OF_TRAINING
+
     def _text(self, text: str) -> object:
         """Masking is slow, so it is kept for what may be a path or a time."""
         if len(text) <= TEXT_MAX and text.count(" ") <= 1:
@@ -157,15 +174,6 @@ class _Whole(_Sample):
         if fits := size_bytes <= self._bytes_left:
             self._bytes_left -= size_bytes
         return fits
-
-
-def _attributes(value: Any) -> list[Any]:
-    """A cache is filled by training. One of Hugging Face's streams has its source in a private attribute."""
-    return [
-        each
-        for name, each in getattr(value, "__dict__", {}).items()
-        if name == "_ex_iterable" or not (name.startswith("_") or "cache" in name)
-    ]
 
 
 def _spread(count: int) -> list[int]:

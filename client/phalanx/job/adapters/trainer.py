@@ -195,6 +195,7 @@ class _Training:
             run.stop_if_cut_short()
         if trainer.args.load_best_model_at_end:
             self._own_save = None
+        run.keep_best([trainer.state.best_model_checkpoint], trainer.state.global_step)
         self._save(output)
         run.finish(trainer.state.global_step)
         return output
@@ -203,6 +204,8 @@ class _Training:
         run = self._run
         if event == "on_step_end":
             run.end_work(state.global_step)
+        elif event == "on_train_begin" and run.resuming:
+            state.best_model_checkpoint = run.resuming.relocated(state.best_model_checkpoint)
         control = self._call_event(event, args, state, control, **keywords)
         if event == "on_train_begin" and run.resuming and run.resuming.state["output"]:
             raise _AlreadyFinished
@@ -235,6 +238,7 @@ class _Training:
         if run.position.fetched < self._batches_in_epoch():
             is_asked = run.should_save(trainer.state.global_step)
             step, can_link = trainer.state.global_step, self._can_link()
+            run.keep_best([trainer.state.best_model_checkpoint], step)
             run.keep_between_saves(step, self._capture)
             if is_asked and not can_link and run.may_save_in_background:
                 run.save_in_background(step, self._capture)

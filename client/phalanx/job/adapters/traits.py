@@ -12,6 +12,7 @@ import os
 import re
 import sys
 import sysconfig
+import textwrap
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
@@ -29,13 +30,14 @@ _INCIDENTAL = re.compile(
     r"|RANK|NODE|HOST|ADDR|PORT|TMP|JOB|RESUME|RESTART|TOKEN$"
 )
 _MAY_BE_RANDOM = re.compile(r"[0-9a-f-]{8,}|\d{4,}")
+_AFTER_TRAINING = re.compile(r"(on_)?(test|predict|generate)")
 _LIBRARIES = ("<", os.path.dirname(os.path.dirname(__file__)), sysconfig.get_path("stdlib"))
 
 
 class Traits(NamedTuple):
     digests: dict[str, str]  # They go by the names that a warning uses for them.
     dated_words: list[str]  # These arguments and variables lose a date when they are masked.
-    whole_data: Callable[[], str] = str  # It gives a digest, and is slow.
+    thorough: Callable[[], dict[str, str]] = dict  # These digests are slow to make, and easily differ.
 
 
 def of_call() -> Traits:
@@ -59,8 +61,8 @@ def of(model: Any, data: Any, call: Traits | None = None) -> Traits:
     """`call` is for a process that the script's own has spawned."""
     call = call or of_call()
     digests = _digests({"model": lambda: _model(model), "data": lambda: sample_of(data)})
-    whole_data = functools.cache(lambda: _digests({"data": lambda: whole_of(data)})["data"])
-    return call._replace(digests=call.digests | digests, whole_data=whole_data)
+    thorough = {"data": lambda: whole_of(data), "model's code": lambda: _training_code(model)}
+    return call._replace(digests=call.digests | digests, thorough=functools.cache(lambda: _digests(thorough)))
 
 
 def _digests(finders: dict[str, Callable[[], object]]) -> dict[str, str]:
@@ -135,3 +137,16 @@ def _variables() -> list[str]:
 def _model(model: Any) -> str:
     numbers = {name: value for name, value in vars(model).items() if type(value) is float and name[:1] != "_"}
     return identity.masked(f"{model!r} {numbers}")
+
+
+def _training_code(model: Any) -> list[str]:
+    """Describe the script's own classes in a model, but not the methods that run only after training."""
+    kinds = {kind for each in model.modules() for kind in type(each).__mro__}
+    return sorted(
+        ast.dump(ast.parse(textwrap.dedent(inspect.getsource(method))))
+        for kind in kinds
+        for name, method in vars(kind).items()
+        if inspect.isfunction(method)
+        and _is_scripts(method.__code__.co_filename)
+        and not _AFTER_TRAINING.match(name)
+    )
