@@ -112,7 +112,7 @@ def assert_a_vanishing_disk_changes_nothing(server, tmp_path, script, *arguments
 
     assert [step for each in attempts for step in each.steps] == calm.steps
     assert [line for each in attempts for line in each.said("weights")] == calm.said("weights") * 2
-    assert len(list(job.directory.glob("phalanx-1/adapter-saves/*/.best/0/*"))) == 1
+    assert {len(os.listdir(each)) for each in job.directory.glob("phalanx-1/adapter-saves/*/.best/0")} == {1}
 
 
 def assert_stops_change_nothing(server, tmp_path, script, *arguments, every):

@@ -58,6 +58,16 @@ def test_a_run_that_had_finished_is_not_trained_again(server, tmp_path):
     assert (second.steps, second.said("weights")) == ([], first.said("weights"))
 
 
+def test_a_resubmitted_job_trains_its_second_stage_again_only_if_the_first_has_changed(server, tmp_path):
+    job, steps = Job(server, tmp_path, SCRIPT, "--stages", 2), []
+    for epochs in "112":
+        (tmp_path / "epochs").write_text(epochs)
+        steps.append(len(job.attempt().steps))
+        job.resubmit()
+
+    assert steps == [8 + 24, 0, 16 + 24]
+
+
 def test_persistent_workers_resume_at_the_right_samples_and_say_what_differs(server, tmp_path):
     job = Job(server, tmp_path, SCRIPT, "--loader", {"num_workers": 1, "persistent_workers": True})
     job.attempt(stop_at=11)

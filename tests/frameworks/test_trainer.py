@@ -42,8 +42,11 @@ def test_stops_in_mid_epoch_change_no_weight(server, tmp_path, arguments, every)
 
 
 def test_the_best_model_is_loaded_though_it_was_saved_on_a_disk_that_has_gone(server, tmp_path):
-    arguments = EVALUATING | {"metric_for_best_model": "loss", "greater_is_better": True}
-    assert_a_vanishing_disk_changes_nothing(server, tmp_path, SCRIPT, "--arguments", arguments, every=7)
+    """The first evaluation is the best of each stage, so both have it under the same name."""
+    arguments = EVALUATING | {"metric_for_best_model": "step", "greater_is_better": False, "max_steps": 8}
+    assert_a_vanishing_disk_changes_nothing(
+        server, tmp_path, SCRIPT, "--arguments", arguments, "--stages", 2, every=7
+    )
 
 
 def test_steps_are_reported_with_their_times_and_count_on_through_stages(server, tmp_path):

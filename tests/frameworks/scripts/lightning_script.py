@@ -8,6 +8,7 @@ import gc
 import hashlib
 import os
 import time
+from pathlib import Path
 
 gc.disable()  # Otherwise each start and exit takes a second to look through the libraries.
 import lightning
@@ -71,8 +72,9 @@ if not options.unseeded:
     lightning.seed_everything(1)
 training, validation = random_split(Noisy(), [44, 4])
 model = Model()
-for _ in range(options.stages):
-    usual = {"max_epochs": 3, "accumulate_grad_batches": 3, "enable_progress_bar": False}
+for stage in range(options.stages):
+    epochs = int(Path("epochs").read_text()) if stage == 0 and Path("epochs").exists() else 3
+    usual = {"max_epochs": epochs, "accumulate_grad_batches": 3, "enable_progress_bar": False}
     if options.best:  # The worst is taken for the best, so that it is an early one.
         keeper = lightning.pytorch.callbacks.ModelCheckpoint(monitor="val_loss", mode="max")
         usual |= {"callbacks": [keeper], "default_root_dir": os.environ.get("OUT")}

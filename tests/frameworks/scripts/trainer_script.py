@@ -68,6 +68,7 @@ for _ in range(options.stages):
         train_dataset=Stream() if options.stream else data,
         eval_dataset=data[:4],
         data_collator=mask,
+        compute_metrics=lambda _: {"step": trainer.state.global_step},  # noqa: B023
         callbacks=[Watch(), *([EarlyStoppingCallback(options.patience, 10.0)] if options.patience else [])],
     )
     result = trainer.train(resume_from_checkpoint=options.resume)

@@ -79,7 +79,7 @@ class Outputs:
         )
         return (
             f"wrote {listed(self._places)} in its container, outside any mount; {kept} copied to "
-            f"{self._folder}, but a restart finds only what is mounted"
+            f"{self._folder}, and a mount there would spare the copy"
         )
 
     def copy(self, on_progress: Callable[[], None]) -> str:

@@ -27,9 +27,8 @@ class Best:
     def __init__(self, run_folder: Path) -> None:
         self._run_folder, self._folder = run_folder, run_folder / ".best"
         self._copied: dict[int, tuple[str, int]] = {}  # Each series was last copied from this path and time.
-        self.recent_steps: deque[int] = deque(
-            maxlen=STEPS_REMEMBERED
-        )  # These have snapshots or unfinished saves.
+        # These have snapshots, or saves that are still being written.
+        self.recent_steps: deque[int] = deque(maxlen=STEPS_REMEMBERED)
 
     def keep(self, paths: Sequence[str | None], step: int) -> None:
         """Copy those that are new. Raises OSError, once for each."""
@@ -48,13 +47,7 @@ class Best:
             for later in (each for each in _steps(series) if each > step):
                 files.discard(series / str(later), through=series)
             if steps := _steps(series):
-                origin = json.loads((series / str(steps[-1]) / "origin.json").read_text())
-                path = Path(relocated(origin["path"], origin["tmpdir"]))
-                if not path.exists():
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    draft = path.with_name(files.unique_name(".best"))
-                    _copy(series / str(steps[-1]) / "copy", draft)
-                    draft.rename(path)
+                path = _restore(series / str(steps[-1]))
                 self._copied[int(series.name)] = str(path), path.stat().st_mtime_ns
 
     def prune(self) -> None:
@@ -85,6 +78,19 @@ def relocated(value: Any, old_tmpdir: str | None) -> Any:
     if isinstance(value, str) and old_tmpdir and f"{value}/".startswith(f"{old_tmpdir}/"):
         return os.environ.get("TMPDIR", old_tmpdir) + value.removeprefix(old_tmpdir)
     return value
+
+
+def _restore(kept: Path) -> Path:
+    """Anything older in its place is the best of an earlier run that had the same output folder."""
+    origin, copy = json.loads((kept / "origin.json").read_text()), kept / "copy"
+    path = Path(relocated(origin["path"], origin["tmpdir"]))
+    if not path.exists() or path.stat().st_mtime < copy.stat().st_mtime:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _copy(copy, draft := path.with_name(files.unique_name(".best")))
+        with files.unless_gone():
+            path.rename(path.with_name(files.unique_name(f".replaced-{path.name}")))
+        draft.rename(path)
+    return path
 
 
 def _steps(series: Path) -> list[int]:

@@ -22,7 +22,7 @@ import torch
 from . import identity
 from .samples import described, sample_of, whole_of
 
-LOOPS, ENVIRONMENT = "loop variables", "environment"
+LOOPS, ENVIRONMENT, WEIGHTS = "loop variables", "environment", "first weights"
 
 # These variables differ between attempts by themselves.
 _INCIDENTAL = re.compile(
@@ -61,7 +61,11 @@ def of(model: Any, data: Any, call: Traits | None = None) -> Traits:
     """`call` is for a process that the script's own has spawned."""
     call = call or of_call()
     digests = _digests({"model": lambda: _model(model), "data": lambda: sample_of(data)})
-    thorough = {"data": lambda: whole_of(data), "model's code": lambda: _training_code(model)}
+    thorough = {
+        "data": lambda: whole_of(data),
+        "model's code": lambda: _training_code(model),
+        WEIGHTS: lambda: _weights(model),
+    }
     return call._replace(digests=call.digests | digests, thorough=functools.cache(lambda: _digests(thorough)))
 
 
@@ -137,6 +141,12 @@ def _variables() -> list[str]:
 def _model(model: Any) -> str:
     numbers = {name: value for name, value in vars(model).items() if type(value) is float and name[:1] != "_"}
     return identity.masked(f"{model!r} {numbers}")
+
+
+def _weights(model: Any) -> list[object]:
+    """A sharded tensor is left out, since to read it takes all the ranks."""
+    whole = (each for each in model.parameters() if type(each) is torch.nn.Parameter)
+    return [each.detach().reshape(-1)[-4:].tolist() for each in whole]
 
 
 def _training_code(model: Any) -> list[str]:

@@ -34,70 +34,84 @@ def choose(
     kind: str, own: traits.Traits, ledger: identity.Ledger, folder_of: Callable[[str], Path]
 ) -> tuple[str, Record]:
     """Return the name of the run, and its record."""
-    names = (f"{kind}-{number}" for number in itertools.count())
-    begun = list(itertools.takewhile(lambda name: folder_of(name).exists(), names))
-    left = {name: _record_in(folder_of(name)) for name in begun if not ledger.is_complete(name)}
-    words = own.dated_words
-    record = Record(own.digests, list(map(identity.digest, words)), len(begun) - len(left), ledger.steps())
-    # A date in an output's name is new in each attempt. One in an input's name tells runs apart.
-    inputs = {identity.digest(each) for each in words if _is_older(each, ledger.began_at())}
-    job_id = os.environ["PHALANX_JOB_ID"]
-    # This is there once an old job's finished run has been trained again, which outdates its other runs.
-    anew = folder_of(kind).with_name(f".anew-{job_id}")
+    return _Choice(kind, own, ledger, folder_of).make()
 
-    def is_outdated(other: Record) -> bool:
-        return other.job_id != job_id and anew.exists()
 
-    def differences(name: str, other: Record) -> list[str]:
-        found = [trait for trait, digest in own.digests.items() if digest != other.traits.get(trait)]
-        if not inputs.issubset(other.dated_words):
+class _Choice:
+    def __init__(
+        self, kind: str, own: traits.Traits, ledger: identity.Ledger, folder_of: Callable[[str], Path]
+    ) -> None:
+        self._own, self._ledger, self._folder_of = own, ledger, folder_of
+        self._job_id = os.environ["PHALANX_JOB_ID"]
+        names = (f"{kind}-{number}" for number in itertools.count())
+        self._begun = list(itertools.takewhile(lambda name: folder_of(name).exists(), names))
+        self._new_name = f"{kind}-{len(self._begun)}"
+        self._left = {
+            name: _record_in(folder_of(name)) for name in self._begun if not ledger.is_complete(name)
+        }
+        words, turn = own.dated_words, len(self._begun) - len(self._left)
+        self._record = Record(
+            own.digests, list(map(identity.digest, words)), turn, ledger.steps(), self._job_id
+        )
+        # A date in an output's name is new in each attempt. One in an input's name tells runs apart.
+        self._inputs = {identity.digest(each) for each in words if _is_older(each, ledger.began_at())}
+        self._began_anew = folder_of(kind).with_name(f".began-anew-{self._job_id}")
+
+    def make(self) -> tuple[str, Record]:
+        alike = {}
+        for name, other in self._left.items():
+            if other is None:
+                return self._begin(name)
+            if not (found := self._differences(name, other)):
+                return self._go_on(name, other)
+            if _OF_A_LOOP.isdisjoint(found):
+                alike[name] = other, found
+        # Some scripts differ a little in every attempt. A run that was cut off has its last batch checked.
+        if self._begun and (name := self._begun[-1]) in alike:
+            newest = alike[name][0]
+            may_be_it = newest.turn == self._record.turn or self._own.digests[traits.LOOPS]
+            if (
+                may_be_it
+                and _was_cut_off(self._folder_of(name), self._ledger)
+                and not self._is_in_doubt(newest)
+            ):
+                return self._go_on(name, newest)
+        if nearest := min((found for _, found in alike.values()), key=len, default=None):
+            warn(f"began a new run, as those that it has saved differ in their {' and '.join(nearest)}")
+        return self._begin(self._new_name)
+
+    def _differences(self, name: str, other: Record) -> list[str]:
+        found = [trait for trait, digest in self._own.digests.items() if digest != other.traits.get(trait)]
+        if not self._inputs.issubset(other.dated_words):
             found.append(_INPUTS)
-        if not found and ((folder_of(name) / layout.FINISHED).exists() or is_outdated(other)):
-            return _changes(other, own)
+        if not found and ((self._folder_of(name) / layout.FINISHED).exists() or self._is_in_doubt(other)):
+            return self._changes(other)
         return found
 
-    def begin(name: str) -> tuple[str, Record]:
-        return name, record._replace(job_id=job_id, thorough=own.thorough())
+    def _changes(self, other: Record) -> list[str]:
+        """Compare the thorough traits. The first weights vary with any run that the script has skipped."""
+        changes = [
+            name for name, digest in other.thorough.items() if digest != self._own.thorough().get(name)
+        ]
+        return [name for name in changes if name != traits.WEIGHTS or self._is_in_doubt(other)]
 
-    def go_on(name: str, other: Record) -> tuple[str, Record]:
-        if other.job_id == job_id:  # A restart is spared the reading of the data.
-            return name, record._replace(
-                first_step=other.first_step, job_id=other.job_id, thorough=other.thorough
-            )
-        if changes := _changes(other, own):
-            warn(f"goes on from job {other.job_id}'s save, with other {' and '.join(changes)}")
-        taken = begin(name)[1]._replace(first_step=other.first_step)
-        taken.write(folder_of(name))
-        return name, taken
+    def _is_in_doubt(self, other: Record) -> bool:
+        """Once this job has begun a run anew, an old job's later runs may rest on what has changed."""
+        return other.job_id != self._job_id and self._began_anew.exists()
 
-    alike = {}
-    for name, other in left.items():
-        if other is None:
-            return begin(name)
-        if not (found := differences(name, other)):
-            return go_on(name, other)
-        if _OF_A_LOOP.isdisjoint(found):
-            alike[name] = found
-    # Some scripts differ a little in every attempt. A run that was cut off has its last batch checked.
-    newest = left[begun[-1]] if begun and begun[-1] in alike else None
-    if newest and _was_cut_off(folder_of(begun[-1]), ledger) and not is_outdated(newest):
-        is_its_turn = newest.turn == record.turn
-        if is_its_turn or own.digests[traits.LOOPS]:
-            return go_on(begun[-1], newest)
-    if nearest := min(alike.values(), key=len, default=None):
-        if any(_is_anothers_result(folder_of(name)) for name in alike):
-            anew.touch()
-        warn(f"began a new run, as those that it has saved differ in their {' and '.join(nearest)}")
-    return begin(f"{kind}-{len(begun)}")
+    def _begin(self, name: str) -> tuple[str, Record]:
+        with files.unless_gone():
+            self._began_anew.touch()
+        return name, self._record._replace(thorough=self._own.thorough())
 
-
-def _changes(other: Record, own: traits.Traits) -> list[str]:
-    return [name for name, digest in other.thorough.items() if digest != own.thorough().get(name)]
-
-
-def _is_anothers_result(folder: Path) -> bool:
-    path = folder / layout.FINISHED
-    return path.exists() and path.read_text() != os.environ["PHALANX_JOB_ID"]
+    def _go_on(self, name: str, other: Record) -> tuple[str, Record]:
+        record = self._record._replace(first_step=other.first_step, thorough=other.thorough)
+        if other.job_id != self._job_id:  # A mere restart is spared the reading of the data.
+            if changes := self._changes(other):
+                warn(f"goes on from job {other.job_id}'s save, with other {' and '.join(changes)}")
+            record = record._replace(thorough=self._own.thorough())
+            record.write(self._folder_of(name))
+        return name, record
 
 
 def _was_cut_off(folder: Path, ledger: identity.Ledger) -> bool:
