@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -100,19 +101,34 @@ class Job:
         return attempts
 
 
-def assert_a_vanishing_disk_changes_nothing(server, tmp_path, script, *arguments, every):
-    """Each attempt has a new TMPDIR, in which the script saves. The last finds that the run has finished."""
-    calm = Job(server, tmp_path / "calm", script, *arguments).attempt(adapters=False)
+@contextmanager
+def on_a_vanishing_disk(job, number):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as job.env["TMPDIR"]:
+        yield job.env["TMPDIR"]
+
+
+def named_after_the_time(job, number):
+    return nullcontext(f"runs/exp_0102_0304{number:02}")
+
+
+def assert_new_folders_change_nothing(server, tmp_path, script, *arguments, every, folder):
+    """`folder` gives each attempt its OUT. The last attempt finds that the run has finished."""
+
+    def attempt(job, **how):
+        with folder(job, len(attempts)) as job.env["OUT"]:
+            return job.attempt(**how)
+
     job, attempts = Job(server, tmp_path / "stopped", script, *arguments), []
+    calm = attempt(Job(server, tmp_path / "calm", script, *arguments), adapters=False)
     while sum(bool(each.said("weights")) for each in attempts) < 2:
-        with tempfile.TemporaryDirectory(dir="/dev/shm") as job.env["TMPDIR"]:
-            job.env["OUT"] = job.env["TMPDIR"]
-            attempts.append(job.attempt(stop_at=every))
+        attempts.append(attempt(job, stop_at=every))
         assert "Traceback" not in attempts[-1].output and len(attempts) < 40, attempts[-1].output
 
+    assert [each.reported("warning") for each in attempts] == [[]] * len(attempts)
     assert [step for each in attempts for step in each.steps] == calm.steps
     assert [line for each in attempts for line in each.said("weights")] == calm.said("weights") * 2
-    assert {len(os.listdir(each)) for each in job.directory.glob("phalanx-1/adapter-saves/*/.best/0")} == {1}
+    copies = [len(list(each.glob("copy-*"))) for each in job.directory.glob("phalanx-1/*/*/.outputs")]
+    assert 1 <= max(copies) <= 3  # No script here wants more than its best two and its last.
 
 
 def assert_stops_change_nothing(server, tmp_path, script, *arguments, every):

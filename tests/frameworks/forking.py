@@ -55,8 +55,8 @@ def run_script(order):
         if agreement := sys.modules.get(f"{name}.agreement"):
             agreement.DECIDE_EVERY_S = 0  # It then decides at every step, however fast they are.
     if identity := sys.modules.get("_phalanx_job.adapters.identity"):
-        for each in (identity.script, identity.arguments, identity.variables, identity.process):
-            each.cache_clear()  # They have this server's values.
+        for name in ("script", "arguments", "variables", "process", "_process"):
+            getattr(identity, name).cache_clear()  # They have this server's values.
     if not order["adapters"]:
         del os.environ["PHALANX_JOB_ID"]
     sys.stdout, sys.argv = Asking(order["stop_at"], order["crash_at"]), order["argv"]

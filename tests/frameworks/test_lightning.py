@@ -5,8 +5,10 @@ import pytest
 from tests.frameworks.attempts import (
     Job,
     Server,
-    assert_a_vanishing_disk_changes_nothing,
+    assert_new_folders_change_nothing,
     assert_stops_change_nothing,
+    named_after_the_time,
+    on_a_vanishing_disk,
 )
 
 SCRIPT = "lightning_script.py"
@@ -35,7 +37,30 @@ def test_stops_in_mid_epoch_change_no_weight_and_no_metric(server, tmp_path, arg
 
 
 def test_the_best_model_is_loaded_though_it_was_saved_on_a_disk_that_has_gone(server, tmp_path):
-    assert_a_vanishing_disk_changes_nothing(server, tmp_path, SCRIPT, "--best", every=10)
+    assert_new_folders_change_nothing(
+        server, tmp_path, SCRIPT, "--best", every=10, folder=on_a_vanishing_disk
+    )
+
+
+@pytest.mark.parametrize(
+    ("last", "folder", "every"), [("link", on_a_vanishing_disk, 5), ("file", named_after_the_time, 3)]
+)
+def test_the_scripts_own_objects_logs_and_checkpoints_come_through(server, tmp_path, last, folder, every):
+    assert_new_folders_change_nothing(
+        server, tmp_path, "stateful_lightning_script.py", last, every=every, folder=folder
+    )
+
+
+def test_a_checkpoint_that_lightning_writes_over_in_place_does_not_change_our_save(server, tmp_path):
+    """It does so when TMPDIR is on another file system."""
+    import torch
+
+    job = Job(server, tmp_path, SCRIPT, "--overwrite")
+    with on_a_vanishing_disk(job, 0):
+        job.attempt(crash_at=18)
+        [ours] = tmp_path.glob("phalanx-1/adapter-saves/*/step-00000008/shared/state.ckpt")
+
+    assert torch.load(ours, weights_only=False)["global_step"] == 8
 
 
 def test_a_crash_goes_back_to_the_scripts_own_save(server, tmp_path):

@@ -7,8 +7,10 @@ import pytest
 from tests.frameworks.attempts import (
     Job,
     Server,
-    assert_a_vanishing_disk_changes_nothing,
+    assert_new_folders_change_nothing,
     assert_stops_change_nothing,
+    named_after_the_time,
+    on_a_vanishing_disk,
 )
 
 SCRIPT = "trainer_script.py"
@@ -44,9 +46,23 @@ def test_stops_in_mid_epoch_change_no_weight(server, tmp_path, arguments, every)
 def test_the_best_model_is_loaded_though_it_was_saved_on_a_disk_that_has_gone(server, tmp_path):
     """The first evaluation is the best of each stage, so both have it under the same name."""
     arguments = EVALUATING | {"metric_for_best_model": "step", "greater_is_better": False, "max_steps": 8}
-    assert_a_vanishing_disk_changes_nothing(
-        server, tmp_path, SCRIPT, "--arguments", arguments, "--stages", 2, every=7
+    assert_new_folders_change_nothing(
+        server, tmp_path, SCRIPT, "--arguments", arguments, "--stages", 2, every=7, folder=on_a_vanishing_disk
     )
+
+
+def test_the_scripts_own_objects_losses_and_checkpoints_come_through(server, tmp_path):
+    assert_new_folders_change_nothing(
+        server, tmp_path, "stateful_trainer_script.py", every=4, folder=named_after_the_time
+    )
+
+
+def test_a_run_goes_on_in_an_output_folder_that_is_named_at_random(server, tmp_path):
+    job, steps = Job(server, tmp_path, SCRIPT), []
+    for job.env["OUT"] in ("runs/9f86d081", "runs/60303ae2"):
+        steps += job.attempt(stop_at=2).steps
+
+    assert steps == [1, 2, 3, 4]
 
 
 def test_steps_are_reported_with_their_times_and_count_on_through_stages(server, tmp_path):

@@ -3,7 +3,7 @@
 A plain DataLoader has no state to save. But its batches follow from the random generators: from their state
 when the iterator was made and when the first batch was fetched, which fixes the order and the workers' seeds,
 and from their state at the latest fetches, which fixes the augmentation of batches that were read ahead. So
-we record those, and replay the epoch so far.
+we record those, with the settings that change, and replay the epoch so far.
 
 Most of the replay needs no data, so the first try skips indices instead of loading them. That is wrong for
 workers that draw random numbers. A digest of the last batch shows it, and the second try loads every batch.
@@ -21,8 +21,10 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from . import randomness
+from .loader_settings import LoaderSettings
 
 FETCHES_KEPT = 3  # No loader that we know reads further ahead in the main process.
+_SETTINGS = "settings"
 _TENSORS_MAX = 16
 _BYTES_MAX = 1 << 22
 
@@ -39,10 +41,12 @@ class Position:
     def __init__(self) -> None:
         self.epoch = -1
         self.fetched = 0
-        self._generators: list[Any] = []
-        self._at_iter: list[Any] = []
-        self._at_first_fetch: list[Any] = []
-        self._at_latest_fetches: deque[list[Any]] = deque(maxlen=FETCHES_KEPT)
+        self._loaders: Sequence[Any] = ()
+        self._generators: randomness.Generators = {}
+        self._settings = LoaderSettings()
+        self._at_iter: randomness.States = {}
+        self._at_first_fetch: randomness.States = {}
+        self._at_latest_fetches: deque[randomness.States] = deque(maxlen=FETCHES_KEPT)
         self._latest: list[tuple[Any, int]] = []  # The last batch's tensors, with their version counters.
 
     def begin_epoch(self, loaders: Sequence[Any]) -> None:
@@ -51,10 +55,11 @@ class Position:
         self._rewind(loaders)
 
     def fetch(self, next_batch: Callable[[], Any]) -> Any:
-        before = randomness.capture(self._generators)
+        before = self._capture()
         batch = next_batch()
         if not self._at_latest_fetches:
             self._at_first_fetch = before
+            self._generators = randomness.generators_of(self._loaders)  # The first batch may have made some.
         self.fetched += 1
         self._at_latest_fetches.append(before)
         self._latest = [(each, _version(each)) for each in islice(_tensors_in(batch), _TENSORS_MAX)]
@@ -64,14 +69,19 @@ class Position:
         """Return all that `resume` needs, with the generators as they are now."""
         # A training step may have changed a tensor in place, and then it says nothing about the loader.
         digests = [_digest(each) if _version(each) == version else None for each, version in self._latest]
+        now = self._capture()
+
+        def trimmed(states: randomness.States) -> randomness.States:
+            return states | {_SETTINGS: self._settings.worth_saving(states.get(_SETTINGS, {}))}
+
         return {
             "epoch": self.epoch,
             "fetched": self.fetched,
-            "at_iter": self._at_iter,
-            "at_first_fetch": self._at_first_fetch,
-            "at_latest_fetches": list(self._at_latest_fetches),
+            "at_iter": trimmed(self._at_iter),
+            "at_first_fetch": trimmed(self._at_first_fetch),
+            "at_latest_fetches": list(map(trimmed, self._at_latest_fetches)),
             "digests": digests,
-            "now": randomness.capture(self._generators),
+            "now": trimmed(now),
             "device": randomness.capture_device(),
         }
 
@@ -88,8 +98,8 @@ class Position:
         must give all the ranks the worst of their matches.
         """
         self.epoch = saved["epoch"]
-        if self.epoch and any(getattr(loader, "persistent_workers", False) for loader in loaders):
-            begin()()  # Only its first epoch starts the workers, and that draws a number.
+        if self.epoch and worst(Match.DIFFERENT if _needs_a_first_batch(saved, loaders) else Match.EXACT):
+            begin()()
         is_indexed = len(loaders) == 1 and not isinstance(getattr(loaders[0], "dataset", 0), IterableDataset)
         skipped = max(0, saved["fetched"] - FETCHES_KEPT - 1)
         can_skip = is_indexed and isinstance(loaders[0], DataLoader) and any(saved["digests"])
@@ -102,12 +112,20 @@ class Position:
         return match
 
     def restore_generators(self, saved: Mapping[str, Any]) -> None:
-        randomness.restore(saved["now"], self._generators)
+        self._restore(saved["now"])
         randomness.restore_device(saved["device"])
 
+    def _capture(self) -> randomness.States:
+        return randomness.capture(self._generators) | {_SETTINGS: self._settings.read(self._loaders)}
+
+    def _restore(self, states: randomness.States, *, with_settings: bool = True) -> None:
+        randomness.restore(states, self._generators)
+        if with_settings and _SETTINGS in states:
+            self._settings.write(states[_SETTINGS], self._loaders)
+
     def _rewind(self, loaders: Sequence[Any]) -> None:
-        self._generators = randomness.generators_of(loaders)
-        self._at_iter = randomness.capture(self._generators)
+        self._loaders, self._generators = loaders, randomness.generators_of(loaders)
+        self._at_iter = self._capture()
         self.fetched, self._latest = 0, []
         self._at_latest_fetches.clear()
 
@@ -120,13 +138,14 @@ class Position:
     ) -> Match:
         count, latest = saved["fetched"], saved["at_latest_fetches"]
         states = dict(enumerate(latest, count - len(latest))) | {skipped: saved["at_first_fetch"]}
-        randomness.restore(saved["at_iter"], randomness.generators_of(loaders))
+        self._loaders, self._generators = loaders, randomness.generators_of(loaders)
+        self._restore(saved["at_iter"])
         self._rewind(loaders)
         with _skipping(skipped):
             next_batch = begin()
             for number in range(skipped, count):
-                if number in states:
-                    randomness.restore(states[number], self._generators)
+                if number in states:  # A sampler may have counted the indices that were skipped.
+                    self._restore(states[number], with_settings=number != skipped or not skipped)
                 try:
                     self.fetch(next_batch)
                 except StopIteration:
@@ -138,6 +157,17 @@ class Position:
             return Match.EXACT
         is_telling = any(is_same and _varies_by_sample(tensor) for is_same, tensor in compared)
         return Match.SAME_SAMPLES if is_telling else Match.DIFFERENT
+
+
+def _needs_a_first_batch(saved: Mapping[str, Any], loaders: Sequence[Any]) -> bool:
+    """Only the first epoch starts persistent workers, which draws a number, or makes a collator's generator.
+
+    A longer replay has made the generator before it reaches the batches that matter.
+    """
+    if any(getattr(loader, "persistent_workers", False) for loader in loaders):
+        return True
+    is_short = saved["fetched"] <= FETCHES_KEPT
+    return is_short and randomness.lacks_any(saved["at_iter"], randomness.generators_of(loaders))
 
 
 class _Skipping:

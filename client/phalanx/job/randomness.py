@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 # These attributes lead from a loader to the objects that may hold a generator of their own.
@@ -16,29 +16,38 @@ _LINKS = (
     "transform",
 )
 _OBJECTS_MAX = 64
+_GLOBAL = ("random", "numpy", "torch")
+
+# The generators go by their places in the loaders, since some are made only when the first batch is.
+Generators = Mapping[str, Any]
+States = dict[str, Any]
 
 
-def capture(generators: Iterable[Any] = ()) -> list[Any]:
+def capture(generators: Generators | None = None) -> States:
     """Return the state of the host's global generators, and of those given. It takes a few microseconds."""
     numpy, torch = sys.modules.get("numpy"), sys.modules["torch"]
     states = [random.getstate(), numpy and numpy.random.get_state(), torch.get_rng_state()]
-    return states + [_state_of(generator) for generator in generators]
+    own = {name: state_of(each) for name, each in (generators or {}).items()}
+    return dict(zip(_GLOBAL, states, strict=True)) | own
 
 
-def restore(states: list[Any], generators: Iterable[Any] = ()) -> None:
-    random.setstate(states[0])
-    if states[1]:
+def restore(states: States | list[Any], generators: Generators | None = None) -> None:
+    generators = generators or {}
+    if isinstance(states, list):  # An earlier release saved them in order.
+        states = dict(zip([*_GLOBAL, *generators], states, strict=False))
+    random.setstate(states["random"])
+    if states["numpy"]:
         import numpy
 
-        numpy.random.set_state(states[1])
-    sys.modules["torch"].set_rng_state(states[2])
-    for generator, state in zip(generators, states[3:], strict=False):
-        if isinstance(generator, random.Random):
-            generator.setstate(state)
-        elif hasattr(generator, "bit_generator"):
-            generator.bit_generator.state = state
-        else:
-            generator.set_state(state)
+        numpy.random.set_state(states["numpy"])
+    sys.modules["torch"].set_rng_state(states["torch"])
+    for name in generators.keys() & states.keys():
+        set_state(generators[name], states[name])
+
+
+def lacks_any(states: States | list[Any], generators: Generators) -> bool:
+    """Whether one of the generators that were saved has not been made yet."""
+    return isinstance(states, dict) and any("." in name and name not in generators for name in states)
 
 
 def capture_device() -> Any:
@@ -52,10 +61,14 @@ def restore_device(state: Any) -> None:
         sys.modules["torch"].cuda.set_rng_state(state)
 
 
-def generators_of(loaders: Iterable[Any]) -> list[Any]:
-    """Find the generators that belong to the loaders' samplers, data sets and collators, in a fixed order."""
-    values = (value for part in parts_of(loaders) for value in getattr(part, "__dict__", {}).values())
-    return list({id(value): value for value in values if _is_generator(value)}.values())
+def generators_of(loaders: Iterable[Any]) -> Generators:
+    """Find the generators that belong to the loaders' samplers, data sets and collators."""
+    found: dict[int, tuple[str, Any]] = {}
+    for number, part in enumerate(parts_of(loaders)):
+        for name, value in getattr(part, "__dict__", {}).items():
+            if is_generator(value):
+                found.setdefault(id(value), (f"{number}.{name}", value))
+    return dict(found.values())
 
 
 def parts_of(loaders: Iterable[Any]) -> Iterator[Any]:
@@ -69,14 +82,23 @@ def parts_of(loaders: Iterable[Any]) -> Iterator[Any]:
                 parts.append(below)
 
 
-def _is_generator(value: object) -> bool:
+def is_generator(value: object) -> bool:
     kind = type(value)
     if kind.__module__.startswith(("numpy.random", "torch")):
         return kind.__name__ in ("Generator", "RandomState")
     return kind is random.Random
 
 
-def _state_of(generator: Any) -> Any:
+def state_of(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         return generator.getstate()
     return generator.bit_generator.state if hasattr(generator, "bit_generator") else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)

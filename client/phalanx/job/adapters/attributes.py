@@ -1,67 +1,88 @@
-"""The plain attributes of a script's own modules and callbacks, which no framework saves.
+"""The attributes of a script's own modules and callbacks, which no framework saves.
 
-A counter that warms up a loss, or a list of an epoch's outputs, is as much a part of the run as the weights.
+A counter that warms up a loss, a list of an epoch's outputs or a moving average of the weights is as much a
+part of the run as the weights are. This module says whose attributes are saved, and `values.py` says how.
 """
 
-from collections.abc import Container, Iterator, Mapping
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
-VALUES_MAX = 100_000
-_DEPTH_MAX = 4
-_FRAMEWORKS = ("torch", "transformers", "lightning", "pytorch_lightning", "torchmetrics", "accelerate")
+from . import traits, values
+from .patching import warn
 
 
-class _NotPlainError(Exception):
-    pass
+class Owner(NamedTuple):
+    thing: object
+    left_out: Container[str] = ()
 
 
-def is_the_scripts_own(thing: object) -> bool:
-    return type(thing).__module__.partition(".")[0] not in _FRAMEWORKS
+def of_callbacks(callbacks: Iterable[object]) -> dict[str, Owner]:
+    owners, counts = {}, Counter[str]()
+    for each in callbacks:
+        counts[name := type(each).__name__] += 1
+        owners[name if counts[name] == 1 else f"{name}[{counts[name]}]"] = Owner(each)
+    return owners
 
 
-def capture(thing: object, left_out: Container[str] = ()) -> dict[str, Any]:
-    plain = {}
-    for name, value in vars(thing).items():
-        try:
-            # A setting that is text, such as a path or an address, is better taken from the new attempt.
-            if name not in left_out and not isinstance(value, str):
-                plain[name] = _copy(value, iter(range(VALUES_MAX)), _DEPTH_MAX)
-        except _NotPlainError:
-            continue
-    return plain
+def of_layers(model: Any) -> dict[str, Owner]:
+    """Return the modules in a model whose classes are in the script's files."""
+    modules = {f"model.{name}".rstrip("."): each for name, each in model.named_modules()}
+    left_out = vars(torch.nn.Module())
+    return {name: Owner(each, left_out) for name, each in modules.items() if traits.is_in_script(type(each))}
 
 
-def restore(thing: object, plain: Mapping[str, Any]) -> None:
-    """Attributes that are already right are left alone, since other objects may share them."""
-    current = capture(thing)
-    for name, value in plain.items():
-        if name not in current or not _is_same(current[name], value):
-            vars(thing)[name] = value
+class Attributes:
+    def __init__(
+        self, model: Any, owners: Callable[[], dict[str, Owner]], saved_elsewhere: Callable[[], list[Any]]
+    ) -> None:
+        """Call this before any hook of training has run."""
+        self._model, self.owners, self._saved_elsewhere = model, owners, saved_elsewhere
+        self._first: dict[values.Place, object] = {}
+        self._too_large: set[values.Place] = set()
+        self._capture(is_first=True)
+
+    def capture(self) -> dict[str, dict[str, Any]]:
+        """The tensors are not copies, so the result must be written before training goes on."""
+        return self._capture(is_first=False)
+
+    def restore(self, saved: Mapping[str, Mapping[str, Any]], relocated: Callable[[str], str]) -> list[str]:
+        """Return the attributes that could not be restored."""
+        owners, lost = self.owners(), []
+        restorer = values.Restorer(self._live(owners), self._first, relocated)
+        for label in filter(saved.__contains__, owners):
+            for name, value in saved[label].items():
+                try:
+                    restorer.attribute(owners[label].thing, name, value, (label, name))
+                except Exception:
+                    lost.append(f"{label}.{name}")
+        return lost
+
+    def _live(self, owners: dict[str, Owner]) -> values.Live:
+        things = {label: each.thing for label, each in owners.items()}
+        return values.Live(self._model, things, self._saved_elsewhere())
+
+    def _capture(self, *, is_first: bool) -> dict[str, dict[str, Any]]:
+        owners = self.owners()
+        describer = values.Describer(self._live(owners), self._first, is_first)
+        saved: dict[str, dict[str, Any]] = {label: {} for label in owners}
+        for label, (thing, left_out) in owners.items():
+            for name, value in list(vars(thing).items()):
+                if name in left_out or (label, name) in self._too_large:
+                    continue
+                try:
+                    saved[label][name] = describer.whole_attribute(value, (label, name))
+                except (values.TooLargeError, RuntimeError):
+                    self._too_large.add((label, name))
+                    if not is_first:
+                        warn(
+                            f"does not save {label}.{name}, which has more than {values.VALUES_MAX:,} values"
+                        )
+        return saved
 
 
-def _copy(value: Any, budget: Iterator[int], depth: int) -> Any:
-    if next(budget, None) is None or depth < 0:
-        raise _NotPlainError
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if type(value) is torch.Tensor and value.numel() <= VALUES_MAX:
-        return value.detach().clone()
-    if type(value) in (list, tuple):
-        return type(value)(_copy(each, budget, depth - 1) for each in value)
-    if type(value) is dict:
-        return {_copy(key, budget, 0): _copy(each, budget, depth - 1) for key, each in value.items()}
-    raise _NotPlainError
-
-
-def _is_same(one: Any, other: Any) -> bool:
-    if type(one) is not type(other):
-        return False
-    if isinstance(one, torch.Tensor):
-        return bool(torch.equal(one.cpu(), other.cpu()))
-    if isinstance(one, dict):
-        return _is_same(list(one.items()), list(other.items()))
-    if isinstance(one, list | tuple):
-        return len(one) == len(other) and all(map(_is_same, one, other))
-    return bool(one == other)
+def warn_of(lost: list[str]) -> None:
+    if lost:
+        warn(f"could not restore {', '.join(lost)}; make such objects before training begins")

@@ -12,9 +12,11 @@ import pickle
 import re
 import socket
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from .. import fence, layout, randomness
 from ..environment import Environment
@@ -25,12 +27,20 @@ _TIME = re.compile(
 )
 # These are the names that Python and mktemp give to folders, and the address in an object's repr.
 _TEMPORARY = re.compile(r"(?<=/)tmp(\w{8}|\.\w{10})\b|\b0x[0-9a-f]{6,}")
+# These could also be sizes or ranges, so they count as times only in the name of an output.
+_TIME_IN_OUTPUT = re.compile(
+    r"(?<!\d)(\d{4,8}[-_T]\d{4,6}|\d{10,14}|(\d\d[-_:.h]){2,}\d{2,4})(?!\d)|(?<=version_)\d+"
+    r"|(\d\d-?)?(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[-_]?\d{2,4}"
+)
+_RANDOM_IN_OUTPUT = re.compile(r"(?=[a-f]*\d)[0-9a-f]{6,}(-[0-9a-f]{4,})*")
 # These flags say where to resume or to meet, and not what to compute.
 _CHANGING_FLAG = re.compile(
     r"-*\+*(resume|ckpt[-_]path|(master|main_process|rdzv|dist)[-_](addr|ip|port|url))[\w-]*"
 )
 
-_generators_at_import: list[object] = []
+_SHORT_NUMBER = 3  # So many digits are more likely a fold's number than a job's or a time.
+
+_generators_at_import: randomness.States = {}
 
 
 def own_rank() -> int:
@@ -59,7 +69,7 @@ def has_time(text: str) -> bool:
 def _without_job_id(text: str) -> str:
     """Outputs are often named after the job. A small number in a longer name is more likely a fold's."""
     for job_id in filter(None, map(os.environ.get, ("PHALANX_JOB_ID", "PHALANX_ARRAY_ID"))):
-        before = r"[/_-]" if len(job_id) > 3 else r"/|(?:job|run|slurm)[_-]?"
+        before = r"[/_-]" if len(job_id) > _SHORT_NUMBER else r"/|(?:job|run|slurm)[_-]?"
         text = re.sub(rf"({before}){job_id}(?=[/_-]|$)", r"\1JOB", text)
     return text
 
@@ -101,10 +111,42 @@ def arguments() -> list[str]:
 @cache
 def process() -> str:
     """Name this process by its command line and its place in the job."""
+    return digest(_process())
+
+
+@cache
+def _process() -> tuple[object, ...]:
     place = [os.environ.get(name) for name in ("RANK", "LOCAL_RANK")]
     if place[0] is None:
         place.append(os.environ.get("NODE_RANK") or os.environ.get("SLURM_PROCID"))
-    return digest((script(), list(map(masked, arguments())), place))
+    return script(), list(map(masked, arguments())), place
+
+
+class Kind(NamedTuple):
+    name: str  # Runs of one kind have the same command line and settings.
+    family: str  # Those of one family may differ in the names of their output folders.
+    outputs: str  # This stands for those names, without anything that could be a time or the job's id.
+
+
+def kind(settings: tuple[object, ...], folders: Sequence[str]) -> Kind:
+    paths = [each for folder in folders if folder for each in (folder, os.path.dirname(folder) or folder)]
+    names = {masked(spell(each)) for each in paths for spell in (str, os.path.abspath, os.path.relpath)}
+    patterns = _TIME_IN_OUTPUT, _RANDOM_IN_OUTPUT
+    parts = {found[0] for each in patterns for found in each.finditer(" ".join(sorted(names)))}
+    parts = {each for each in parts if len(each) > _SHORT_NUMBER}
+
+    def without_outputs(value: object) -> object:
+        if isinstance(value, list | tuple):
+            return list(map(without_outputs, value))
+        if not isinstance(value, str):
+            return value
+        flag, _, text = value.rpartition("=")
+        return flag if text in names or text in parts else value
+
+    job_id = rf"(?<!\d){os.environ['PHALANX_JOB_ID']}(?!\d)"
+    outputs = [re.sub(job_id, "JOB", _TIME_IN_OUTPUT.sub("TIME", masked(each))) for each in folders]
+    family = without_outputs((_process(), settings))
+    return Kind(digest((process(), *settings)), digest(family), digest(outputs))
 
 
 class Ledger:
@@ -122,6 +164,12 @@ class Ledger:
 
     def is_complete(self, name: str) -> bool:
         return (self._folder / f"completed-{name}").exists()
+
+    def is_taken_up(self, name: str) -> bool:
+        return (self._folder / f"taken-up-{name}").exists()
+
+    def take_up(self, name: str) -> None:
+        (self._folder / f"taken-up-{name}").touch()
 
     def complete(self, name: str, steps: int = 0) -> None:
         (self._folder / f"completed-{name}").touch()
@@ -160,12 +208,11 @@ def repeat_unseeded_choices() -> None:
         return
     process()  # It is named now, before a launcher or the script changes the variables or the arguments.
     variables()
-    _generators_at_import[:] = randomness.capture()
+    _generators_at_import.update(randomness.capture())
     if not (environment().directory / layout.ADAPTERS).exists():
         return
     with suppress(OSError, EOFError, pickle.UnpicklingError):
-        _generators_at_import[:] = pickle.loads(_generators_file().read_bytes())
-        randomness.restore(_generators_at_import)
+        randomness.restore(pickle.loads(_generators_file().read_bytes()))
 
 
 def keep_unseeded_choices() -> None:

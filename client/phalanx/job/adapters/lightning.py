@@ -21,13 +21,14 @@ from typing import Any
 import torch
 
 from .. import peers
-from . import attributes, identity, patching, traits
+from . import attributes, identity, loggers, patching, traits
 from .patching import NotUnderstoodError, wrap
 from .run import Run, step_aside
 
 NAME = "Lightning"
 _CHECKPOINT = "state.ckpt"
 _CALL = "_phalanx_call"
+_LAST_SAVE = ("_last_checkpoint_saved", "_last_global_step_saved", "_defer_save_until_validation")
 _HEAVY = ("state_dict", "optimizer_states")
 
 _fits: "weakref.WeakKeyDictionary[Any, _Fit]" = weakref.WeakKeyDictionary()
@@ -134,9 +135,9 @@ def _begin(
             _check(trainer, path)
             group = peers.of_torch(trainer.global_rank, trainer.world_size)
             data, call = trainer.fit_loop._data_source.instance, vars(trainer).get(_CALL)
-            run = Run(
-                NAME, group, _settings(trainer), partial(traits.of, trainer.lightning_module, data, call)
-            )
+            own = partial(traits.of, trainer.lightning_module, data, call)
+            run = Run(NAME, group, _settings(trainer), _folders(trainer), own)
+            fit = _Fit(trainer, run)
             named, device = Path(path).absolute() if path else None, trainer.strategy.root_device
             saved = run.find_save(
                 named, trainer.lightning_module, device, is_replicated=_is_replicated(trainer)
@@ -144,7 +145,7 @@ def _begin(
         except Exception as error:
             step_aside(NAME, error)
         else:
-            _fits[trainer] = _Fit(trainer, run)
+            _fits[trainer] = fit
             if saved:
                 path = str(saved.shared / _CHECKPOINT)
                 if "weights_only" in inspect.signature(restore).parameters:
@@ -188,12 +189,24 @@ def _settings(trainer: Any) -> object:
     )
 
 
+def _folders(trainer: Any) -> list[str]:
+    """Return where the outputs go. A folder that is not a local one is empty."""
+    folders = [getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks]
+    for logger in trainer.loggers:
+        folders += [logger.log_dir, logger.save_dir]
+    folders.append(trainer.default_root_dir)
+    return [str(each) if each and "://" not in str(each) else "" for each in folders]
+
+
 class _Fit:
     def __init__(self, trainer: Any, run: Run) -> None:
         self.run, self._trainer = run, trainer
         self._step: int | None = None  # At the last point where a save could be taken.
         self._is_busy = False  # The adapter itself is saving, or replaying the epoch.
         self._own_save: tuple[Path, int, list[float]] | None = None  # It has the step and the weights' sums.
+        self._attributes = attributes.Attributes(
+            trainer.lightning_module, self._owners, self._saved_elsewhere
+        )
 
     # Lightning's methods. Each gets the original call, and then its arguments.
 
@@ -212,27 +225,34 @@ class _Fit:
             checkpoint.update(newer)
         # In another folder, ModelCheckpoint would forget which checkpoint was the best.
         for callback in self._trainer.checkpoint_callbacks:
-            state = saved.relocated(checkpoint["callbacks"].get(callback.state_key, {}))
+            state = self.run.relocated(checkpoint["callbacks"].get(callback.state_key, {}))
             if state.get("dirpath"):
                 checkpoint["callbacks"][callback.state_key], callback.dirpath = state, state["dirpath"]
 
     def note_own_save(
         self, save: Callable[[], None], filepath: Any, weights_only: Any = None, **_: Any
     ) -> None:
+        if self._is_busy or "://" in str(filepath):
+            save()
+            return
+        if _is_replicated(self._trainer):  # Lightning writes in place if TMPDIR is on another file system.
+            self.run.unlink(Path(filepath))
         save()
-        if _is_replicated(self._trainer) and not (self._is_busy or weights_only):
+        self.run.note_own_save(Path(filepath))
+        if _is_replicated(self._trainer) and not weights_only:
             self._own_save = Path(filepath), self._trainer.global_step, self._sums()
 
     def run_loop(self, run_loop: Callable[[], None]) -> None:
         trainer, run = self._trainer, self.run
         if run.resuming and run.resuming.state["is_finished"]:
+            attributes.warn_of(self._restore_attributes(run.resuming.state))
             self._restore_state(run.resuming.state)
             run.position.restore_generators(run.resuming.state["position"])
         else:
             run_loop()
             if trainer.should_stop:
                 run.stop_if_cut_short()
-            self._keep_best(is_finished=True)
+            self._keep_own_saves(is_saving=True)
             self._save(is_finished=True)
         run.finish(trainer.global_step)
 
@@ -260,7 +280,7 @@ class _Fit:
             self._step = trainer.global_step
             is_asked = run.should_save(self._step)
             can_link = self._can_link()
-            self._keep_best(is_finished=False)
+            self._keep_own_saves(is_saving=is_asked or can_link)
             run.keep_between_saves(self._step, self._capture)
             if is_asked and not can_link and run.may_save_in_background:
                 run.save_in_background(self._step, self._capture)
@@ -271,13 +291,15 @@ class _Fit:
 
     # Saving.
 
-    def _keep_best(self, *, is_finished: bool) -> None:
-        """A callback that monitors nothing calls its latest the best, and only the last of those matters."""
-        paths = [
-            getattr(each, "best_model_path", None) if is_finished or getattr(each, "monitor", None) else None
-            for each in self._trainer.checkpoint_callbacks
-        ]
-        self.run.keep_best(paths, self._trainer.global_step)
+    def _keep_own_saves(self, *, is_saving: bool) -> None:
+        """If a callback monitors nothing, its latest is soon replaced, and is kept only with a save."""
+        wanted: list[str | None] = []
+        for each in self._trainer.checkpoint_callbacks:
+            if is_saving or getattr(each, "monitor", None):
+                wanted += [getattr(each, name, None) for name in ("best_model_path", "last_model_path")]
+            if getattr(each, "save_top_k", 0) > 0:
+                wanted += each.best_k_models
+        self.run.keep_own_saves(wanted, self._trainer.global_step)
 
     def _can_link(self) -> bool:
         """Whether the script's own latest checkpoint has the weights and the optimizer as they are now."""
@@ -320,13 +342,16 @@ class _Fit:
     def _state(self) -> dict[str, Any]:
         """Return what Lightning's checkpoint leaves out."""
         trainer, module = self._trainer, self._trainer.lightning_module
-        lightnings_own = vars(next(k for k in type(module).__mro__ if k.__name__ == "LightningModule")())
         results = trainer.fit_loop.epoch_loop._results
         is_manual = not module.automatic_optimization  # Then gradients may last beyond a step.
         return {
             "names": list(vars(module)),
-            "module": attributes.capture(module, left_out=lightnings_own),
-            "callbacks": [attributes.capture(each) for each in self._callbacks()],
+            "attributes": self._attributes.capture(),
+            "last_saves": [
+                {name: value for name, value in vars(each).items() if name in _LAST_SAVE}
+                for each in trainer.checkpoint_callbacks
+            ],
+            "loggers": loggers.capture(trainer.loggers),
             "training": [each.training for each in module.modules()],
             "parameters": [
                 (each.requires_grad, each.grad if is_manual else None) for each in module.parameters()
@@ -345,8 +370,15 @@ class _Fit:
         trainer.fit_loop._restarting = trainer.fit_loop.epoch_loop.restarting = False
         if bar := trainer.progress_bar_callback:
             bar.on_train_epoch_start(trainer, module)
-        if set(saved["names"]) - {*vars(module), *saved["module"]}:  # That hook must have made the others.
+        # This one would have no scheduler until the next epoch, and would save itself as not yet begun.
+        for callback in trainer.callbacks:
+            if any(each.__name__ == "StochasticWeightAveraging" for each in type(callback).__mro__):
+                callback.on_train_epoch_start(trainer, module)
+        lost = self._restore_attributes(saved)
+        if set(saved["names"]) - set(vars(module)):  # That hook must have made the others.
             module.on_train_epoch_start()
+            lost = self._restore_attributes(saved)
+        attributes.warn_of(lost)
         self._restore_state(saved)
         self._restore_logged(saved["logged"])
         self._is_busy = True
@@ -359,11 +391,19 @@ class _Fit:
                 fetcher.fetched = count
         self._is_busy = False
 
+    def _restore_attributes(self, saved: dict[str, Any]) -> list[str]:
+        if "attributes" in saved:
+            return self._attributes.restore(saved["attributes"], self.run.relocated)
+        by_owner = dict(zip(attributes.of_callbacks(self._callbacks()), saved["callbacks"], strict=False))
+        return self._attributes.restore(by_owner | {"model": saved["module"]}, self.run.relocated)
+
     def _restore_state(self, saved: dict[str, Any]) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
-        attributes.restore(module, saved["module"])
-        for callback, plain in zip(self._callbacks(), saved["callbacks"], strict=False):
-            attributes.restore(callback, plain)
+        for callback, last_save in zip(
+            trainer.checkpoint_callbacks, saved.get("last_saves", ()), strict=False
+        ):
+            vars(callback).update(self.run.relocated(last_save))
+        loggers.restore(trainer.loggers, saved.get("loggers", ()))
         for each, is_training in zip(module.modules(), saved["training"], strict=False):
             each.training = is_training
         for each, (requires_grad, grad) in zip(module.parameters(), saved["parameters"], strict=False):
@@ -394,7 +434,20 @@ class _Fit:
         return list(self._trainer.fit_loop._combined_loader.flattened)
 
     def _callbacks(self) -> list[Any]:
-        return list(filter(attributes.is_the_scripts_own, self._trainer.callbacks))
+        return [each for each in self._trainer.callbacks if not traits.is_frameworks(type(each))]
+
+    def _owners(self) -> dict[str, attributes.Owner]:
+        module = self._trainer.lightning_module
+        lightnings_own = vars(next(k for k in type(module).__mro__ if k.__name__ == "LightningModule")())
+        owners = attributes.of_callbacks(self._callbacks()) | attributes.of_layers(module)
+        return owners | {"model": attributes.Owner(module, lightnings_own)}
+
+    def _saved_elsewhere(self) -> list[Any]:
+        trainer = self._trainer
+        schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
+        states = torch.utils._pytree.tree_leaves([each.state_dict() for each in self._callbacks()])
+        tensors = [each for each in states if isinstance(each, torch.Tensor)]
+        return [trainer, trainer.datamodule, *trainer.optimizers, *schedulers, *tensors]
 
 
 def _is_metric(module: Any) -> bool:

@@ -32,7 +32,8 @@ from ..position import Match, Position
 from ..protocol import read_notices
 from ..saving import Saver
 from ..snapshots import Order, Snapshots
-from . import best, identity, patching, traits, turns
+from . import identity, patching, traits, turns
+from .outputs import Outputs
 from .patching import NotUnderstoodError, warn
 from .timing import StepTimer
 
@@ -56,17 +57,19 @@ class Saved(NamedTuple):
     def shared(self) -> Path:
         return self.path / layout.SHARED
 
-    def relocated(self, value: Any) -> Any:
-        return best.relocated(value, self.state.get("tmpdir"))
-
 
 class Run:
     def __init__(
-        self, framework: str, peers: Peers, settings: object, own: Callable[[], traits.Traits]
+        self,
+        framework: str,
+        peers: Peers,
+        settings: object,
+        folders: Sequence[str],
+        own: Callable[[], traits.Traits],
     ) -> None:
         """Raises NotUnderstoodError, on every rank, if the run cannot be looked after.
 
-        Only rank 0 calls `own`, for the traits of the run.
+        `folders` are where it puts its outputs. Only rank 0 calls `own`, for the traits of the run.
         """
         self.peers, self.position = peers, Position()
         self.resuming: Saved | None = None  # It is set until training has gone on from there.
@@ -80,9 +83,8 @@ class Run:
             self._ledger = identity.Ledger()
             identity.this_invocation()
             if peers.rank == 0:
-                kind = identity.digest((identity.process(), peers.size, settings))
-                directory = identity.environment().directory
-                chosen = turns.choose(kind, own(), self._ledger, lambda name: directory / (prefix + name))
+                kind = identity.kind((peers.size, settings), folders)
+                chosen = turns.choose(kind, own(), self._ledger, identity.environment().directory / prefix)
         (self._name, self._record), launch = peers.share((chosen, os.urandom(4).hex()))
         self._first_step = self._record.first_step
         self._environment = identity.environment()._replace(
@@ -92,7 +94,7 @@ class Run:
             series=prefix + self._name,
         )
         self._folder = self._environment.saves
-        self._best = best.Best(self._folder)
+        self._outputs = Outputs(self._folder, folders)
         self._saver = Saver(self._environment, self._reporter)
         self._agreement = Agreement(self._environment, lambda: peers)
         self._step: int | None = None
@@ -125,9 +127,16 @@ class Run:
                 path = checkpoint.folder(0) / _COMMON
                 common = torch.load(path, "cpu", weights_only=False) if path.exists() else None
                 self.resuming = Saved(checkpoint.path, checkpoint.step, state, common)
+        with self._sparing_the_run("could not put back the script's own checkpoints"):
             if self.peers.rank == 0:
-                self._best.put_back(self.resuming.step if self.resuming else -1)
+                began_at = (self._folder / _BEGINNING).stat().st_mtime
+                self._outputs.put_back(self.resuming.step if self.resuming else -1, began_at)
+        self.peers.most(0)
         return self.resuming
+
+    def relocated(self, value: Any) -> Any:
+        """Move the paths in a value from the folders of the attempt that saved it to this one's."""
+        return self._outputs.relocated(value, self.resuming.state.get("folders", ()) if self.resuming else ())
 
     def _start_snapshots(self, model: Any) -> None:
         # Saves that are set aside begin anew, and the snapshots that followed them must not be found.
@@ -183,6 +192,7 @@ class Run:
         unresumable = self._folder / f"{_UNRESUMABLE}-{os.environ['PHALANX_JOB_ID']}"
         if lock := self._ledger.lock(self._name):
             self._exits.enter_context(lock)
+            self._ledger.take_up(self._name)
         else:
             self._give_up_resuming("two runs with the same command and settings train at once")
         if unresumable.exists():
@@ -213,7 +223,8 @@ class Run:
         """Whether an earlier attempt left this run unfinished, and no run of this attempt has taken it up."""
         folder = self._folder.with_name(name)
         is_from_before = (folder / _BEGINNING).stat().st_mtime < self._ledger.began_at()
-        return is_from_before and bool(layout.published(folder)) and not (folder / layout.FINISHED).exists()
+        is_unfinished = bool(layout.published(folder)) and not (folder / layout.FINISHED).exists()
+        return is_from_before and is_unfinished
 
     def _continues(self, named: Path, newest: Path) -> bool:
         """It must be what the run began from, or the script's own latest save with one of ours after it."""
@@ -260,13 +271,14 @@ class Run:
             self._reporter.step(self._first_step + step, compute_s=compute_s, input_s=input_s)
             self._step = step
 
-    def keep_best(self, paths: Sequence[str | None], step: int) -> None:
-        """Call this before any save or snapshot of the step, with the script's own best checkpoints."""
-        try:
+    def note_own_save(self, checkpoint: Path) -> None:
+        self._outputs.note(checkpoint)
+
+    def keep_own_saves(self, wanted: Sequence[str | None], step: int) -> None:
+        """Call this before any save or snapshot of the step, with the checkpoints that may be read later."""
+        with self._sparing_the_run("could not keep the script's own checkpoints for a restart"):
             if self.peers.rank == 0:
-                self._best.keep(paths, self._first_step + step)
-        except OSError as error:
-            warn(f"could not keep the script's best checkpoint for a restart: {patching.describe(error)}")
+                self._outputs.keep(wanted, self._first_step + step)
 
     def should_save(self, step: int) -> bool:
         return self._agreement.poll(step, use_interval=True)
@@ -280,11 +292,11 @@ class Run:
                 common, own = capture()
             finally:
                 self.position.restore_generators(position)
-            state = packing.State(common, {**own, **_beside(position)})
+            state = packing.State(common, {**own, **self._beside(position)})
             return packing.Packed(state, self.peers, packing.buffers_of(self._model))
 
         if self._snapshots and self._agreement.snapshot_order:
-            self._best.recent_steps.append(self._first_step + step)
+            self._outputs.recent_steps.append(self._first_step + step)
             self._snapshots.obey(Order(*self._agreement.snapshot_order), self._first_step + step, pack)
 
     @property
@@ -314,10 +326,10 @@ class Run:
         """Every rank's `write` adds to the shared folder, and returns the state that only that rank has."""
         began_s, step, request = time.monotonic(), self._first_step + step, self._agreement.request
         position = self.position.state()
-        self._best.recent_steps.append(step)
+        self._outputs.recent_steps.append(step)
         self._reporter.send("saving", step, rank=self._reporter.rank)
         try:
-            folder = self._draft(step, lambda shared: {**write(shared), **_beside(position)})
+            folder = self._draft(step, lambda shared: {**write(shared), **self._beside(position)})
             keep = 1 if is_last else SAVES_KEPT
             self._background.start(lambda: self._hand_in(folder, step, request, keep, later), "a save")
             self._agreement.restart_interval()
@@ -337,13 +349,12 @@ class Run:
         elif self.peers.rank == 0:
             os.link(source, target)
 
-    def unlink(self, folder: Path) -> None:
-        """Call this before the script writes over a checkpoint, which may be a part of an earlier run's."""
+    def unlink(self, checkpoint: Path) -> None:
+        """Call this before the script writes over a checkpoint, which may be a part of one of our saves."""
         with suppress(OSError):
-            for each in list(folder.rglob("*")) if self.peers.rank == 0 else ():
+            for each in [checkpoint, *checkpoint.rglob("*")] if self.peers.rank == 0 else ():
                 if each.is_file() and each.stat().st_nlink > 1:
                     each.unlink()
-        self.peers.most(0)
 
     def can_link(self, source: Path) -> bool:
         """All the ranks have finished writing `source` once this returns."""
@@ -373,8 +384,8 @@ class Run:
             if self.peers.rank == 0:
                 self._ledger.complete(self._name, self._first_step + step)
                 self._note_finish()
-                self._best.recent_steps.clear()
-                self._best.prune()
+                self._outputs.recent_steps.clear()
+                self._outputs.prune()
         if self._snapshots:
             self._snapshots.close()
         self.resuming = None
@@ -415,6 +426,17 @@ class Run:
         except Exception as error:
             warn(f"its {self._framework} adapter could not save: {patching.describe(error)}")
 
+    def _beside(self, position: Any) -> dict[str, Any]:
+        """Return what every save and snapshot has beside the framework's state."""
+        return {"position": position, "folders": self._outputs.folders}
+
+    @contextmanager
+    def _sparing_the_run(self, problem: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            warn(f"{problem}: {patching.describe(error)}")
+
     @contextmanager
     def _together(self) -> Iterator[None]:
         """Wait for all the ranks, and raise NotUnderstoodError on each if the block failed on any."""
@@ -432,11 +454,6 @@ def step_aside(framework: str, error: Exception) -> None:
         f"its {framework} adapter has stepped aside, so the script must save and resume by itself: "
         f"{patching.describe(error)}"
     )
-
-
-def _beside(position: Any) -> dict[str, Any]:
-    """Return what every save and snapshot has beside the framework's state."""
-    return {"position": position, "tmpdir": os.environ.get("TMPDIR")}
 
 
 def _stamp(path: Path | None) -> list[object] | None:

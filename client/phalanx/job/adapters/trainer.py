@@ -22,6 +22,7 @@ from .. import files, formats, peers
 from . import attributes, identity, patching, traits
 from .patching import NotUnderstoodError, overriding
 from .run import Run, step_aside
+from .totals import Totals
 
 NAME = "Trainer"
 # These arguments do not change what is computed, and may differ between attempts.
@@ -34,6 +35,7 @@ _USED = (
     "_save_checkpoint",
     "_get_output_dir",
     "_load_rng_state",
+    "_maybe_log_save_evaluate",
     "_inner_training_loop",
 )
 _SAVING = (
@@ -59,9 +61,11 @@ def _train(train: Callable[..., Any], trainer: Any, *arguments: Any, **keywords:
             NAME,
             group,
             _settings(trainer),
+            [trainer.args.output_dir],
             partial(traits.of, trainer.model, trainer.train_dataset),
         )
         named = _named_checkpoint(trainer, call.arguments.get("resume_from_checkpoint"))
+        training = _Training(trainer, run)
         saved = run.find_save(
             named, trainer.model, trainer.args.device, is_replicated=_is_replicated(trainer)
         )
@@ -77,7 +81,7 @@ def _train(train: Callable[..., Any], trainer: Any, *arguments: Any, **keywords:
             elif saved:
                 call.arguments["resume_from_checkpoint"] = str(saved.shared / saved.state["folder"])
             del saved  # It holds a copy of the whole state.
-            return _Training(trainer, run).train(lambda: train(*call.args, **call.kwargs))
+            return training.train(lambda: train(*call.args, **call.kwargs))
     except Exception as error:
         run.restart_if_resuming(error)
         raise
@@ -161,6 +165,15 @@ def _named_checkpoint(trainer: Any, named: Any) -> Path | None:
     return None
 
 
+def _libraries_names(kind: type) -> set[str]:
+    """Return the attributes that the base classes of the script's own Trainer use."""
+    bases = (each for each in kind.__mro__ if not traits.is_in_script(each))
+    methods = (
+        inspect.unwrap(each) for base in bases for each in vars(base).values() if inspect.isfunction(each)
+    )
+    return {name for each in methods for name in each.__code__.co_names}
+
+
 class _AlreadyFinished(BaseException):
     """Leaves the training loop once the final state of a finished run has been loaded."""
 
@@ -174,6 +187,10 @@ class _Training:
         self._is_training = self._has_resumed = False
         self._resumed_epoch: Iterator[Any] | None = None
         self._own_save: Path | None = None  # The script has saved here, and nothing has changed since.
+        self._latest_save: str | None = None
+        self._logs: dict[str, Any] = {}
+        self._totals, self._libraries_names = Totals(trainer), _libraries_names(type(trainer))
+        self._attributes = attributes.Attributes(trainer.model, self._owners, self._saved_elsewhere)
 
     def train(self, train: Callable[[], Any]) -> Any:
         trainer, run = self._trainer, self._run
@@ -185,18 +202,15 @@ class _Training:
                     )
                 )
                 patches.enter_context(overriding(trainer.callback_handler, call_event=self._on_event))
+                patches.enter_context(self._totals.following())
                 if run.resuming:
                     patches.enter_context(overriding(trainer, _load_rng_state=lambda checkpoint: None))
-                    patches.enter_context(overriding(trainer.args, ignore_data_skip=False))
+                    patches.enter_context(
+                        overriding(trainer.args, ignore_data_skip=False, eval_on_start=False)
+                    )
                 output = train()
         except _AlreadyFinished:
             return self._skip_to_end()
-        if trainer.state.global_step < trainer.state.max_steps:
-            run.stop_if_cut_short()
-        if trainer.args.load_best_model_at_end:
-            self._own_save = None
-        run.keep_best([trainer.state.best_model_checkpoint], trainer.state.global_step)
-        self._save(output)
         run.finish(trainer.state.global_step)
         return output
 
@@ -204,19 +218,37 @@ class _Training:
         run = self._run
         if event == "on_step_end":
             run.end_work(state.global_step)
+        elif event == "on_log":
+            self._logs = keywords["logs"]
         elif event == "on_train_begin" and run.resuming:
-            state.best_model_checkpoint = run.resuming.relocated(state.best_model_checkpoint)
+            # Trainer forgets a best checkpoint that is not where it was.
+            best, self._latest_save = run.resuming.state.get("own_saves", (state.best_model_checkpoint, None))
+            state.best_model_checkpoint, self._latest_save = map(run.relocated, (best, self._latest_save))
+        elif event == "on_train_end":
+            self._save_the_end()
         control = self._call_event(event, args, state, control, **keywords)
         if event == "on_train_begin" and run.resuming and run.resuming.state["output"]:
             raise _AlreadyFinished
         if event == "on_epoch_begin" and not run.resuming:
             self._resumed_epoch = None
             run.position.begin_epoch([self._loader])
-        elif event == "on_save" and not args.save_only_model:
-            self._own_save = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        elif event == "on_save":
+            run.note_own_save(path := Path(args.output_dir, f"checkpoint-{state.global_step}"))
+            self._own_save, self._latest_save = None if args.save_only_model else path, str(path)
         elif event in ("on_step_begin", "on_evaluate"):  # An evaluation may lower the learning rate.
             self._own_save = None
         return control
+
+    def _save_the_end(self) -> None:
+        """This comes before `on_train_end`, whose callbacks a later attempt runs again on the same state."""
+        trainer, step = self._trainer, self._trainer.state.global_step
+        if step < trainer.state.max_steps:
+            self._run.stop_if_cut_short()
+        if trainer.args.load_best_model_at_end:
+            self._own_save = None
+        self._run.keep_own_saves([trainer.state.best_model_checkpoint, self._latest_save], step)
+        output = sys.modules["transformers.trainer_utils"].TrainOutput
+        self._save(output(step, self._logs.get("train_loss", math.nan), self._logs))
 
     @property
     def _loader(self) -> Any:
@@ -238,7 +270,8 @@ class _Training:
         if run.position.fetched < self._batches_in_epoch():
             is_asked = run.should_save(trainer.state.global_step)
             step, can_link = trainer.state.global_step, self._can_link()
-            run.keep_best([trainer.state.best_model_checkpoint], step)
+            latest = self._latest_save if is_asked or can_link else None
+            run.keep_own_saves([trainer.state.best_model_checkpoint, latest], step)
             run.keep_between_saves(step, self._capture)
             if is_asked and not can_link and run.may_save_in_background:
                 run.save_in_background(step, self._capture)
@@ -252,6 +285,7 @@ class _Training:
     def _save_scripts_own(self, *arguments: Any, **keywords: Any) -> Any:
         trainer = self._trainer
         self._run.unlink(Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}"))
+        self._run.peers.most(0)
         return self._save_checkpoint(*arguments, **keywords)
 
     def _batches_in_epoch(self) -> float:
@@ -292,8 +326,13 @@ class _Training:
         return self._run.save(step, write, is_last=output is not None)
 
     def _own_state(self, output: Any) -> dict[str, Any]:
-        callbacks = [(type(each).__name__, attributes.capture(each)) for each in self._callbacks()]
-        return {"output": output, "callbacks": callbacks, "flos": self._trainer.current_flos}
+        return {
+            "output": output,
+            "attributes": self._attributes.capture(),
+            "flos": self._trainer.current_flos,
+            "totals": self._totals.state(),
+            "own_saves": (self._trainer.state.best_model_checkpoint, self._latest_save),
+        }
 
     def _capture(self) -> tuple[Any, dict[str, Any]]:
         trainer, weights = self._trainer, self._trainer.model.state_dict()
@@ -324,12 +363,20 @@ class _Training:
         ):
             self._save_checkpoint(trainer.model_wrapped, None)
 
-    def _callbacks(self) -> list[Any]:
-        """Return the callbacks whose state may bear on training, such as the patience of early stopping."""
-        callbacks = self._trainer.callback_handler.callbacks
-        return [
-            each for each in callbacks if attributes.is_the_scripts_own(each) or hasattr(each, "from_state")
-        ]
+    def _owners(self) -> dict[str, attributes.Owner]:
+        """A callback of the framework's may bear on training too, as by the patience of early stopping."""
+        trainer, callbacks = self._trainer, self._trainer.callback_handler.callbacks
+        owners = attributes.of_callbacks(
+            each for each in callbacks if not traits.is_frameworks(type(each)) or hasattr(each, "from_state")
+        )
+        if traits.is_in_script(type(trainer)):
+            owners["trainer"] = attributes.Owner(trainer, self._libraries_names)
+        return owners | attributes.of_layers(trainer.model)
+
+    def _saved_elsewhere(self) -> list[Any]:
+        trainer, optimizer = self._trainer, self._trainer.optimizer
+        wrapped = getattr(optimizer, "optimizer", None)
+        return [trainer, trainer.model_wrapped, trainer.train_dataset, wrapped, *_stateful(trainer).values()]
 
     def _resume(self, saved: dict[str, Any]) -> None:
         def begin() -> Callable[[], Any]:
@@ -338,7 +385,9 @@ class _Training:
             self._resumed_epoch = iterator
             return iterator.__next__
 
-        self._restore_callbacks(saved)
+        self._restore_attributes(saved)
+        if "totals" in saved:
+            self._totals.restore(saved["totals"])
         self._trainer.current_flos = saved.get("flos", 0)
         self._run.resume_data([self._loader], begin)
         self._has_resumed = True
@@ -347,20 +396,19 @@ class _Training:
         if hasattr(self._loader, "set_epoch"):
             self._loader.set_epoch(self._run.position.epoch)
 
-    def _restore_callbacks(self, saved: dict[str, Any]) -> None:
-        for callback, (name, plain) in zip(self._callbacks(), saved["callbacks"], strict=False):
-            if type(callback).__name__ == name:
-                attributes.restore(callback, plain)
+    def _restore_attributes(self, saved: dict[str, Any]) -> None:
+        by_owner = saved["attributes"] if "attributes" in saved else dict(saved["callbacks"])
+        attributes.warn_of(self._attributes.restore(by_owner, self._run.relocated))
 
     def _skip_to_end(self) -> Any:
         trainer, saved = self._trainer, self._run.resuming
         assert saved is not None
-        self._restore_callbacks(saved.state)
+        self._restore_attributes(saved.state)
+        self._run.position.restore_generators(saved.state["position"])
         trainer.control = trainer.callback_handler.on_train_end(trainer.args, trainer.state, trainer.control)
         if hook := getattr(trainer, "neftune_hook_handle", None):
             hook.remove()
         trainer.is_in_train = False
-        self._run.position.restore_generators(saved.state["position"])
         self._run.finish(trainer.state.global_step)
         return saved.state["output"]
 

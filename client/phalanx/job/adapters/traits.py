@@ -31,6 +31,7 @@ _INCIDENTAL = re.compile(
 )
 _MAY_BE_RANDOM = re.compile(r"[0-9a-f-]{8,}|\d{4,}")
 _AFTER_TRAINING = re.compile(r"(on_)?(test|predict|generate)")
+_FRAMEWORKS = ("torch", "transformers", "lightning", "pytorch_lightning", "torchmetrics", "accelerate")
 _LIBRARIES = ("<", os.path.dirname(os.path.dirname(__file__)), sysconfig.get_path("stdlib"))
 
 
@@ -78,14 +79,23 @@ def _digests(finders: dict[str, Callable[[], object]]) -> dict[str, str]:
     return digests
 
 
-def _is_scripts(path: object) -> bool:
+def is_scripts(path: object) -> bool:
     return isinstance(path, str) and not (path.startswith(_LIBRARIES) or "-packages/" in path)
+
+
+def is_in_script(kind: type) -> bool:
+    path = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return not is_frameworks(kind) and is_scripts(path)
+
+
+def is_frameworks(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in _FRAMEWORKS
 
 
 def _scripts_frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame:
-        if _is_scripts(frame.f_code.co_filename):
+        if is_scripts(frame.f_code.co_filename):
             yield frame
         is_top = frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__"
         frame = None if is_top else frame.f_back
@@ -126,7 +136,7 @@ def _variables() -> list[str]:
     """Return those that the script's modules name, as they were before it could set any."""
     files = (inspect.getattr_static(each, "__file__", None) for each in list(sys.modules.values()))
     named = set()
-    for path in {identity.script(), *filter(_is_scripts, files)}:
+    for path in {identity.script(), *filter(is_scripts, files)}:
         if not str(path).endswith(".so"):
             with contextlib.suppress(OSError), open(os.fsencode(str(path)), "rb") as file:
                 named.update(re.findall(rb"""["'](\w+)["']""", file.read()))
@@ -157,6 +167,6 @@ def _training_code(model: Any) -> list[str]:
         for kind in kinds
         for name, method in vars(kind).items()
         if inspect.isfunction(method)
-        and _is_scripts(method.__code__.co_filename)
+        and is_scripts(method.__code__.co_filename)
         and not _AFTER_TRAINING.match(name)
     )

@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +23,8 @@ class Record(NamedTuple):
     first_step: int  # The job's steps count on from here.
     job_id: str = ""  # This job was the last to train it, with these thorough traits.
     thorough: dict[str, str] = {}  # noqa: RUF012
+    family: str = ""  # These two are from its `identity.Kind`.
+    outputs: str = ""
 
     def write(self, folder: Path) -> None:
         (draft := folder / files.unique_name(_RECORD)).write_text(json.dumps(self._asdict()))
@@ -31,31 +32,38 @@ class Record(NamedTuple):
 
 
 def choose(
-    kind: str, own: traits.Traits, ledger: identity.Ledger, folder_of: Callable[[str], Path]
+    kind: identity.Kind, own: traits.Traits, ledger: identity.Ledger, prefix: Path
 ) -> tuple[str, Record]:
-    """Return the name of the run, and its record."""
-    return _Choice(kind, own, ledger, folder_of).make()
+    """Return the name of the run, and its record. A run's folder is the prefix with its name added."""
+    return _Choice(kind, own, ledger, prefix).make()
 
 
 class _Choice:
     def __init__(
-        self, kind: str, own: traits.Traits, ledger: identity.Ledger, folder_of: Callable[[str], Path]
+        self, kind: identity.Kind, own: traits.Traits, ledger: identity.Ledger, prefix: Path
     ) -> None:
-        self._own, self._ledger, self._folder_of = own, ledger, folder_of
+        self._own, self._ledger, self._prefix = own, ledger, prefix
         self._job_id = os.environ["PHALANX_JOB_ID"]
-        names = (f"{kind}-{number}" for number in itertools.count())
-        self._begun = list(itertools.takewhile(lambda name: folder_of(name).exists(), names))
-        self._new_name = f"{kind}-{len(self._begun)}"
+        names = (f"{kind.name}-{number}" for number in itertools.count())
+        self._begun = list(itertools.takewhile(lambda name: self._folder_of(name).exists(), names))
+        self._new_name = f"{kind.name}-{len(self._begun)}"
         self._left = {
-            name: _record_in(folder_of(name)) for name in self._begun if not ledger.is_complete(name)
+            name: _record_in(self._folder_of(name)) for name in self._begun if not ledger.is_complete(name)
         }
         words, turn = own.dated_words, len(self._begun) - len(self._left)
         self._record = Record(
-            own.digests, list(map(identity.digest, words)), turn, ledger.steps(), self._job_id
+            own.digests,
+            list(map(identity.digest, words)),
+            turn,
+            ledger.steps(),
+            self._job_id,
+            {},
+            kind.family,
+            kind.outputs,
         )
         # A date in an output's name is new in each attempt. One in an input's name tells runs apart.
         self._inputs = {identity.digest(each) for each in words if _is_older(each, ledger.began_at())}
-        self._began_anew = folder_of(kind).with_name(f".began-anew-{self._job_id}")
+        self._began_anew = prefix.with_name(f".began-anew-{self._job_id}")
 
     def make(self) -> tuple[str, Record]:
         alike = {}
@@ -76,9 +84,38 @@ class _Choice:
                 and not self._is_in_doubt(newest)
             ):
                 return self._go_on(name, newest)
+        if not self._left and (renamed := self._renamed()):
+            return self._go_on(*renamed)
         if nearest := min((found for _, found in alike.values()), key=len, default=None):
             warn(f"began a new run, as those that it has saved differ in their {' and '.join(nearest)}")
         return self._begin(self._new_name)
+
+    def _renamed(self) -> tuple[str, Record] | None:
+        """Find this run under other output folders, since a script may name those at random or by any clock.
+
+        A run with quite other names may be another, unless this job was cut off in it at this very point.
+        """
+        own, prefix = self._record, self._prefix.name
+        folders = (each for each in files.names_in(self._prefix.parent) if each.startswith(prefix))
+        names = (each.removeprefix(prefix) for each in sorted(folders))
+        relatives = {
+            name: other
+            for name in names
+            if not self._ledger.is_taken_up(name)
+            and (other := _record_in(self._folder_of(name)))
+            and (other.family, other.first_step) == (own.family, own.first_step)
+            and not self._differences(name, other)
+        }
+        for name, other in relatives.items():
+            was_cut_off = other.job_id == self._job_id and _was_cut_off(self._folder_of(name), self._ledger)
+            if other.outputs == own.outputs or was_cut_off:
+                return name, other
+        if any(layout.published(self._folder_of(name)) for name in relatives):
+            warn("began a new run, as those that it has saved have other output folders")
+        return None
+
+    def _folder_of(self, name: str) -> Path:
+        return self._prefix.with_name(self._prefix.name + name)
 
     def _differences(self, name: str, other: Record) -> list[str]:
         found = [trait for trait, digest in self._own.digests.items() if digest != other.traits.get(trait)]

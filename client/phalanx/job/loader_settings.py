@@ -1,0 +1,72 @@
+"""The plain attributes of a loader's data set, sampler and collator that change as training goes on.
+
+A sampler may count its own epochs, and a callback may call `set_epoch` or lengthen the sequences. A new
+attempt must have those values to make the same batches.
+
+A value may also describe something that we do not save, such as the shard that is in memory. So once an
+object has replaced anything but a plain value, only its counts of epochs are kept.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from . import randomness
+
+_LEFT_TO_THEMSELVES = ("torch.utils.data", "accelerate", "lightning", "pytorch_lightning", "builtins")
+_TUPLE_MAX = 8
+
+# A value goes by its object's place in the loaders, and its name.
+Values = Mapping[tuple[int, str], object]
+
+
+class LoaderSettings:
+    def __init__(self) -> None:
+        self._latest: dict[int, tuple[int, dict[str, object]]] = {}
+        self._changing: set[tuple[int, str]] = set()
+        self._opaque: set[int] = set()
+
+    def read(self, loaders: Iterable[Any]) -> Values:
+        """Return all the plain values, and note which attributes have changed since the last call."""
+        values: dict[tuple[int, str], object] = {}
+        for place, part in _parts(loaders):
+            now = {name: each if _is_plain(each) else _stand_in(each) for name, each in vars(part).items()}
+            identity, before = self._latest.get(place, (None, {}))
+            if identity == id(part):
+                for name in (name for name in now if name not in before or before[name] != now[name]):
+                    if _is_plain(now[name]):
+                        self._changing.add((place, name))
+                    elif not randomness.is_generator(vars(part)[name]):
+                        self._opaque.add(place)
+            self._latest[place] = id(part), now
+            values.update(((place, name), each) for name, each in now.items() if _is_plain(each))
+        return values
+
+    def worth_saving(self, values: Values) -> Values:
+        return {
+            (place, name): value
+            for (place, name), value in values.items()
+            if (place, name) in self._changing and (place not in self._opaque or "epoch" in name)
+        }
+
+    def write(self, values: Values, loaders: Iterable[Any]) -> None:
+        self._changing.update(values)
+        for place, part in _parts(loaders):
+            vars(part).update((name, value) for (owner, name), value in values.items() if owner == place)
+
+
+def _parts(loaders: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+    for place, part in enumerate(randomness.parts_of(loaders)):
+        if hasattr(part, "__dict__") and not type(part).__module__.startswith(_LEFT_TO_THEMSELVES):
+            yield place, part
+
+
+def _is_plain(value: object) -> bool:
+    """A path is not, since it may differ between attempts."""
+    if type(value) is tuple:
+        return len(value) <= _TUPLE_MAX and all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float) or (type(value) is str and "/" not in value)
+
+
+def _stand_in(value: object) -> list[int]:
+    """This shows whether an object has been replaced, and does not keep it alive."""
+    return [id(value)]
