@@ -198,7 +198,7 @@ def test_status_shows_where_each_attempt_resumed_and_puts_warnings_first(cluster
     status._print_status(replace(job, attempts=attempts), "", is_under_array=False)
 
     lines = capsys.readouterr().out.splitlines()
-    assert lines[1:3] == ["  Warning: attempt 2 lost a save", "  Warning: attempt 3 was slow"]
+    assert lines[1:3] == ["  Warning: attempt 2: lost a save", "  Warning: attempt 3: was slow"]
     expected = ("the start .* asked to save", "unknown .* may be alive", "step 40 .* have finished")
     assert all(re.search(pattern, row) for pattern, row in zip(expected, lines[-3:], strict=True))
 

@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from phalanx.job import fence
+from phalanx.job import fence, files
 from phalanx_agent.supervisor.mounts import Overlay
 from phalanx_agent.supervisor.privileged import Cover, Preparer, Uncover
 from phalanx_common.code import selection
@@ -90,23 +90,29 @@ class Covers:
         self._copies[name] = copy
 
     def _copy(self, name: str, content: bytes) -> Path:
-        """The copy is the job's own and lasts between attempts, in case the job writes to it."""
-        copy = Path(self._launch.checkpoint_dir, fence.PRIVATE, "code", _digest(name, content))
-        if not copy.exists():
-            copy.parent.mkdir(mode=0o700, exist_ok=True)
-            draft = copy.with_suffix(f".{os.urandom(6).hex()}")
+        """The copy is the job's own and lasts between attempts, in case the job writes to it.
+
+        All the job's nodes make it at once. The first one's stays, as that node may have mounted it.
+        """
+        folder = Path(self._launch.checkpoint_dir, fence.PRIVATE, "covers", _digest(name, content))
+        if not (copy := folder / "copy").exists():
+            folder.parent.mkdir(mode=0o700, exist_ok=True)
+            draft = folder.with_name(files.unique_name("draft")) / copy.name
+            draft.parent.mkdir()
             draft.write_bytes(content)
             draft.chmod(0o600 | Path(self._launch.workdir, name).stat().st_mode & 0o777)
             # Python tells cached bytecode by the source's time, which must differ from the edited file's.
-            os.utime(draft, (0, 10**9 + int(copy.name[:6], 16)))
-            draft.rename(copy)
+            os.utime(draft, (0, 10**9 + int(folder.name[:6], 16)))
+            if not files.publish(draft.parent, folder):
+                draft.unlink()
+                draft.parent.rmdir()
         if name.endswith(selection.COMPILED):
             os.utime(copy)  # Or make would keep what it has built from another version.
         return copy
 
     def _is_written(self, name: str) -> bool:
         with contextlib.suppress(OSError), self._copies[name].open("rb") as copy:
-            return _digest(name, copy.read(selection.FILE_BYTES_MAX + 1)) != self._copies[name].name
+            return _digest(name, copy.read(selection.FILE_BYTES_MAX + 1)) != self._copies[name].parent.name
         return False
 
     def _in_every_view(self, name: str, copy: Path) -> list[Overlay]:
