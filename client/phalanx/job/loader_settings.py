@@ -29,16 +29,16 @@ class LoaderSettings:
         """Return all the plain values, and note which attributes have changed since the last call."""
         values: dict[tuple[int, str], object] = {}
         for place, part in _parts(loaders):
-            now = {name: each if _is_plain(each) else _stand_in(each) for name, each in vars(part).items()}
+            now = {name: each if is_plain(each) else _stand_in(each) for name, each in vars(part).items()}
             identity, before = self._latest.get(place, (None, {}))
             if identity == id(part):
                 for name in (name for name in now if name not in before or before[name] != now[name]):
-                    if _is_plain(now[name]):
+                    if is_plain(now[name]):
                         self._changing.add((place, name))
                     elif not randomness.is_generator(vars(part)[name]):
                         self._opaque.add(place)
             self._latest[place] = id(part), now
-            values.update(((place, name), each) for name, each in now.items() if _is_plain(each))
+            values.update(((place, name), each) for name, each in now.items() if is_plain(each))
         return values
 
     def worth_saving(self, values: Values) -> Values:
@@ -60,10 +60,10 @@ def _parts(loaders: Iterable[Any]) -> Iterator[tuple[int, Any]]:
             yield place, part
 
 
-def _is_plain(value: object) -> bool:
+def is_plain(value: object) -> bool:
     """A path is not, since it may differ between attempts."""
     if type(value) is tuple:
-        return len(value) <= _TUPLE_MAX and all(map(_is_plain, value))
+        return len(value) <= _TUPLE_MAX and all(map(is_plain, value))
     return value is None or type(value) in (bool, int, float) or (type(value) is str and "/" not in value)
 
 

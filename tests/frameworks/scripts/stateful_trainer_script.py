@@ -29,10 +29,14 @@ class Masking:
 class Averaging(TrainerCallback):
     def on_train_begin(self, args, state, control, model, **_):
         self.average = copy.deepcopy(model)
+        model.bert.encoder.requires_grad_(False)
 
     def on_step_end(self, args, state, control, model, **_):
         print("took step", state.global_step, flush=True)
         masking.share *= 1.05
+        model.bert.embeddings.dropout.p *= 1.05
+        if state.global_step == 2:
+            model.bert.encoder.requires_grad_(True)
         for average, weight in zip(self.average.parameters(), model.parameters(), strict=True):
             average.data.lerp_(weight.data, 0.1)
 

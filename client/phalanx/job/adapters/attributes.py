@@ -15,7 +15,7 @@ from .patching import warn
 
 
 class Owner(NamedTuple):
-    thing: object
+    thing: Any
     left_out: Container[str] = ()
 
 
@@ -28,10 +28,18 @@ def of_callbacks(callbacks: Iterable[object]) -> dict[str, Owner]:
 
 
 def of_layers(model: Any) -> dict[str, Owner]:
-    """Return the modules in a model whose classes are in the script's files."""
+    """Return a model's metrics, and its modules whose classes are in the script's files."""
     modules = {f"model.{name}".rstrip("."): each for name, each in model.named_modules()}
     left_out = vars(torch.nn.Module())
-    return {name: Owner(each, left_out) for name, each in modules.items() if traits.is_in_script(type(each))}
+    return {
+        name: Owner(each, left_out)
+        for name, each in modules.items()
+        if traits.is_in_script(type(each)) or _is_metric(each)
+    }
+
+
+def _is_metric(module: object) -> bool:
+    return any(each.__module__.startswith("torchmetrics.") for each in type(module).__mro__)
 
 
 class Attributes:
@@ -50,6 +58,10 @@ class Attributes:
 
     def restore(self, saved: Mapping[str, Mapping[str, Any]], relocated: Callable[[str], str]) -> list[str]:
         """Return the attributes that could not be restored."""
+        for label, (thing, _) in self.owners().items():
+            # A `MetricTracker` gains a metric in each epoch.
+            while _is_metric(thing) and hasattr(thing, "increment") and f"{label}.{len(thing)}" in saved:
+                thing.increment()
         owners, lost = self.owners(), []
         restorer = values.Restorer(self._live(owners), self._first, relocated)
         for label in filter(saved.__contains__, owners):

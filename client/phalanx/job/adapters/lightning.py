@@ -21,14 +21,14 @@ from typing import Any
 import torch
 
 from .. import peers
-from . import attributes, identity, loggers, patching, traits
+from . import identity, patching, traits
+from .lightning_state import LeftOutState
 from .patching import NotUnderstoodError, wrap
 from .run import Run, step_aside
 
 NAME = "Lightning"
 _CHECKPOINT = "state.ckpt"
 _CALL = "_phalanx_call"
-_LAST_SAVE = ("_last_checkpoint_saved", "_last_global_step_saved", "_defer_save_until_validation")
 _HEAVY = ("state_dict", "optimizer_states")
 
 _fits: "weakref.WeakKeyDictionary[Any, _Fit]" = weakref.WeakKeyDictionary()
@@ -57,8 +57,11 @@ def install(package: ModuleType) -> None:
     wrap(package.Trainer, "_run", _run)
     wrap(connector, "_restore_modules_and_callbacks", _begin)
     wrap(connector, "resume_start", _during_fit(_Fit.load, lambda connector: connector.trainer))
+    wrap(connector, "restore_optimizers", _during_fit(_Fit.load_optimizers, lambda each: each.trainer))
     wrap(package.Trainer, "save_checkpoint", _during_fit(_Fit.note_own_save, lambda trainer: trainer))
     wrap(fit_loop, "run", _during_fit(_Fit.run_loop, lambda loop: loop.trainer))
+    wrap(fit_loop, "setup_data", _during_fit(_Fit.make_loader, lambda loop: loop.trainer))
+    wrap(fit_loop, "on_advance_start", _during_fit(_Fit.run_epoch_hooks, lambda loop: loop.trainer))
     wrap(epoch_loop, "advance", _during_fit(_Fit.advance, lambda loop: loop.trainer))
     wrap(fetcher, "__iter__", _during_fit(_Fit.begin_epoch, _trainer_fed_by))
     wrap(fetcher, "__next__", _during_fit(_Fit.fetch, _trainer_fed_by))
@@ -160,6 +163,8 @@ def _is_replicated(trainer: Any) -> bool:
 def _check(trainer: Any, named: Any) -> None:
     if any(type(each).__name__.endswith(("RateFinder", "SizeFinder")) for each in trainer.callbacks):
         raise NotUnderstoodError("it searches for a learning rate or a batch size")
+    if any(traits.is_a(each, "ModelPruning") for each in trainer.callbacks):
+        raise NotUnderstoodError("Lightning's checkpoints leave out the masks of ModelPruning")
     if "Async" in type(trainer.strategy.checkpoint_io).__name__:
         raise NotUnderstoodError("its checkpoints are written by an asynchronous plugin")
     if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
@@ -204,9 +209,7 @@ class _Fit:
         self._step: int | None = None  # At the last point where a save could be taken.
         self._is_busy = False  # The adapter itself is saving, or replaying the epoch.
         self._own_save: tuple[Path, int, list[float]] | None = None  # It has the step and the weights' sums.
-        self._attributes = attributes.Attributes(
-            trainer.lightning_module, self._owners, self._saved_elsewhere
-        )
+        self._state = LeftOutState(trainer, run.relocated)
 
     # Lightning's methods. Each gets the original call, and then its arguments.
 
@@ -245,16 +248,28 @@ class _Fit:
     def run_loop(self, run_loop: Callable[[], None]) -> None:
         trainer, run = self._trainer, self.run
         if run.resuming and run.resuming.state["is_finished"]:
-            attributes.warn_of(self._restore_attributes(run.resuming.state))
-            self._restore_state(run.resuming.state)
+            self._state.restore_finished(run.resuming.state)
             run.position.restore_generators(run.resuming.state["position"])
         else:
+            if run.resuming:
+                self._state.restore_loader(run.resuming.state)
             run_loop()
             if trainer.should_stop:
                 run.stop_if_cut_short()
             self._keep_own_saves(is_saving=True)
             self._save(is_finished=True)
         run.finish(trainer.global_step)
+
+    def load_optimizers(self, load: Callable[[], None]) -> None:
+        if self.run.resuming:
+            self._state.restore_groups(self.run.resuming.state)
+        load()
+
+    def make_loader(self, make_if_due: Callable[[], None]) -> None:
+        self._state.data.follow(make_if_due)
+
+    def run_epoch_hooks(self, run_hooks: Callable[[], None]) -> None:
+        self._state.follow_epoch_hooks(run_hooks)
 
     def begin_epoch(self, begin: Callable[[], Any]) -> Any:
         if not (self._is_busy or self.run.resuming):
@@ -327,7 +342,7 @@ class _Fit:
                 newer["groups"] = [optimizer["param_groups"] for optimizer in whole["optimizer_states"]]
             else:
                 trainer.save_checkpoint(shared / _CHECKPOINT, weights_only=False)
-            return {"is_finished": is_finished, "newer_than_checkpoint": newer, **self._state()}
+            return {"is_finished": is_finished, "newer_than_checkpoint": newer, **self._state.capture()}
 
         self._is_busy, self._own_save = True, None
         try:
@@ -336,51 +351,16 @@ class _Fit:
             self._is_busy = False
 
     def _capture(self) -> tuple[Any, dict[str, Any]]:
-        own = {"is_finished": False, "newer_than_checkpoint": None, **self._state()}
+        own = {"is_finished": False, "newer_than_checkpoint": None, **self._state.capture()}
         return self._trainer._checkpoint_connector.dump_checkpoint(False), own
-
-    def _state(self) -> dict[str, Any]:
-        """Return what Lightning's checkpoint leaves out."""
-        trainer, module = self._trainer, self._trainer.lightning_module
-        results = trainer.fit_loop.epoch_loop._results
-        is_manual = not module.automatic_optimization  # Then gradients may last beyond a step.
-        return {
-            "names": list(vars(module)),
-            "attributes": self._attributes.capture(),
-            "last_saves": [
-                {name: value for name, value in vars(each).items() if name in _LAST_SAVE}
-                for each in trainer.checkpoint_callbacks
-            ],
-            "loggers": loggers.capture(trainer.loggers),
-            "training": [each.training for each in module.modules()],
-            "parameters": [
-                (each.requires_grad, each.grad if is_manual else None) for each in module.parameters()
-            ],
-            "metrics": {name: each.metric_state for name, each in module.named_modules() if _is_metric(each)},
-            "logged": {key: each.metric_state for key, each in results.items() if each.is_tensor},
-            "callback_metrics": dict(trainer.callback_metrics),
-            "accumulate": trainer.accumulate_grad_batches,
-        }
 
     # Resuming.
 
     def _resume(self, saved: dict[str, Any], fetcher: Any) -> None:
-        trainer, module = self._trainer, self._trainer.lightning_module
+        trainer = self._trainer
         loaders, count = self._loaders(), trainer.fit_loop.epoch_loop.batch_progress.current.ready
         trainer.fit_loop._restarting = trainer.fit_loop.epoch_loop.restarting = False
-        if bar := trainer.progress_bar_callback:
-            bar.on_train_epoch_start(trainer, module)
-        # This one would have no scheduler until the next epoch, and would save itself as not yet begun.
-        for callback in trainer.callbacks:
-            if any(each.__name__ == "StochasticWeightAveraging" for each in type(callback).__mro__):
-                callback.on_train_epoch_start(trainer, module)
-        lost = self._restore_attributes(saved)
-        if set(saved["names"]) - set(vars(module)):  # That hook must have made the others.
-            module.on_train_epoch_start()
-            lost = self._restore_attributes(saved)
-        attributes.warn_of(lost)
-        self._restore_state(saved)
-        self._restore_logged(saved["logged"])
+        self._state.restore_in_epoch(saved)
         self._is_busy = True
         if all(hasattr(loader, "load_state_dict") for loader in loaders):  # Lightning has restored those.
             self.run.position.begin_epoch(loaders)
@@ -391,64 +371,5 @@ class _Fit:
                 fetcher.fetched = count
         self._is_busy = False
 
-    def _restore_attributes(self, saved: dict[str, Any]) -> list[str]:
-        if "attributes" in saved:
-            return self._attributes.restore(saved["attributes"], self.run.relocated)
-        by_owner = dict(zip(attributes.of_callbacks(self._callbacks()), saved["callbacks"], strict=False))
-        return self._attributes.restore(by_owner | {"model": saved["module"]}, self.run.relocated)
-
-    def _restore_state(self, saved: dict[str, Any]) -> None:
-        trainer, module = self._trainer, self._trainer.lightning_module
-        for callback, last_save in zip(
-            trainer.checkpoint_callbacks, saved.get("last_saves", ()), strict=False
-        ):
-            vars(callback).update(self.run.relocated(last_save))
-        loggers.restore(trainer.loggers, saved.get("loggers", ()))
-        for each, is_training in zip(module.modules(), saved["training"], strict=False):
-            each.training = is_training
-        for each, (requires_grad, grad) in zip(module.parameters(), saved["parameters"], strict=False):
-            if each.requires_grad != requires_grad:
-                each.requires_grad = requires_grad
-            if grad is not None:
-                each.grad = grad
-        for name, each in module.named_modules():
-            if name in saved["metrics"]:
-                vars(each).update(saved["metrics"][name])
-        trainer._logger_connector._callback_metrics.update(saved["callback_metrics"])
-        trainer.accumulate_grad_batches = saved["accumulate"]
-
-    def _restore_logged(self, logged: dict[str, Any]) -> None:
-        """The sums behind `self.log(on_epoch=True)` can be restored only once the script logs them again."""
-        results = self._trainer.fit_loop.epoch_loop._results
-
-        def update_metrics(key: str, *arguments: Any) -> None:
-            vars(results[key]).update(logged.pop(key, {}))
-            type(results).update_metrics(results, key, *arguments)
-            if not logged:
-                vars(results).pop("update_metrics", None)
-
-        if logged:
-            results.update_metrics = update_metrics
-
     def _loaders(self) -> list[Any]:
         return list(self._trainer.fit_loop._combined_loader.flattened)
-
-    def _callbacks(self) -> list[Any]:
-        return [each for each in self._trainer.callbacks if not traits.is_frameworks(type(each))]
-
-    def _owners(self) -> dict[str, attributes.Owner]:
-        module = self._trainer.lightning_module
-        lightnings_own = vars(next(k for k in type(module).__mro__ if k.__name__ == "LightningModule")())
-        owners = attributes.of_callbacks(self._callbacks()) | attributes.of_layers(module)
-        return owners | {"model": attributes.Owner(module, lightnings_own)}
-
-    def _saved_elsewhere(self) -> list[Any]:
-        trainer = self._trainer
-        schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
-        states = torch.utils._pytree.tree_leaves([each.state_dict() for each in self._callbacks()])
-        tensors = [each for each in states if isinstance(each, torch.Tensor)]
-        return [trainer, trainer.datamodule, *trainer.optimizers, *schedulers, *tensors]
-
-
-def _is_metric(module: Any) -> bool:
-    return hasattr(type(module), "metric_state")

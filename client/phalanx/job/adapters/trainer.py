@@ -19,7 +19,7 @@ from types import ModuleType
 from typing import Any
 
 from .. import files, formats, peers
-from . import attributes, identity, patching, traits
+from . import attributes, identity, layers, patching, traits
 from .patching import NotUnderstoodError, overriding
 from .run import Run, step_aside
 from .totals import Totals
@@ -190,6 +190,7 @@ class _Training:
         self._latest_save: str | None = None
         self._logs: dict[str, Any] = {}
         self._totals, self._libraries_names = Totals(trainer), _libraries_names(type(trainer))
+        self._rates = layers.LayerRates(trainer.model)
         self._attributes = attributes.Attributes(trainer.model, self._owners, self._saved_elsewhere)
 
     def train(self, train: Callable[[], Any]) -> Any:
@@ -329,6 +330,8 @@ class _Training:
         return {
             "output": output,
             "attributes": self._attributes.capture(),
+            "rates": self._rates.capture(),
+            "learning": [each.requires_grad for each in self._trainer.model.parameters()],
             "flos": self._trainer.current_flos,
             "totals": self._totals.state(),
             "own_saves": (self._trainer.state.best_model_checkpoint, self._latest_save),
@@ -337,10 +340,11 @@ class _Training:
     def _capture(self) -> tuple[Any, dict[str, Any]]:
         trainer, weights = self._trainer, self._trainer.model.state_dict()
         if hasattr(trainer.model, "peft_config"):  # The frozen base is loaded by the script.
+            trained = {id(each) for group in trainer.optimizer.param_groups for each in group["params"]}
             frozen = {
                 name
                 for name, each in trainer.model.named_parameters(remove_duplicate=False)
-                if not each.requires_grad
+                if not (each.requires_grad or id(each) in trained)
             }
             weights = {
                 name: each
@@ -399,6 +403,8 @@ class _Training:
     def _restore_attributes(self, saved: dict[str, Any]) -> None:
         by_owner = saved["attributes"] if "attributes" in saved else dict(saved["callbacks"])
         attributes.warn_of(self._attributes.restore(by_owner, self._run.relocated))
+        self._rates.restore(saved.get("rates", {}))
+        layers.set_learning(self._trainer.model, saved.get("learning", ()))
 
     def _skip_to_end(self) -> Any:
         trainer, saved = self._trainer, self._run.resuming

@@ -92,6 +92,11 @@ def is_frameworks(kind: type) -> bool:
     return kind.__module__.partition(".")[0] in _FRAMEWORKS
 
 
+def is_a(thing: object, name: str) -> bool:
+    """Go by the name of a class, since Lightning has two packages that define each."""
+    return any(each.__name__ == name for each in type(thing).__mro__)
+
+
 def _scripts_frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame:

@@ -7,6 +7,7 @@ An attribute is restored in place where it can be, since other objects may share
 tensor that training has not changed is not saved, and keeps the value that the new attempt has given it.
 """
 
+import argparse
 import copy
 import enum
 import functools
@@ -123,8 +124,9 @@ class Describer:
             contents: dict[str, Any] = {}
             self._done[id(value)] = value, (saved := (_MARK, "object", _name(kind), contents))
             left_out = _HOOKS if isinstance(value, torch.nn.Module) else ()
-            for name in (each for each in list(vars(value)) if each not in left_out):
-                contents[name] = self._attribute(vars(value)[name], (*place, name))
+            for name, each in _fields(value).items():
+                if name not in left_out:
+                    contents[name] = self._attribute(each, (*place, name))
             return saved
         return _LEFT
 
@@ -164,9 +166,9 @@ class Restorer:
     def attribute(self, thing: object, name: str, saved: Any, place: Place) -> None:
         first = self._first.get(place, _ABSENT)
         if _form(saved) != "left":
-            vars(thing)[name] = self._value(vars(thing).get(name, _ABSENT), saved, place)
+            _set_field(thing, name, self._value(_fields(thing).get(name, _ABSENT), saved, place))
         elif type(first) in _SCALARS and first is not None:
-            vars(thing)[name] = first  # A hook that begins training may have changed it.
+            _set_field(thing, name, first)  # A hook that begins training may have changed it.
 
     def _value(self, current: Any, saved: Any, place: Place) -> Any:
         if type(saved) in _SCALARS:
@@ -229,7 +231,7 @@ class Restorer:
         is_new = _name(type(current)) != name
         self._done[id(saved)] = target = self._make(name) if is_new else current
         for each, value in contents.items():
-            if is_new and _form(value) == "left" and each not in vars(target):
+            if is_new and _form(value) == "left" and each not in _fields(target):
                 raise _LostError
             self.attribute(target, each, value, (*place, each))
         return target
@@ -294,14 +296,35 @@ def _is_self_contained(value: Any) -> bool:
 def _is_open_to_us(value: Any) -> bool:
     """A library's objects may stand for files, threads or connections, unless they offer their state."""
     kind = type(value)
-    if not hasattr(value, "__dict__") or kind.__module__.startswith(_DISTRIBUTED):
+    if kind.__module__.startswith(_DISTRIBUTED) or not (hasattr(value, "__dict__") or _slots(kind)):
         return False
-    if isinstance(value, torch.nn.Module) or kind is types.SimpleNamespace:
+    if isinstance(value, torch.nn.Module) or kind in (types.SimpleNamespace, argparse.Namespace):
         return True
     bases = (each for each in kind.__mro__ if each.__module__ not in ("abc", "typing") and each is not object)
     return all(map(traits.is_in_script, bases)) or (
         hasattr(kind, "load_state_dict") and not hasattr(kind, "__iter__")
     )
+
+
+def _slots(kind: type) -> dict[str, Any]:
+    members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).items())
+    return {name: each for name, each in members if inspect.ismemberdescriptor(each)}
+
+
+def _fields(thing: object) -> dict[str, Any]:
+    fields = dict(getattr(thing, "__dict__", {}))
+    for name, slot in _slots(type(thing)).items():
+        with suppress(AttributeError):
+            fields[name] = slot.__get__(thing)
+    return fields
+
+
+def _set_field(thing: object, name: str, value: Any) -> None:
+    """This runs none of the script's code, and a frozen data class allows it."""
+    if slot := _slots(type(thing)).get(name):
+        slot.__set__(thing, value)
+    else:
+        vars(thing)[name] = value
 
 
 def _fingerprint(value: Any) -> tuple[object, ...]:
