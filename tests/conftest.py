@@ -1,3 +1,5 @@
+import gc
+
 import hypothesis
 import pytest
 
@@ -40,3 +42,9 @@ def cluster(tmp_path_factory):
 def pytest_make_parametrize_id(val, argname):
     """Workers must agree on every test's id, and bytes may hold the time, as gzip's header does."""
     return argname if isinstance(val, bytes) else None
+
+
+def pytest_collection_finish():
+    """The simulations make many objects, and each full collection would look through every test as well."""
+    gc.freeze()
+    gc.set_threshold(20_000)

@@ -5,6 +5,7 @@ supervisor: it asks for a stop when the script prints a given step, and kills a 
 """
 
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -14,10 +15,13 @@ import sys
 import traceback
 from pathlib import Path
 
+gc.disable()  # Otherwise each attempt would look through the libraries, and copy all their pages.
 for name in sys.argv[1:]:
     importlib.import_module(name)
 importlib.import_module("torch._dynamo")
 sys.modules["torch"].set_num_threads(1)
+gc.freeze()
+gc.enable()
 
 
 class Asking:
