@@ -96,7 +96,12 @@ class LeftOutState:
     def _restore_attributes(self, saved: dict[str, Any]) -> list[str]:
         if "attributes" in saved:
             return self._attributes.restore(saved["attributes"], self._relocated)
+        # An earlier release saved each kind of owner apart. A collection of metrics repeats its members.
         by_owner = dict(zip(attributes.of_callbacks(self._callbacks()), saved["callbacks"], strict=False))
+        for label, state in saved["metrics"].items():
+            by_owner[f"model.{label}"] = {
+                name: each for name, each in state.items() if type(each) is not dict
+            }
         return self._attributes.restore(by_owner | {"model": saved["module"]}, self._relocated)
 
     def _restore_the_rest(self, saved: dict[str, Any]) -> None:
@@ -113,10 +118,6 @@ class LeftOutState:
         for each, (_, grad) in zip(module.parameters(), saved["parameters"], strict=False):
             if grad is not None:
                 each.grad = grad
-        for name, each in module.named_modules():
-            # An earlier release saved the metrics here. A collection's entry only repeats its members'.
-            if name in saved.get("metrics", ()) and hasattr(each, "add_state"):
-                vars(each).update(saved["metrics"][name])
         if "data" in saved:
             self.data.write(saved["data"]["now"])
         trainer._logger_connector._callback_metrics.update(saved["callback_metrics"])
