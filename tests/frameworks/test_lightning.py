@@ -112,3 +112,11 @@ def test_persistent_workers_resume_at_the_right_samples_and_say_what_differs(ser
 
     assert last.steps == list(range(12, 25))
     assert "at the right samples" in last.reported("warning")[0]
+
+
+def test_a_run_that_stops_early_as_it_is_told_to_stop_has_finished(server, tmp_path):
+    calm = Job(server, tmp_path / "calm", SCRIPT, "--early").attempt(adapters=False)
+
+    stopped = Job(server, tmp_path / "stopped", SCRIPT, "--early").attempt(stop_at=len(calm.steps))
+
+    assert stopped.said("weights") == calm.said("weights") != []

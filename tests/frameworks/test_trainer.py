@@ -152,3 +152,12 @@ def test_a_damaged_save_falls_back_and_a_failed_save_fails_no_job(server, tmp_pa
 
     assert (attempt.steps[0], len(attempt.said("weights"))) == (3, 1)
     assert "could not save" in attempt.reported("warning")[0]
+
+
+def test_a_run_that_stops_early_as_it_is_told_to_stop_has_finished(server, tmp_path):
+    arguments = "--arguments", EVALUATING, "--patience", 3
+    calm = Job(server, tmp_path / "calm", SCRIPT, *arguments).attempt(adapters=False)
+
+    stopped = Job(server, tmp_path / "stopped", SCRIPT, *arguments).attempt(stop_at=len(calm.steps))
+
+    assert stopped.said("weights") == calm.said("weights") != []

@@ -24,6 +24,7 @@ parser.add_argument("--loader", type=eval, default={})
 parser.add_argument("--stages", type=int, default=1)
 parser.add_argument("--unseeded", action="store_true")
 parser.add_argument("--best", action="store_true")
+parser.add_argument("--early", action="store_true")
 parser.add_argument("--overwrite", action="store_true")
 options = parser.parse_args()
 
@@ -79,6 +80,8 @@ for stage in range(options.stages):
     if options.best:  # The worst is taken for the best, so that it is an early one.
         keeper = lightning.pytorch.callbacks.ModelCheckpoint(monitor="val_loss", mode="max")
         usual |= {"callbacks": [keeper], "default_root_dir": os.environ.get("OUT")}
+    if options.early:
+        usual["callbacks"] = [lightning.pytorch.callbacks.EarlyStopping("val_loss", 10.0, patience=1)]
     if options.overwrite:
         usual["callbacks"] = [lightning.pytorch.callbacks.ModelCheckpoint(filename="model")]
     trainer = lightning.Trainer(**{**usual, "enable_model_summary": False, **options.arguments})

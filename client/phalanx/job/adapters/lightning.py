@@ -254,7 +254,9 @@ class _Fit:
             if run.resuming:
                 self._state.restore_loader(run.resuming.state)
             run_loop()
-            if trainer.should_stop:
+            stoppers = trainer.early_stopping_callbacks
+            has_converged = any(0 < each.stopped_epoch >= trainer.current_epoch - 1 for each in stoppers)
+            if trainer.should_stop and not has_converged:
                 run.stop_if_cut_short()
             self._keep_own_saves(is_saving=True)
             self._save(is_finished=True)

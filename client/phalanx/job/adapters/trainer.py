@@ -243,7 +243,12 @@ class _Training:
     def _save_the_end(self) -> None:
         """This comes before `on_train_end`, whose callbacks a later attempt runs again on the same state."""
         trainer, step = self._trainer, self._trainer.state.global_step
-        if step < trainer.state.max_steps:
+        has_converged = any(
+            each.early_stopping_patience_counter >= each.early_stopping_patience > 0
+            for each in trainer.callback_handler.callbacks
+            if traits.is_a(each, "EarlyStoppingCallback") and hasattr(each, "from_state")
+        )
+        if step < trainer.state.max_steps and not has_converged:
             self._run.stop_if_cut_short()
         if trainer.args.load_best_model_at_end:
             self._own_save = None
