@@ -27,6 +27,7 @@ from phalanx_proto.protocol import Code
 
 FORMAT = 1
 STORE_PREFIX = ".phalanx-code-"
+UNKNOWN = "unknown"  # This marks a change that may have been a job's, and may have been an edit.
 SETTLED_NS = 50_000_000  # A file that changed more lately could change again and keep its time.
 
 Digests = dict[str, str]  # By path from the working directory, or by the whole path outside it.
@@ -106,7 +107,7 @@ class Store:
         if not (folder := self.directory / "written").exists():
             folder.mkdir(parents=True, exist_ok=True)
             (folder / ".gitignore").write_text("*\n")
-        self._mark(name).write_text(by)
+        self._mark(name, is_doubt=by == UNKNOWN).write_text(by)
 
     def refresh_marks(self) -> None:
         """An NFS client remembers that a name was missing, until its folder is opened."""
@@ -116,13 +117,16 @@ class Store:
 
     def written_since(self, name: str, since_ns: int) -> str:
         """Return who has written the file since then, or nothing if no job has."""
-        with contextlib.suppress(OSError):
-            if self._mark(name).stat().st_mtime_ns >= since_ns:
-                return self._mark(name).read_text() or "a job"
+        for mark in (self._mark(name, is_doubt=False), self._mark(name, is_doubt=True)):
+            with contextlib.suppress(OSError):
+                if mark.stat().st_mtime_ns >= since_ns:
+                    return mark.read_text() or "a job"
         return ""
 
-    def _mark(self, name: str) -> Path:
-        return self.directory / "written" / digest_of(os.fsencode(name))
+    def _mark(self, name: str, *, is_doubt: bool) -> Path:
+        """A doubt has a file of its own, as it may come at the same moment as the writer's claim."""
+        mark = self.directory / "written" / digest_of(os.fsencode(name))
+        return mark.with_suffix(".doubt") if is_doubt else mark
 
 
 def store_of(code: Code, workdir: str) -> Store:

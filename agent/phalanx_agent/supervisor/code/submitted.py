@@ -18,11 +18,12 @@ from phalanx_agent.supervisor.code.pauses import listed
 from phalanx_agent.supervisor.code.questions import Questions
 from phalanx_agent.supervisor.code.scripts import Scripts
 from phalanx_agent.supervisor.code.witness import Witness
-from phalanx_agent.supervisor.code.writers import UNKNOWN, Writers
+from phalanx_agent.supervisor.code.writers import Writers
 from phalanx_agent.supervisor.holding import StopError
 from phalanx_agent.supervisor.privileged import Preparer
 from phalanx_common.code import additions, git, places, selection, snapshots
 from phalanx_common.code.store import (
+    UNKNOWN,
     Copies,
     Store,
     read_copy,

@@ -22,10 +22,10 @@ from phalanx_agent.supervisor.code.declared_writes import LINE_BYTES_MAX, key_of
 from phalanx_agent.supervisor.code.new_edits import NewEdits
 from phalanx_agent.supervisor.code.questions import Questions
 from phalanx_agent.supervisor.code.submitted import SubmittedCode, invocation_of
-from phalanx_agent.supervisor.code.writers import UNKNOWN
 from phalanx_agent.supervisor.lines import Lines
 from phalanx_common.code import additions, places, selection
 from phalanx_common.code.store import (
+    UNKNOWN,
     Copies,
     signature,
 )

@@ -14,10 +14,9 @@ from phalanx.job import fence
 from phalanx_agent.supervisor.code.folder_writes import RENAME_WAIT_S
 from phalanx_agent.supervisor.code.witness import EDITOR, Witness, being_written
 from phalanx_common.code import selection, snapshots
-from phalanx_common.code.store import Store, own_cache, signature, stores_beside
+from phalanx_common.code.store import UNKNOWN, Store, own_cache, signature, stores_beside
 from phalanx_proto.protocol import Code, Launch
 
-UNKNOWN = "unknown"
 LOOKS_SHARE = 0.02  # Looking for changes takes at most this share of the time.
 # Configuration is read early on, so the pause between looks grows with the attempt's age.
 PAUSE_PER_AGE, PAUSE_MAX_S = 0.02, 5.0
@@ -62,7 +61,8 @@ class Writers:
         marks = [(each, name) for each in (*self._stores, self._private)]
         marks.append((self._shared, self.witness.real_path(name)))
         writers = (store.written_since(key, self._since_ns) for store, key in marks)
-        return next((each for each in writers if self._counts(each, name)), "")
+        counting = (each for each in writers if self._counts(each, name))
+        return min(counting, key=lambda each: each == UNKNOWN, default="")
 
     def is_claimed(self, name: str) -> bool:
         return self.of(name) not in ("", UNKNOWN)
