@@ -104,8 +104,7 @@ class Covers:
             # Python tells cached bytecode by the source's time, which must differ from the edited file's.
             os.utime(draft, (0, 10**9 + int(folder.name[:6], 16)))
             if not files.publish(draft.parent, folder):
-                draft.unlink()
-                draft.parent.rmdir()
+                files.delete(draft.parent)
         if name.endswith(selection.COMPILED):
             os.utime(copy)  # Or make would keep what it has built from another version.
         return copy

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import files
+from . import traits
 
 CSV_BYTES_MAX = 16 << 20
 
@@ -43,5 +44,5 @@ def _csv_writers(loggers: Iterable[Any]) -> list[Any]:
 
 def _writer_of(logger: Any) -> Any:
     """Only rank 0's loggers have one. Other loggers' writers may answer to any attribute."""
-    is_ours = any(each.__name__ in ("CSVLogger", "TensorBoardLogger") for each in type(logger).__mro__)
+    is_ours = traits.is_a(logger, "CSVLogger") or traits.is_a(logger, "TensorBoardLogger")
     return logger._experiment if is_ours else None
