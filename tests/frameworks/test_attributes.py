@@ -2,6 +2,8 @@
 
 import collections
 import io
+import pickle
+import signal
 import threading
 from importlib.util import find_spec
 
@@ -25,11 +27,14 @@ def carry_over(make, train):
     import torch
 
     from phalanx.job.adapters import attributes
+    from phalanx.job.position import Position
 
     def begin():
         model = torch.nn.Linear(2, 2)
         callback = make(model)
-        return callback, attributes.Attributes(model, lambda: attributes.of_callbacks([callback]), list)
+        return callback, attributes.Attributes(
+            model, lambda: attributes.of_callbacks([callback]), list, Position()
+        )
 
     (old, saving), (new, restoring) = begin(), begin()
     train(old)
@@ -84,11 +89,129 @@ def test_an_object_that_cannot_be_made_again_is_named():
     assert lost == ["Callback.helper"]
 
 
-def test_an_attribute_that_grows_past_the_limit_is_named(monkeypatch):
-    from phalanx.job.adapters import attributes, values
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        (
+            lambda old: old.seen.extend(bytes(1 << 16) + b"%d" % each for each in range(1025)),
+            "does not save Callback.seen, which has more than 64 MiB",
+        ),
+        (
+            lambda old: old.seen.append(each for each in range(3)),
+            "cannot save the iterator in Callback.seen, so a restart begins it again",
+        ),
+    ],
+    ids=["too large", "generator"],
+)
+def test_what_is_not_saved_is_named(monkeypatch, change, warning):
+    from phalanx.job.adapters import attributes
 
     monkeypatch.setattr(attributes, "warn", (warnings := []).append)
 
-    carry_over(lambda _: Callback(seen=[]), lambda old: old.seen.extend(range(values.VALUES_MAX)))
+    carry_over(lambda _: Callback(seen=[]), change)
 
-    assert warnings == ["does not save Callback.seen, which has more than 1,000,000 values"]
+    assert warnings == [warning]
+
+
+def test_what_training_has_not_changed_is_the_new_attempts_even_inside_what_it_has():
+    import torch
+
+    edits = iter(["old", "new"])
+
+    def make(_):
+        edit = next(edits)
+        table, settings = torch.tensor([edit == "new"]), {"step": 0, "files": [edit], "names": [edit] * 2000}
+        return Callback(settings=settings, test_table=lambda: table)
+
+    new, lost, size = carry_over(make, lambda old: old.settings.update(step=5))
+
+    assert (lost, new.settings, new.test_table()) == (
+        [],
+        {"step": 5, "files": ["new"], "names": ["new"] * 2000},
+        True,
+    )
+    assert size < 4000
+
+
+def test_data_that_has_not_changed_is_not_saved_however_many_hold_it():
+    import torch
+
+    from phalanx.job.adapters import attributes
+    from phalanx.job.position import Position
+
+    rows = torch.rand(200_000)
+    validation, training = torch.utils.data.TensorDataset(rows), torch.utils.data.TensorDataset(rows)
+    saving = attributes.Attributes(torch.nn.Linear(2, 2), dict, lambda: [validation, training], Position())
+    saving.begin_epoch([torch.utils.data.DataLoader(training)])
+
+    assert len(pickle.dumps(saving.capture())) < 4000
+
+
+def test_the_flag_of_a_signal_handler_does_not_stop_the_next_attempt():
+    class Stopping(Callback):
+        def handle(self, *_):
+            print("stopping at", self.step)
+            self.signal, self.flags["stop"] = 10, True
+
+    def make(_):
+        callback = Stopping(signal=None, step=0, flags={"stop": False, "warm": False})
+        signal.signal(signal.SIGURG, callback.handle)
+        return callback
+
+    def train(old):
+        old.step, old.flags["warm"] = 7, True
+        old.handle()
+
+    try:
+        new, lost, _ = carry_over(make, train)
+    finally:
+        signal.signal(signal.SIGURG, signal.SIG_DFL)
+
+    assert (lost, vars(new)) == ([], {"signal": None, "step": 7, "flags": {"stop": False, "warm": True}})
+
+
+def test_a_flag_that_says_a_thing_was_made_is_not_restored_without_the_thing():
+    class Lazy:
+        def __init__(self):
+            self.lock, self.is_ready, self.is_warm = None, False, False
+
+        def on_step_end(self):
+            if not self.is_ready:
+                self.lock = threading.Lock()
+                self.is_ready = True
+            self.is_warm = True
+
+    new, _, _ = carry_over(lambda _: Lazy(), Lazy.on_step_end)
+
+    assert (new.is_ready, new.is_warm) == (False, True)
+
+
+def test_a_time_budget_does_not_count_the_time_that_the_job_was_down(monkeypatch):
+    from phalanx.job.adapters import clocks
+
+    now = {"wall": 1.8e9, "monotonic": 5000.0}
+    monkeypatch.setattr(clocks, "_now", now.copy)
+    old = clocks.Clocks()
+    now.update(wall=1.8e9 + 60, monotonic=5060.0)
+    saved = old.state()
+    now.update(wall=1.8e9 + 9000, monotonic=20.0)  # It is another node.
+    new = clocks.Clocks()
+
+    assert now["wall"] - new.moved_on(1.8e9, now["wall"], "began", saved) == 60
+    assert now["monotonic"] - new.moved_on(5000.0, 20.0, "timer", saved) == 60
+    assert new.moved_on(1.8e9 + 100, now["wall"] + 100, "deadline", saved) - now["wall"] == 40
+    assert new.moved_on(5030.0, 0.0, "sum of losses", saved) == 5030
+
+
+def test_a_layer_that_training_has_replaced_is_not_passed_over():
+    import torch
+
+    from phalanx.job.adapters.patching import NotUnderstoodError
+    from phalanx.job.adapters.structure import Structure
+
+    old, new = (torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()) for _ in range(2))
+    saving, restoring = (Structure(each, is_followed=True) for each in (old, new))
+    old[1] = torch.nn.Tanh()
+
+    with pytest.raises(NotUnderstoodError, match="layer 1"):
+        restoring.restore(saving.capture())

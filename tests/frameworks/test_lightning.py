@@ -36,15 +36,13 @@ def test_stops_in_mid_epoch_change_no_weight_and_no_metric(server, tmp_path, arg
     assert_stops_change_nothing(server, tmp_path, SCRIPT, *arguments, every=every)
 
 
-def test_a_script_that_changes_its_data_layers_and_metrics_as_it_trains_comes_through(server, tmp_path):
-    assert_stops_change_nothing(server, tmp_path, "changing_lightning_script.py", every=4)
+@pytest.mark.parametrize("arguments", [[], ["--prune"]], ids=["whole", "pruned"])
+def test_a_script_that_changes_its_data_layers_and_metrics_comes_through(server, tmp_path, arguments):
+    assert_stops_change_nothing(server, tmp_path, "changing_lightning_script.py", *arguments, every=4)
 
 
-def test_a_run_that_prunes_is_left_to_itself_as_its_masks_would_be_lost(server, tmp_path):
-    attempt = Job(server, tmp_path, "changing_lightning_script.py", "--prune").attempt(stop_at=2)
-
-    [warning] = attempt.reported("warning")
-    assert "ModelPruning" in warning and attempt.said("weights")
+def test_global_variables_closures_hooks_and_changed_data_come_through(server, tmp_path):
+    assert_stops_change_nothing(server, tmp_path, "variables_lightning_script.py", every=3)
 
 
 def test_the_best_model_is_loaded_though_it_was_saved_on_a_disk_that_has_gone(server, tmp_path):

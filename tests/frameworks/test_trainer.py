@@ -57,6 +57,10 @@ def test_the_scripts_own_objects_losses_and_checkpoints_come_through(server, tmp
     )
 
 
+def test_closures_masks_and_a_changed_configuration_come_through(server, tmp_path):
+    assert_stops_change_nothing(server, tmp_path, "variables_trainer_script.py", every=4)
+
+
 def test_a_run_goes_on_in_an_output_folder_that_is_named_at_random(server, tmp_path):
     job, steps = Job(server, tmp_path, SCRIPT), []
     for job.env["OUT"] in ("runs/9f86d081", "runs/60303ae2"):

@@ -7,6 +7,7 @@ A value may also describe something that we do not save, such as the shard that 
 object has replaced anything but a plain value, only its counts of epochs are kept.
 """
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -24,12 +25,15 @@ class LoaderSettings:
         self._latest: dict[int, tuple[int, dict[str, object]]] = {}
         self._changing: set[tuple[int, str]] = set()
         self._opaque: set[int] = set()
+        self.self_loading: set[int] = set()  # These are the ids of objects that replace their own contents.
 
     def read(self, loaders: Iterable[Any]) -> Values:
         """Return all the plain values, and note which attributes have changed since the last call."""
         values: dict[tuple[int, str], object] = {}
         for place, part in _parts(loaders):
             now = {name: each if is_plain(each) else _stand_in(each) for name, each in vars(part).items()}
+            kind: type = type(part)
+            now = defaults_of(kind) | now
             identity, before = self._latest.get(place, (None, {}))
             if identity == id(part):
                 for name in (name for name in now if name not in before or before[name] != now[name]):
@@ -40,6 +44,16 @@ class LoaderSettings:
             self._latest[place] = id(part), now
             values.update(((place, name), each) for name, each in now.items() if is_plain(each))
         return values
+
+    def note_fetch(self, loaders: Iterable[Any]) -> None:
+        """Call this after each fetch, having called `read` before it."""
+        for place, part in _parts(loaders):
+            before = self._latest.get(place, (None, {}))[1]
+            for name, each in vars(part).items():
+                if not (
+                    is_plain(each) or randomness.is_generator(each) or before.get(name) == _stand_in(each)
+                ):
+                    self.self_loading.add(id(part))
 
     def worth_saving(self, values: Values) -> Values:
         return {
@@ -65,6 +79,13 @@ def is_plain(value: object) -> bool:
     if type(value) is tuple:
         return len(value) <= _TUPLE_MAX and all(map(is_plain, value))
     return value is None or type(value) in (bool, int, float) or (type(value) is str and "/" not in value)
+
+
+@functools.cache
+def defaults_of(kind: type) -> dict[str, object]:
+    """A counter may begin as an attribute of the class, which `self.count += 1` then hides."""
+    members = (each for base in reversed(kind.__mro__) for each in vars(base).items())
+    return {name: each for name, each in members if is_plain(each) and not name.startswith("__")}
 
 
 def _stand_in(value: object) -> list[int]:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -24,7 +24,7 @@ from . import randomness
 from .loader_settings import LoaderSettings
 
 FETCHES_KEPT = 3  # No loader that we know reads further ahead in the main process.
-_SETTINGS = "settings"
+_SETTINGS, _VARIABLES = "settings", "variables"
 _TENSORS_MAX = 16
 _BYTES_MAX = 1 << 22
 
@@ -37,8 +37,16 @@ class Match(IntEnum):
     DIFFERENT = 2
 
 
+class Variables(Protocol):
+    """These are values outside the loaders that batches may depend on."""
+
+    def read(self) -> Any: ...
+    def write(self, values: Any) -> None: ...
+
+
 class Position:
     def __init__(self) -> None:
+        self.variables: Variables | None = None  # A replay leaves them as they were at the last fetch.
         self.epoch = -1
         self.fetched = 0
         self._loaders: Sequence[Any] = ()
@@ -57,6 +65,7 @@ class Position:
     def fetch(self, next_batch: Callable[[], Any]) -> Any:
         before = self._capture()
         batch = next_batch()
+        self._settings.note_fetch(self._loaders)
         if not self._at_latest_fetches:
             self._at_first_fetch = before
             self._generators = randomness.generators_of(self._loaders)  # The first batch may have made some.
@@ -65,11 +74,16 @@ class Position:
         self._latest = [(each, _version(each)) for each in islice(_tensors_in(batch), _TENSORS_MAX)]
         return batch
 
+    def is_self_loading(self, data: object) -> bool:
+        """Whether a part of the loaders replaces what it holds as it is read, such as the shard in memory."""
+        return id(data) in self._settings.self_loading
+
     def state(self) -> dict[str, Any]:
         """Return all that `resume` needs, with the generators as they are now."""
         # A training step may have changed a tensor in place, and then it says nothing about the loader.
         digests = [_digest(each) if _version(each) == version else None for each, version in self._latest]
         now = self._capture()
+        now.pop(_VARIABLES, None)
 
         def trimmed(states: randomness.States) -> randomness.States:
             return states | {_SETTINGS: self._settings.worth_saving(states.get(_SETTINGS, {}))}
@@ -116,10 +130,13 @@ class Position:
         randomness.restore_device(saved["device"])
 
     def _capture(self) -> randomness.States:
-        return randomness.capture(self._generators) | {_SETTINGS: self._settings.read(self._loaders)}
+        states = randomness.capture(self._generators) | {_SETTINGS: self._settings.read(self._loaders)}
+        return states | {_VARIABLES: self.variables.read()} if self.variables else states
 
     def _restore(self, states: randomness.States, *, with_settings: bool = True) -> None:
         randomness.restore(states, self._generators)
+        if self.variables and _VARIABLES in states:
+            self.variables.write(states[_VARIABLES])
         if with_settings and _SETTINGS in states:
             self._settings.write(states[_SETTINGS], self._loaders)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import sys
+import threading
 
 import lightning
 import torch
@@ -64,16 +65,16 @@ class Model(lightning.LightningModule):
         return torch.optim.Adam(self.head.parameters(), 0.01)
 
 
-class Numbering(lightning.Callback):
-    """A generator cannot be saved."""
+class Locking(lightning.Callback):
+    """A lock cannot be saved."""
 
-    numbers = None
+    lock = None
 
     def on_train_epoch_start(self, trainer, module):
-        self.numbers = (number for number in range(99))
+        self.lock = threading.Lock()
 
     def on_train_batch_end(self, *_):
-        next(self.numbers)
+        assert not self.lock.locked()
 
 
 lightning.seed_everything(1)
@@ -81,7 +82,7 @@ model = Model()
 lightning.Trainer(
     max_epochs=5,
     reload_dataloaders_every_n_epochs=2,
-    callbacks=[Numbering(), *([callbacks.ModelPruning("l1_unstructured")] if "--prune" in sys.argv else [])],
+    callbacks=[Locking(), *([callbacks.ModelPruning("l1_unstructured")] if "--prune" in sys.argv else [])],
     logger=False,
     enable_progress_bar=False,
     enable_model_summary=False,

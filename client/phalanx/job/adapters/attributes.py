@@ -1,98 +1,246 @@
-"""The attributes of a script's own modules and callbacks, which no framework saves.
+"""The attributes of a script's own modules and callbacks, and its variables, which no framework saves.
 
 A counter that warms up a loss, a list of an epoch's outputs or a moving average of the weights is as much a
-part of the run as the weights are. This module says whose attributes are saved, and `values.py` says how.
+part of the run as the weights are. This module saves and restores them all. `layers.py` and `variables.py`
+say whose they are, and `values.py` says how each is saved.
 """
 
-from collections import Counter
-from collections.abc import Callable, Container, Iterable, Mapping
-from typing import Any, NamedTuple
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 
-from . import traits, values
-from .patching import warn
+from .. import randomness
+from ..position import Position
+from . import assignments, fields, hooks, layers, traits, values
+from .clocks import Clocks
+from .fields import Holds, Owner
+from .patching import describe, warn
+from .replayed import Replayed
+from .restorer import Restorer
+from .variables import Variables, labelled
 
+# An attribute that passes its limits before training is data. One that passes them later is named.
+_FIRST = values.Limits(100_000, bulk_bytes=8 << 20)
+_LATER = values.Limits(1_000_000, bulk_bytes=64 << 20)
+# A variable may be a cache of samples, so it has limits on its tensors too. They leave room for a copy of the
+# model with its optimizer's state.
+_TENSORS_MAX, _BYTES_MAX, _BYTES_PER_WEIGHT = 2_000, 256 << 20, 16
 
-class Owner(NamedTuple):
-    thing: Any
-    left_out: Container[str] = ()
+_HOOKS, _NOTES = "hooks", ""  # The notes are no owner's.
+
+Saved = Mapping[str, Mapping[Any, Any]]
 
 
 def of_callbacks(callbacks: Iterable[object]) -> dict[str, Owner]:
-    owners, counts = {}, Counter[str]()
-    for each in callbacks:
-        counts[name := type(each).__name__] += 1
-        owners[name if counts[name] == 1 else f"{name}[{counts[name]}]"] = Owner(each)
-    return owners
-
-
-def of_layers(model: Any) -> dict[str, Owner]:
-    """Return a model's metrics, and its modules whose classes are in the script's files."""
-    modules = {f"model.{name}".rstrip("."): each for name, each in model.named_modules()}
-    left_out = vars(torch.nn.Module())
     return {
-        name: Owner(each, left_out)
-        for name, each in modules.items()
-        if traits.is_in_script(type(each)) or _is_metric(each)
+        label: Owner(each) for label, each in labelled(callbacks, lambda each: type(each).__name__).items()
     }
 
 
-def _is_metric(module: object) -> bool:
-    return any(each.__module__.startswith("torchmetrics.") for each in type(module).__mro__)
+def of_optimizers(optimizers: Iterable[object]) -> dict[str, Owner]:
+    """Return those of the script's own classes, whose `state_dict` leaves their attributes out."""
+
+    def keeps(name: str) -> bool:
+        return name not in ("state", "param_groups", "defaults", "step") and not name.startswith("_optimizer")
+
+    own = (each for each in optimizers if traits.is_in_script(type(each)))
+    return {label: Owner(each, keeps) for label, each in labelled(own, lambda _: "optimizer").items()}
 
 
 class Attributes:
     def __init__(
-        self, model: Any, owners: Callable[[], dict[str, Owner]], saved_elsewhere: Callable[[], list[Any]]
+        self,
+        model: Any,
+        owners: Callable[[], dict[str, Owner]],
+        saved_elsewhere: Callable[[], list[Any]],
+        position: Position,
     ) -> None:
-        """Call this before any hook of training has run."""
-        self._model, self.owners, self._saved_elsewhere = model, owners, saved_elsewhere
-        self._first: dict[values.Place, object] = {}
+        """Call this before any hook of training has run. `saved_elsewhere` includes the trainer."""
+        self._model, self._own_owners, self._saved_elsewhere = model, owners, saved_elsewhere
+        self._first, self._clocks, self._signals = values.First(), Clocks(), assignments.Signals()
         self._too_large: set[values.Place] = set()
-        self._capture(is_first=True)
+        self._loaders: list[Any] = []
+        self._variables, self._position = Variables(self._roots), position
+        self._data_at_epoch: Saved = {}
+        self._noted: dict[str, object] = {}  # These owners have had their first values taken.
+        self._note(first := self.owners(), first)
+        outside_layers = {label: each for label, each in first.items() if not label.startswith("model.")}
+        position.variables = self.replayed = Replayed(outside_layers)
 
-    def capture(self) -> dict[str, dict[str, Any]]:
+    def owners(self) -> dict[str, Owner]:
+        """A value that is shared is known by the first place where it is met, so new owners come last."""
+        owners = self._variables.owners(self._loaders) | self._own_owners()
+        owners[_HOOKS] = Owner(hooks.of(self._model), holds=Holds.VARIABLES)
+        return {label: owners[label] for label in self._noted if label in owners} | owners
+
+    def begin_epoch(self, loaders: list[Any]) -> None:
+        """Call this before the epoch's iterator is made, when a sampler may shuffle its list in place."""
+        self._loaders = loaders
+        data = self._training_data(owners := self.owners())
+        self._note(
+            owners, {label: each for label, each in data.items() if self._noted.get(label) is not each.thing}
+        )
+        self._data_at_epoch = copy.deepcopy(self._describe(owners, data)[0])
+
+    def capture(self) -> dict[str, dict[Any, Any]]:
         """The tensors are not copies, so the result must be written before training goes on."""
-        return self._capture(is_first=False)
+        self._variables.search_again()
+        data = self._training_data(owners := self.owners())
+        chosen = {
+            label: each for label, each in owners.items() if each.holds is not Holds.DATA or label in data
+        }
+        saved, describer = self._describe(owners, chosen)
+        for place in sorted(map(_spelt, describer.iterators)):
+            warn(f"cannot save the iterator in {place}, so a restart begins it again")
+        saved[_NOTES] = {
+            "clocks": self._clocks.state(),
+            "functions": self._variables.made_in_training(),
+            "unsaved": describer.unsaved,
+            "data at epoch": {label: each for label, each in self._data_at_epoch.items() if label in data},
+        }
+        return saved
 
-    def restore(self, saved: Mapping[str, Mapping[str, Any]], relocated: Callable[[str], str]) -> list[str]:
+    def restore(self, saved: Saved, relocated: Callable[[str], str]) -> list[str]:
         """Return the attributes that could not be restored."""
-        for label, (thing, _) in self.owners().items():
-            # A `MetricTracker` gains a metric in each epoch.
-            while _is_metric(thing) and hasattr(thing, "increment") and f"{label}.{len(thing)}" in saved:
-                thing.increment()
-        owners, lost = self.owners(), []
-        restorer = values.Restorer(self._live(owners), self._first, relocated)
-        for label in filter(saved.__contains__, owners):
-            for name, value in saved[label].items():
-                try:
-                    restorer.attribute(owners[label].thing, name, value, (label, name))
-                except Exception:
-                    lost.append(f"{label}.{name}")
+        layers.grow_trackers(self._model, saved)
+        lost, owners = self._restore(saved, relocated)
+        wanted = {
+            name: each for name, each in owners[_HOOKS].thing.items() if (name,) in saved.get(_HOOKS, {})
+        }
+        if _HOOKS in saved and hooks.install(self._model, wanted):
+            lost, _ = self._restore(saved, relocated)  # An attribute may be the handle of a new one.
         return lost
 
-    def _live(self, owners: dict[str, Owner]) -> values.Live:
-        things = {label: each.thing for label, each in owners.items()}
-        return values.Live(self._model, things, self._saved_elsewhere())
+    def restore_collections(self, saved: Saved, relocated: Callable[[str], str]) -> None:
+        """A loader may be made from these. A flag would tell the hooks that they had already run."""
+        chosen = {
+            label: {name: each for name, each in saved[label].items() if type(each) not in values.SCALARS}
+            for label, owner in self.owners().items()
+            if label in saved and label != _HOOKS and (label == "model" or owner.holds is not Holds.STATE)
+        }
+        self._restore(chosen | {_NOTES: _without_clocks(saved)}, relocated)
 
-    def _capture(self, *, is_first: bool) -> dict[str, dict[str, Any]]:
+    def starts_for_replay(self, saved: Saved, relocated: Callable[[str], str]) -> Iterator[bool]:
+        """Go through the states that the epoch may have begun in, and yield whether each is worth a try."""
+
+        def has_changed(holds: Holds) -> bool:
+            labels = (label for label, each in self.owners().items() if each.holds is holds)
+            return not all(_is_same(each) for label in labels for each in saved.get(label, {}).values())
+
+        notes = {_NOTES: _without_clocks(saved)}
+        self._data_at_epoch = notes[_NOTES].get("data at epoch", {})
+        self._restore({**self._data_at_epoch, **notes}, relocated)
+        yield True
+        self.restore(saved, relocated)  # A callback may have changed the data since the epoch began.
+        yield has_changed(Holds.DATA)
+        # The loader itself may have used up a variable, such as a list of the files that are left.
+        variables = {label: each for label, each in self.owners().items() if each.holds is Holds.VARIABLES}
+        self._restore(
+            {label: dict.fromkeys(each.kept(), values.SAME) for label, each in variables.items()} | notes, str
+        )
+        yield has_changed(Holds.VARIABLES)
+
+    def _roots(self) -> list[Any]:
+        things = (each.thing for each in self._own_owners().values())
+        return [*things, hooks.of(self._model), *self._loaders, *self._saved_elsewhere()]
+
+    def _training_data(self, owners: dict[str, Owner]) -> dict[str, Owner]:
+        """A data set that loads its own contents, such as one shard at a time, is left to do so."""
+        parts = set(map(id, randomness.parts_of(self._loaders)))
+        return {
+            label: each
+            for label, each in owners.items()
+            if each.holds is Holds.DATA
+            and id(each.thing) in parts
+            and not (hasattr(type(each.thing), "__getitem__") and self._position.is_self_loading(each.thing))
+        }
+
+    def _note(self, owners: dict[str, Owner], new: dict[str, Owner]) -> None:
+        for label in new.keys() & self._noted.keys():
+            self._first.forget(label)
+        self._noted |= {label: each.thing for label, each in new.items()}
+        self._describe(owners, new, is_first=True)
+
+    def _restore(self, saved: Saved, relocated: Callable[[str], str]) -> tuple[list[str], dict[str, Owner]]:
+        notes, lost = saved.get(_NOTES, {}), []
+        self._variables.search_again()
+        self._variables.make_again(notes.get("functions", {}))
         owners = self.owners()
-        describer = values.Describer(self._live(owners), self._first, is_first)
-        saved: dict[str, dict[str, Any]] = {label: {} for label in owners}
-        for label, (thing, left_out) in owners.items():
-            for name, value in list(vars(thing).items()):
-                if name in left_out or (label, name) in self._too_large:
+        now, describer = self._describe(owners, owners)
+        restorer = Restorer(describer.live, self._first, describer.unchanged, relocated)
+        same = {(label, name) for label in saved for name, each in saved[label].items() if _is_same(each)}
+        restorer.spare(each for each in describer.unchanged.values() if describer.origin_of(each)[:2] in same)
+        missing = notes.get("unsaved", set()) - describer.unsaved
+        restorer.left_alone = self.replayed.left_alone = assignments.set_with(
+            missing, self._variables.codes()
+        )
+        for label in filter(saved.__contains__, owners):
+            for name, value in saved[label].items():
+                place = label, name
+                if _is_same(value) and (_is_same(now[label].get(name)) or place not in self._first.saved):
                     continue
                 try:
-                    saved[label][name] = describer.whole_attribute(value, (label, name))
-                except (values.TooLargeError, RuntimeError):
-                    self._too_large.add((label, name))
-                    if not is_first:
-                        warn(
-                            f"does not save {label}.{name}, which has more than {values.VALUES_MAX:,} values"
-                        )
-        return saved
+                    if "clocks" in notes:
+                        value = self._on_our_clock(value, owners[label].thing, place, notes["clocks"])
+                    restorer.attribute(owners[label].thing, name, value, place)
+                except Exception:
+                    if owners[label].holds is not Holds.DATA:  # The digest of a batch speaks for the data.
+                        lost.append(_spelt(place))
+        return lost, owners
+
+    def _on_our_clock(self, value: Any, thing: object, place: values.Place, clocks: Mapping[str, Any]) -> Any:
+        reading = value[-1] if values.form(value) == "copy" else value
+        moved = self._clocks.moved_on(reading, fields.of(thing).get(place[-1]), place, clocks)
+        return moved if reading is value else (*value[:-1], moved)
+
+    def _describe(
+        self, owners: dict[str, Owner], chosen: dict[str, Owner], *, is_first: bool = False
+    ) -> tuple[dict[str, dict[Any, Any]], values.Describer]:
+        self._signals.look()
+        live = values.Live(self._model, owners, self._saved_elsewhere())
+        describer = values.Describer(live, self._first, self._signals.sets, is_first=is_first)
+        describer.passed_over = owners.keys() - chosen.keys()
+        limits = self._limits(is_first=is_first)
+        saved: dict[str, dict[Any, Any]] = {label: {} for label in chosen}
+        for label, owner in chosen.items():
+            is_told = not is_first and owner.holds is not Holds.DATA
+            for name, value in owner.kept().items():
+                if (place := (label, name)) in self._too_large:
+                    if place in self._first.tokens and value is not None:
+                        describer.unsaved.add(name)
+                    continue
+                try:
+                    saved[label][name] = describer.attribute(value, place, limits[owner.holds], owner.holds)
+                except values.TooLargeError as error:
+                    self._too_large.add(place)
+                    describer.unsaved.add(name)
+                    if is_told:
+                        warn(f"does not save {_spelt(place)}, which has more than {error}")
+                except Exception as error:
+                    if is_told:
+                        warn(f"could not save {_spelt(place)}: {describe(error)}")
+        return saved, describer
+
+    def _limits(self, *, is_first: bool) -> dict[Holds, values.Limits]:
+        sizes = [each.numel() for each in self._model.parameters() if not torch.nn.parameter.is_lazy(each)]
+        data = _FIRST._replace(tensors=_TENSORS_MAX + 2 * len(sizes), bytes=_BYTES_MAX)
+        variables = (data if is_first else _LATER)._replace(bytes=_BYTES_MAX + _BYTES_PER_WEIGHT * sum(sizes))
+        return {Holds.STATE: _FIRST if is_first else _LATER, Holds.VARIABLES: variables, Holds.DATA: data}
+
+
+def _without_clocks(saved: Saved) -> dict[str, Any]:
+    """A reading of a clock can be told only once the hooks that begin training have run."""
+    return {name: each for name, each in saved.get(_NOTES, {}).items() if name != "clocks"}
+
+
+def _is_same(saved: Any) -> bool:
+    return values.form(saved) == "same" and not saved[2]
+
+
+def _spelt(place: values.Place) -> str:
+    return ".".join(str(each[0] if type(each) is tuple else each) for each in place)
 
 
 def warn_of(lost: list[str]) -> None:

@@ -163,8 +163,6 @@ def _is_replicated(trainer: Any) -> bool:
 def _check(trainer: Any, named: Any) -> None:
     if any(type(each).__name__.endswith(("RateFinder", "SizeFinder")) for each in trainer.callbacks):
         raise NotUnderstoodError("it searches for a learning rate or a batch size")
-    if any(traits.is_a(each, "ModelPruning") for each in trainer.callbacks):
-        raise NotUnderstoodError("Lightning's checkpoints leave out the masks of ModelPruning")
     if "Async" in type(trainer.strategy.checkpoint_io).__name__:
         raise NotUnderstoodError("its checkpoints are written by an asynchronous plugin")
     if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
@@ -209,7 +207,7 @@ class _Fit:
         self._step: int | None = None  # At the last point where a save could be taken.
         self._is_busy = False  # The adapter itself is saving, or replaying the epoch.
         self._own_save: tuple[Path, int, list[float]] | None = None  # It has the step and the weights' sums.
-        self._state = LeftOutState(trainer, run.relocated)
+        self._state = LeftOutState(trainer, run, is_replicated=_is_replicated(trainer))
 
     # Lightning's methods. Each gets the original call, and then its arguments.
 
@@ -221,6 +219,7 @@ class _Fit:
             load()
         if not saved:
             return
+        self._state.prepare_to_load(saved.state)
         checkpoint = self._trainer._checkpoint_connector._loaded_checkpoint
         if newer := saved.state["newer_than_checkpoint"]:
             for optimizer, groups in zip(checkpoint["optimizer_states"], newer.pop("groups"), strict=True):
@@ -274,6 +273,8 @@ class _Fit:
         self._state.follow_epoch_hooks(run_hooks)
 
     def begin_epoch(self, begin: Callable[[], Any]) -> Any:
+        if not self._is_busy:
+            self._state.attributes.begin_epoch(self._loaders())
         if not (self._is_busy or self.run.resuming):
             self.run.position.begin_epoch(self._loaders())
         return begin()
@@ -362,15 +363,17 @@ class _Fit:
         trainer = self._trainer
         loaders, count = self._loaders(), trainer.fit_loop.epoch_loop.batch_progress.current.ready
         trainer.fit_loop._restarting = trainer.fit_loop.epoch_loop.restarting = False
+        self._state.attributes.begin_epoch(loaders)
         self._state.restore_in_epoch(saved)
         self._is_busy = True
         if all(hasattr(loader, "load_state_dict") for loader in loaders):  # Lightning has restored those.
             self.run.position.begin_epoch(loaders)
             self.run.position.restore_generators(saved["position"])
         else:
-            self.run.resume_data(loaders, lambda: iter(fetcher).__next__)
+            self.run.resume_data(loaders, lambda: iter(fetcher).__next__, self._state.attributes)
             if fetcher.length is not None:
                 fetcher.fetched = count
+        self._state.restore_after_data(saved)
         self._is_busy = False
 
     def _loaders(self) -> list[Any]:

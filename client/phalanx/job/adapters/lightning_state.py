@@ -1,24 +1,34 @@
 """What Lightning's checkpoint leaves out of a run, other than its place in the data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
-from . import attributes, layers, loggers, traits
+from . import attributes, earlier_saves, fields, layers, loggers, traits
 from .data_source import DataSource
+from .fields import Holds, Owner
+from .run import Run
+from .structure import Structure
 
 _LAST_SAVE = ("_last_checkpoint_saved", "_last_global_step_saved", "_defer_save_until_validation")
+# A callback may change these settings of the Trainer's.
+_SETTINGS = (
+    *("gradient_clip_val", "gradient_clip_algorithm", "limit_train_batches", "limit_val_batches"),
+    *("check_val_every_n_epoch", "val_check_interval", "val_check_batch", "log_every_n_steps"),
+)
 
 
 class LeftOutState:
-    def __init__(self, trainer: Any, relocated: Callable[[Any], Any]) -> None:
-        self._trainer, self._relocated = trainer, relocated
-        self.data, self._rates = DataSource(trainer), layers.LayerRates(trainer.lightning_module)
+    def __init__(self, trainer: Any, run: Run, *, is_replicated: bool) -> None:
+        self._trainer, self._run, self._relocated = trainer, run, run.relocated
+        self._structure = Structure(trainer.lightning_module, is_followed=is_replicated)
         self._made_each_epoch: set[tuple[str, str]] = set()  # These are attributes, with their owners.
-        self._attributes = attributes.Attributes(
-            trainer.lightning_module, self._owners, self._saved_elsewhere
+        self.attributes = attributes.Attributes(
+            trainer.lightning_module, self._owners, self._saved_elsewhere, run.position
         )
+        self.data = DataSource(trainer, self.attributes.replayed)
 
     def follow_epoch_hooks(self, run_hooks: Callable[[], None]) -> None:
         before = self._objects()
@@ -31,7 +41,7 @@ class LeftOutState:
         is_manual = not module.automatic_optimization  # Then gradients may last beyond a step.
         return {
             "made_each_epoch": self._made_each_epoch & self._objects().keys(),
-            "attributes": self._attributes.capture(),
+            "attributes": self.attributes.capture(),
             "last_saves": [
                 {name: value for name, value in vars(each).items() if name in _LAST_SAVE}
                 for each in trainer.checkpoint_callbacks
@@ -41,7 +51,9 @@ class LeftOutState:
             "parameters": [
                 (each.requires_grad, each.grad if is_manual else None) for each in module.parameters()
             ],
-            "rates": self._rates.capture(),
+            "structure": self._structure.capture(),
+            "rewound": [weights.data_ptr() == first.data_ptr() for weights, first in self._lottery_tickets()],
+            "limits": (trainer.max_epochs, trainer.max_steps),
             "groups": [layers.groups_of(each, module) for each in trainer.optimizers],
             "data": self.data.state(),
             "logged": {key: each.metric_state for key, each in results.items() if each.is_tensor},
@@ -51,13 +63,23 @@ class LeftOutState:
 
     # A resumed run calls these in order, as Lightning gets to each part.
 
+    def prepare_to_load(self, saved: dict[str, Any]) -> None:
+        loop = self._trainer.fit_loop
+        source = "model" if loop._data_source.instance is self._trainer.lightning_module else "datamodule"
+        earlier_saves.of_lightning(saved, attributes.of_callbacks(self._callbacks()), source)
+        self._structure.hold_back_misfits(saved.get("structure"))
+        if "limits" in saved:
+            loop.max_epochs, loop.epoch_loop.max_steps = saved["limits"]
+
     def restore_groups(self, saved: dict[str, Any]) -> None:
         for optimizer, groups in zip(self._trainer.optimizers, saved.get("groups", ()), strict=False):
             layers.add_groups(optimizer, self._trainer.lightning_module, groups)
 
     def restore_loader(self, saved: dict[str, Any]) -> None:
+        self._structure.note_loaded()
         if "data" in saved:
-            self.data.make_again(saved["data"])
+            collections = partial(self.attributes.restore_collections, saved["attributes"], self._relocated)
+            self.data.make_again(saved["data"], collections)
 
     def restore_in_epoch(self, saved: dict[str, Any]) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
@@ -67,15 +89,20 @@ class LeftOutState:
         for callback in trainer.callbacks:
             if traits.is_a(callback, "StochasticWeightAveraging"):
                 callback.on_train_epoch_start(trainer, module)
-        lost = self._restore_attributes(saved)
+        self._restore_structure(saved)
+        self._restore_attributes(saved)
         if self._make_what_is_missing(saved):
-            lost = self._restore_attributes(saved)
-        attributes.warn_of(lost)
+            self._restore_attributes(saved)
         self._restore_the_rest(saved)
         self._restore_logged(saved["logged"])
 
+    def restore_after_data(self, saved: dict[str, Any]) -> None:
+        attributes.warn_of(self._restore_attributes(saved))
+
     def restore_finished(self, saved: dict[str, Any]) -> None:
         """A finished run needs only this."""
+        self._structure.note_loaded()
+        self._restore_structure(saved)
         attributes.warn_of(self._restore_attributes(saved))
         self._restore_the_rest(saved)
 
@@ -86,23 +113,37 @@ class LeftOutState:
         missing |= {("model", name) for name in saved.get("names", ()) if name not in vars(module)}
         self._made_each_epoch |= made
         labels = {label for label, _ in missing}
-        for label, callback in attributes.of_callbacks(self._callbacks()).items():
-            if label in labels:
+        callbacks = attributes.of_callbacks(self._callbacks())
+        is_any = not labels <= {*callbacks, "model"}  # Any hook may have made a variable.
+        for label, callback in callbacks.items():
+            if is_any or label in labels:
                 callback.thing.on_train_epoch_start(trainer, module)
-        if "model" in labels:
+        if is_any or "model" in labels:
             module.on_train_epoch_start()
         return bool(labels)
 
+    def _restore_structure(self, saved: dict[str, Any]) -> None:
+        self._run.resume_structure(self._structure)
+        for (weights, first), is_shared in zip(
+            self._lottery_tickets(), saved.get("rewound", ()), strict=False
+        ):
+            if is_shared:
+                first.data = weights.data
+
+    def _lottery_tickets(self) -> Iterator[tuple[Any, Any]]:
+        """Yield the weights that ModelPruning rewinds, each with its copy from before training.
+
+        On a CPU the two share their memory after the first rewind, which makes the later ones do nothing.
+        """
+        for callback in self._trainer.callbacks:
+            copies = callback._original_layers if traits.is_a(callback, "ModelPruning") else None
+            for each in (copies or {}).values():
+                for number, name in each["names"]:
+                    layer = callback._parameters_to_prune[number][0]
+                    yield getattr(layer, f"{name}_orig", getattr(layer, name)), getattr(each["data"], name)
+
     def _restore_attributes(self, saved: dict[str, Any]) -> list[str]:
-        if "attributes" in saved:
-            return self._attributes.restore(saved["attributes"], self._relocated)
-        # An earlier release saved each kind of owner apart. A collection of metrics repeats its members.
-        by_owner = dict(zip(attributes.of_callbacks(self._callbacks()), saved["callbacks"], strict=False))
-        for label, state in saved["metrics"].items():
-            by_owner[f"model.{label}"] = {
-                name: each for name, each in state.items() if type(each) is not dict
-            }
-        return self._attributes.restore(by_owner | {"model": saved["module"]}, self._relocated)
+        return self.attributes.restore(saved["attributes"], self._relocated)
 
     def _restore_the_rest(self, saved: dict[str, Any]) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
@@ -113,13 +154,10 @@ class LeftOutState:
         loggers.restore(trainer.loggers, saved.get("loggers", ()))
         for each, is_training in zip(module.modules(), saved["training"], strict=False):
             each.training = is_training
-        self._rates.restore(saved.get("rates", {}))
         layers.set_learning(module, (requires_grad for requires_grad, _ in saved["parameters"]))
         for each, (_, grad) in zip(module.parameters(), saved["parameters"], strict=False):
             if grad is not None:
                 each.grad = grad
-        if "data" in saved:
-            self.data.write(saved["data"]["now"])
         trainer._logger_connector._callback_metrics.update(saved["callback_metrics"])
         trainer.accumulate_grad_batches = saved["accumulate"]
 
@@ -139,20 +177,22 @@ class LeftOutState:
     def _callbacks(self) -> list[Any]:
         return [each for each in self._trainer.callbacks if not traits.is_frameworks(type(each))]
 
-    def _owners(self) -> dict[str, attributes.Owner]:
-        module = self._trainer.lightning_module
-        lightnings_own = vars(next(k for k in type(module).__mro__ if k.__name__ == "LightningModule")())
-        owners = attributes.of_callbacks(self._callbacks()) | attributes.of_layers(module)
-        return owners | {"model": attributes.Owner(module, lightnings_own)}
+    def _owners(self) -> dict[str, Owner]:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        owners = attributes.of_callbacks(self._callbacks()) | layers.owners(module)
+        owners["model"] = Owner(module, _not_lightnings(module, "LightningModule"))
+        owners["trainer"] = Owner(trainer, _SETTINGS.__contains__)
+        if (data := trainer.datamodule) is not None:
+            owners["datamodule"] = Owner(data, _not_lightnings(data, "LightningDataModule"), Holds.VARIABLES)
+        return owners | attributes.of_optimizers(trainer.optimizers)
 
     def _objects(self) -> dict[tuple[str, str], object]:
-        """Return the attributes of the module and the callbacks, other than those that are None."""
-        owners = attributes.of_callbacks(self._callbacks())
-        owners["model"] = attributes.Owner(self._trainer.lightning_module)
+        """Return the attributes and variables that are neither a layer's nor None."""
         return {
             (label, name): value
-            for label, owner in owners.items()
-            for name, value in vars(owner.thing).items()
+            for label, owner in self.attributes.owners().items()
+            if owner.holds is not Holds.DATA and not label.startswith(("model.", "hooks"))
+            for name, value in owner.kept().items()
             if value is not None
         }
 
@@ -162,3 +202,7 @@ class LeftOutState:
         states = torch.utils._pytree.tree_leaves([each.state_dict() for each in self._callbacks()])
         tensors = [each for each in states if isinstance(each, torch.Tensor)]
         return [trainer, trainer.datamodule, *trainer.optimizers, *schedulers, *tensors]
+
+
+def _not_lightnings(thing: object, base: str) -> Callable[[str], bool]:
+    return fields.other_than(vars(next(each for each in type(thing).__mro__ if each.__name__ == base)()))

@@ -33,8 +33,10 @@ from ..protocol import read_notices
 from ..saving import Saver
 from ..snapshots import Order, Snapshots
 from . import identity, patching, traits, turns
+from .attributes import Attributes
 from .outputs import Outputs
 from .patching import NotUnderstoodError, warn
+from .structure import Structure
 from .timing import StepTimer
 
 SAVES_KEPT = 2
@@ -167,16 +169,37 @@ class Run:
         with self._together():
             return resuming.latest(self._environment, failed)
 
-    def resume_data(self, loaders: list[Any], begin: Callable[[], Callable[[], Any]]) -> None:
+    def resume_data(
+        self, loaders: list[Any], begin: Callable[[], Callable[[], Any]], own: Attributes
+    ) -> None:
+        """The script's own state is restored before this, and must be again after it."""
         assert self.resuming is not None
-        match = self.position.resume(self.resuming.state["position"], loaders, begin, self.peers.most)
+        saved = self.resuming.state
+        with own.replayed.for_a_while():
+            for is_new in own.starts_for_replay(saved["attributes"], self.relocated):
+                if self.peers.most(is_new):
+                    match = self.position.resume(saved["position"], loaders, begin, self.peers.most)
+                    if match is not Match.DIFFERENT:
+                        break
         if match is Match.SAME_SAMPLES:
             warn("resumed at the right samples, but their augmentation uses a generator that cannot be saved")
         elif match is Match.DIFFERENT:
-            if self.peers.rank == 0:
-                self._give_up_resuming("its data does not come in the same order twice")
-            self.peers.most(0)
-            patching.park()
+            self._begin_anew("its data does not come in the same order twice")
+
+    def resume_structure(self, structure: Structure) -> None:
+        assert self.resuming is not None
+        try:
+            with self._together():
+                if saved := self.resuming.state.get("structure"):
+                    structure.restore(saved)
+        except NotUnderstoodError as error:
+            self._begin_anew(str(error))
+
+    def _begin_anew(self, reason: str) -> NoReturn:
+        if self.peers.rank == 0:
+            self._give_up_resuming(reason)
+        self.peers.most(0)
+        patching.park()
 
     def restart_if_resuming(self, error: Exception) -> None:
         """If our save could not be loaded, ask for another attempt instead of failing the job."""

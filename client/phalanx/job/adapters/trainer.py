@@ -19,9 +19,11 @@ from types import ModuleType
 from typing import Any
 
 from .. import files, formats, peers
-from . import attributes, identity, layers, patching, traits
+from . import attributes, earlier_saves, fields, identity, layers, patching, traits
+from .fields import Owner
 from .patching import NotUnderstoodError, overriding
 from .run import Run, step_aside
+from .structure import Structure
 from .totals import Totals
 
 NAME = "Trainer"
@@ -190,8 +192,10 @@ class _Training:
         self._latest_save: str | None = None
         self._logs: dict[str, Any] = {}
         self._totals, self._libraries_names = Totals(trainer), _libraries_names(type(trainer))
-        self._rates = layers.LayerRates(trainer.model)
-        self._attributes = attributes.Attributes(trainer.model, self._owners, self._saved_elsewhere)
+        self._structure = Structure(trainer.model, is_followed=_is_replicated(trainer))
+        self._attributes = attributes.Attributes(
+            trainer.model, self._owners, self._saved_elsewhere, run.position
+        )
 
     def train(self, train: Callable[[], Any]) -> Any:
         trainer, run = self._trainer, self._run
@@ -205,6 +209,8 @@ class _Training:
                 patches.enter_context(overriding(trainer.callback_handler, call_event=self._on_event))
                 patches.enter_context(self._totals.following())
                 if run.resuming:
+                    earlier_saves.of_trainer(run.resuming.state)
+                    self._structure.hold_back_misfits(run.resuming.state.get("structure"))
                     patches.enter_context(overriding(trainer, _load_rng_state=lambda checkpoint: None))
                     patches.enter_context(
                         overriding(trainer.args, ignore_data_skip=False, eval_on_start=False)
@@ -222,16 +228,20 @@ class _Training:
         elif event == "on_log":
             self._logs = keywords["logs"]
         elif event == "on_train_begin" and run.resuming:
+            self._structure.note_loaded()
             # Trainer forgets a best checkpoint that is not where it was.
             best, self._latest_save = run.resuming.state.get("own_saves", (state.best_model_checkpoint, None))
             state.best_model_checkpoint, self._latest_save = map(run.relocated, (best, self._latest_save))
         elif event == "on_train_end":
             self._save_the_end()
+        if event == "on_train_begin":
+            self._attributes.begin_epoch([self._loader])  # No callback has changed its sampler yet.
         control = self._call_event(event, args, state, control, **keywords)
         if event == "on_train_begin" and run.resuming and run.resuming.state["output"]:
             raise _AlreadyFinished
         if event == "on_epoch_begin" and not run.resuming:
             self._resumed_epoch = None
+            self._attributes.begin_epoch([self._loader])
             run.position.begin_epoch([self._loader])
         elif event == "on_save":
             run.note_own_save(path := Path(args.output_dir, f"checkpoint-{state.global_step}"))
@@ -335,7 +345,7 @@ class _Training:
         return {
             "output": output,
             "attributes": self._attributes.capture(),
-            "rates": self._rates.capture(),
+            "structure": self._structure.capture(),
             "learning": [each.requires_grad for each in self._trainer.model.parameters()],
             "flos": self._trainer.current_flos,
             "totals": self._totals.state(),
@@ -372,20 +382,23 @@ class _Training:
         ):
             self._save_checkpoint(trainer.model_wrapped, None)
 
-    def _owners(self) -> dict[str, attributes.Owner]:
+    def _owners(self) -> dict[str, Owner]:
         """A callback of the framework's may bear on training too, as by the patience of early stopping."""
         trainer, callbacks = self._trainer, self._trainer.callback_handler.callbacks
         owners = attributes.of_callbacks(
             each for each in callbacks if not traits.is_frameworks(type(each)) or hasattr(each, "from_state")
         )
         if traits.is_in_script(type(trainer)):
-            owners["trainer"] = attributes.Owner(trainer, self._libraries_names)
-        return owners | attributes.of_layers(trainer.model)
+            owners["trainer"] = Owner(trainer, fields.other_than(self._libraries_names))
+        owners["args"] = Owner(trainer.args, lambda name: not name.startswith("_"))
+        optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+        return owners | layers.owners(trainer.model) | attributes.of_optimizers([optimizer])
 
     def _saved_elsewhere(self) -> list[Any]:
         trainer, optimizer = self._trainer, self._trainer.optimizer
         wrapped = getattr(optimizer, "optimizer", None)
-        return [trainer, trainer.model_wrapped, trainer.train_dataset, wrapped, *_stateful(trainer).values()]
+        parts = [trainer.model_wrapped, trainer.train_dataset, trainer.state, trainer.control, wrapped]
+        return [trainer, *parts, *_stateful(trainer).values()]
 
     def _resume(self, saved: dict[str, Any]) -> None:
         def begin() -> Callable[[], Any]:
@@ -394,27 +407,27 @@ class _Training:
             self._resumed_epoch = iterator
             return iterator.__next__
 
-        self._restore_attributes(saved)
+        self._restore_model(saved)
         if "totals" in saved:
             self._totals.restore(saved["totals"])
         self._trainer.current_flos = saved.get("flos", 0)
-        self._run.resume_data([self._loader], begin)
+        self._run.resume_data([self._loader], begin, self._attributes)
+        attributes.warn_of(self._attributes.restore(saved["attributes"], self._run.relocated))
         self._has_resumed = True
 
     def _set_epoch(self) -> None:
         if hasattr(self._loader, "set_epoch"):
             self._loader.set_epoch(self._run.position.epoch)
 
-    def _restore_attributes(self, saved: dict[str, Any]) -> None:
-        by_owner = saved["attributes"] if "attributes" in saved else dict(saved["callbacks"])
-        attributes.warn_of(self._attributes.restore(by_owner, self._run.relocated))
-        self._rates.restore(saved.get("rates", {}))
+    def _restore_model(self, saved: dict[str, Any]) -> list[str]:
+        self._run.resume_structure(self._structure)
         layers.set_learning(self._trainer.model, saved.get("learning", ()))
+        return self._attributes.restore(saved["attributes"], self._run.relocated)
 
     def _skip_to_end(self) -> Any:
         trainer, saved = self._trainer, self._run.resuming
         assert saved is not None
-        self._restore_attributes(saved.state)
+        attributes.warn_of(self._restore_model(saved.state))
         self._run.position.restore_generators(saved.state["position"])
         trainer.control = trainer.callback_handler.on_train_end(trainer.args, trainer.state, trainer.control)
         if hook := getattr(trainer, "neftune_hook_handle", None):

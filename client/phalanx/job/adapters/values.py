@@ -1,286 +1,317 @@
-"""Turns an attribute of a script's object into a value that can be saved, and back.
+"""Turns an attribute or a variable of a script's into a value that can be saved. `restorer.py` turns it back.
 
 It is saved as plain collections and tensors, in which anything else stands as
-`(_MARK, form, name, contents)`. So a save loads without the script's classes.
+`(MARK, form, name, contents)`. So a save loads without the script's classes.
 
-An attribute is restored in place where it can be, since other objects may share it. A setting or a large
-tensor that training has not changed is not saved, and keeps the value that the new attempt has given it.
+Whatever training has not changed is marked as the same as at first, and keeps the value that the new attempt
+has given it. That may be a port, a folder with the time in its name, or a setting that its owner has edited.
+To tell, each value adds some tokens to a list, which is compared with the list from before training.
 """
 
-import argparse
-import copy
+import dataclasses
 import enum
 import functools
-import inspect
+import hashlib
+import io
+import pickle
 import sys
-import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
-from typing import Any
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from .. import randomness
-from . import traits
+from . import fields, hooks
 
-VALUES_MAX = 1_000_000  # An attribute may grow to so many values. A tensor counts as one.
-FIRST_VALUES_MAX = 100_000  # One that has more before training is data.
 _LARGE = 100_000  # A tensor with more elements is saved only once it has changed.
 _SAMPLED, _SUMMED_MAX = 256, 1 << 26
+_BULK = 1_000  # A plain collection with more members is pickled whole, which is much faster.
 
-_DISTRIBUTED = ("torch.distributed", "torch.nn.parallel", "torch.jit", "deepspeed")
-_SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.Size)
+SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.Size))
 _DICTS, _TENSORS = (dict, OrderedDict, Counter), (torch.Tensor, torch.nn.Parameter)
-_HOOKS = frozenset(vars(torch.nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+HOOKS = frozenset(vars(torch.nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
 
-_MARK = "phalanx.attribute"
-_LEFT = (_MARK, "left", "", None)  # This is left to the new attempt.
-_ABSENT: Any = object()
+MARK = "phalanx.attribute"
+LEFT = (MARK, "left", "unsaved", None)  # This cannot be saved, and is left to the new attempt.
+SAME = (MARK, "same", (), LEFT)  # No part of this attribute has changed.
 
 Place = tuple[object, ...]  # These names, keys and indices lead from an owner to a value.
 
 
+class Limits(NamedTuple):
+    """These hold for each attribute. A tensor counts as one value."""
+
+    values: int
+    bulk_bytes: int
+    tensors: float = float("inf")
+    bytes: float = float("inf")
+
+
 class TooLargeError(Exception):
-    pass
+    """The message says which limit was passed."""
 
 
-class _LostError(Exception):
-    """The new attempt has not made this part of an attribute, and we cannot."""
+@dataclasses.dataclass
+class First:
+    """The values as they were before training, by their places."""
+
+    tokens: dict[Place, list[object]] = dataclasses.field(default_factory=dict)
+    saved: dict[Place, Any] = dataclasses.field(default_factory=dict)
+    # These places had an object that was first met at another. Each has its id, and that place.
+    shared: dict[Place, tuple[int, Place]] = dataclasses.field(default_factory=dict)
+
+    def forget(self, label: str) -> None:
+        for table in (self.tokens, self.saved, self.shared):
+            for place in [each for each in table if each[0] == label]:
+                del table[place]
 
 
 class Live:
-    """What the framework saves. An attribute that holds one of these only refers to it."""
+    """What is saved by other means. An attribute that holds one of these only refers to it."""
 
-    def __init__(self, model: Any, owners: dict[str, object], others: list[Any]) -> None:
-        tensors = [*model.named_parameters(), *model.named_buffers()]
+    def __init__(self, model: Any, owners: dict[str, fields.Owner], others: list[Any]) -> None:
+        self.model = model
+        buffers = (each.kept() for label, each in owners.items() if label.endswith("._buffers"))
+        ours = {id(each) for kept in buffers for each in kept.values()}
+        tensors = [
+            each for each in (*model.named_parameters(), *model.named_buffers()) if id(each[1]) not in ours
+        ]
         self.named = {f"model.{name}".rstrip("."): each for name, each in (*model.named_modules(), *tensors)}
-        self.named |= owners
+        self.named |= {label: each.thing for label, each in owners.items()}
         self.names = dict.fromkeys(map(id, others), "") | {
             id(each): name for name, each in self.named.items()
         }
-        self._addresses = {each.data_ptr() for each in (*dict(tensors).values(), *others) if _is_tensor(each)}
+        self._addresses = {each.data_ptr() for each in (*dict(tensors).values(), *others) if is_tensor(each)}
 
     def holds(self, value: Any) -> bool:
-        is_view = _is_tensor(value) and value.data_ptr() != 0 and value.data_ptr() in self._addresses
+        is_view = is_tensor(value) and value.data_ptr() != 0 and value.data_ptr() in self._addresses
         return is_view or id(value) in self.names
 
 
 class Describer:
-    def __init__(self, live: Live, first: dict[Place, object], is_first: bool) -> None:
-        self._live, self._first, self._is_first = live, first, is_first
-        self._done: dict[int, tuple[Any, Any]] = {}  # What is shared stays shared. The values keep their ids.
-        self._values_left = 0
+    def __init__(
+        self, live: Live, first: First, is_signalled: Callable[[object, object], bool], *, is_first: bool
+    ) -> None:
+        self.live, self._first, self._is_signalled, self._is_first = live, first, is_signalled, is_first
+        self.passed_over: Container[object] = ()  # These label the owners that are not being described.
+        self.unchanged: dict[Place, Any] = {}
+        self.unsaved: set[object] = set()  # These name what training has made, and we cannot save.
+        self.iterators: set[Place] = set()  # These attributes hold one.
+        # What is shared stays shared. The values are kept, so that their ids stay theirs.
+        self._done: dict[int, tuple[Any, Any, Place]] = {}
+        self._tokens: list[object] = []
+        self._limits, self._may_hold_data = Limits(0, 0), False
+        self._values = self._tensors = self._bytes = 0
 
-    def whole_attribute(self, value: Any, place: Place) -> Any:
-        self._values_left, done = FIRST_VALUES_MAX if self._is_first else VALUES_MAX, len(self._done)
+    def attribute(self, value: Any, place: Place, limits: Limits, holds: fields.Holds) -> Any:
+        self._tokens, self._limits, self._may_hold_data = [], limits, holds is not fields.Holds.STATE
+        self._values = self._tensors = self._bytes = 0
+        done = len(self._done)
         try:
-            return self._attribute(value, place)
+            saved = self._field(value, place)
         except Exception:
             while len(self._done) > done:
                 self._done.popitem()
             raise
+        return SAME if form(saved) == "same" and saved[2] == place else saved
 
-    def _attribute(self, value: Any, place: Place) -> Any:
-        saved = self._value(value, place)
-        is_setting = type(saved) in _SCALARS or _form(saved) == "named"
-        return _LEFT if is_setting and self._is_unchanged(saved, place) else saved
+    def origin_of(self, value: object) -> Place:
+        """Return the place where it was first met."""
+        return self._done[id(value)][2] if id(value) in self._done else ()
+
+    def _field(self, value: Any, place: Place) -> Any:
+        """What a signal handler sets, such as a flag that stops training, belongs to this attempt alone."""
+        start = len(self._tokens)
+        if type(value) not in SCALARS:
+            return self._value(value, place)
+        if place and self._is_signalled(place[-1], value):
+            return LEFT
+        return self._compared(self._value(value, place), place, start)
 
     def _value(self, value: Any, place: Place) -> Any:
-        self._values_left -= 1
-        if self._values_left < 0:
-            raise TooLargeError
-        if type(value) in _SCALARS:
+        self._values += 1
+        if self._values > self._limits.values:
+            raise TooLargeError(f"{self._limits.values:,} values")
+        start = len(self._tokens)
+        if type(value) in SCALARS:
+            self._tokens.append(value)
             return value
-        if self._live.holds(value):
-            return (_MARK, "live", name, None) if (name := self._live.names.get(id(value))) else _LEFT
-        if id(value) not in self._done:
-            self._done[id(value)] = value, self._new_value(value, place)
-        return self._done[id(value)][1]
+        was, origin = self._first.shared.get(place, (None, ()))
+        if was == id(value) and was not in self._done and origin[0] in self.passed_over:
+            self._value(value, origin)
+            del self._tokens[start:]
+        if id(value) in self._done:
+            _, saved, origin = self._done[id(value)]
+            self._tokens.append(origin)
+            if self._is_first and place:
+                self._first.shared[place] = id(value), origin
+            has_changed = not self._is_first and form(saved) != "same"
+            return saved if has_changed else self._compared(saved, place, start, value)
+        saved = self._compared(self._new_value(value, place), place, start, value)
+        self._done[id(value)] = value, saved, place
+        return saved
+
+    def _compared(self, saved: Any, place: Place, start: int, value: Any = None) -> Any:
+        """The value's tokens begin at `start`. A key or a member of a set has no place."""
+        if self._is_first and place:
+            self._first.tokens[place], self._first.saved[place] = self._tokens[start:], saved
+        elif self._is_unchanged(place, start):
+            if value is not None:
+                self.unchanged[place] = value
+            return MARK, "same", place, saved
+        return saved
+
+    def _is_unchanged(self, place: Place, start: int) -> bool:
+        first = self._first.tokens.get(place)
+        return first is not None and len(first) == len(self._tokens) - start and first == self._tokens[start:]
 
     def _new_value(self, value: Any, place: Place) -> Any:
-        kind = type(value)
-        if _is_tensor(value) or _is_array(value):
+        kind: type = type(value)
+        self._tokens.append(kind)
+        if reference := self._reference(value):
+            self._tokens.append(reference)
+            return reference
+        if is_tensor(value) or _is_array(value):
             return self._tensor(value, place)
+        is_bulk = kind in (list, tuple, set, dict) and len(value) > _BULK
+        if (is_bulk or _is_simple_iterator(kind)) and (bulk := self._bulk(value, place)):
+            return bulk
         if kind in (list, deque):
             return self._filled(value, [] if kind is list else deque(maxlen=value.maxlen), place)
         if kind in _DICTS:
             return self._filled(value, kind(), place)
         if kind is defaultdict:
-            return _MARK, "defaultdict", _name(value.default_factory), self._filled(value, {}, place)
-        if kind in (tuple, set):
-            return kind(self._value(each, (*place, number)) for number, each in enumerate(value))
-        if isinstance(value, tuple) and hasattr(kind, "_make"):
-            return _MARK, "namedtuple", _name(kind), self._value(list(value), place)
-        if isinstance(value, torch.optim.Optimizer):
-            return _MARK, "optimizer", "", self._value(value.state_dict(), place)
+            return MARK, "defaultdict", name_of(value.default_factory), self._filled(value, {}, place)
+        if kind is set:
+            return {self._value(each, ()) for each in value}
+        if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make")):
+            members = tuple(self._value(each, place and (*place, at)) for at, each in enumerate(value))
+            return members if kind is tuple else (MARK, "namedtuple", name_of(kind), members)
+        if issubclass(kind, torch.optim.Optimizer):
+            return MARK, "optimizer", "", self._value(value.state_dict(), (*place, "state"))
+        if kind is functools.partial:
+            return (
+                MARK,
+                "partial",
+                "",
+                self._value([value.func, value.args, value.keywords], (*place, "parts")),
+            )
+        if kind is RemovableHandle:
+            self._tokens.append(hook := hooks.place_of(value, self.live.model))
+            return MARK, "handle", "", hook
         if randomness.is_generator(value):
-            return _MARK, "generator", "", value
+            self._add_token(lambda: _state_token(value), place)
+            return MARK, "generator", "", value
         if _is_self_contained(value):
-            return _MARK, "copy", "", value
-        if name := _name(value):
-            return _MARK, "named", name, None
-        if _is_open_to_us(value):
-            contents: dict[str, Any] = {}
-            self._done[id(value)] = value, (saved := (_MARK, "object", _name(kind), contents))
-            left_out = _HOOKS if isinstance(value, torch.nn.Module) else ()
-            for name, each in _fields(value).items():
-                if name not in left_out:
-                    contents[name] = self._attribute(each, (*place, name))
-            return saved
-        return _LEFT
+            self._tokens.append(_contents(value) if self._is_compared(place) else None)
+            return MARK, "copy", "", value
+        if fields.is_open(kind) or (fields.is_configuration(kind) and self._was_there(kind, place)):
+            return self._object(value, place)
+        if issubclass(kind, Iterator) and not issubclass(kind, io.IOBase) and not hasattr(kind, "write"):
+            self.iterators.add(place[:2])
+        self._tokens.append(id(value))
+        if place and not self._is_unchanged(place, len(self._tokens) - 2):
+            self.unsaved.add(place[-1])
+        return LEFT
+
+    def _bulk(self, value: Any, place: Place) -> Any:
+        """Return None if it has more than numbers, strings and the built-in collections and iterators."""
+        try:
+            _PlainPickler(file := _Limited(self._limits.bulk_bytes), pickle.HIGHEST_PROTOCOL).dump(value)
+        except (pickle.PicklingError, TypeError):
+            return None
+        self._tokens.append(hashlib.sha256(file.getbuffer()).digest())
+        is_unchanged = self._is_unchanged(place, len(self._tokens) - 2)
+        return LEFT if is_unchanged else (MARK, "pickled", "", file.getvalue())
+
+    def _reference(self, value: Any) -> Any:
+        """Return the mark of a value that the new attempt has too, or None."""
+        kind = type(value)
+        if self.live.holds(value) and not name_of(value):
+            return (MARK, "live", name, None) if (name := self.live.names.get(id(value))) else LEFT
+        if kind is MethodType and (owner := self.live.names.get(id(value.__self__))):
+            is_its_own = getattr(type(value.__self__), value.__name__, None) is value.__func__
+            return (MARK, "method", owner, value.__name__) if is_its_own else LEFT
+        return (MARK, "named", name, None) if (name := name_of(value)) else None
+
+    def _object(self, value: Any, place: Place) -> Any:
+        contents: dict[fields.Name, Any] = {}
+        self._done[id(value)] = value, (saved := (MARK, "object", name_of(type(value)), contents)), place
+        left_out = HOOKS if issubclass(type(value), torch.nn.Module) else ()
+        for name, each in fields.of(value).items():
+            if name not in left_out:
+                self._tokens.append(name)
+                contents[name] = self._field(each, (*place, name))
+        return saved
 
     def _filled(self, value: Any, saved: Any, place: Place) -> Any:
-        self._done[id(value)] = value, saved
+        self._done[id(value)] = value, saved, place
         if isinstance(value, dict):
             for key, each in list(value.items()):
                 key = self._value(key, ())
-                saved[key] = self._value(each, (*place, key))
+                saved[key] = self._field(each, (*place, (key,)))
         else:
             saved.extend(self._value(each, (*place, number)) for number, each in enumerate(list(value)))
+        self._tokens.append(len(saved))
         members = saved.values() if isinstance(saved, dict) else saved
-        return _LEFT if members and all(each is _LEFT for each in members) else saved
+        return LEFT if members and all(each is LEFT for each in members) else saved
 
     def _tensor(self, value: Any, place: Place) -> Any:
         """A large one that is a part of a graph is a layer's latest output."""
-        is_large = torch.Size(value.shape).numel() > _LARGE
-        if is_large and (getattr(value, "grad_fn", None) or self._is_unchanged(_fingerprint(value), place)):
-            return _LEFT
-        if type(value) is torch.nn.Parameter:
-            return _MARK, "parameter", "", (value.detach(), value.requires_grad)
-        return value.detach() if _is_tensor(value) else value
+        start, is_large = len(self._tokens) - 1, torch.Size(value.shape).numel() > _LARGE
+        if is_large and getattr(value, "grad_fn", None):
+            return LEFT
+        is_parameter = type(value) is torch.nn.Parameter
+        if self._is_first and not is_parameter:
+            self._count(value)
+        self._add_token(lambda: _fingerprint(value), place, is_large=is_large)
+        if is_large and (self._is_first or self._is_unchanged(place, start)):
+            return LEFT
+        if not self._is_first:
+            self._count(value)
+        if is_parameter:
+            return MARK, "parameter", "", (value.detach(), value.requires_grad)
+        return value.detach() if is_tensor(value) else value
 
-    def _is_unchanged(self, value: object, place: Place) -> bool:
-        if self._is_first:
-            self._first[place] = value
-        first = self._first.get(place, _ABSENT)
-        return type(first) is type(value) and first == value
+    def _count(self, tensor: Any) -> None:
+        self._tensors, self._bytes = self._tensors + 1, self._bytes + tensor.nbytes
+        if self._tensors > self._limits.tensors:
+            raise TooLargeError(f"{self._limits.tensors:,} tensors")
+        if self._bytes > self._limits.bytes:
+            raise TooLargeError(f"{self._limits.bytes / 2**20:,.0f} MiB")
 
+    def _add_token(self, token: Callable[[], object], place: Place, *, is_large: bool = False) -> None:
+        """A module's small tensors and generators are always saved, as each attempt may draw its own."""
+        is_compared = (is_large or self._may_hold_data) and self._is_compared(place)
+        self._tokens.append(token() if is_compared else object())
 
-class Restorer:
-    def __init__(self, live: Live, first: dict[Place, object], relocated: Callable[[str], str]) -> None:
-        self._live, self._first, self._relocated = live, first, relocated
-        self._done: dict[int, Any] = {}
-        self._filled: set[int] = set()
+    def _is_compared(self, place: Place) -> bool:
+        return self._is_first or place in self._first.tokens
 
-    def attribute(self, thing: object, name: str, saved: Any, place: Place) -> None:
-        first = self._first.get(place, _ABSENT)
-        if _form(saved) != "left":
-            _set_field(thing, name, self._value(_fields(thing).get(name, _ABSENT), saved, place))
-        elif type(first) in _SCALARS and first is not None:
-            _set_field(thing, name, first)  # A hook that begins training may have changed it.
-
-    def _value(self, current: Any, saved: Any, place: Place) -> Any:
-        if type(saved) in _SCALARS:
-            return self._relocated(saved) if isinstance(saved, str) else saved
-        if _form(saved) == "left":
-            if current is _ABSENT:
-                raise _LostError
-            return current
-        if id(saved) not in self._done:
-            # What it holds now may also be a part of the model, or of an attribute that is already restored.
-            if self._live.holds(current) or id(current) in self._filled:
-                current = _ABSENT
-            self._done[id(saved)] = restored = self._new_value(current, saved, place)
-            self._filled.add(id(restored))
-        return self._done[id(saved)]
-
-    def _new_value(self, current: Any, saved: Any, place: Place) -> Any:
-        if _form(saved):
-            return self._marked(current, saved, place)
-        if isinstance(saved, dict | list | deque):
-            return self._refilled(
-                current if type(current) is type(saved) else copy.copy(saved), saved, place, current
-            )
-        if isinstance(saved, tuple):
-            return tuple(self._items(current, saved, place))
-        if isinstance(saved, set):
-            members = {self._value(_ABSENT, each, ()) for each in saved}
-            if type(current) is not set:
-                return members
-            current.clear()
-            current.update(members)
-            return current
-        return _copied_into(current, saved)
-
-    def _marked(self, current: Any, saved: Any, place: Place) -> Any:
-        _, form, name, contents = saved
-        if form == "live":
-            return self._live.named[name]
-        if form == "named":
-            return _find(name)
-        if form == "defaultdict":
-            target = current if type(current) is defaultdict else defaultdict(_find(name))
-            return target if _form(contents) == "left" else self._refilled(target, contents, place, current)
-        if form == "namedtuple":
-            return _find(name)._make(self._items(current, contents, place))
-        if form == "optimizer":
-            current.load_state_dict(self._value(_ABSENT, contents, place))
-            return current
-        if form == "parameter":
-            tensor = _copied_into(current, contents[0])
-            parameter = tensor if type(tensor) is torch.nn.Parameter else torch.nn.Parameter(tensor, False)
-            return parameter.requires_grad_(contents[1])
-        if form == "generator" and type(current) is type(contents):
-            randomness.set_state(current, randomness.state_of(contents))
-            return current
-        return self._object(current, saved, place) if form == "object" else contents
-
-    def _object(self, current: Any, saved: Any, place: Place) -> Any:
-        _, _, name, contents = saved
-        is_new = _name(type(current)) != name
-        self._done[id(saved)] = target = self._make(name) if is_new else current
-        for each, value in contents.items():
-            if is_new and _form(value) == "left" and each not in _fields(target):
-                raise _LostError
-            self.attribute(target, each, value, (*place, each))
-        return target
-
-    def _make(self, name: str) -> Any:
-        """A module that is like a part of the model was most likely copied from it."""
-        for each in self._live.named.values():
-            if isinstance(each, torch.nn.Module) and _name(type(each)) == name:
-                return copy.deepcopy(each)
-        made = object.__new__(_find(name))
-        if isinstance(made, torch.nn.Module):
-            torch.nn.Module.__init__(made)
-        return made
-
-    def _refilled(self, target: Any, saved: Any, place: Place, current: Any) -> Any:
-        self._done[id(saved)] = target
-        if isinstance(saved, dict):
-            held, members = current if isinstance(current, dict) else {}, {}
-            for saved_key, each in saved.items():
-                key = self._value(_ABSENT, saved_key, ())
-                # Only the outer one's factory can make an inner `defaultdict` whose own is a lambda.
-                is_made = _form(each) == "defaultdict" and getattr(held, "default_factory", None)
-                now = held[key] if is_made else held.get(key, _ABSENT)
-                members[key] = self._value(now, each, (*place, saved_key))
-            target.clear()
-            target.update(members)
-        else:
-            items = self._items(current, saved, place)
-            target.clear()
-            target.extend(items)
-        return target
-
-    def _items(self, current: Any, saved: Any, place: Place) -> list[Any]:
-        held = dict(enumerate(current)) if isinstance(current, list | tuple | deque) else {}
-        return [self._value(held.get(at, _ABSENT), each, (*place, at)) for at, each in enumerate(saved)]
+    def _was_there(self, kind: type, place: Place) -> bool:
+        return self._is_first or self._first.tokens.get(place, [])[:1] == [kind]
 
 
-def _form(saved: Any) -> str:
-    is_marked = type(saved) is tuple and len(saved) == len(_LEFT) and type(saved[0]) is str
-    return saved[1] if is_marked and saved[0] == _MARK else ""
+def form(saved: Any) -> str:
+    is_marked = type(saved) is tuple and len(saved) == len(LEFT) and type(saved[0]) is str
+    return saved[1] if is_marked and saved[0] == MARK else ""
 
 
-def _is_tensor(value: Any) -> bool:
+def is_tensor(value: Any) -> bool:
     return type(value) in _TENSORS and value.layout == torch.strided and not value.is_meta
 
 
 def _is_array(value: Any) -> bool:
     numpy = sys.modules.get("numpy")
     return numpy is not None and type(value) is numpy.ndarray and value.dtype.kind in "biufc"
+
+
+def _is_simple_iterator(kind: type) -> bool:
+    return kind.__module__ in ("builtins", "itertools") and issubclass(kind, Iterator)
 
 
 def _is_self_contained(value: Any) -> bool:
@@ -293,73 +324,71 @@ def _is_self_contained(value: Any) -> bool:
     return package in ("pathlib", "datetime")
 
 
-def _is_open_to_us(value: Any) -> bool:
-    """A library's objects may stand for files, threads or connections, unless they offer their state."""
-    kind = type(value)
-    if kind.__module__.startswith(_DISTRIBUTED) or not (hasattr(value, "__dict__") or _slots(kind)):
-        return False
-    if isinstance(value, torch.nn.Module) or kind in (types.SimpleNamespace, argparse.Namespace):
-        return True
-    bases = (each for each in kind.__mro__ if each.__module__ not in ("abc", "typing") and each is not object)
-    return all(map(traits.is_in_script, bases)) or (
-        hasattr(kind, "load_state_dict") and not hasattr(kind, "__iter__")
-    )
+def _contents(value: Any) -> object:
+    is_table = type(value).__module__.startswith("pandas")
+    return hashlib.sha256(ascii(value.to_numpy().tolist()).encode()).digest() if is_table else repr(value)
 
 
-def _slots(kind: type) -> dict[str, Any]:
-    members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).items())
-    return {name: each for name, each in members if inspect.ismemberdescriptor(each)}
+def _state_token(generator: Any) -> object:
+    state = randomness.state_of(generator)
+    return state.tolist() if is_tensor(state) else pickle.dumps(state)
 
 
-def _fields(thing: object) -> dict[str, Any]:
-    fields = dict(getattr(thing, "__dict__", {}))
-    for name, slot in _slots(type(thing)).items():
-        with suppress(AttributeError):
-            fields[name] = slot.__get__(thing)
-    return fields
+def _fingerprint(value: Any) -> str:
+    """A change through `.data` leaves a tensor's version alone, so its values count too.
 
-
-def _set_field(thing: object, name: str, value: Any) -> None:
-    """This runs none of the script's code, and a frozen data class allows it."""
-    if slot := _slots(type(thing)).get(name):
-        slot.__set__(thing, value)
+    PyTorch sums whole numbers by making a wider copy of them.
+    """
+    count, version = torch.Size(value.shape).numel(), None
+    stride = max(1, count // _SAMPLED)
+    if is_tensor(value):
+        version, value = None if value.is_inference() else value._version, value.detach()
+        sample = (
+            value[torch.unravel_index(torch.arange(0, count, stride), value.shape)]
+            if count > _SAMPLED
+            else value
+        )
+        is_summed = count <= (_SUMMED_MAX if value.is_floating_point() else _SUMMED_MAX // 16)
     else:
-        vars(thing)[name] = value
+        sample, is_summed = value.flat[::stride], count <= _SUMMED_MAX
+    return repr((tuple(value.shape), version, value.sum().item() if is_summed else None, sample.tolist()))
 
 
-def _fingerprint(value: Any) -> tuple[object, ...]:
-    """A change through `.data` leaves a tensor's version alone, so its values count too."""
-    flat = (value.detach() if _is_tensor(value) else value).reshape(-1)
-    version = value._version if _is_tensor(value) and not value.is_inference() else None
-    total = flat.sum().item() if len(flat) <= _SUMMED_MAX else None
-    return tuple(value.shape), version, total, flat[:: len(flat) // _SAMPLED].tolist()
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        """Pickle calls this for all but numbers, strings and the built-in collections."""
+        kind = value if type(value) is type else type(value)
+        if value is iter or kind is range or _is_simple_iterator(kind):
+            return NotImplemented
+        raise pickle.PicklingError
 
 
-def _copied_into(current: Any, saved: Any) -> Any:
-    """A tensor or an array is restored in place if the one that is there can take it."""
-    facts = ("shape", "dtype", "device")
-    if any(getattr(current, each, None) != getattr(saved, each, None) for each in facts):
-        return saved
-    try:
-        (current.detach() if _is_tensor(current) else current)[...] = saved
-    except (RuntimeError, TypeError, ValueError):
-        return saved
-    return current
+class _Limited(io.BytesIO):
+    def __init__(self, size_max: int) -> None:
+        self._size_max = size_max
+
+    def write(self, data: Any) -> int:
+        if self.tell() + len(data) > self._size_max:
+            raise TooLargeError(f"{self._size_max >> 20} MiB")
+        return super().write(data)
 
 
-def _name(value: Any) -> str:
-    """Name a class, or a function or a member of an enumeration that `_find` would find. Others have none."""
-    if isinstance(value, type):
+def name_of(value: Any) -> str:
+    """Name a class, or a function or a member of an enumeration that `find` would find. Others have none."""
+    kind = type(value)
+    if issubclass(kind, type):
         return f"{value.__module__}:{value.__qualname__}"
     with suppress(AttributeError, KeyError):
-        if isinstance(value, enum.Enum):
-            name = f"{_name(type(value))}.{value.name}"
+        if issubclass(kind, enum.Enum):
+            name = f"{name_of(kind)}.{value.name}"
         else:
-            name = f"{value.__module__}:{value.__name__}" if inspect.isroutine(value) else ""
-        return name if _find(name) is value else ""
+            name = (
+                f"{value.__module__}:{value.__name__}" if kind in (FunctionType, BuiltinFunctionType) else ""
+            )
+        return name if name and find(name) is value else ""
     return ""
 
 
-def _find(name: str) -> Any:
+def find(name: str) -> Any:
     module, _, names = name.partition(":")
     return functools.reduce(getattr, names.split("."), sys.modules[module])

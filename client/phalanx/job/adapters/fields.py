@@ -1,0 +1,122 @@
+"""The named parts of anything that can hold a script's state, and which objects are ours to look into.
+
+Reading and writing them runs none of the script's code, and a frozen data class allows it.
+"""
+
+import argparse
+import dataclasses
+import enum
+import functools
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from types import FunctionType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+
+from . import traits
+
+_DISTRIBUTED = ("torch.distributed", "torch.nn.parallel", "torch.jit", "deepspeed")
+_DEFAULTS = ("__defaults__", "__kwdefaults__")
+
+Name = Any  # It is a string, or a tuple that holds the key of a dictionary's item.
+
+
+class Holds(enum.Enum):
+    """This decides an owner's limits, and whether a small tensor is saved though it has not changed."""
+
+    STATE = enum.auto()  # It is a module or a callback.
+    VARIABLES = enum.auto()  # Most of these are settings, data or caches.
+    DATA = enum.auto()  # It is a data set or a sampler.
+
+
+class Owner(NamedTuple):
+    """Its fields are saved one by one."""
+
+    thing: Any
+    keeps: Callable[[Name], bool] = lambda _: True
+    holds: Holds = Holds.STATE
+
+    def kept(self) -> dict[Name, Any]:
+        return {name: each for name, each in of(self.thing).items() if self.keeps(name)}
+
+
+def other_than(names: Any) -> Callable[[Name], bool]:
+    return lambda name: name not in names
+
+
+def of(thing: Any) -> dict[Name, Any]:
+    """A function's are the variables of its closure, its attributes and its default arguments."""
+    kind: Any = type(thing)
+    found = dict(getattr(thing, "__dict__", {}))
+    if issubclass(kind, type):
+        return {name: each for name, each in found.items() if not name.startswith("__")}
+    if kind is FunctionType:
+        found |= {name: each for name in _DEFAULTS if (each := getattr(thing, name))}
+        for name, cell in cells(thing).items():
+            with suppress(ValueError):
+                found[name] = cell.cell_contents
+    elif issubclass(kind, dict):
+        found |= {(key,): each for key, each in list(dict.items(thing)) if type(key) in (str, int)}
+    for name, slot in _slots(kind).items():
+        with suppress(AttributeError):
+            found[name] = slot.__get__(thing)
+    return found
+
+
+def write(thing: Any, name: Name, value: Any) -> None:
+    kind: Any = type(thing)
+    if type(name) is tuple:
+        base: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
+        base.__setitem__(thing, name[0], value)
+    elif issubclass(kind, type):
+        type.__setattr__(thing, name, value)
+    elif kind is FunctionType and name in cells(thing):
+        cells(thing)[name].cell_contents = value
+    elif kind is FunctionType:
+        setattr(thing, name, value)
+    elif slot := _slots(kind).get(name):
+        slot.__set__(thing, value)
+    else:
+        vars(thing)[name] = value
+
+
+def cells(function: FunctionType) -> dict[str, Any]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+@functools.cache
+def is_open(kind: type) -> bool:
+    """A library's objects may stand for files, threads or connections, unless they offer their state."""
+    if kind.__module__.startswith(_DISTRIBUTED) or not (kind.__dictoffset__ or _slots(kind)):
+        return False
+    if issubclass(kind, torch.nn.Module) or kind in (SimpleNamespace, argparse.Namespace):
+        return True
+    bases = (each for each in kind.__mro__ if each.__module__ not in ("abc", "typing"))
+    return all(traits.is_in_script(each) for each in bases if each not in (object, dict)) or (
+        hasattr(kind, "load_state_dict") and not hasattr(kind, "__iter__")
+    )
+
+
+@functools.cache
+def is_configuration(kind: type) -> bool:
+    """A library's configuration can be changed in place, but not made."""
+    if kind.__module__.startswith(_DISTRIBUTED):
+        return False
+    return (
+        issubclass(kind, dict | argparse.Namespace)
+        or dataclasses.is_dataclass(kind)
+        or any(
+            each.__name__.endswith(("Config", "ConfigDict"))
+            or each.__module__.startswith(("omegaconf", "pydantic"))
+            for each in kind.__mro__
+        )
+    )
+
+
+@functools.cache
+def _slots(kind: type) -> dict[str, Any]:
+    members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).items())
+    return {name: each for name, each in members if inspect.ismemberdescriptor(each)}

@@ -1,0 +1,91 @@
+"""The script's variables as they were at an earlier moment of the run, when a loader or a batch was made.
+
+A collator may read a sequence length that a callback raises, and a data set may draw from a global generator.
+A resumed run gets the same batches only if it makes them with the values that those had then. This is read
+before every batch, so it has only numbers, flags, words and generators, in a limited number of places.
+"""
+
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from .. import randomness
+from ..loader_settings import defaults_of, is_plain
+from . import fields
+
+_VALUES_MAX = 2_000
+_FIELDS_MAX = 500  # A dictionary with more is data.
+_DEPTH_MAX = 5
+
+Place = tuple[object, ...]
+Values = Mapping[Place, Any]
+
+
+class Replayed:
+    def __init__(self, owners: Mapping[str, fields.Owner]) -> None:
+        """Call this before any hook of training has run."""
+        self._holders: list[tuple[Place, object, dict[fields.Name, object]]] = []
+        self.left_alone: Container[object] = ()  # These name values that are not to be written.
+        self._generators: dict[Place, Any] = {}
+        queue: list[tuple[Place, fields.Owner]] = [((label,), each) for label, each in owners.items()]
+        seen, count = {id(each.thing) for each in owners.values()}, 0
+        for place, owner in queue:
+            kept, first = owner.kept(), _plain_fields(owner)
+            if first:
+                self._holders.append((place, owner.thing, first))
+            if (count := count + len(first)) > _VALUES_MAX:
+                break
+            for name, each in kept.items():
+                if randomness.is_generator(each):
+                    self._generators[(*place, name)] = each
+                elif id(each) not in seen and len(place) < _DEPTH_MAX and _holds_settings(each):
+                    seen.add(id(each))
+                    queue.append(((*place, name), fields.Owner(each)))
+
+    def read(self) -> Values:
+        """Return the generators' states, and the values that training has changed."""
+        values = {place: randomness.state_of(each) for place, each in self._generators.items()}
+        for place, thing, first in self._holders:
+            now = fields.of(thing)
+            for name, was in first.items():
+                if (each := now.get(name, was)) is not was and is_plain(each):
+                    values[(*place, name)] = each
+        return values
+
+    def write(self, values: Values) -> None:
+        for place in self._generators.keys() & values.keys():
+            randomness.set_state(self._generators[place], values[place])
+        for place, thing, first in self._holders:
+            now = fields.of(thing)
+            for name, was in first.items():
+                wanted = values.get((*place, name), was)
+                if (
+                    now.get(name, wanted) is not wanted
+                    and is_plain(now[name])
+                    and name not in self.left_alone
+                ):
+                    fields.write(thing, name, wanted)
+
+    @contextmanager
+    def for_a_while(self) -> Iterator[None]:
+        """Undo what the block writes."""
+        before = self.read()
+        try:
+            yield
+        finally:
+            self.write(before)
+
+
+def _plain_fields(owner: fields.Owner) -> dict[fields.Name, object]:
+    kind: type = type(owner.thing)
+    found = defaults_of(kind) | fields.of(owner.thing)
+    return {name: each for name, each in found.items() if owner.keeps(name) and is_plain(each)}
+
+
+def _holds_settings(thing: Any) -> bool:
+    kind: type = type(thing)
+    if issubclass(kind, torch.nn.Module) or (issubclass(kind, dict) and dict.__len__(thing) > _FIELDS_MAX):
+        return False
+    return fields.is_open(kind) or fields.is_configuration(kind)

@@ -1,0 +1,208 @@
+"""Puts what `values.py` has described back into the objects of a new attempt.
+
+A value is restored in place where it can be, since other objects may share it. Nothing of the save itself is
+handed to the script, so one save can be restored several times.
+"""
+
+import copy
+import pickle
+from collections import defaultdict, deque
+from collections.abc import Callable, Container, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from operator import is_
+from types import MethodType
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from .. import randomness
+from . import fields, hooks
+from .values import HOOKS, SCALARS, First, Live, Place, find, form, is_tensor, name_of
+
+_ABSENT: Any = object()
+_SETTINGS = SCALARS - {type(None)}
+
+
+class _LostError(Exception):
+    """The new attempt has not made this part of an attribute, and we cannot."""
+
+
+class Restorer:
+    def __init__(
+        self, live: Live, first: First, unchanged: Mapping[Place, Any], relocated: Callable[[str], str]
+    ) -> None:
+        """`unchanged` has this attempt's values that are still as they were before training."""
+        self._live, self._first, self._unchanged, self._relocated = live, first, unchanged, relocated
+        self._done: dict[int, Any] = {}
+        self._filled: set[int] = set()
+        self.left_alone: Container[object] = ()  # These name settings that are not to be restored.
+
+    def spare(self, things: Iterable[object]) -> None:
+        """Let none of these be filled with another value, though a changed attribute referred to it."""
+        self._filled.update(map(id, things))
+
+    def attribute(self, thing: object, name: fields.Name, saved: Any, place: Place) -> None:
+        self._field(thing, fields.of(thing), name, saved, place)
+
+    def _field(
+        self, thing: object, now: Mapping[Any, Any], name: fields.Name, saved: Any, place: Place
+    ) -> None:
+        if form(saved) == "left" and not saved[2] and type(self._first.saved.get(place)) in _SETTINGS:
+            saved = self._first.saved[place]  # An earlier release marked an unchanged setting so.
+        if name in self.left_alone and type(saved) in SCALARS:
+            return
+        current = now.get(name, _ABSENT)
+        if form(saved) != "left" and (value := self._value(current, saved, place)) is not current:
+            fields.write(thing, name, value)
+
+    def _value(self, current: Any, saved: Any, place: Place) -> Any:
+        if type(saved) in SCALARS:
+            return self._relocated(saved) if isinstance(saved, str) else saved
+        if form(saved) == "left":
+            if current is _ABSENT:
+                raise _LostError
+            return current
+        if form(saved) == "same":
+            return self._as_at_first(current, saved[2] or place, saved[3])
+        if id(saved) not in self._done:
+            # What it holds now may also be a part of the model, or of an attribute that is already restored.
+            if self._live.holds(current) or id(current) in self._filled:
+                current = _ABSENT
+            self._done[id(saved)] = restored = self._new_value(current, saved, place)
+            self._filled.add(id(restored))
+        return self._done[id(saved)]
+
+    def _as_at_first(self, current: Any, origin: Place, as_saved: Any) -> Any:
+        """A hook that begins training may have changed it in this attempt."""
+        if origin not in self._unchanged:
+            return self._value(current, self._first.saved.get(origin, as_saved), origin)
+        self._filled.add(id(self._unchanged[origin]))
+        return self._unchanged[origin]
+
+    def _new_value(self, current: Any, saved: Any, place: Place) -> Any:
+        if form(saved):
+            return self._marked(current, saved, place)
+        if isinstance(saved, dict | list | deque):
+            return self._refilled(
+                current if type(current) is type(saved) else copy.copy(saved), saved, place, current
+            )
+        if isinstance(saved, tuple):
+            return tuple(self._items(current, saved, place))
+        if isinstance(saved, set):
+            return _replaced(current, {self._value(_ABSENT, each, ()) for each in saved})
+        return _copied_into(current, saved)
+
+    def _marked(self, current: Any, saved: Any, place: Place) -> Any:
+        _, kind, name, contents = saved
+        if kind == "live":
+            return self._live.named[name]
+        if kind == "method":
+            return MethodType(getattr(type(owner := self._live.named[name]), contents), owner)
+        if kind == "handle":
+            is_right = (
+                type(current) is RemovableHandle and hooks.place_of(current, self._live.model) == contents
+            )
+            return current if is_right else hooks.handle_at(contents, self._live.model)
+        if kind == "partial":
+            return self._partial(current, contents, (*place, "parts"))
+        if kind == "pickled":
+            return _replaced(current, pickle.loads(contents))
+        if kind == "named":
+            return current if name_of(current) == name else find(name)
+        if kind == "defaultdict":
+            target = current if type(current) is defaultdict else defaultdict(find(name))
+            return target if form(contents) == "left" else self._refilled(target, contents, place, current)
+        if kind == "namedtuple":
+            return find(name)._make(self._items(current, contents, place))
+        if kind == "optimizer":
+            current.load_state_dict(self._value(_ABSENT, contents, (*place, "state")))
+            return current
+        if kind == "parameter":
+            tensor = _copied_into(current, contents[0])
+            parameter = tensor if type(tensor) is torch.nn.Parameter else torch.nn.Parameter(tensor, False)
+            return parameter.requires_grad_(contents[1])
+        if kind == "generator" and type(current) is type(contents):
+            randomness.set_state(current, randomness.state_of(contents))
+            return current
+        return self._object(current, saved, place) if kind == "object" else copy.deepcopy(contents)
+
+    def _partial(self, current: Any, saved: Any, place: Place) -> Any:
+        """It is kept if its parts can all be restored in place."""
+        held: list[Any] = [current.func, current.args, current.keywords] if type(current) is partial else []
+        function, arguments, keywords = self._items(held, saved[3] if form(saved) == "same" else saved, place)
+        is_kept = held and function is held[0] and keywords is held[2] and all(map(is_, arguments, held[1]))
+        return current if is_kept else partial(function, *arguments, **keywords)
+
+    def _object(self, current: Any, saved: Any, place: Place) -> Any:
+        _, _, name, contents = saved
+        is_new = name not in (name_of(type(current)), "")  # Without a name, it only adds to what is there.
+        self._done[id(saved)] = target = self._make(name, contents) if is_new else current
+        now = fields.of(target)
+        for each, value in contents.items():
+            if is_new and form(value) == "left" and each not in now:
+                raise _LostError
+            self._field(target, now, each, value, (*place, each))
+        for each in now.keys() - contents.keys() if name and self._first.saved.get(place) is saved else ():
+            if each not in HOOKS:  # It has been added since training began.
+                getattr(target, "__dict__", {}).pop(each, None)
+        return target
+
+    def _make(self, name: str, contents: Mapping[fields.Name, Any]) -> Any:
+        """A module that is like a part of the model was most likely copied from it, and has its hooks."""
+
+        def likeness(module: Any) -> int:
+            settings = (
+                (each, contents.get(key)) for key, each in vars(module).items() if type(each) in SCALARS
+            )
+            return sum(type(saved) is type(each) and saved == each for each, saved in settings)
+
+        modules = (each for each in self._live.named.values() if issubclass(type(each), torch.nn.Module))
+        if alike := [each for each in modules if name_of(type(each)) == name]:
+            return copy.deepcopy(max(alike, key=likeness))
+        kind = find(name)
+        made = dict.__new__(kind) if issubclass(kind, dict) else object.__new__(kind)
+        if issubclass(kind, torch.nn.Module):
+            torch.nn.Module.__init__(made)
+        return made
+
+    def _refilled(self, target: Any, saved: Any, place: Place, current: Any) -> Any:
+        self._done[id(saved)] = target
+        if isinstance(saved, dict):
+            held, members = current if isinstance(current, dict) else {}, {}
+            for saved_key, each in saved.items():
+                key = self._value(_ABSENT, saved_key, ())
+                # Only the outer one's factory can make an inner `defaultdict` whose own is a lambda.
+                is_made = form(each) == "defaultdict" and getattr(held, "default_factory", None)
+                now = held[key] if is_made else held.get(key, _ABSENT)
+                members[key] = self._value(now, each, (*place, (saved_key,)))
+            target.clear()
+            target.update(members)
+        else:
+            items = self._items(current, saved, place)
+            target.clear()
+            target.extend(items)
+        return target
+
+    def _items(self, current: Any, saved: Any, place: Place) -> list[Any]:
+        held = dict(enumerate(current)) if isinstance(current, list | tuple | deque) else {}
+        return [self._value(held.get(at, _ABSENT), each, (*place, at)) for at, each in enumerate(saved)]
+
+
+def _replaced(current: Any, collection: Any) -> Any:
+    if type(current) is not type(collection) or type(current) not in (list, set, dict):
+        return collection
+    current.clear()
+    (current.extend if type(current) is list else current.update)(collection)
+    return current
+
+
+def _copied_into(current: Any, saved: Any) -> Any:
+    """A tensor or an array is restored in place if the one that is there can take it."""
+    facts = ("shape", "dtype", "device")
+    if all(getattr(current, each, None) == getattr(saved, each, None) for each in facts):
+        with suppress(RuntimeError, TypeError, ValueError):
+            (current.detach() if is_tensor(current) else current)[...] = saved
+            return current
+    return saved.clone() if is_tensor(saved) else saved.copy()

@@ -1,0 +1,216 @@
+"""Finds where a script keeps state other than in its modules and callbacks.
+
+That is in global variables, closures and class attributes, in its data sets and samplers, and in objects that
+only a library holds, such as a hook. Most of a script's variables have nothing to do with training, so the
+search begins at the framework's own objects, and takes only the globals that the code it meets has named.
+"""
+
+import functools
+import gc
+import sys
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import count, islice
+from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from .. import randomness
+from ..loader_settings import is_plain
+from . import fields, traits
+from .fields import Holds, Owner
+
+OBJECTS_MAX = 200_000  # The search goes by breadth, so it gives up only deep in some data.
+_MEMBERS_MAX = 256  # It looks at no more of a collection's members.
+_COLLECTIONS = (dict, list, tuple, set, frozenset)
+
+
+class Variables:
+    def __init__(self, roots: Callable[[], Iterable[object]]) -> None:
+        self._roots = roots
+        self._first = self._now = _Search(roots())
+        self._held = labelled(self._first.held, lambda each: type(each).__name__)
+        self._data = labelled(self._first.data, lambda each: f"data.{type(each).__name__}")
+        self._code = labelled(
+            self._first.code.values(), _qualified
+        )  # Functions and classes keep their labels.
+
+    def search_again(self) -> None:
+        self._now = _Search(self._roots())
+        found = self._first.code | self._now.code
+        self._code = {label: each for label, each in self._code.items() if id(each) in found}
+        known = set(map(id, self._code.values()))
+        for each in found.values():
+            labels = (f"{_qualified(each)}[{number}]".removesuffix("[1]") for number in count(1))
+            if id(each) not in known:
+                self._code[next(label for label in labels if label not in self._code)] = each
+
+    def owners(self, loaders: Iterable[Any]) -> dict[str, Owner]:
+        owners = {}
+        for name, module in (self._first.modules | self._now.modules).items():
+            named = self._first.names.get(name, set()) | self._now.names.get(name, set())
+            owners[name] = Owner(module, named.__contains__, Holds.VARIABLES)
+        shared = self._shared()
+        for label, each in self._code.items():
+            owners[label] = Owner(each, fields.other_than(shared[label]), Holds.VARIABLES)
+        owners["object"] = Owner(self._held, holds=Holds.VARIABLES)
+        known = set(map(id, self._data.values()))
+        parts = enumerate(randomness.parts_of(loaders))
+        made = {f"data[{number}]": each for number, each in parts if _is_data(each) and id(each) not in known}
+        return owners | {label: _of_data(each) for label, each in (self._data | made).items()}
+
+    def codes(self) -> Iterator[CodeType]:
+        return (code for each in self._functions().values() for code in _nested(each.__code__))
+
+    def made_in_training(self) -> dict[str, tuple[object, dict[str, str]]]:
+        """Describe the functions that are new, each by its code and by whose variables it shares."""
+        shared = self._shared()
+        return {
+            label: (_signature(each.__code__), shared[label])
+            for label, each in self._functions().items()
+            if id(each) not in self._first.code
+        }
+
+    def make_again(self, functions: Mapping[str, tuple[object, Mapping[str, str]]]) -> None:
+        """Make those that this attempt lacks. Their own variables are empty until they are restored."""
+        for label, (signature, shared) in functions.items():
+            known = self._functions()
+            if label in known and _signature(known[label].__code__) == signature:
+                continue
+            alike = ((code, each) for each in known.values() for code in _nested(each.__code__))
+            for code, outer in alike:
+                if _signature(code) == signature and known.keys() >= set(shared.values()):
+                    cells = {name: fields.cells(known[owner])[name] for name, owner in shared.items()}
+                    closure = tuple(cells[name] if name in cells else CellType() for name in code.co_freevars)
+                    self._code[label] = FunctionType(code, outer.__globals__, closure=closure)
+                    break
+
+    def _functions(self) -> dict[str, FunctionType]:
+        return {label: each for label, each in self._code.items() if type(each) is FunctionType}
+
+    def _shared(self) -> dict[str, dict[str, str]]:
+        """For each function, return the variables that an earlier one has too, with that one's label."""
+        shared: dict[str, dict[str, str]] = {label: {} for label in self._code}
+        first_with: dict[int, str] = {}
+        for label, function in self._functions().items():
+            for name, cell in fields.cells(function).items():
+                if (owner := first_with.setdefault(id(cell), label)) != label:
+                    shared[label][name] = owner
+        return shared
+
+
+class _Search:
+    def __init__(self, roots: Iterable[object]) -> None:
+        self.code: dict[int, Any] = {}  # These are the script's functions and classes.
+        self.modules: dict[str, ModuleType] = {}
+        self.names: dict[str, set[str]] = {}  # These are the globals that are named, by their module.
+        self.held: list[object] = []
+        self.data: list[object] = []
+        queue = list(roots)
+        seen = set(map(id, queue))
+        for thing in queue:
+            for each in filter(gc.is_tracked, self._visit(thing)):
+                if id(each) not in seen and len(queue) < OBJECTS_MAX:
+                    seen.add(id(each))
+                    if type(each) is not OrderedDict or each:  # Each module has a dozen that are empty.
+                        queue.append(each)
+
+    def _visit(self, thing: Any) -> Iterable[Any]:
+        """Return what the thing leads to."""
+        kind = type(thing)
+        if issubclass(kind, _COLLECTIONS):
+            base: Any = next(each for each in _COLLECTIONS if issubclass(kind, each))
+            return [kind, *islice(dict.values(thing) if base is dict else base.__iter__(thing), _MEMBERS_MAX)]
+        if kind is FunctionType:
+            return self._visit_function(thing)
+        if issubclass(kind, type):
+            return self._visit_class(thing)
+        if issubclass(kind, ModuleType | FrameType) or str(kind.__module__).startswith("phalanx."):
+            return ()
+        if kind is functools.partial and _is_scripts_function(thing.func):
+            self.held += [thing.args, thing.keywords]
+        elif kind is MethodType and _is_loose(thing.__self__):
+            self.held.append(thing.__self__)
+        elif callable(thing) and _is_loose(thing):
+            self.held.append(thing)
+        elif _is_data(thing):
+            self.data.append(thing)
+        return gc.get_referents(thing)
+
+    def _visit_function(self, function: FunctionType) -> Iterator[Any]:
+        yield from fields.of(function).values()
+        if not _is_scripts_function(function):
+            return
+        self.code[id(function)] = function
+        names = sorted({name for code in _nested(function.__code__) for name in code.co_names})
+        home = sys.modules.get(function.__globals__.get("__name__", ""))
+        modules = [home] if home and vars(home) is function.__globals__ else []
+        for module in modules:
+            self.modules[module.__name__] = module
+            self.names.setdefault(module.__name__, set()).update(names)
+            for each in map(vars(module).get, names):
+                if type(each) is not ModuleType:
+                    yield each
+                elif traits.is_scripts(vars(each).get("__file__")) and each not in modules:
+                    modules.append(each)
+
+    def _visit_class(self, kind: type) -> Iterable[Any]:
+        if traits.is_in_script(kind):
+            self.code[id(kind)] = kind
+            return [*kind.__bases__, *vars(kind).values()]
+        if not issubclass(kind, torch.nn.Module):
+            return ()
+        # The script may have replaced a method of a library's layer, or a function that it calls.
+        near = [*vars(kind).values(), *getattr(sys.modules.get(kind.__module__), "__dict__", {}).values()]
+        return [*kind.__bases__, *filter(_is_scripts_function, near)]
+
+
+def labelled(things: Iterable[Any], name_of: Callable[[Any], str]) -> dict[str, Any]:
+    found, counts = {}, Counter[str]()
+    for each in things:
+        counts[name := name_of(each)] += 1
+        found[name if counts[name] == 1 else f"{name}[{counts[name]}]"] = each
+    return found
+
+
+def _qualified(code: Any) -> str:
+    return f"{code.__module__}.{code.__qualname__}"
+
+
+def _signature(code: CodeType) -> object:
+    """This tells two lambdas of one function apart, and holds when lines are added above them."""
+    constants = [each for each in code.co_consts if type(each) in (int, float, str)]
+    return code.co_name, code.co_code, code.co_names, code.co_freevars, constants
+
+
+def _is_scripts_function(thing: Any) -> bool:
+    return type(thing) is FunctionType and traits.is_scripts(thing.__code__.co_filename)
+
+
+def _is_loose(thing: object) -> bool:
+    return not issubclass(type(thing), type) and traits.is_in_script(type(thing))
+
+
+def _is_data(thing: object) -> bool:
+    """An iterable data set is brought to its place by reading it again."""
+    kind = type(thing)
+    return data.IterableDataset not in kind.__mro__ and issubclass(kind, data.Dataset | data.Sampler)
+
+
+def _of_data(thing: object) -> Owner:
+    """Its numbers, flags, words and generators are a part of the loader's position."""
+    in_position = {
+        name
+        for name, each in fields.of(thing).items()
+        if is_plain(each) or type(each) is str or randomness.is_generator(each)
+    }
+    return Owner(thing, fields.other_than(in_position), Holds.DATA)
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for each in code.co_consts:
+        if type(each) is CodeType:
+            yield from _nested(each)
