@@ -22,6 +22,10 @@ class Callback:
         vars(self).update(values)
 
 
+class Hyperparameters(dict):
+    pass
+
+
 def carry_over(make, train):
     """Train one callback, and restore a new one from it. Return that, what was lost, and the save's size."""
     import torch
@@ -215,3 +219,30 @@ def test_a_layer_that_training_has_replaced_is_not_passed_over():
 
     with pytest.raises(NotUnderstoodError, match="layer 1"):
         restoring.restore(saving.capture())
+
+
+def test_a_save_from_before_variables_were_saved_restores_its_rates_and_data_settings():
+    import torch
+
+    from phalanx.job.adapters import attributes, earlier_saves, layers
+    from phalanx.job.position import Position
+
+    model, data = (
+        torch.nn.Sequential(torch.nn.Dropout(0.1)),
+        Callback(loaders=0, _hparams=Hyperparameters(size=2)),
+    )
+    changes = [{}, {"loaders": 3}, {"size": 4}]
+    saved = {
+        "attributes": {},
+        "rates": {("0", "p"): 0.3},
+        "data": {"at_making": ([{}, {"loaders": 2}, {"size": 3}], {}), "now": changes},
+    }
+    owners = layers.owners(model) | {"datamodule": attributes.Owner(data)}
+    restoring = attributes.Attributes(model, owners.copy, list, Position())
+
+    earlier_saves.of_lightning(saved, [], "datamodule")
+
+    with restoring.replayed.for_a_while(saved["data"]["at_making"][0]):
+        assert vars(data) == {"loaders": 2, "_hparams": {"size": 3}}
+    assert restoring.restore(saved["attributes"], str) == []
+    assert (model[0].p, vars(data)) == (0.3, {"loaders": 3, "_hparams": {"size": 4}})

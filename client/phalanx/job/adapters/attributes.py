@@ -61,13 +61,14 @@ class Attributes:
         self._model, self._own_owners, self._saved_elsewhere = model, owners, saved_elsewhere
         self._first, self._clocks, self._signals = values.First(), Clocks(), assignments.Signals()
         self._too_large: set[values.Place] = set()
+        self._misleading: set[str] = set()  # These were set with something that this attempt lacks.
         self._loaders: list[Any] = []
         self._variables, self._position = Variables(self._roots), position
         self._data_at_epoch: Saved = {}
         self._noted: dict[str, object] = {}  # These owners have had their first values taken.
         self._note(first := self.owners(), first)
         outside_layers = {label: each for label, each in first.items() if not label.startswith("model.")}
-        position.variables = self.replayed = Replayed(outside_layers)
+        position.variables = self.replayed = Replayed(outside_layers, self._is_left_alone)
 
     def owners(self) -> dict[str, Owner]:
         """A value that is shared is known by the first place where it is met, so new owners come last."""
@@ -142,6 +143,9 @@ class Attributes:
         )
         yield has_changed(Holds.VARIABLES)
 
+    def _is_left_alone(self, name: object, value: object) -> bool:
+        return name in self._misleading or self._signals.sets(name, value)
+
     def _roots(self) -> list[Any]:
         things = (each.thing for each in self._own_owners().values())
         return [*things, hooks.of(self._model), *self._loaders, *self._saved_elsewhere()]
@@ -173,9 +177,7 @@ class Attributes:
         same = {(label, name) for label in saved for name, each in saved[label].items() if _is_same(each)}
         restorer.spare(each for each in describer.unchanged.values() if describer.origin_of(each)[:2] in same)
         missing = notes.get("unsaved", set()) - describer.unsaved
-        restorer.left_alone = self.replayed.left_alone = assignments.set_with(
-            missing, self._variables.codes()
-        )
+        restorer.left_alone = self._misleading = assignments.set_with(missing, self._variables.codes())
         for label in filter(saved.__contains__, owners):
             for name, value in saved[label].items():
                 place = label, name

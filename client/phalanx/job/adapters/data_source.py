@@ -29,10 +29,9 @@ class DataSource:
     def make_again(self, saved: Mapping[str, Any], restore_collections: Callable[[], None]) -> None:
         variables, generators = saved["at_making"]
         epoch = saved["made_in"]
-        with self._variables.for_a_while():
-            if epoch > 0:
-                restore_collections()
-            self._variables.write(variables)
+        if epoch > 0:
+            restore_collections()
+        with self._variables.for_a_while(variables):
             randomness.restore(generators)
             with overriding(self._loop.epoch_progress.current, processed=epoch, completed=epoch):
                 self._loop.setup_data()

@@ -5,7 +5,7 @@ A resumed run gets the same batches only if it makes them with the values that t
 before every batch, so it has only numbers, flags, words and generators, in a limited number of places.
 """
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,10 +24,12 @@ Values = Mapping[Place, Any]
 
 
 class Replayed:
-    def __init__(self, owners: Mapping[str, fields.Owner]) -> None:
-        """Call this before any hook of training has run."""
+    def __init__(
+        self, owners: Mapping[str, fields.Owner], is_left_alone: Callable[[object, object], bool]
+    ) -> None:
+        """Call this before any hook of training has run. `is_left_alone` takes a name and a value."""
         self._holders: list[tuple[Place, object, dict[fields.Name, object]]] = []
-        self.left_alone: Container[object] = ()  # These name values that are not to be written.
+        self._is_left_alone = is_left_alone
         self._generators: dict[Place, Any] = {}
         queue: list[tuple[Place, fields.Owner]] = [((label,), each) for label, each in owners.items()]
         seen, count = {id(each.thing) for each in owners.values()}, 0
@@ -44,15 +46,20 @@ class Replayed:
                     seen.add(id(each))
                     queue.append(((*place, name), fields.Owner(each)))
 
-    def read(self) -> Values:
+    def read(self) -> dict[Place, Any]:
         """Return the generators' states, and the values that training has changed."""
-        values = {place: randomness.state_of(each) for place, each in self._generators.items()}
+        return {
+            place: randomness.state_of(each) for place, each in self._generators.items()
+        } | self._changes()
+
+    def _changes(self) -> dict[Place, Any]:
+        changes = {}
         for place, thing, first in self._holders:
             now = fields.of(thing)
             for name, was in first.items():
                 if (each := now.get(name, was)) is not was and is_plain(each):
-                    values[(*place, name)] = each
-        return values
+                    changes[(*place, name)] = each
+        return changes
 
     def write(self, values: Values) -> None:
         for place in self._generators.keys() & values.keys():
@@ -64,18 +71,18 @@ class Replayed:
                 if (
                     now.get(name, wanted) is not wanted
                     and is_plain(now[name])
-                    and name not in self.left_alone
+                    and not self._is_left_alone(name, wanted)
                 ):
                     fields.write(thing, name, wanted)
 
     @contextmanager
-    def for_a_while(self) -> Iterator[None]:
-        """Undo what the block writes."""
+    def for_a_while(self, values: Values) -> Iterator[None]:
+        """Write the values for the length of the block. What the block itself sets is kept."""
         before = self.read()
-        try:
-            yield
-        finally:
-            self.write(before)
+        self.write(values)
+        written = self._changes()
+        yield
+        self.write(before | dict(self._changes().items() - written.items()))
 
 
 def _plain_fields(owner: fields.Owner) -> dict[fields.Name, object]:

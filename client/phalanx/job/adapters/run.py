@@ -175,12 +175,11 @@ class Run:
         """The script's own state is restored before this, and must be again after it."""
         assert self.resuming is not None
         saved = self.resuming.state
-        with own.replayed.for_a_while():
-            for is_new in own.starts_for_replay(saved["attributes"], self.relocated):
-                if self.peers.most(is_new):
-                    match = self.position.resume(saved["position"], loaders, begin, self.peers.most)
-                    if match is not Match.DIFFERENT:
-                        break
+        for is_new in own.starts_for_replay(saved["attributes"], self.relocated):
+            if self.peers.most(is_new):
+                match = self.position.resume(saved["position"], loaders, begin, self.peers.most)
+                if match is not Match.DIFFERENT:
+                    break
         if match is Match.SAME_SAMPLES:
             warn("resumed at the right samples, but their augmentation uses a generator that cannot be saved")
         elif match is Match.DIFFERENT:
