@@ -207,7 +207,7 @@ def test_a_time_budget_does_not_count_the_time_that_the_job_was_down(monkeypatch
     assert new.moved_on(5030.0, 0.0, "sum of losses", saved) == 5030
 
 
-def test_a_layer_that_training_has_replaced_is_not_passed_over():
+def test_a_layer_that_cannot_be_made_again_is_not_passed_over():
     import torch
 
     from phalanx.job.adapters.patching import NotUnderstoodError
@@ -216,8 +216,9 @@ def test_a_layer_that_training_has_replaced_is_not_passed_over():
     old, new = (torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()) for _ in range(2))
     saving, restoring = (Structure(each, is_followed=True) for each in (old, new))
     old[1] = torch.nn.Tanh()
+    old[1].lock = threading.Lock()
 
-    with pytest.raises(NotUnderstoodError, match="layer 1"):
+    with pytest.raises(NotUnderstoodError, match=r"changes model\.1 in"):
         restoring.restore(saving.capture())
 
 

@@ -97,6 +97,9 @@ class Model(lightning.LightningModule):
             self.handle = self.head.register_forward_hook(lambda layer, inputs, output: output * factor)
             self.stage, self.weigh = STAGES[1], lambda loss: loss * self.current_epoch
             self.loss.delta, self.trainer.gradient_clip_val = 0.1, 0.5
+        elif self.current_epoch == 1:
+            self.body = nn.Sequential(self.body, nn.Tanh(), grown := nn.Linear(8, 8))
+            self.optimizers().optimizer.add_param_group({"params": grown.parameters()})
         elif self.current_epoch == 2:
             self.handle.remove()
 

@@ -60,6 +60,14 @@ def handle_at(place: tuple[str, int] | None, model: Any) -> RemovableHandle:
     return handle
 
 
+def tables_of(layer: Any) -> list[Any]:
+    return [getattr(layer, name) for name in _OF_LAYERS]
+
+
+def is_a_librarys(hook: Any) -> bool:
+    return not (_is_scripts(hook) or str(getattr(hook, "__module__", "")).startswith(__package__))
+
+
 def _tables(model: Any) -> Iterator[tuple[str, Any, str, str]]:
     for owners, tables in ((model.named_modules(), _OF_LAYERS), (model.named_parameters(), _OF_PARAMETERS)):
         for label, owner in owners:

@@ -63,9 +63,12 @@ def groups_of(optimizer: Any, model: Any) -> list[list[str | None]]:
     return [[names.get(id(each)) for each in group["params"]] for group in optimizer.param_groups]
 
 
-def add_groups(optimizer: Any, model: Any, groups: Sequence[Sequence[str | None]]) -> None:
+def add_groups(
+    optimizer: Any, model: Any, groups: Sequence[Sequence[str | None]], new: dict[str, Any]
+) -> None:
     """An optimizer loads its state only if it has the groups that the script added as it thawed layers."""
     parameters = dict(model.named_parameters())
     parameters |= {f"{name}_orig": each for name, each in parameters.items()}  # Pruning renames a parameter.
+    parameters |= new
     for names in groups[len(optimizer.param_groups) :]:
         optimizer.add_param_group({"params": [parameters[name] for name in names]})

@@ -67,13 +67,15 @@ class LeftOutState:
         loop = self._trainer.fit_loop
         source = "model" if loop._data_source.instance is self._trainer.lightning_module else "datamodule"
         earlier_saves.of_lightning(saved, attributes.of_callbacks(self._callbacks()), source)
-        self._structure.hold_back_misfits(saved.get("structure"))
+        self._structure.hold_back_weights(saved.get("structure"))
         if "limits" in saved:
             loop.max_epochs, loop.epoch_loop.max_steps = saved["limits"]
 
     def restore_groups(self, saved: dict[str, Any]) -> None:
         for optimizer, groups in zip(self._trainer.optimizers, saved.get("groups", ()), strict=False):
-            layers.add_groups(optimizer, self._trainer.lightning_module, groups)
+            if len(groups) > len(optimizer.param_groups):
+                new = self._structure.new_parameters(saved.get("structure"))
+                layers.add_groups(optimizer, self._trainer.lightning_module, groups, new)
 
     def restore_loader(self, saved: dict[str, Any]) -> None:
         self._structure.note_loaded()

@@ -1,65 +1,83 @@
 """What training changes in the make-up of a model, so that its checkpoint no longer fits a new one.
 
-A script may prune its weights, keep a copy of a layer as a teacher, or fill a buffer that began as None. The
-framework loads its checkpoint before any of that has happened again. So what does not fit is held back,
-and is loaded once the hooks that begin training have run and the rest has been made again.
+A script may prune its weights, add or replace a layer, or fill a buffer that began as None. The framework
+loads its checkpoint before any of that has happened again. So the weights of such layers are held back, and
+are loaded once the hooks that begin training have run and the rest has been made again.
 """
 
-import copy
+import weakref
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.nn.utils import prune
+from torch.nn.parameter import is_lazy
 
-from . import layers
+from .. import packing
+from . import blueprints, layers, masks
 from .patching import NotUnderstoodError
 
-# A layer's class, its parameters' names in order, and the shapes of the buffers that its checkpoint has.
-Layer = tuple[str, tuple[str, ...], dict[str, tuple[int, ...]]]
+Shapes = list[tuple[str, tuple[int, ...]]]
+Layer = tuple[str, Shapes, Shapes]  # These are its class, its parameters and the buffers in its checkpoint.
 
 
 class Structure:
     def __init__(self, model: Any, *, is_followed: bool) -> None:
         """One that is sharded is not followed, since the framework itself rebuilds it."""
         self._model, self._first, self._is_followed = model, _layers(model), is_followed
-        self._held_back: dict[str, Any] = {}
+        self._old_parts = weakref.WeakValueDictionary([*model.named_modules(), *model.named_parameters()])
+        self._blueprints: dict[str, tuple[list[Layer], bytes | None]] = {}
+        self._held_back: dict[str, dict[str, Any]] = defaultdict(dict)
+        self._new_parameters: dict[str, Any] = {}
         self._loading = ExitStack()
 
     def capture(self) -> dict[str, Any] | None:
         if not self._is_followed:
             return None
         now, modules = _layers(self._model), dict(self._model.named_modules())
+        old_names = {id(each): name for name, each in self._old_parts.items()}
+        new = {label for label, each in modules.items() if old_names.get(id(each)) != label}
         return {
-            "changed": {label: each for label, each in now.items() if each != self._first.get(label)},
+            "changed": {
+                label: each for label, each in now.items() if label in new or each != self._first[label]
+            },
             "removed": self._first.keys() - now.keys(),
-            "added": {
-                label: repr(modules[label])
-                for label in now.keys() - self._first.keys()
-                if label.rpartition(".")[0] in self._first
+            "blueprints": {
+                label: self._blueprint(label, modules[label], old_names)
+                for label in now
+                if label in new and label.rpartition(".")[0] not in new
             },
-            "masks": {
-                (label, name): _pruned_away(each, name)
-                for label, each in modules.items()
-                for name in _pruned(each)
+            "parameters": {
+                name: (tuple(each.shape), each.dtype, each.requires_grad)
+                for name, each in self._model.named_parameters()
+                if id(each) not in old_names
             },
+            "masks": {label: found for label, each in modules.items() if (found := masks.of(each))},
         }
 
-    def hold_back_misfits(self, saved: Mapping[str, Any] | None) -> None:
-        """Call this before the framework loads the weights, and `note_loaded` after it has."""
+    # A resumed run calls these in order.
+
+    def hold_back_weights(self, saved: Mapping[str, Any] | None) -> None:
+        """Call this before the framework loads the model's weights."""
 
         def hold_back(model: Any, weights: dict[str, Any], *_: Any) -> None:
             present = model.state_dict()
             for key in list(weights):
-                if key.rpartition(".")[0] in changed and not _fits(weights[key], present.get(key)):
-                    self._held_back[key] = weights.pop(key)
-            for key, each in present.items():
-                if key.rpartition(".")[0] in changed:
-                    weights.setdefault(key, each)
+                label, _dot, name = key.rpartition(".")
+                if label in changed:
+                    self._held_back[label][name] = (
+                        weights[key] if _fits(weights[key], present.get(key)) else weights.pop(key)
+                    )
+            weights.update(
+                {
+                    key: each
+                    for key, each in present.items()
+                    if key not in weights and key.rpartition(".")[0] in changed
+                }
+            )
 
-        changed = saved["changed"].keys() | saved["removed"] if saved else set()
-        if changed:
+        if changed := saved["changed"].keys() | saved["removed"] if saved else set():
             self._loading.enter_context(
                 self._model._register_load_state_dict_pre_hook(hold_back, with_module=True)
             )
@@ -67,60 +85,67 @@ class Structure:
     def note_loaded(self) -> None:
         self._loading.close()
 
+    def new_parameters(self, saved: Mapping[str, Any] | None) -> dict[str, Any]:
+        """An optimizer needs these before their layers are made."""
+        if saved and not self._new_parameters:
+            device = packing.device_of(self._model)
+            for name, (shape, dtype, learns) in saved["parameters"].items():
+                self._new_parameters[name] = torch.nn.Parameter(
+                    torch.zeros(shape, dtype=dtype, device=device), learns
+                )
+        return self._new_parameters
+
     def restore(self, saved: Mapping[str, Any]) -> None:
         """Raises NotUnderstoodError if the model cannot be made as it was."""
         model = self._model
         layers.grow_trackers(model, set(map(layers.label_of, saved["changed"])))
-        for label in (each for each in saved["changed"] if each in saved["added"]):
-            self._add(label, saved["added"][label])
+        self._make_layers(saved)
         for label in sorted(saved["removed"] & dict(model.named_modules()).keys(), reverse=True):
             parent, _, name = label.rpartition(".")
             delattr(model.get_submodule(parent), name)
-        for label, module in model.named_modules():
-            if label in saved["changed"] or _pruned(module):
-                self._restore_layer(label, module, saved)
-        now = _layers(model)
-        for label, layer in (self._first | saved["changed"]).items():
-            if label not in saved["removed"] and now.get(label) != layer:
+        for label, layer in model.named_modules():
+            weights = self._held_back.pop(label, {})
+            masks.restore(layer, saved["masks"].get(label, {}), weights)
+            if label in saved["changed"]:
+                self._restore_tensors(label, layer, saved, weights)
+        now, self._new_parameters = _layers(model), {}
+        for label, wanted in (self._first | saved["changed"]).items():
+            if label not in saved["removed"] and now.get(label) != wanted:
                 raise NotUnderstoodError(
-                    f"it replaces or rebuilds the layer {label or 'at the top'} as it trains"
+                    f"training changes {layers.label_of(label)} in a way that cannot be saved"
                 )
-        if self._held_back:
-            model.load_state_dict(self._held_back, strict=False)
-        self._held_back = {}
 
-    def _add(self, label: str, description: str) -> None:
-        """A new layer that is like another was most likely copied from it."""
-        modules = dict(self._model.named_modules())
-        parent, _, name = label.rpartition(".")
-        like = (each for each in modules.values() if repr(each) == description)
-        if label not in modules and (original := next(like, None)) is not None:
-            setattr(modules[parent], name, copy.deepcopy(original))
+    def _blueprint(self, label: str, layer: Any, old_names: Mapping[int, str]) -> bytes | None:
+        make_up = list(_layers(layer).values())
+        if self._blueprints.get(label, ([], None))[0] != make_up:
+            self._blueprints[label] = make_up, blueprints.of(layer, label, old_names)
+        return self._blueprints[label][1]
 
-    def _restore_layer(self, label: str, module: Any, saved: Mapping[str, Any]) -> None:
-        masks = {name: each for (owner, name), each in saved["masks"].items() if owner == label}
-        prefix = f"{label}." if label else ""
-        for name in _pruned(module):
-            if name not in masks:
-                prune.remove(module, name)
-        for name, (mask, hidden) in masks.items():
-            if name not in _pruned(module):
-                prune.identity(module, name)
-            original = getattr(module, f"{name}_orig").detach()
-            # Lightning's ModelPruning saves the weights with their masks applied, under their plain names.
-            for key in (f"{prefix}{name}", f"{prefix}{name}_orig"):
-                original.copy_(self._held_back.pop(key, original))
-            original[mask != 1] = hidden
-            setattr(module, name, getattr(module, f"{name}_mask").copy_(mask) * original)
-        _, parameters, buffers = saved["changed"].get(label) or self._first[label]
-        device = next(self._model.parameters()).device
-        for name in buffers:
-            if prefix + name in self._held_back and not _fits(
-                self._held_back[prefix + name], module._buffers.get(name)
-            ):
-                module.register_buffer(name, self._held_back.pop(prefix + name).to(device))
-        for name in filter(module._parameters.__contains__, parameters):  # Pruning changes their order.
-            module._parameters[name] = module._parameters.pop(name)
+    def _make_layers(self, saved: Mapping[str, Any]) -> None:
+        """A hook that begins training may have made one already."""
+        parts, modules = dict(self._old_parts), dict(self._model.named_modules())
+        for label, blueprint in saved["blueprints"].items():
+            if blueprint and modules.get(label) is self._old_parts.get(label):
+                parent, _, name = label.rpartition(".")
+                layer = blueprints.make(
+                    blueprint, parts, self.new_parameters(saved), packing.device_of(self._model)
+                )
+                setattr(modules[parent], name, layer)
+
+    def _restore_tensors(
+        self, label: str, layer: Any, saved: Mapping[str, Any], weights: dict[str, Any]
+    ) -> None:
+        _, parameters, buffers = saved["changed"][label]
+        for name, _ in parameters:
+            if name in weights and not _fits(weights[name], layer._parameters.get(name)):
+                setattr(layer, name, self.new_parameters(saved)[f"{label}.{name}".lstrip(".")])
+            layer._parameters[name] = layer._parameters.pop(name)  # Pruning changes their order.
+        for name, _ in buffers:
+            if name in weights and not _fits(weights[name], layer._buffers.get(name)):
+                layer.register_buffer(name, weights[name].to(packing.device_of(self._model), copy=True))
+        layer._load_from_state_dict(weights, "", {"version": layer._version}, False, [], [], errors := [])
+        if errors:
+            raise NotUnderstoodError(errors[0])
 
 
 def _layers(model: Any) -> dict[str, Layer]:
@@ -128,30 +153,24 @@ def _layers(model: Any) -> dict[str, Layer]:
     return {
         label: (
             (getattr(each, "cls_to_become", None) or type(each)).__name__,
-            tuple(name for name, parameter in each._parameters.items() if parameter is not None),
-            {
-                name: () if torch.nn.parameter.is_lazy(buffer) else tuple(buffer.shape)
-                for name, buffer in each._buffers.items()
-                if buffer is not None and name not in each._non_persistent_buffers_set
-            },
+            _shapes(each._parameters),
+            sorted(
+                shape for shape in _shapes(each._buffers) if shape[0] not in each._non_persistent_buffers_set
+            ),
         )
         for label, each in model.named_modules()
     }
 
 
+def _shapes(tensors: Mapping[str, Any]) -> Shapes:
+    return [
+        (name, () if is_lazy(each) else tuple(each.shape))
+        for name, each in tensors.items()
+        if each is not None
+    ]
+
+
 def _fits(saved: Any, present: Any) -> bool:
     if present is None or not isinstance(saved, torch.Tensor):
         return present is not None
-    return bool(torch.nn.parameter.is_lazy(present) or saved.shape == present.shape)
-
-
-def _pruned(module: Any) -> list[str]:
-    hooks = module._forward_pre_hooks.values()
-    return [each._tensor_name for each in hooks if isinstance(each, prune.BasePruningMethod)]
-
-
-def _pruned_away(module: Any, name: str) -> tuple[Any, Any]:
-    """Return the mask, and the weights that it hides."""
-    mask = getattr(module, f"{name}_mask")
-    hidden = getattr(module, f"{name}_orig").detach()[mask != 1]
-    return mask.bool() if torch.equal(mask.bool().to(mask.dtype), mask) else mask, hidden
+    return bool(is_lazy(present) or saved.shape == present.shape)

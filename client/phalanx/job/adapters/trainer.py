@@ -210,7 +210,7 @@ class _Training:
                 patches.enter_context(self._totals.following())
                 if run.resuming:
                     earlier_saves.of_trainer(run.resuming.state)
-                    self._structure.hold_back_misfits(run.resuming.state.get("structure"))
+                    self._structure.hold_back_weights(run.resuming.state.get("structure"))
                     patches.enter_context(overriding(trainer, _load_rng_state=lambda checkpoint: None))
                     patches.enter_context(
                         overriding(trainer.args, ignore_data_skip=False, eval_on_start=False)

@@ -14,7 +14,7 @@ import sys
 import sysconfig
 import textwrap
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -81,6 +81,10 @@ def _digests(finders: dict[str, Callable[[], object]]) -> dict[str, str]:
 
 def is_scripts(path: object) -> bool:
     return isinstance(path, str) and not (path.startswith(_LIBRARIES) or "-packages/" in path)
+
+
+def is_scripts_function(thing: object) -> bool:
+    return type(thing) is FunctionType and is_scripts(thing.__code__.co_filename)
 
 
 def is_in_script(kind: type) -> bool:

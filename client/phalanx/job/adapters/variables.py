@@ -24,6 +24,7 @@ from .fields import Holds, Owner
 
 OBJECTS_MAX = 200_000  # The search goes by breadth, so it gives up only deep in some data.
 _MEMBERS_MAX = 256  # It looks at no more of a collection's members.
+_OURS = __name__.partition(".adapters")[0]  # A job imports this library under another name.
 _COLLECTIONS = (dict, list, tuple, set, frozenset)
 
 
@@ -127,9 +128,9 @@ class _Search:
             return self._visit_function(thing)
         if issubclass(kind, type):
             return self._visit_class(thing)
-        if issubclass(kind, ModuleType | FrameType) or str(kind.__module__).startswith("phalanx."):
+        if issubclass(kind, ModuleType | FrameType) or str(kind.__module__).startswith(_OURS):
             return ()
-        if kind is functools.partial and _is_scripts_function(thing.func):
+        if kind is functools.partial and traits.is_scripts_function(thing.func):
             self.held += [thing.args, thing.keywords]
         elif kind is MethodType and _is_loose(thing.__self__):
             self.held.append(thing.__self__)
@@ -141,7 +142,7 @@ class _Search:
 
     def _visit_function(self, function: FunctionType) -> Iterator[Any]:
         yield from fields.of(function).values()
-        if not _is_scripts_function(function):
+        if not traits.is_scripts_function(function):
             return
         self.code[id(function)] = function
         names = sorted({name for code in _nested(function.__code__) for name in code.co_names})
@@ -164,7 +165,7 @@ class _Search:
             return ()
         # The script may have replaced a method of a library's layer, or a function that it calls.
         near = [*vars(kind).values(), *getattr(sys.modules.get(kind.__module__), "__dict__", {}).values()]
-        return [*kind.__bases__, *filter(_is_scripts_function, near)]
+        return [*kind.__bases__, *filter(traits.is_scripts_function, near)]
 
 
 def labelled(things: Iterable[Any], name_of: Callable[[Any], str]) -> dict[str, Any]:
@@ -183,10 +184,6 @@ def _signature(code: CodeType) -> object:
     """This tells two lambdas of one function apart, and holds when lines are added above them."""
     constants = [each for each in code.co_consts if type(each) in (int, float, str)]
     return code.co_name, code.co_code, code.co_names, code.co_freevars, constants
-
-
-def _is_scripts_function(thing: Any) -> bool:
-    return type(thing) is FunctionType and traits.is_scripts(thing.__code__.co_filename)
 
 
 def _is_loose(thing: object) -> bool:

@@ -1,0 +1,61 @@
+"""Saves a layer that training has added to a model, without its weights, so that it can be made again.
+
+It is pickled by the names of its classes, which the new attempt's script defines too. Its parts that were in
+the model before training go by their names, since the optimizer has those very parameters.
+"""
+
+import io
+import pickle
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from . import hooks, traits
+
+
+def of(layer: Any, label: str, old_names: Mapping[int, str]) -> bytes | None:
+    """`old_names` go by the ids of the old parts. Return None if the layer cannot be pickled."""
+    parameters = {id(each): name for name, each in layer.named_parameters(label)}
+    saved = {id(each) for each in layer.state_dict(keep_vars=True).values()}
+    tables = {id(each) for module in layer.modules() for each in hooks.tables_of(module)}
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value: Any) -> object:
+            if id(value) in old_names:
+                return "old", old_names[id(value)]
+            if id(value) in parameters:
+                return "new", parameters[id(value)]
+            if id(value) in saved and isinstance(value, torch.Tensor):
+                return "buffer", (tuple(value.shape), value.dtype)
+            if id(value) in tables:  # The script's own hooks and functions are restored with its variables.
+                return "table", [each for each in value.items() if hooks.is_a_librarys(each[1])]
+            return (
+                ("function", None)
+                if traits.is_scripts_function(value) and "<" in value.__qualname__
+                else None
+            )
+
+    try:
+        Pickler(file := io.BytesIO()).dump(layer)
+    except Exception:
+        return None
+    return file.getvalue()
+
+
+def make(blueprint: bytes, old: Mapping[str, Any], new: Mapping[str, Any], device: torch.device) -> Any:
+    """`old` has the model's parts from before training, and `new` the parameters that training has added."""
+    makers: dict[str, Callable[[Any], object]] = {
+        "old": old.__getitem__,
+        "new": new.__getitem__,
+        "buffer": lambda facts: torch.zeros(facts[0], dtype=facts[1], device=device),
+        "table": OrderedDict,
+        "function": lambda _: None,
+    }
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, reference: tuple[str, Any]) -> object:
+            return makers[reference[0]](reference[1])
+
+    return Unpickler(io.BytesIO(blueprint)).load()
