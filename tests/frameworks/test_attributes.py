@@ -1,10 +1,12 @@
 """What is saved of a script's own objects, and how it comes back in another process's objects."""
 
 import collections
+import gc
 import io
 import pickle
 import signal
 import threading
+import weakref
 from importlib.util import find_spec
 
 import pytest
@@ -125,15 +127,17 @@ def test_what_training_has_not_changed_is_the_new_attempts_even_inside_what_it_h
     def make(_):
         edit = next(edits)
         table, settings = torch.tensor([edit == "new"]), {"step": 0, "files": [edit], "names": [edit] * 2000}
+        settings |= {"warming": True} | ({"added": 1} if edit == "new" else {})
         return Callback(settings=settings, test_table=lambda: table)
 
-    new, lost, size = carry_over(make, lambda old: old.settings.update(step=5))
+    def train(old):
+        old.settings["step"] = 5
+        del old.settings["warming"]
 
-    assert (lost, new.settings, new.test_table()) == (
-        [],
-        {"step": 5, "files": ["new"], "names": ["new"] * 2000},
-        True,
-    )
+    new, lost, size = carry_over(make, train)
+
+    assert (lost, new.test_table()) == ([], True)
+    assert new.settings == {"step": 5, "files": ["new"], "names": ["new"] * 2000, "added": 1}
     assert size < 4000
 
 
@@ -154,16 +158,20 @@ def test_data_that_has_not_changed_is_not_saved_however_many_hold_it():
 def test_the_flag_of_a_signal_handler_does_not_stop_the_next_attempt():
     class Stopping(Callback):
         def handle(self, *_):
-            print("stopping at", self.step)
+            print("stopping at", self.step, self.is_warm)
             self.signal, self.flags["stop"] = 10, True
+            self.ask()
+
+        def ask(self):
+            self.is_asked = True
 
     def make(_):
-        callback = Stopping(signal=None, step=0, flags={"stop": False, "warm": False})
+        callback = Stopping(signal=None, step=0, is_warm=False, is_asked=False, flags={"stop": False})
         signal.signal(signal.SIGURG, callback.handle)
         return callback
 
     def train(old):
-        old.step, old.flags["warm"] = 7, True
+        old.step, old.is_warm = 7, True
         old.handle()
 
     try:
@@ -171,23 +179,94 @@ def test_the_flag_of_a_signal_handler_does_not_stop_the_next_attempt():
     finally:
         signal.signal(signal.SIGURG, signal.SIG_DFL)
 
-    assert (lost, vars(new)) == ([], {"signal": None, "step": 7, "flags": {"stop": False, "warm": True}})
+    assert (lost, new.signal, new.is_asked, new.flags) == ([], None, False, {"stop": False})
+    assert (new.step, new.is_warm) == (7, True)
 
 
-def test_a_flag_that_says_a_thing_was_made_is_not_restored_without_the_thing():
+def test_a_flag_that_says_a_thing_was_made_is_not_restored_without_the_thing(tmp_path):
     class Lazy:
         def __init__(self):
-            self.lock, self.is_ready, self.is_warm = None, False, False
+            self.lock, self.is_ready, self.is_warm, self.has_folder, self.best = None, False, False, False, 9
 
-        def on_step_end(self):
+        def on_step_end(self, loss=1):
             if not self.is_ready:
                 self.lock = threading.Lock()
                 self.is_ready = True
-            self.is_warm = True
+            if not self.has_folder:
+                tmp_path.mkdir(exist_ok=True)
+                self.has_folder = True
+            if loss < self.best:
+                self.best, self.best_lock = loss, threading.Lock()
+            if not self.is_warm:
+                self.is_warm = True
 
     new, _, _ = carry_over(lambda _: Lazy(), Lazy.on_step_end)
 
-    assert (new.is_ready, new.is_warm) == (False, True)
+    assert (new.is_ready, new.has_folder, new.is_warm, new.best) == (False, False, True, 1)
+
+
+def test_a_teacher_that_is_made_when_it_is_first_needed_is_made_again():
+    import torch
+
+    teacher = torch.nn.LSTM(2, 3)
+
+    new, lost, _ = carry_over(lambda _: Callback(teacher=None), lambda old: setattr(old, "teacher", teacher))
+
+    assert lost == [] and torch.equal(new.teacher(torch.ones(1, 2))[0], teacher(torch.ones(1, 2))[0])
+
+
+def test_a_dictionary_may_have_the_scripts_objects_as_its_keys():
+    def train(old):
+        old.weights[list(old.weights)[1]] = 5
+
+    new, lost, _ = carry_over(lambda _: Callback(weights={Callback(name=each): 1 for each in "ab"}), train)
+
+    assert (lost, {task.name: each for task, each in new.weights.items()}) == ([], {"a": 1, "b": 5})
+
+
+def test_a_class_that_one_fold_defines_does_not_keep_its_model_alive():
+    models = []
+
+    def make(model):
+        class Local:
+            __slots__ = ()
+
+            def report(self):
+                return model
+
+        models.append(weakref.ref(model))
+        return Callback(local=Local())
+
+    carry_over(make, id)
+    gc.collect()
+
+    assert [each() for each in models] == [None, None]
+
+
+def test_neither_a_cache_of_samples_nor_what_a_new_loader_was_made_with_is_saved():
+    import torch
+
+    from phalanx.job.adapters import attributes
+    from phalanx.job.position import Position
+
+    class Caching(torch.utils.data.Dataset):
+        def __init__(self):
+            self.cache = {}
+
+        def __getitem__(self, index):
+            return self.cache.setdefault(index, torch.rand(5000))
+
+    data, loaders = Caching(), []
+    saving = attributes.Attributes(torch.nn.Linear(2, 2), dict, lambda: [data, loaders], Position())
+    with saving.noting_what_is_made():
+        table = torch.rand(5000)
+        loaders.append(
+            torch.utils.data.DataLoader(data, sampler=range(3), collate_fn=lambda rows: rows[0] * table)
+        )
+    saving.begin_epoch(loaders)
+    saving.fetch(iter(loaders[0]).__next__)
+
+    assert data.cache and len(pickle.dumps(saving.capture())) < 4000
 
 
 def test_a_time_budget_does_not_count_the_time_that_the_job_was_down(monkeypatch):

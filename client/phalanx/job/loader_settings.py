@@ -8,13 +8,16 @@ object has replaced anything but a plain value, only its counts of epochs are ke
 """
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from . import randomness
 
 _LEFT_TO_THEMSELVES = ("torch.utils.data", "accelerate", "lightning", "pytorch_lightning", "builtins")
 _TUPLE_MAX = 8
+
+_T = TypeVar("_T")
 
 # A value goes by its object's place in the loaders, and its name.
 Values = Mapping[tuple[int, str], object]
@@ -32,8 +35,7 @@ class LoaderSettings:
         values: dict[tuple[int, str], object] = {}
         for place, part in _parts(loaders):
             now = {name: each if is_plain(each) else _stand_in(each) for name, each in vars(part).items()}
-            kind: type = type(part)
-            now = defaults_of(kind) | now
+            now = defaults_of(type(part)) | now
             identity, before = self._latest.get(place, (None, {}))
             if identity == id(part):
                 for name in (name for name in now if name not in before or before[name] != now[name]):
@@ -81,7 +83,18 @@ def is_plain(value: object) -> bool:
     return value is None or type(value) in (bool, int, float) or (type(value) is str and "/" not in value)
 
 
-@functools.cache
+def per_class(find: Callable[[type], _T]) -> Callable[[type], _T]:
+    """Cache a fact about classes without keeping one alive, as its methods' closures may hold a model."""
+    known: WeakKeyDictionary[type, _T] = WeakKeyDictionary()
+
+    @functools.wraps(find)
+    def cached(kind: type) -> _T:
+        return known[kind] if kind in known else known.setdefault(kind, find(kind))
+
+    return cached
+
+
+@per_class
 def defaults_of(kind: type) -> dict[str, object]:
     """A counter may begin as an attribute of the class, which `self.count += 1` then hides."""
     members = (each for base in reversed(kind.__mro__) for each in vars(base).items())

@@ -18,10 +18,12 @@ class Data(lightning.LightningDataModule):
     def __init__(self, batch_size=2):
         super().__init__()
         self.save_hyperparameters()
+        self.is_made = False
         self.rows, self.loaders, self.batches = TensorDataset(torch.randn(16, 4), torch.randn(16)), 0, 0
 
     def train_dataloader(self):
         self.loaders += 1
+        self.is_made = True
         chosen = torch.randperm(16)[: 8 + self.loaders + self.trainer.current_epoch].tolist()
         return DataLoader(Subset(self.rows, chosen), self.hparams.batch_size, shuffle=True)
 
@@ -44,6 +46,10 @@ class Model(lightning.LightningModule):
         self.errors = wrappers.MetricTracker(torchmetrics.MetricCollection(errors), maximize=False)
         self.recent = wrappers.Running(torchmetrics.MeanMetric(), window=3)
 
+    def on_train_start(self):
+        self.loss = nn.MSELoss()
+        assert self.trainer.datamodule.is_made
+
     def on_train_epoch_start(self):
         self.errors.increment()
         if self.current_epoch == 1:
@@ -53,7 +59,7 @@ class Model(lightning.LightningModule):
         self.print("took step", self.global_step + 1, flush=True)
         self.weight.value *= 0.9
         self.errors.update((guess := self.head(self.body(batch[0]))).detach(), batch[1])
-        self.recent.update((loss := nn.functional.mse_loss(guess, batch[1])).detach())
+        self.recent.update((loss := self.loss(guess, batch[1])).detach())
         return loss * self.weight.value
 
     def on_train_epoch_end(self):

@@ -6,7 +6,12 @@ say whose they are, and `values.py` says how each is saved.
 """
 
 import copy
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import repeat
+from operator import is_
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -27,6 +32,8 @@ _LATER = values.Limits(1_000_000, bulk_bytes=64 << 20)
 # A variable may be a cache of samples, so it has limits on its tensors too. They leave room for a copy of the
 # model with its optimizer's state.
 _TENSORS_MAX, _BYTES_MAX, _BYTES_PER_WEIGHT = 2_000, 256 << 20, 16
+
+_FETCHES_WATCHED = 2
 
 _HOOKS, _NOTES = "hooks", ""  # The notes are no owner's.
 
@@ -64,17 +71,47 @@ class Attributes:
         self._misleading: set[str] = set()  # These were set with something that this attempt lacks.
         self._loaders: list[Any] = []
         self._variables, self._position = Variables(self._roots), position
-        self._data_at_epoch: Saved = {}
+        self._data_at_epoch: dict[str, dict[Any, Any]] = {}
         self._noted: dict[str, object] = {}  # These owners have had their first values taken.
+        position.variables = self.replayed = Replayed(self._is_left_alone)
+        self._caches: set[tuple[str, fields.Name]] = set()
+        self._fetches_watched = 0
         self._note(first := self.owners(), first)
-        outside_layers = {label: each for label, each in first.items() if not label.startswith("model.")}
-        position.variables = self.replayed = Replayed(outside_layers, self._is_left_alone)
 
     def owners(self) -> dict[str, Owner]:
         """A value that is shared is known by the first place where it is met, so new owners come last."""
         owners = self._variables.owners(self._loaders) | self._own_owners()
         owners[_HOOKS] = Owner(hooks.of(self._model), holds=Holds.VARIABLES)
         return {label: owners[label] for label in self._noted if label in owners} | owners
+
+    @contextmanager
+    def noting_what_is_made(self) -> Iterator[None]:
+        """The framework makes the optimizers or a loader in this block, and a new attempt will too.
+
+        So what it makes, such as a schedule's closure, has not been changed by training.
+        """
+        self._variables.search_again()
+        before = {label: (each.thing, set(each.kept())) for label, each in self.owners().items()}
+        yield
+        self._variables.search_again()
+        owners, new, named = self.owners(), {}, {}
+        for label, each in owners.items():
+            thing, names = before.get(label, (None, set()))
+            if thing is not each.thing and label != _HOOKS:
+                new[label] = each
+            elif type(thing) is ModuleType:  # The new code may name more of a module's variables.
+                named[label] = each._replace(keeps=(each.kept().keys() - names).__contains__)
+        self._note(owners, new)
+        self._describe(owners, named, is_first=True)
+
+    def fetch(self, next_batch: Callable[[], Any]) -> Any:
+        """A collection that grows as a batch is fetched is a cache of the data. It is filled anew."""
+        if self._fetches_watched >= _FETCHES_WATCHED:
+            return next_batch()
+        self._fetches_watched += 1
+        before, batch = self._fillings(), next_batch()
+        self._caches.update(place for place, each in self._fillings().items() if each > before.get(place, 0))
+        return batch
 
     def begin_epoch(self, loaders: list[Any]) -> None:
         """Call this before the epoch's iterator is made, when a sampler may shuffle its list in place."""
@@ -95,6 +132,8 @@ class Attributes:
         saved, describer = self._describe(owners, chosen)
         for place in sorted(map(_spelt, describer.iterators)):
             warn(f"cannot save the iterator in {place}, so a restart begins it again")
+        for label, name in self._caches:
+            self._data_at_epoch.get(label, {}).pop(name, None)
         saved[_NOTES] = {
             "clocks": self._clocks.state(),
             "functions": self._variables.made_in_training(),
@@ -143,6 +182,15 @@ class Attributes:
         )
         yield has_changed(Holds.VARIABLES)
 
+    def _fillings(self) -> dict[tuple[str, fields.Name], int]:
+        return {
+            (label, name): len(each) - (sum(map(is_, each, repeat(None))) if type(each) is list else 0)
+            for label, owner in self.owners().items()
+            if owner.holds is not Holds.STATE and not issubclass(type(owner.thing), torch.utils.data.Sampler)
+            for name, each in owner.kept().items()
+            if type(each) in (list, set, dict, OrderedDict, defaultdict) and len(each) <= _LATER.values
+        }
+
     def _is_left_alone(self, name: object, value: object) -> bool:
         return name in self._misleading or self._signals.sets(name, value)
 
@@ -166,6 +214,7 @@ class Attributes:
             self._first.forget(label)
         self._noted |= {label: each.thing for label, each in new.items()}
         self._describe(owners, new, is_first=True)
+        self.replayed.follow({label: each for label, each in new.items() if not label.startswith("model.")})
 
     def _restore(self, saved: Saved, relocated: Callable[[str], str]) -> tuple[list[str], dict[str, Owner]]:
         notes, lost = saved.get(_NOTES, {}), []
@@ -177,6 +226,7 @@ class Attributes:
         same = {(label, name) for label in saved for name, each in saved[label].items() if _is_same(each)}
         restorer.spare(each for each in describer.unchanged.values() if describer.origin_of(each)[:2] in same)
         missing = notes.get("unsaved", set()) - describer.unsaved
+        restorer.keeps_new_keys = _NOTES in saved
         restorer.left_alone = self._misleading = assignments.set_with(missing, self._variables.codes())
         for label in filter(saved.__contains__, owners):
             for name, value in saved[label].items():
@@ -200,7 +250,7 @@ class Attributes:
     def _describe(
         self, owners: dict[str, Owner], chosen: dict[str, Owner], *, is_first: bool = False
     ) -> tuple[dict[str, dict[Any, Any]], values.Describer]:
-        self._signals.look()
+        self._signals.look(self._variables.codes)
         live = values.Live(self._model, owners, self._saved_elsewhere())
         describer = values.Describer(live, self._first, self._signals.sets, is_first=is_first)
         describer.passed_over = owners.keys() - chosen.keys()
@@ -209,7 +259,9 @@ class Attributes:
         for label, owner in chosen.items():
             is_told = not is_first and owner.holds is not Holds.DATA
             for name, value in owner.kept().items():
-                if (place := (label, name)) in self._too_large:
+                if (place := (label, name)) in self._caches:
+                    continue
+                if place in self._too_large:
                     if place in self._first.tokens and value is not None:
                         describer.unsaved.add(name)
                     continue

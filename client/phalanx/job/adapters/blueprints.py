@@ -1,4 +1,4 @@
-"""Saves a layer that training has added to a model, without its weights, so that it can be made again.
+"""Saves a module that training has made, without its weights, so that it can be made again.
 
 It is pickled by the names of its classes, which the new attempt's script defines too. Its parts that were in
 the model before training go by their names, since the optimizer has those very parameters.
@@ -6,6 +6,7 @@ the model before training go by their names, since the optimizer has those very 
 
 import io
 import pickle
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,11 +15,20 @@ import torch
 
 from . import hooks, traits
 
+Facts = tuple[tuple[int, ...], torch.dtype, bool]
+
+_loose: dict[int, bytes | None] = {}
+
 
 def of(layer: Any, label: str, old_names: Mapping[int, str]) -> bytes | None:
     """`old_names` go by the ids of the old parts. Return None if the layer cannot be pickled."""
     parameters = {id(each): name for name, each in layer.named_parameters(label)}
-    saved = {id(each) for each in layer.state_dict(keep_vars=True).values()}
+    saved = {
+        id(each)
+        for module in layer.modules()
+        for name, each in module._buffers.items()
+        if each is not None and name not in module._non_persistent_buffers_set
+    }
     tables = {id(each) for module in layer.modules() for each in hooks.tables_of(module)}
 
     class Pickler(pickle.Pickler):
@@ -26,9 +36,9 @@ def of(layer: Any, label: str, old_names: Mapping[int, str]) -> bytes | None:
             if id(value) in old_names:
                 return "old", old_names[id(value)]
             if id(value) in parameters:
-                return "new", parameters[id(value)]
-            if id(value) in saved and isinstance(value, torch.Tensor):
-                return "buffer", (tuple(value.shape), value.dtype)
+                return "new", (parameters[id(value)], facts_of(value))
+            if id(value) in saved:
+                return "buffer", facts_of(value)
             if id(value) in tables:  # The script's own hooks and functions are restored with its variables.
                 return "table", [each for each in value.items() if hooks.is_a_librarys(each[1])]
             return (
@@ -44,11 +54,30 @@ def of(layer: Any, label: str, old_names: Mapping[int, str]) -> bytes | None:
     return file.getvalue()
 
 
+def of_loose(module: Any) -> bytes | None:
+    """This is for a module outside the model, such as a teacher that is loaded when it is first needed."""
+    if id(module) not in _loose:
+        _loose[id(module)] = of(module, "", {})
+        weakref.finalize(module, _loose.pop, id(module))
+    return _loose[id(module)]
+
+
+def facts_of(tensor: Any) -> Facts:
+    return tuple(tensor.shape), tensor.dtype, tensor.requires_grad
+
+
+def parameter(facts: Facts, device: torch.device) -> Any:
+    return torch.nn.Parameter(torch.zeros(facts[0], dtype=facts[1], device=device), facts[2])
+
+
 def make(blueprint: bytes, old: Mapping[str, Any], new: Mapping[str, Any], device: torch.device) -> Any:
     """`old` has the model's parts from before training, and `new` the parameters that training has added."""
+    made: dict[str, Any] = {}
     makers: dict[str, Callable[[Any], object]] = {
         "old": old.__getitem__,
-        "new": new.__getitem__,
+        "new": lambda what: (
+            new[what[0]] if what[0] in new else made.setdefault(what[0], parameter(what[1], device))
+        ),
         "buffer": lambda facts: torch.zeros(facts[0], dtype=facts[1], device=device),
         "table": OrderedDict,
         "function": lambda _: None,

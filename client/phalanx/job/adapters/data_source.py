@@ -9,22 +9,27 @@ from typing import Any
 
 from .. import randomness
 from .patching import overriding
-from .replayed import Replayed
+from .replayed import Replayed, Values
 
 
 class DataSource:
     def __init__(self, trainer: Any, variables: Replayed) -> None:
         self._loop, self._variables = trainer.fit_loop, variables
         self._at_making = variables.read(), randomness.capture()
+        self._set_at_first: Values = {}  # The hooks that begin training may need what the first making set.
 
     def follow(self, make_if_due: Callable[[], None]) -> None:
         before, loader = (self._variables.read(), randomness.capture()), self._loop._combined_loader
+        changes = self._variables.changes()
         make_if_due()
+        if loader is None:
+            self._set_at_first = dict(self._variables.changes().items() - changes.items())
         if self._loop._combined_loader is not loader:
             self._at_making = before
 
     def state(self) -> dict[str, Any]:
-        return {"at_making": self._at_making, "made_in": self._loop._last_train_dl_reload_epoch}
+        made_in = self._loop._last_train_dl_reload_epoch
+        return {"at_making": self._at_making, "made_in": made_in, "set_at_first": self._set_at_first}
 
     def make_again(self, saved: Mapping[str, Any], restore_collections: Callable[[], None]) -> None:
         variables, generators = saved["at_making"]
@@ -35,4 +40,5 @@ class DataSource:
             randomness.restore(generators)
             with overriding(self._loop.epoch_progress.current, processed=epoch, completed=epoch):
                 self._loop.setup_data()
-        self._at_making = variables, generators
+        self._at_making, self._set_at_first = (variables, generators), saved.get("set_at_first", {})
+        self._variables.write({**self._set_at_first, **self._variables.read()})

@@ -6,7 +6,6 @@ Reading and writing them runs none of the script's code, and a frozen data class
 import argparse
 import dataclasses
 import enum
-import functools
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..loader_settings import per_class
 from . import traits
 
 _DISTRIBUTED = ("torch.distributed", "torch.nn.parallel", "torch.jit", "deepspeed")
@@ -49,7 +49,7 @@ def other_than(names: Any) -> Callable[[Name], bool]:
 
 def of(thing: Any) -> dict[Name, Any]:
     """A function's are the variables of its closure, its attributes and its default arguments."""
-    kind: Any = type(thing)
+    kind = type(thing)
     found = dict(getattr(thing, "__dict__", {}))
     if issubclass(kind, type):
         return {name: each for name, each in found.items() if not name.startswith("__")}
@@ -60,14 +60,14 @@ def of(thing: Any) -> dict[Name, Any]:
                 found[name] = cell.cell_contents
     elif issubclass(kind, dict):
         found |= {(key,): each for key, each in list(dict.items(thing)) if type(key) in (str, int)}
-    for name, slot in _slots(kind).items():
+    for name in _slots(kind):
         with suppress(AttributeError):
-            found[name] = slot.__get__(thing)
+            found[name] = getattr(kind, name).__get__(thing)
     return found
 
 
 def write(thing: Any, name: Name, value: Any) -> None:
-    kind: Any = type(thing)
+    kind = type(thing)
     if type(name) is tuple:
         base: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
         base.__setitem__(thing, name[0], value)
@@ -77,8 +77,8 @@ def write(thing: Any, name: Name, value: Any) -> None:
         cells(thing)[name].cell_contents = value
     elif kind is FunctionType:
         setattr(thing, name, value)
-    elif slot := _slots(kind).get(name):
-        slot.__set__(thing, value)
+    elif name in _slots(kind):
+        getattr(kind, name).__set__(thing, value)
     else:
         vars(thing)[name] = value
 
@@ -87,7 +87,7 @@ def cells(function: FunctionType) -> dict[str, Any]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
-@functools.cache
+@per_class
 def is_open(kind: type) -> bool:
     """A library's objects may stand for files, threads or connections, unless they offer their state."""
     if kind.__module__.startswith(_DISTRIBUTED) or not (kind.__dictoffset__ or _slots(kind)):
@@ -100,7 +100,7 @@ def is_open(kind: type) -> bool:
     )
 
 
-@functools.cache
+@per_class
 def is_configuration(kind: type) -> bool:
     """A library's configuration can be changed in place, but not made."""
     if kind.__module__.startswith(_DISTRIBUTED):
@@ -116,7 +116,7 @@ def is_configuration(kind: type) -> bool:
     )
 
 
-@functools.cache
-def _slots(kind: type) -> dict[str, Any]:
-    members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).items())
-    return {name: each for name, each in members if inspect.ismemberdescriptor(each)}
+@per_class
+def _slots(kind: type) -> list[str]:
+    names = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base))
+    return [each for each in names if inspect.ismemberdescriptor(inspect.getattr_static(kind, each))]

@@ -33,7 +33,7 @@ def _settings(layer: Any) -> set[str]:
     """Name a library's rates, flags and configurations. A count may be the size of an unsaved cache."""
     names = set()
     for name in vars(layer).keys() - _EVERY_MODULES:
-        kind: type = type(vars(layer)[name])
+        kind = type(vars(layer)[name])
         is_count = kind is int and not ("cache" in name or layer._non_persistent_buffers_set)
         is_setting = is_count or kind in (bool, str, type(None)) or fields.is_configuration(kind)
         if kind is float or (is_setting and not name.startswith("_")):

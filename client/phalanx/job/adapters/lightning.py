@@ -58,6 +58,12 @@ def install(package: ModuleType) -> None:
     wrap(connector, "_restore_modules_and_callbacks", _begin)
     wrap(connector, "resume_start", _during_fit(_Fit.load, lambda connector: connector.trainer))
     wrap(connector, "restore_optimizers", _during_fit(_Fit.load_optimizers, lambda each: each.trainer))
+    strategy = find("strategies.strategy", "Strategy")
+    wrap(
+        strategy,
+        "setup_optimizers",
+        _during_fit(_Fit.make_optimizers, lambda each: each.lightning_module._trainer),
+    )
     wrap(package.Trainer, "save_checkpoint", _during_fit(_Fit.note_own_save, lambda trainer: trainer))
     wrap(fit_loop, "run", _during_fit(_Fit.run_loop, lambda loop: loop.trainer))
     wrap(fit_loop, "setup_data", _during_fit(_Fit.make_loader, lambda loop: loop.trainer))
@@ -267,7 +273,14 @@ class _Fit:
         load()
 
     def make_loader(self, make_if_due: Callable[[], None]) -> None:
-        self._state.data.follow(make_if_due)
+        loop = self._trainer.fit_loop
+        is_due = loop._combined_loader is None or loop._should_reload_train_dl
+        with self._state.attributes.noting_what_is_made() if is_due else contextlib.nullcontext():
+            self._state.data.follow(make_if_due)
+
+    def make_optimizers(self, make: Callable[[], None], *_: Any) -> None:
+        with self._state.attributes.noting_what_is_made():
+            make()
 
     def run_epoch_hooks(self, run_hooks: Callable[[], None]) -> None:
         self._state.follow_epoch_hooks(run_hooks)
@@ -282,7 +295,7 @@ class _Fit:
     def fetch(self, fetch: Callable[[], Any]) -> Any:
         if self._is_busy:
             return fetch()
-        batch = self.run.fetch(fetch)
+        batch = self._state.attributes.fetch(lambda: self.run.fetch(fetch))
         self.run.begin_work()
         return batch
 

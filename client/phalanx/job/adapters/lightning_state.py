@@ -16,7 +16,7 @@ _LAST_SAVE = ("_last_checkpoint_saved", "_last_global_step_saved", "_defer_save_
 # A callback may change these settings of the Trainer's.
 _SETTINGS = (
     *("gradient_clip_val", "gradient_clip_algorithm", "limit_train_batches", "limit_val_batches"),
-    *("check_val_every_n_epoch", "val_check_interval", "val_check_batch", "log_every_n_steps"),
+    *("check_val_every_n_epoch", "val_check_interval", "log_every_n_steps"),
 )
 
 
@@ -125,7 +125,7 @@ class LeftOutState:
         return bool(labels)
 
     def _restore_structure(self, saved: dict[str, Any]) -> None:
-        self._run.resume_structure(self._structure)
+        self._run.resume_structure(self._structure, is_finished=saved["is_finished"])
         for (weights, first), is_shared in zip(
             self._lottery_tickets(), saved.get("rewound", ()), strict=False
         ):

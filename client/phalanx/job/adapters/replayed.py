@@ -24,15 +24,19 @@ Values = Mapping[Place, Any]
 
 
 class Replayed:
-    def __init__(
-        self, owners: Mapping[str, fields.Owner], is_left_alone: Callable[[object, object], bool]
-    ) -> None:
-        """Call this before any hook of training has run. `is_left_alone` takes a name and a value."""
+    def __init__(self, is_left_alone: Callable[[object, object], bool]) -> None:
+        """`is_left_alone` takes a name and a value."""
         self._holders: list[tuple[Place, object, dict[fields.Name, object]]] = []
         self._is_left_alone = is_left_alone
         self._generators: dict[Place, Any] = {}
+
+    def follow(self, owners: Mapping[str, fields.Owner]) -> None:
+        """Call this before training has changed them. Each replaces any that had its label."""
+        self._holders = [each for each in self._holders if each[0][0] not in owners]
+        self._generators = {place: each for place, each in self._generators.items() if place[0] not in owners}
         queue: list[tuple[Place, fields.Owner]] = [((label,), each) for label, each in owners.items()]
-        seen, count = {id(each.thing) for each in owners.values()}, 0
+        seen = {id(each.thing) for each in owners.values()} | {id(each[1]) for each in self._holders}
+        count = sum(len(each[2]) for each in self._holders)
         for place, owner in queue:
             kept, first = owner.kept(), _plain_fields(owner)
             if first:
@@ -48,11 +52,9 @@ class Replayed:
 
     def read(self) -> dict[Place, Any]:
         """Return the generators' states, and the values that training has changed."""
-        return {
-            place: randomness.state_of(each) for place, each in self._generators.items()
-        } | self._changes()
+        return {place: randomness.state_of(each) for place, each in self._generators.items()} | self.changes()
 
-    def _changes(self) -> dict[Place, Any]:
+    def changes(self) -> dict[Place, Any]:
         changes = {}
         for place, thing, first in self._holders:
             now = fields.of(thing)
@@ -80,19 +82,19 @@ class Replayed:
         """Write the values for the length of the block. What the block itself sets is kept."""
         before = self.read()
         self.write(values)
-        written = self._changes()
+        written = self.changes()
         yield
-        self.write(before | dict(self._changes().items() - written.items()))
+        self.write(before | dict(self.changes().items() - written.items()))
 
 
 def _plain_fields(owner: fields.Owner) -> dict[fields.Name, object]:
-    kind: type = type(owner.thing)
+    kind = type(owner.thing)
     found = defaults_of(kind) | fields.of(owner.thing)
     return {name: each for name, each in found.items() if owner.keeps(name) and is_plain(each)}
 
 
 def _holds_settings(thing: Any) -> bool:
-    kind: type = type(thing)
+    kind = type(thing)
     if issubclass(kind, torch.nn.Module) or (issubclass(kind, dict) and dict.__len__(thing) > _FIELDS_MAX):
         return False
     return fields.is_open(kind) or fields.is_configuration(kind)

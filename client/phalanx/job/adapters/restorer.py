@@ -17,9 +17,9 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from .. import randomness
-from . import fields, hooks
-from .values import HOOKS, SCALARS, First, Live, Place, find, form, is_tensor, name_of
+from .. import packing, randomness
+from . import blueprints, fields, hooks
+from .values import BLUEPRINT, HOOKS, SCALARS, First, Live, Place, find, form, is_tensor, name_of
 
 _ABSENT: Any = object()
 _SETTINGS = SCALARS - {type(None)}
@@ -37,6 +37,9 @@ class Restorer:
         self._live, self._first, self._unchanged, self._relocated = live, first, unchanged, relocated
         self._done: dict[int, Any] = {}
         self._filled: set[int] = set()
+        self.keeps_new_keys = (
+            True  # An edit may have added one. An earlier release did not mark deleted keys.
+        )
         self.left_alone: Container[object] = ()  # These name settings that are not to be restored.
 
     def spare(self, things: Iterable[object]) -> None:
@@ -140,7 +143,7 @@ class Restorer:
         is_new = name not in (name_of(type(current)), "")  # Without a name, it only adds to what is there.
         self._done[id(saved)] = target = self._make(name, contents) if is_new else current
         now = fields.of(target)
-        for each, value in contents.items():
+        for each, value in ((each, value) for each, value in contents.items() if each != BLUEPRINT):
             if is_new and form(value) == "left" and each not in now:
                 raise _LostError
             self._field(target, now, each, value, (*place, each))
@@ -161,6 +164,8 @@ class Restorer:
         modules = (each for each in self._live.named.values() if issubclass(type(each), torch.nn.Module))
         if alike := [each for each in modules if name_of(type(each)) == name]:
             return copy.deepcopy(max(alike, key=likeness))
+        if blueprint := contents.get(BLUEPRINT):
+            return blueprints.make(blueprint, {}, {}, packing.device_of(self._live.model))
         kind = find(name)
         made = dict.__new__(kind) if issubclass(kind, dict) else object.__new__(kind)
         if issubclass(kind, torch.nn.Module):
@@ -172,11 +177,19 @@ class Restorer:
         if isinstance(saved, dict):
             held, members = current if isinstance(current, dict) else {}, {}
             for saved_key, each in saved.items():
-                key = self._value(_ABSENT, saved_key, ())
+                if form(each) == "gone":
+                    continue
+                key = (
+                    list(held)[saved_key[3]]
+                    if form(saved_key) == "key"
+                    else self._value(_ABSENT, saved_key, ())
+                )
                 # Only the outer one's factory can make an inner `defaultdict` whose own is a lambda.
                 is_made = form(each) == "defaultdict" and getattr(held, "default_factory", None)
                 now = held[key] if is_made else held.get(key, _ABSENT)
                 members[key] = self._value(now, each, (*place, (saved_key,)))
+            added = self._first.keys_at(place) - saved.keys() if self.keeps_new_keys else ()
+            members |= {key: each for key, each in held.items() if key in added}
             target.clear()
             target.update(members)
         else:

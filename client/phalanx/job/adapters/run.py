@@ -185,14 +185,15 @@ class Run:
         elif match is Match.DIFFERENT:
             self._begin_anew("its data does not come in the same order twice")
 
-    def resume_structure(self, structure: Structure) -> None:
+    def resume_structure(self, structure: Structure, *, is_finished: bool) -> None:
         assert self.resuming is not None
         try:
             with self._together():
                 if saved := self.resuming.state.get("structure"):
                     structure.restore(saved)
         except NotUnderstoodError as error:
-            self._begin_anew(str(error))
+            if not (is_finished and structure.has_all_weights(self.resuming.state["structure"])):
+                self._begin_anew(str(error))
 
     def _begin_anew(self, reason: str) -> NoReturn:
         if self.peers.rank == 0:

@@ -49,7 +49,7 @@ class Structure:
                 if label in new and label.rpartition(".")[0] not in new
             },
             "parameters": {
-                name: (tuple(each.shape), each.dtype, each.requires_grad)
+                name: blueprints.facts_of(each)
                 for name, each in self._model.named_parameters()
                 if id(each) not in old_names
             },
@@ -89,10 +89,9 @@ class Structure:
         """An optimizer needs these before their layers are made."""
         if saved and not self._new_parameters:
             device = packing.device_of(self._model)
-            for name, (shape, dtype, learns) in saved["parameters"].items():
-                self._new_parameters[name] = torch.nn.Parameter(
-                    torch.zeros(shape, dtype=dtype, device=device), learns
-                )
+            self._new_parameters = {
+                name: blueprints.parameter(each, device) for name, each in saved["parameters"].items()
+            }
         return self._new_parameters
 
     def restore(self, saved: Mapping[str, Any]) -> None:
@@ -114,6 +113,12 @@ class Structure:
                 raise NotUnderstoodError(
                     f"training changes {layers.label_of(label)} in a way that cannot be saved"
                 )
+
+    def has_all_weights(self, saved: Mapping[str, Any]) -> bool:
+        """A finished run can do without a loss or a metric."""
+        now = _layers(self._model)
+        differing = (label for label, each in saved["changed"].items() if now.get(label) != each)
+        return not any(label in now or any(saved["changed"][label][1:]) for label in differing)
 
     def _blueprint(self, label: str, layer: Any, old_names: Mapping[int, str]) -> bytes | None:
         make_up = list(_layers(layer).values())
@@ -143,7 +148,8 @@ class Structure:
         for name, _ in buffers:
             if name in weights and not _fits(weights[name], layer._buffers.get(name)):
                 layer.register_buffer(name, weights[name].to(packing.device_of(self._model), copy=True))
-        layer._load_from_state_dict(weights, "", {"version": layer._version}, False, [], [], errors := [])
+        errors: list[str] = []
+        layer._load_from_state_dict(weights, "", {"version": layer._version}, False, [], [], errors)
         if errors:
             raise NotUnderstoodError(errors[0])
 

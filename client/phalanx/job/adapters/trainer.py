@@ -189,6 +189,7 @@ class _Training:
         self._is_training = self._has_resumed = False
         self._resumed_epoch: Iterator[Any] | None = None
         self._own_save: Path | None = None  # The script has saved here, and nothing has changed since.
+        self._setting_up = ExitStack()  # It is closed when Trainer has made its optimizer and its loader.
         self._latest_save: str | None = None
         self._logs: dict[str, Any] = {}
         self._totals, self._libraries_names = Totals(trainer), _libraries_names(type(trainer))
@@ -215,6 +216,7 @@ class _Training:
                     patches.enter_context(
                         overriding(trainer.args, ignore_data_skip=False, eval_on_start=False)
                     )
+                patches.enter_context(self._setting_up).enter_context(self._attributes.noting_what_is_made())
                 output = train()
         except _AlreadyFinished:
             return self._skip_to_end()
@@ -236,6 +238,7 @@ class _Training:
             self._save_the_end()
         if event == "on_train_begin":
             self._attributes.begin_epoch([self._loader])  # No callback has changed its sampler yet.
+            self._setting_up.close()
         control = self._call_event(event, args, state, control, **keywords)
         if event == "on_train_begin" and run.resuming and run.resuming.state["output"]:
             raise _AlreadyFinished
@@ -293,8 +296,10 @@ class _Training:
                 run.save_in_background(step, self._capture)
             elif (is_asked or can_link) and self._save(None) and is_asked:
                 run.stop_if_told()
-        iterator = self._resumed_epoch or epoch_iterator
-        batches = self._get_batch_samples(_Fetching(run, iterator), *arguments, **keywords)
+        fetch = partial(run.fetch, (self._resumed_epoch or epoch_iterator).__next__)
+        batches = self._get_batch_samples(
+            _Fetching(partial(self._attributes.fetch, fetch)), *arguments, **keywords
+        )
         run.begin_work()
         return batches
 
@@ -420,7 +425,7 @@ class _Training:
             self._loader.set_epoch(self._run.position.epoch)
 
     def _restore_model(self, saved: dict[str, Any]) -> list[str]:
-        self._run.resume_structure(self._structure)
+        self._run.resume_structure(self._structure, is_finished=bool(saved["output"]))
         layers.set_learning(self._trainer.model, saved.get("learning", ()))
         return self._attributes.restore(saved["attributes"], self._run.relocated)
 
@@ -438,11 +443,11 @@ class _Training:
 
 
 class _Fetching:
-    def __init__(self, run: Run, iterator: Iterator[Any]) -> None:
-        self._run, self._iterator = run, iterator
+    def __init__(self, fetch: Callable[[], Any]) -> None:
+        self._fetch = fetch
 
     def __iter__(self) -> "_Fetching":
         return self
 
     def __next__(self) -> Any:
-        return self._run.fetch(self._iterator.__next__)
+        return self._fetch()

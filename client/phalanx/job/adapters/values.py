@@ -25,7 +25,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from .. import randomness
-from . import fields, hooks
+from . import blueprints, fields, hooks
 
 _LARGE = 100_000  # A tensor with more elements is saved only once it has changed.
 _SAMPLED, _SUMMED_MAX = 256, 1 << 26
@@ -36,7 +36,9 @@ _DICTS, _TENSORS = (dict, OrderedDict, Counter), (torch.Tensor, torch.nn.Paramet
 HOOKS = frozenset(vars(torch.nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
 
 MARK = "phalanx.attribute"
+BLUEPRINT = ""  # A module that training has made has this field, by which it can be made again.
 LEFT = (MARK, "left", "unsaved", None)  # This cannot be saved, and is left to the new attempt.
+GONE = (MARK, "gone", "", None)  # Training has deleted this key.
 SAME = (MARK, "same", (), LEFT)  # No part of this attribute has changed.
 
 Place = tuple[object, ...]  # These names, keys and indices lead from an owner to a value.
@@ -63,6 +65,11 @@ class First:
     saved: dict[Place, Any] = dataclasses.field(default_factory=dict)
     # These places had an object that was first met at another. Each has its id, and that place.
     shared: dict[Place, tuple[int, Place]] = dataclasses.field(default_factory=dict)
+
+    def keys_at(self, place: Place) -> set[object]:
+        saved: Any = self.saved.get(place)
+        saved = saved[3] if form(saved) == "defaultdict" else saved
+        return set(saved) if isinstance(saved, dict) else set()
 
     def forget(self, label: str) -> None:
         for table in (self.tokens, self.saved, self.shared):
@@ -170,7 +177,7 @@ class Describer:
         return first is not None and len(first) == len(self._tokens) - start and first == self._tokens[start:]
 
     def _new_value(self, value: Any, place: Place) -> Any:
-        kind: type = type(value)
+        kind = type(value)
         self._tokens.append(kind)
         if reference := self._reference(value):
             self._tokens.append(reference)
@@ -187,7 +194,7 @@ class Describer:
         if kind is defaultdict:
             return MARK, "defaultdict", name_of(value.default_factory), self._filled(value, {}, place)
         if kind is set:
-            return {self._value(each, ()) for each in value}
+            return LEFT if LEFT in (saved := {self._key(each, LEFT) for each in value}) else saved
         if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make")):
             members = tuple(self._value(each, place and (*place, at)) for at, each in enumerate(value))
             return members if kind is tuple else (MARK, "namedtuple", name_of(kind), members)
@@ -242,6 +249,8 @@ class Describer:
         contents: dict[fields.Name, Any] = {}
         self._done[id(value)] = value, (saved := (MARK, "object", name_of(type(value)), contents)), place
         left_out = HOOKS if issubclass(type(value), torch.nn.Module) else ()
+        if left_out and not self._was_there(type(value), place) and "_modules" not in place:
+            contents[BLUEPRINT] = blueprints.of_loose(value)
         for name, each in fields.of(value).items():
             if name not in left_out:
                 self._tokens.append(name)
@@ -251,14 +260,23 @@ class Describer:
     def _filled(self, value: Any, saved: Any, place: Place) -> Any:
         self._done[id(value)] = value, saved, place
         if isinstance(value, dict):
-            for key, each in list(value.items()):
-                key = self._value(key, ())
+            for number, (key, each) in enumerate(list(value.items())):
+                key = self._key(key, (MARK, "key", "", number))
                 saved[key] = self._field(each, (*place, (key,)))
+            for key in self._first.keys_at(place) - saved.keys():
+                saved[key] = GONE
         else:
             saved.extend(self._value(each, (*place, number)) for number, each in enumerate(list(value)))
         self._tokens.append(len(saved))
         members = saved.values() if isinstance(saved, dict) else saved
         return LEFT if members and all(each is LEFT for each in members) else saved
+
+    def _key(self, key: Any, otherwise: Any) -> Any:
+        try:
+            hash(saved := self._value(key, ()))
+        except TypeError:  # It is an object of the script's.
+            return otherwise
+        return otherwise if saved is LEFT else saved
 
     def _tensor(self, value: Any, place: Place) -> Any:
         """A large one that is a part of a graph is a layer's latest output."""
