@@ -264,7 +264,7 @@ def test_neither_a_cache_of_samples_nor_what_a_new_loader_was_made_with_is_saved
             torch.utils.data.DataLoader(data, sampler=range(3), collate_fn=lambda rows: rows[0] * table)
         )
     saving.begin_epoch(loaders)
-    saving.fetch(iter(loaders[0]).__next__)
+    saving.caches.watch(iter(loaders[0]).__next__)
 
     assert data.cache and len(pickle.dumps(saving.capture())) < 4000
 

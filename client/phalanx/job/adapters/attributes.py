@@ -6,11 +6,8 @@ say whose they are, and `values.py` says how each is saved.
 """
 
 import copy
-from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import repeat
-from operator import is_
 from types import ModuleType
 from typing import Any
 
@@ -19,8 +16,10 @@ import torch
 from .. import randomness
 from ..position import Position
 from . import assignments, fields, hooks, layers, traits, values
+from .caches import Caches
 from .clocks import Clocks
 from .fields import Holds, Owner
+from .leaves import TooLargeError
 from .patching import describe, warn
 from .replayed import Replayed
 from .restorer import Restorer
@@ -32,8 +31,6 @@ _LATER = values.Limits(1_000_000, bulk_bytes=64 << 20)
 # A variable may be a cache of samples, so it has limits on its tensors too. They leave room for a copy of the
 # model with its optimizer's state.
 _TENSORS_MAX, _BYTES_MAX, _BYTES_PER_WEIGHT = 2_000, 256 << 20, 16
-
-_FETCHES_WATCHED = 2
 
 _HOOKS, _NOTES = "hooks", ""  # The notes are no owner's.
 
@@ -74,8 +71,7 @@ class Attributes:
         self._data_at_epoch: dict[str, dict[Any, Any]] = {}
         self._noted: dict[str, object] = {}  # These owners have had their first values taken.
         position.variables = self.replayed = Replayed(self._is_left_alone)
-        self._caches: set[tuple[str, fields.Name]] = set()
-        self._fetches_watched = 0
+        self.caches = Caches(self.owners)
         self._note(first := self.owners(), first)
 
     def owners(self) -> dict[str, Owner]:
@@ -104,15 +100,6 @@ class Attributes:
         self._note(owners, new)
         self._describe(owners, named, is_first=True)
 
-    def fetch(self, next_batch: Callable[[], Any]) -> Any:
-        """A collection that grows as a batch is fetched is a cache of the data. It is filled anew."""
-        if self._fetches_watched >= _FETCHES_WATCHED:
-            return next_batch()
-        self._fetches_watched += 1
-        before, batch = self._fillings(), next_batch()
-        self._caches.update(place for place, each in self._fillings().items() if each > before.get(place, 0))
-        return batch
-
     def begin_epoch(self, loaders: list[Any]) -> None:
         """Call this before the epoch's iterator is made, when a sampler may shuffle its list in place."""
         self._loaders = loaders
@@ -132,7 +119,7 @@ class Attributes:
         saved, describer = self._describe(owners, chosen)
         for place in sorted(map(_spelt, describer.iterators)):
             warn(f"cannot save the iterator in {place}, so a restart begins it again")
-        for label, name in self._caches:
+        for label, name in self.caches.places:
             self._data_at_epoch.get(label, {}).pop(name, None)
         saved[_NOTES] = {
             "clocks": self._clocks.state(),
@@ -181,15 +168,6 @@ class Attributes:
             {label: dict.fromkeys(each.kept(), values.SAME) for label, each in variables.items()} | notes, str
         )
         yield has_changed(Holds.VARIABLES)
-
-    def _fillings(self) -> dict[tuple[str, fields.Name], int]:
-        return {
-            (label, name): len(each) - (sum(map(is_, each, repeat(None))) if type(each) is list else 0)
-            for label, owner in self.owners().items()
-            if owner.holds is not Holds.STATE and not issubclass(type(owner.thing), torch.utils.data.Sampler)
-            for name, each in owner.kept().items()
-            if type(each) in (list, set, dict, OrderedDict, defaultdict) and len(each) <= _LATER.values
-        }
 
     def _is_left_alone(self, name: object, value: object) -> bool:
         return name in self._misleading or self._signals.sets(name, value)
@@ -259,7 +237,7 @@ class Attributes:
         for label, owner in chosen.items():
             is_told = not is_first and owner.holds is not Holds.DATA
             for name, value in owner.kept().items():
-                if (place := (label, name)) in self._caches:
+                if (place := (label, name)) in self.caches.places:
                     continue
                 if place in self._too_large:
                     if place in self._first.tokens and value is not None:
@@ -267,7 +245,7 @@ class Attributes:
                     continue
                 try:
                     saved[label][name] = describer.attribute(value, place, limits[owner.holds], owner.holds)
-                except values.TooLargeError as error:
+                except TooLargeError as error:
                     self._too_large.add(place)
                     describer.unsaved.add(name)
                     if is_told:

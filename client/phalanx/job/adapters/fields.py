@@ -90,7 +90,7 @@ def cells(function: FunctionType) -> dict[str, Any]:
 @per_class
 def is_open(kind: type) -> bool:
     """A library's objects may stand for files, threads or connections, unless they offer their state."""
-    if kind.__module__.startswith(_DISTRIBUTED) or not (kind.__dictoffset__ or _slots(kind)):
+    if str(kind.__module__).startswith(_DISTRIBUTED) or not (kind.__dictoffset__ or _slots(kind)):
         return False
     if issubclass(kind, torch.nn.Module) or kind in (SimpleNamespace, argparse.Namespace):
         return True
@@ -103,14 +103,14 @@ def is_open(kind: type) -> bool:
 @per_class
 def is_configuration(kind: type) -> bool:
     """A library's configuration can be changed in place, but not made."""
-    if kind.__module__.startswith(_DISTRIBUTED):
+    if str(kind.__module__).startswith(_DISTRIBUTED):
         return False
     return (
         issubclass(kind, dict | argparse.Namespace)
         or dataclasses.is_dataclass(kind)
         or any(
             each.__name__.endswith(("Config", "ConfigDict"))
-            or each.__module__.startswith(("omegaconf", "pydantic"))
+            or traits.package_of(each) in ("omegaconf", "pydantic")
             for each in kind.__mro__
         )
     )

@@ -295,7 +295,7 @@ class _Fit:
     def fetch(self, fetch: Callable[[], Any]) -> Any:
         if self._is_busy:
             return fetch()
-        batch = self._state.attributes.fetch(lambda: self.run.fetch(fetch))
+        batch = self._state.attributes.caches.watch(lambda: self.run.fetch(fetch))
         self.run.begin_work()
         return batch
 

@@ -19,7 +19,8 @@ from torch.utils.hooks import RemovableHandle
 
 from .. import packing, randomness
 from . import blueprints, fields, hooks
-from .values import BLUEPRINT, HOOKS, SCALARS, First, Live, Place, find, form, is_tensor, name_of
+from .leaves import is_tensor
+from .values import BLUEPRINT, HOOKS, SCALARS, First, Live, Place, find, form, name_of
 
 _ABSENT: Any = object()
 _SETTINGS = SCALARS - {type(None)}

@@ -298,7 +298,7 @@ class _Training:
                 run.stop_if_told()
         fetch = partial(run.fetch, (self._resumed_epoch or epoch_iterator).__next__)
         batches = self._get_batch_samples(
-            _Fetching(partial(self._attributes.fetch, fetch)), *arguments, **keywords
+            _Fetching(partial(self._attributes.caches.watch, fetch)), *arguments, **keywords
         )
         run.begin_work()
         return batches

@@ -93,7 +93,12 @@ def is_in_script(kind: type) -> bool:
 
 
 def is_frameworks(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] in _FRAMEWORKS
+    return package_of(kind) in _FRAMEWORKS
+
+
+def package_of(kind: type) -> str:
+    """A proxy's class may have something other than a string as its module."""
+    return str(kind.__module__).partition(".")[0]
 
 
 def is_a(thing: object, name: str) -> bool:

@@ -13,7 +13,6 @@ import enum
 import functools
 import hashlib
 import io
-import pickle
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container, Iterator
@@ -25,14 +24,13 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from .. import randomness
-from . import blueprints, fields, hooks
+from . import blueprints, fields, hooks, leaves
+from .leaves import TooLargeError, is_tensor
 
-_LARGE = 100_000  # A tensor with more elements is saved only once it has changed.
-_SAMPLED, _SUMMED_MAX = 256, 1 << 26
 _BULK = 1_000  # A plain collection with more members is pickled whole, which is much faster.
 
 SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.Size))
-_DICTS, _TENSORS = (dict, OrderedDict, Counter), (torch.Tensor, torch.nn.Parameter)
+_DICTS = (dict, OrderedDict, Counter)
 HOOKS = frozenset(vars(torch.nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
 
 MARK = "phalanx.attribute"
@@ -51,10 +49,6 @@ class Limits(NamedTuple):
     bulk_bytes: int
     tensors: float = float("inf")
     bytes: float = float("inf")
-
-
-class TooLargeError(Exception):
-    """The message says which limit was passed."""
 
 
 @dataclasses.dataclass
@@ -182,10 +176,10 @@ class Describer:
         if reference := self._reference(value):
             self._tokens.append(reference)
             return reference
-        if is_tensor(value) or _is_array(value):
+        if is_tensor(value) or leaves.is_array(value):
             return self._tensor(value, place)
         is_bulk = kind in (list, tuple, set, dict) and len(value) > _BULK
-        if (is_bulk or _is_simple_iterator(kind)) and (bulk := self._bulk(value, place)):
+        if (is_bulk or leaves.is_simple_iterator(kind)) and (bulk := self._bulk(value, place)):
             return bulk
         if kind in (list, deque):
             return self._filled(value, [] if kind is list else deque(maxlen=value.maxlen), place)
@@ -211,10 +205,10 @@ class Describer:
             self._tokens.append(hook := hooks.place_of(value, self.live.model))
             return MARK, "handle", "", hook
         if randomness.is_generator(value):
-            self._add_token(lambda: _state_token(value), place)
+            self._add_token(value, place)
             return MARK, "generator", "", value
-        if _is_self_contained(value):
-            self._tokens.append(_contents(value) if self._is_compared(place) else None)
+        if leaves.is_self_contained(value):
+            self._tokens.append(leaves.token_of(value) if self._is_compared(place) else None)
             return MARK, "copy", "", value
         if fields.is_open(kind) or (fields.is_configuration(kind) and self._was_there(kind, place)):
             return self._object(value, place)
@@ -226,14 +220,11 @@ class Describer:
         return LEFT
 
     def _bulk(self, value: Any, place: Place) -> Any:
-        """Return None if it has more than numbers, strings and the built-in collections and iterators."""
-        try:
-            _PlainPickler(file := _Limited(self._limits.bulk_bytes), pickle.HIGHEST_PROTOCOL).dump(value)
-        except (pickle.PicklingError, TypeError):
+        """Return None if it is not plain data."""
+        if (pickled := leaves.pickled_if_plain(value, self._limits.bulk_bytes)) is None:
             return None
-        self._tokens.append(hashlib.sha256(file.getbuffer()).digest())
-        is_unchanged = self._is_unchanged(place, len(self._tokens) - 2)
-        return LEFT if is_unchanged else (MARK, "pickled", "", file.getvalue())
+        self._tokens.append(hashlib.sha256(pickled).digest())
+        return LEFT if self._is_unchanged(place, len(self._tokens) - 2) else (MARK, "pickled", "", pickled)
 
     def _reference(self, value: Any) -> Any:
         """Return the mark of a value that the new attempt has too, or None."""
@@ -280,13 +271,13 @@ class Describer:
 
     def _tensor(self, value: Any, place: Place) -> Any:
         """A large one that is a part of a graph is a layer's latest output."""
-        start, is_large = len(self._tokens) - 1, torch.Size(value.shape).numel() > _LARGE
+        start, is_large = len(self._tokens) - 1, leaves.is_large(value)
         if is_large and getattr(value, "grad_fn", None):
             return LEFT
         is_parameter = type(value) is torch.nn.Parameter
         if self._is_first and not is_parameter:
             self._count(value)
-        self._add_token(lambda: _fingerprint(value), place, is_large=is_large)
+        self._add_token(value, place, is_large=is_large)
         if is_large and (self._is_first or self._is_unchanged(place, start)):
             return LEFT
         if not self._is_first:
@@ -302,10 +293,10 @@ class Describer:
         if self._bytes > self._limits.bytes:
             raise TooLargeError(f"{self._limits.bytes / 2**20:,.0f} MiB")
 
-    def _add_token(self, token: Callable[[], object], place: Place, *, is_large: bool = False) -> None:
+    def _add_token(self, value: Any, place: Place, *, is_large: bool = False) -> None:
         """A module's small tensors and generators are always saved, as each attempt may draw its own."""
         is_compared = (is_large or self._may_hold_data) and self._is_compared(place)
-        self._tokens.append(token() if is_compared else object())
+        self._tokens.append(leaves.token_of(value) if is_compared else object())
 
     def _is_compared(self, place: Place) -> bool:
         return self._is_first or place in self._first.tokens
@@ -317,78 +308,6 @@ class Describer:
 def form(saved: Any) -> str:
     is_marked = type(saved) is tuple and len(saved) == len(LEFT) and type(saved[0]) is str
     return saved[1] if is_marked and saved[0] == MARK else ""
-
-
-def is_tensor(value: Any) -> bool:
-    return type(value) in _TENSORS and value.layout == torch.strided and not value.is_meta
-
-
-def _is_array(value: Any) -> bool:
-    numpy = sys.modules.get("numpy")
-    return numpy is not None and type(value) is numpy.ndarray and value.dtype.kind in "biufc"
-
-
-def _is_simple_iterator(kind: type) -> bool:
-    return kind.__module__ in ("builtins", "itertools") and issubclass(kind, Iterator)
-
-
-def _is_self_contained(value: Any) -> bool:
-    """These are pickled as they are."""
-    package, name = type(value).__module__.partition(".")[0], type(value).__name__
-    if package == "pandas":
-        return name in ("DataFrame", "Series") and value.size <= _LARGE
-    if package == "numpy" and hasattr(value, "dtype"):
-        return not value.shape and not value.dtype.hasobject
-    return package in ("pathlib", "datetime")
-
-
-def _contents(value: Any) -> object:
-    is_table = type(value).__module__.startswith("pandas")
-    return hashlib.sha256(ascii(value.to_numpy().tolist()).encode()).digest() if is_table else repr(value)
-
-
-def _state_token(generator: Any) -> object:
-    state = randomness.state_of(generator)
-    return state.tolist() if is_tensor(state) else pickle.dumps(state)
-
-
-def _fingerprint(value: Any) -> str:
-    """A change through `.data` leaves a tensor's version alone, so its values count too.
-
-    PyTorch sums whole numbers by making a wider copy of them.
-    """
-    count, version = torch.Size(value.shape).numel(), None
-    stride = max(1, count // _SAMPLED)
-    if is_tensor(value):
-        version, value = None if value.is_inference() else value._version, value.detach()
-        sample = (
-            value[torch.unravel_index(torch.arange(0, count, stride), value.shape)]
-            if count > _SAMPLED
-            else value
-        )
-        is_summed = count <= (_SUMMED_MAX if value.is_floating_point() else _SUMMED_MAX // 16)
-    else:
-        sample, is_summed = value.flat[::stride], count <= _SUMMED_MAX
-    return repr((tuple(value.shape), version, value.sum().item() if is_summed else None, sample.tolist()))
-
-
-class _PlainPickler(pickle.Pickler):
-    def reducer_override(self, value: object) -> Any:
-        """Pickle calls this for all but numbers, strings and the built-in collections."""
-        kind = value if type(value) is type else type(value)
-        if value is iter or kind is range or _is_simple_iterator(kind):
-            return NotImplemented
-        raise pickle.PicklingError
-
-
-class _Limited(io.BytesIO):
-    def __init__(self, size_max: int) -> None:
-        self._size_max = size_max
-
-    def write(self, data: Any) -> int:
-        if self.tell() + len(data) > self._size_max:
-            raise TooLargeError(f"{self._size_max >> 20} MiB")
-        return super().write(data)
 
 
 def name_of(value: Any) -> str:

@@ -112,7 +112,11 @@ class _Search:
         queue = list(roots)
         seen = set(map(id, queue))
         for thing in queue:
-            for each in filter(gc.is_tracked, self._visit(thing)):
+            try:
+                found = list(filter(gc.is_tracked, self._visit(thing)))
+            except Exception:  # It may be any object of any library, and training must not fail over it.
+                continue
+            for each in found:
                 if id(each) not in seen and len(queue) < OBJECTS_MAX:
                     seen.add(id(each))
                     if type(each) is not OrderedDict or each:  # Each module has a dozen that are empty.

@@ -1,0 +1,41 @@
+"""Finds the collections that grow as a batch is fetched. They are caches of the data, and are not saved.
+
+A cache may be large, and one that was restored would hide that the data has been edited.
+"""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Mapping
+from itertools import repeat
+from operator import is_
+from typing import Any
+
+from torch.utils.data import Sampler
+
+from .fields import Holds, Name, Owner
+
+_FETCHES_WATCHED = 2
+_COLLECTIONS = (list, set, dict, OrderedDict, defaultdict)
+
+
+class Caches:
+    def __init__(self, owners: Callable[[], Mapping[str, Owner]]) -> None:
+        self.places: set[tuple[str, Name]] = set()
+        self._owners, self._fetches = owners, 0
+
+    def watch(self, next_batch: Callable[[], Any]) -> Any:
+        self._fetches += 1
+        if self._fetches > _FETCHES_WATCHED:
+            return next_batch()
+        before, batch = self._sizes(), next_batch()
+        self.places.update(place for place, size in self._sizes().items() if size > before.get(place, 0))
+        return batch
+
+    def _sizes(self) -> dict[tuple[str, Name], int]:
+        """A list may begin full of None."""
+        return {
+            (label, name): len(each) - (sum(map(is_, each, repeat(None))) if type(each) is list else 0)
+            for label, owner in self._owners().items()
+            if owner.holds is not Holds.STATE and not issubclass(type(owner.thing), Sampler)
+            for name, each in owner.kept().items()
+            if type(each) in _COLLECTIONS
+        }
