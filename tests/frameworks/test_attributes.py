@@ -187,11 +187,19 @@ def test_a_flag_that_says_a_thing_was_made_is_not_restored_without_the_thing(tmp
     class Lazy:
         def __init__(self):
             self.lock, self.is_ready, self.is_warm, self.has_folder, self.best = None, False, False, False, 9
+            self.phase, self.has_decayed = 1, False
 
         def on_step_end(self, loss=1):
             if not self.is_ready:
                 self.lock = threading.Lock()
-                self.is_ready = True
+                with self.lock:
+                    self.is_ready = True
+            if loss == 1:
+                self.phase, self.phase_lock = 2, threading.Lock()
+            if self.phase == 2 and not self.has_decayed:
+                tmp_path.mkdir(exist_ok=True)
+                self.best /= 2
+                self.has_decayed = True
             if not self.has_folder:
                 tmp_path.mkdir(exist_ok=True)
                 self.has_folder = True
@@ -203,6 +211,7 @@ def test_a_flag_that_says_a_thing_was_made_is_not_restored_without_the_thing(tmp
     new, _, _ = carry_over(lambda _: Lazy(), Lazy.on_step_end)
 
     assert (new.is_ready, new.has_folder, new.is_warm, new.best) == (False, False, True, 1)
+    assert (new.phase, new.has_decayed) == (2, True)
 
 
 def test_a_teacher_that_is_made_when_it_is_first_needed_is_made_again():
@@ -213,6 +222,30 @@ def test_a_teacher_that_is_made_when_it_is_first_needed_is_made_again():
     new, lost, _ = carry_over(lambda _: Callback(teacher=None), lambda old: setattr(old, "teacher", teacher))
 
     assert lost == [] and torch.equal(new.teacher(torch.ones(1, 2))[0], teacher(torch.ones(1, 2))[0])
+
+
+def test_one_changed_sample_among_thousands_is_saved():
+    import torch
+
+    from phalanx.job.adapters import attributes
+    from phalanx.job.position import Position
+
+    class Samples(torch.utils.data.Dataset):
+        def __init__(self):
+            self.samples = [Callback(weight=1.0) for _ in range(3000)]
+
+    def begin():
+        data = Samples()
+        own = attributes.Attributes(torch.nn.Linear(2, 2), dict, lambda: [data], Position())
+        own.begin_epoch([data])
+        return data, own
+
+    (old, saving), (new, restoring) = begin(), begin()
+    assert len(pickle.dumps(saving.capture())) < 4000
+    old.samples[7].weight = 0.5
+    restoring.restore(saving.capture(), str)
+
+    assert [number for number, each in enumerate(new.samples) if each.weight != 1] == [7]
 
 
 def test_a_dictionary_may_have_the_scripts_objects_as_its_keys():
@@ -280,10 +313,13 @@ def test_a_time_budget_does_not_count_the_time_that_the_job_was_down(monkeypatch
     now.update(wall=1.8e9 + 9000, monotonic=20.0)  # It is another node.
     new = clocks.Clocks()
 
-    assert now["wall"] - new.moved_on(1.8e9, now["wall"], "began", saved) == 60
-    assert now["monotonic"] - new.moved_on(5000.0, 20.0, "timer", saved) == 60
-    assert new.moved_on(1.8e9 + 100, now["wall"] + 100, "deadline", saved) - now["wall"] == 40
-    assert new.moved_on(5030.0, 0.0, "sum of losses", saved) == 5030
+    assert now["wall"] - new.moved_on(1.8e9, now["wall"], ("began",), saved) == 60
+    assert now["monotonic"] - new.moved_on(5000.0, 20.0, ("timer",), saved) == 60
+    assert new.moved_on(1.8e9 + 100, now["wall"] + 100, ("deadline",), saved) - now["wall"] == 40
+    assert new.moved_on(5100.0, 121.0, ("monotonic deadline",), saved) - now["monotonic"] == 40
+    assert now["wall"] - new.moved_on(int(1.8e9), None, ("first batch",), saved) == 60
+    assert new.moved_on(int(1.8e9), None, ("run_id",), saved) == 1.8e9
+    assert new.moved_on(5030.0, 0.0, ("sum of losses",), saved) == 5030
 
 
 def test_a_layer_that_cannot_be_made_again_is_not_passed_over():

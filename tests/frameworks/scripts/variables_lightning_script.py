@@ -67,6 +67,7 @@ class Model(lightning.LightningModule):
         self.body, self.head, self.loss = nn.Linear(4, 8), nn.Linear(8, 1), nn.HuberLoss()
         self.options, self.stage, self.weigh = options, STAGES[0], lambda loss: loss
         self.body.register_forward_hook(functools.partial(fading, state={"calls": 0}))
+        self.other_loss, self.criterion = nn.L1Loss(), self.loss
         self.register_buffer("centre", None)
 
     def on_train_epoch_start(self):
@@ -81,7 +82,7 @@ class Model(lightning.LightningModule):
         Config.scale, options.rate = Config.scale * 0.95, options.rate * 0.9
         features = self.body(batch[0])
         self.centre = features.detach().mean(0) + (0 if self.centre is None else self.centre / 2)
-        loss = self.loss(self.head(features - self.centre), batch[1])
+        loss = self.criterion(self.head(features - self.centre), batch[1])
         average = average or copy.deepcopy(self.head).requires_grad_(False)
         average.weight.lerp_(self.head.weight.detach(), 0.1)
         if hasattr(self, "teacher"):
@@ -102,6 +103,7 @@ class Model(lightning.LightningModule):
             self.optimizers().optimizer.add_param_group({"params": grown.parameters()})
         elif self.current_epoch == 2:
             self.handle.remove()
+            self.criterion = self.other_loss
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.01, 0.9)

@@ -1,23 +1,25 @@
 """What a script's code says about variables whose saved values would mislead a new attempt.
 
-A signal handler's flag stopped the attempt that got the signal. And a flag or a key that is set when a file
-is opened, or a shard is loaded, is false in an attempt that has yet to do so.
+A flag that a signal handler has set must not stop the next attempt too. And a flag or a key by which the
+script knows that it has opened a file, or loaded a shard, is false in an attempt that has yet to do so.
 """
 
-import dataclasses
+import ast
 import dis
+import linecache
 import re
 import signal
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from types import CodeType
 from typing import Any
 
 from . import fields, traits
 
 _STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
-_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
-_RUNS_ANYWAY = re.compile(r"on_\w+|\w*step|forward|compute_loss|__call__")
-_OUTSIDE = frozenset(("makedirs", "mkdir", "wandb", "mlflow"))  # What these set up may end with the attempt.
+# What these calls set up may end with the attempt, and it is harmless to make them again.
+_SETTING_UP = re.compile(r"(.*\.)?(makedirs|mkdir|start_run)|wandb\.(init|login|watch)")
+_ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 
 
 class Signals:
@@ -31,65 +33,84 @@ class Signals:
         for handler in _handlers():
             if (code := handler.__code__) not in self._seen:
                 self._seen.add(code)
-                self._assigned.update(name for block in _blocks(code) for name in block.assigned)
+                self._assigned.update(_stored_by(code))
                 words = list(_words(code.co_consts))
                 self._flags.update(words, ((each,) for each in words))
                 for helper in _called_by(handler, codes()):
-                    self._flags.update(name for block in _blocks(helper) for name in block.constants)
+                    self._flags.update(_stored_by(helper))
 
     def sets(self, name: object, value: object) -> bool:
         """A handler may also set a flag in a dictionary, with `setattr`, or through another function."""
         return name in self._assigned or (type(value) is bool and name in self._flags)
 
 
-def set_with(missing: Collection[object], codes: Iterable[CodeType]) -> set[str]:
-    """Return the flags and keys by which the script tells that it has made one of these, or a folder."""
-    found, tested = set[str](), set[str]()
-    for code in codes:
-        for block in _blocks(code) if code.co_name != "__init__" else ():
-            tested |= block.tested
-            is_on_demand = block.is_conditional or not _RUNS_ANYWAY.fullmatch(code.co_name)
-            if is_on_demand and any(each in missing for each in block.assigned - block.constants):
-                found |= block.assigned - block.read
-            elif block.is_conditional and block.read & _OUTSIDE:
-                found |= block.constants & block.guards
-    return found & tested
+def guards_of(missing: Collection[object], codes: Iterable[CodeType]) -> set[str]:
+    """Return the flags and keys that an `if` tests, and that its branch sets as it makes one of these.
+
+    A branch that only sets up a folder or a tracker counts too.
+    """
+    nodes: list[ast.AST] = []
+    for path in {each.co_filename for each in codes}:
+        with suppress(SyntaxError, ValueError):
+            nodes += ast.walk(ast.parse("".join(linecache.getlines(path))))
+    functions = {each.name: each for each in nodes if isinstance(each, ast.FunctionDef)}
+    found: set[str] = set()
+    for function in (each for each in nodes if isinstance(each, ast.FunctionDef)):
+        for test, branch in _branches(function.body):
+            called = (_name(each.func) for each in _walk(branch) if isinstance(each, ast.Call))
+            helpers = [each for name in called if name in functions for each in functions[name].body]
+            made, assigned = _assigned([*branch, *helpers])
+            if any(each in missing for each in made) or _only_sets_up(branch):
+                found |= assigned & set(map(_name, ast.walk(test)))
+    return found
 
 
-@dataclasses.dataclass
-class _Block:
-    """A stretch of code without a jump, and the variables and attributes in it."""
+def _branches(body: list[ast.stmt]) -> Iterator[tuple[ast.expr, list[ast.stmt]]]:
+    """Yield each test with what it governs. One that waits for a step or a better loss is no guard."""
+    for number, each in enumerate(body):
+        if isinstance(each, ast.If):
+            if any(isinstance(part, _ORDERINGS) for part in ast.walk(each.test)):
+                continue
+            is_early_exit = isinstance(each.body[-1], ast.Return | ast.Continue)
+            for branch in (each.body, each.orelse, body[number + 1 :] if is_early_exit else []):
+                yield each.test, branch
+        for name in ("body", "orelse", "finalbody"):
+            yield from _branches(getattr(each, name, []))
 
-    is_conditional: bool = False
-    guards: set[str] = dataclasses.field(default_factory=set)  # The block before it tests these.
-    assigned: set[str] = dataclasses.field(default_factory=set)
-    constants: set[str] = dataclasses.field(default_factory=set)  # These are set to a constant.
-    read: set[str] = dataclasses.field(default_factory=set)  # These are read before they are set.
-    tested: set[str] = dataclasses.field(default_factory=set)  # It ends by testing their truth or equality.
+
+def _assigned(body: list[ast.stmt]) -> tuple[set[str], set[str]]:
+    """Return the names that are given something other than a constant, and all that are given anything."""
+    made, assigned = set[str](), set[str]()
+    for each in _walk(body):
+        if isinstance(each, ast.Assign):
+            parts = (part for target in each.targets for part in ast.walk(target))
+            names = {_name(part) for part in parts if isinstance(getattr(part, "ctx", None), ast.Store)} - {
+                ""
+            }
+            assigned |= names
+            made |= set() if isinstance(each.value, ast.Constant) else names
+    return made, assigned
 
 
-def _blocks(code: CodeType) -> list[_Block]:
-    blocks, recent, in_statement = [_Block()], ["", ""], set[str]()
-    for each in dis.get_instructions(code):
-        if each.is_jump_target:
-            blocks.append(_Block())
-        block = blocks[-1]
-        if each.opcode in dis.hasjrel + dis.hasjabs:
-            if is_test := "_IF_" in each.opname:
-                block.tested = in_statement
-            blocks.append(_Block(is_test, block.tested))
-        elif each.opname in _STORES:
-            block.assigned.add(each.argval)
-            if recent[-2 if each.opname == "STORE_ATTR" else -1] == "LOAD_CONST":
-                block.constants.add(each.argval)
-        elif each.opname in _LOADS:
-            block.read |= {each.argval} - block.assigned
-            in_statement.add(each.argval)
-        is_ordering = each.opname == "COMPARE_OP" and re.search("[<>]", each.argval)
-        if is_ordering or each.opname.startswith(("STORE_", "POP_")):
-            in_statement = set()
-        recent.append(each.opname)
-    return blocks
+def _only_sets_up(body: list[ast.stmt]) -> bool:
+    values = [
+        getattr(each, "value", None) if isinstance(each, ast.Expr | ast.Assign) else None for each in body
+    ]
+    calls = [ast.unparse(each.func) for each in values if isinstance(each, ast.Call)]
+    is_simple = all(isinstance(each, ast.Call | ast.Constant) for each in values)
+    return is_simple and {bool(_SETTING_UP.fullmatch(each)) for each in calls if each != "print"} == {True}
+
+
+def _walk(body: list[ast.stmt]) -> Iterator[ast.AST]:
+    return (part for each in body for part in ast.walk(each))
+
+
+def _name(node: ast.AST) -> str:
+    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+
+
+def _stored_by(code: CodeType) -> set[str]:
+    return {each.argval for each in dis.get_instructions(code) if each.opname in _STORES}
 
 
 def _handlers() -> Iterator[Any]:

@@ -8,7 +8,6 @@ say whose they are, and `values.py` says how each is saved.
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ from .leaves import TooLargeError
 from .patching import describe, warn
 from .replayed import Replayed
 from .restorer import Restorer
-from .variables import Variables, labelled
+from .variables import Globals, Variables, labelled
 
 # An attribute that passes its limits before training is data. One that passes them later is named.
 _FIRST = values.Limits(100_000, bulk_bytes=8 << 20)
@@ -95,7 +94,7 @@ class Attributes:
             thing, names = before.get(label, (None, set()))
             if thing is not each.thing and label != _HOOKS:
                 new[label] = each
-            elif type(thing) is ModuleType:  # The new code may name more of a module's variables.
+            elif type(thing) is Globals:  # The new code may name more of a module's variables.
                 named[label] = each._replace(keeps=(each.kept().keys() - names).__contains__)
         self._note(owners, new)
         self._describe(owners, named, is_first=True)
@@ -192,7 +191,8 @@ class Attributes:
             self._first.forget(label)
         self._noted |= {label: each.thing for label, each in new.items()}
         self._describe(owners, new, is_first=True)
-        self.replayed.follow({label: each for label, each in new.items() if not label.startswith("model.")})
+        outside = {label: each for label, each in new.items() if not label.startswith("model.")}
+        self.replayed.follow({label: each for label, each in outside.items() if each.holds is not Holds.DATA})
 
     def _restore(self, saved: Saved, relocated: Callable[[str], str]) -> tuple[list[str], dict[str, Owner]]:
         notes, lost = saved.get(_NOTES, {}), []
@@ -205,7 +205,7 @@ class Attributes:
         restorer.spare(each for each in describer.unchanged.values() if describer.origin_of(each)[:2] in same)
         missing = notes.get("unsaved", set()) - describer.unsaved
         restorer.keeps_new_keys = _NOTES in saved
-        restorer.left_alone = self._misleading = assignments.set_with(missing, self._variables.codes())
+        restorer.left_alone = self._misleading = assignments.guards_of(missing, self._variables.codes())
         for label in filter(saved.__contains__, owners):
             for name, value in saved[label].items():
                 place = label, name

@@ -2,16 +2,18 @@
 
 A callback that stops training after some hours must not count the time that the job was down, and a monotonic
 clock means nothing on another node. So such a reading is moved on by the time between the save and its use.
-A value is taken for one only if both attempts have set it to what the clock showed.
+A value is taken for one if it is what the clock showed in the old attempt, or a deadline that both have set.
 """
 
+import re
 import time
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
 _CLOCKS = {"wall": time.time, "monotonic": time.monotonic}
-_AHEAD_S = {"wall": 90 * 86_400, "monotonic": 0}  # A deadline is ahead of the clock.
+_SLACK_S = 60  # The hooks that begin training may come so much sooner or later in another attempt.
+_LABEL = re.compile(r"(?i)(^|_)(id|name|seed|stamp|timestamp|version)$")  # Such a time only names something.
 
 
 class Clocks:
@@ -25,29 +27,34 @@ class Clocks:
         readings = {place: clock for place, clock in self._readings.items() if clock}
         return {"began": self._began, "now": _now(), "readings": readings}
 
-    def moved_on(self, value: Any, current: Any, place: object, saved: Mapping[str, Any]) -> Any:
+    def moved_on(self, value: Any, current: Any, place: tuple[object, ...], saved: Mapping[str, Any]) -> Any:
         """`current` is what this attempt has set the value to."""
-        if type(value) not in (float, datetime):
+        if _seconds(value) is None or _LABEL.search(str(place[-1])):
             return value
-        now = _now()
         if place not in self._readings:
-            fitting = (
-                name
-                for name in _CLOCKS
-                if _could_be(current, name, self._began, now)
-                and _could_be(value, name, saved["began"], saved["now"])
-            )
+            fitting = (each for each in _CLOCKS if self._is_reading(value, current, each, saved))
             self._readings[place] = saved["readings"].get(place) or next(fitting, None)
         if not (clock := self._readings[place]):
             return value
-        down_s = now[clock] - saved["now"][clock]
-        return value + (timedelta(seconds=down_s) if type(value) is datetime else down_s)
+        down_s = _now()[clock] - saved["now"][clock]
+        return value + (timedelta(seconds=down_s) if type(value) is datetime else type(value)(down_s))
+
+    def _is_reading(self, value: Any, current: Any, clock: str, saved: Mapping[str, Any]) -> bool:
+        """A monotonic clock may show a number as small as a sum of losses, so it needs more proof."""
+        old, new, began = _seconds(value) or 0, _seconds(current), saved["began"][clock]
+        if old < int(began) or old == new or (clock == "monotonic" and type(value) is not float):
+            return False
+        if old <= saved["now"][clock] and (clock == "wall" or current is None):
+            return True
+        if new is None or new < int(self._began[clock]):
+            return False
+        was_read = old <= saved["now"][clock] and new <= _now()[clock]
+        return was_read or abs((new - self._began[clock]) - (old - began)) <= _SLACK_S
 
 
 def _now() -> dict[str, float]:
     return {name: read() for name, read in _CLOCKS.items()}
 
 
-def _could_be(value: object, clock: str, began: Mapping[str, float], now: Mapping[str, float]) -> bool:
-    seconds = value.timestamp() if type(value) is datetime else value
-    return type(seconds) is float and began[clock] <= seconds <= now[clock] + _AHEAD_S[clock]
+def _seconds(value: Any) -> float | None:
+    return value.timestamp() if type(value) is datetime else value if type(value) in (int, float) else None

@@ -94,6 +94,8 @@ def is_open(kind: type) -> bool:
         return False
     if issubclass(kind, torch.nn.Module) or kind in (SimpleNamespace, argparse.Namespace):
         return True
+    if traits.package_of(kind) == "omegaconf":
+        return True
     bases = (each for each in kind.__mro__ if each.__module__ not in ("abc", "typing"))
     return all(traits.is_in_script(each) for each in bases if each not in (object, dict)) or (
         hasattr(kind, "load_state_dict") and not hasattr(kind, "__iter__")
@@ -109,8 +111,7 @@ def is_configuration(kind: type) -> bool:
         issubclass(kind, dict | argparse.Namespace)
         or dataclasses.is_dataclass(kind)
         or any(
-            each.__name__.endswith(("Config", "ConfigDict"))
-            or traits.package_of(each) in ("omegaconf", "pydantic")
+            each.__name__.endswith(("Config", "ConfigDict")) or traits.package_of(each) == "pydantic"
             for each in kind.__mro__
         )
     )

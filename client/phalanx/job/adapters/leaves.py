@@ -13,6 +13,7 @@ from .. import randomness
 from . import traits
 
 _LARGE = 100_000  # This counts a tensor's elements, or a table's cells.
+_TABLE_BYTES_MAX = 8 << 20
 _SAMPLED, _SUMMED_MAX = 256, 1 << 26
 
 
@@ -41,7 +42,9 @@ def is_self_contained(value: Any) -> bool:
     """These are pickled as they are."""
     package, name = traits.package_of(type(value)), type(value).__name__
     if package == "pandas":
-        return name in ("DataFrame", "Series") and value.size <= _LARGE
+        return (
+            name in ("DataFrame", "Series") and value.size <= _LARGE and _bytes_of(value) <= _TABLE_BYTES_MAX
+        )
     if package == "numpy" and hasattr(value, "dtype"):
         return not value.shape and not value.dtype.hasobject
     return package in ("pathlib", "datetime")
@@ -59,7 +62,7 @@ def token_of(value: Any) -> object:
         state = randomness.state_of(value)
         return state.tolist() if is_tensor(state) else pickle.dumps(state)
     if traits.package_of(type(value)) == "pandas":
-        return hashlib.sha256(ascii(value.to_numpy().tolist()).encode()).digest()
+        return [(name, _column_token(each)) for name, each in _as_frame(value).items()]
     return repr(value)
 
 
@@ -70,6 +73,21 @@ def pickled_if_plain(value: object, size_max: int) -> bytes | None:
     except (pickle.PicklingError, TypeError):
         return None
     return file.getvalue()
+
+
+def _as_frame(table: Any) -> Any:
+    return table.to_frame() if table.ndim == 1 else table
+
+
+def _bytes_of(table: Any) -> int:
+    return int(_as_frame(table).memory_usage().sum())
+
+
+def _column_token(column: Any) -> bytes:
+    """A column of objects goes by their addresses."""
+    if column.dtype != object:
+        column = sys.modules["pandas"].util.hash_pandas_object(column)
+    return hashlib.sha256(column.to_numpy().tobytes()).digest()
 
 
 def _fingerprint(value: Any) -> str:

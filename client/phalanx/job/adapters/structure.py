@@ -27,6 +27,7 @@ class Structure:
         """One that is sharded is not followed, since the framework itself rebuilds it."""
         self._model, self._first, self._is_followed = model, _layers(model), is_followed
         self._old_parts = weakref.WeakValueDictionary([*model.named_modules(), *model.named_parameters()])
+        self._first_aliases = _aliases(model)
         self._blueprints: dict[str, tuple[list[Layer], bytes | None]] = {}
         self._held_back: dict[str, dict[str, Any]] = defaultdict(dict)
         self._new_parameters: dict[str, Any] = {}
@@ -36,11 +37,15 @@ class Structure:
         if not self._is_followed:
             return None
         now, modules = _layers(self._model), dict(self._model.named_modules())
+        aliases = _aliases(self._model)
         old_names = {id(each): name for name, each in self._old_parts.items()}
         new = {label for label, each in modules.items() if old_names.get(id(each)) != label}
         return {
             "changed": {
                 label: each for label, each in now.items() if label in new or each != self._first[label]
+            },
+            "aliases": {
+                label: aliases.get(label) for label, _ in aliases.items() ^ self._first_aliases.items()
             },
             "removed": self._first.keys() - now.keys(),
             "blueprints": {
@@ -63,24 +68,23 @@ class Structure:
 
         def hold_back(model: Any, weights: dict[str, Any], *_: Any) -> None:
             present = model.state_dict()
-            for key in list(weights):
+            for key in filter(is_affected, list(weights)):
                 label, _dot, name = key.rpartition(".")
-                if label in changed:
-                    self._held_back[label][name] = (
-                        weights[key] if _fits(weights[key], present.get(key)) else weights.pop(key)
-                    )
-            weights.update(
-                {
-                    key: each
-                    for key, each in present.items()
-                    if key not in weights and key.rpartition(".")[0] in changed
-                }
-            )
+                self._held_back[label][name] = weights[key]
+                if key.startswith(aliases) or not _fits(weights[key], present.get(key)):
+                    del weights[key]
+            for key in filter(is_affected, present):
+                weights.setdefault(key, present[key])
 
-        if changed := saved["changed"].keys() | saved["removed"] if saved else set():
-            self._loading.enter_context(
-                self._model._register_load_state_dict_pre_hook(hold_back, with_module=True)
-            )
+        def is_affected(key: str) -> bool:
+            return key.rpartition(".")[0] in changed or key.startswith(aliases)
+
+        if saved:
+            changed = saved["changed"].keys() | saved["removed"]
+            aliases = tuple(f"{label}." for label in saved["aliases"])
+            if changed or aliases:
+                hook = self._model._register_load_state_dict_pre_hook(hold_back, with_module=True)
+                self._loading.enter_context(hook)
 
     def note_loaded(self) -> None:
         self._loading.close()
@@ -99,6 +103,10 @@ class Structure:
         model = self._model
         layers.grow_trackers(model, set(map(layers.label_of, saved["changed"])))
         self._make_layers(saved)
+        for label, original in saved["aliases"].items():
+            if original is not None:
+                parent, _, name = label.rpartition(".")
+                setattr(model.get_submodule(parent), name, model.get_submodule(original))
         for label in sorted(saved["removed"] & dict(model.named_modules()).keys(), reverse=True):
             parent, _, name = label.rpartition(".")
             delattr(model.get_submodule(parent), name)
@@ -108,6 +116,7 @@ class Structure:
             if label in saved["changed"]:
                 self._restore_tensors(label, layer, saved, weights)
         now, self._new_parameters = _layers(model), {}
+        self._held_back.clear()
         for label, wanted in (self._first | saved["changed"]).items():
             if label not in saved["removed"] and now.get(label) != wanted:
                 raise NotUnderstoodError(
@@ -166,6 +175,14 @@ def _layers(model: Any) -> dict[str, Layer]:
         )
         for label, each in model.named_modules()
     }
+
+
+def _aliases(model: Any) -> dict[str, str]:
+    """Return the other names of layers that the model holds twice, each with the layer's first name."""
+    names = {id(each): label for label, each in model.named_modules()}
+    members = ((names[id(parent)], *each) for parent in model.modules() for each in parent._modules.items())
+    labelled = ((f"{parent}.{name}".lstrip("."), names.get(id(each))) for parent, name, each in members)
+    return {label: first for label, first in labelled if first not in (label, None)}
 
 
 def _shapes(tensors: Mapping[str, Any]) -> Shapes:

@@ -17,6 +17,7 @@ import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
+from itertools import chain, islice
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from .. import randomness
 from . import blueprints, fields, hooks, leaves
 from .leaves import TooLargeError, is_tensor
 
+_GLANCED = 32
 _BULK = 1_000  # A plain collection with more members is pickled whole, which is much faster.
 
 SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.Size))
@@ -181,6 +183,8 @@ class Describer:
         is_bulk = kind in (list, tuple, set, dict) and len(value) > _BULK
         if (is_bulk or leaves.is_simple_iterator(kind)) and (bulk := self._bulk(value, place)):
             return bulk
+        if is_bulk and self._may_hold_data and self._is_unchanged_at_a_glance(value, place):
+            return LEFT
         if kind in (list, deque):
             return self._filled(value, [] if kind is list else deque(maxlen=value.maxlen), place)
         if kind in _DICTS:
@@ -209,7 +213,12 @@ class Describer:
             return MARK, "generator", "", value
         if leaves.is_self_contained(value):
             self._tokens.append(leaves.token_of(value) if self._is_compared(place) else None)
-            return MARK, "copy", "", value
+            is_table = hasattr(value, "iloc")
+            return (
+                LEFT
+                if is_table and self._is_unchanged(place, len(self._tokens) - 2)
+                else (MARK, "copy", "", value)
+            )
         if fields.is_open(kind) or (fields.is_configuration(kind) and self._was_there(kind, place)):
             return self._object(value, place)
         if issubclass(kind, Iterator) and not issubclass(kind, io.IOBase) and not hasattr(kind, "write"):
@@ -225,6 +234,24 @@ class Describer:
             return None
         self._tokens.append(hashlib.sha256(pickled).digest())
         return LEFT if self._is_unchanged(place, len(self._tokens) - 2) else (MARK, "pickled", "", pickled)
+
+    def _is_unchanged_at_a_glance(self, value: Any, place: Place) -> bool:
+        """A long collection of objects goes by which they are and what they hold, and by all of a sample."""
+        start, members = len(self._tokens) - 1, value.values() if type(value) is dict else value
+        if len(members) > self._limits.values:
+            raise TooLargeError(f"{self._limits.values:,} values")
+        if not self._is_compared(place):
+            return False
+        open_kinds = {
+            each for each in set(map(type, members)) if each.__dictoffset__ and fields.is_open(each)
+        }
+        held = (
+            each if type(each) is dict else vars(each) if type(each) in open_kinds else {} for each in members
+        )
+        self._tokens.append(hash(tuple(map(id, chain(members, chain.from_iterable(map(dict.values, held)))))))
+        for number, each in enumerate(islice(members, 0, None, len(members) // _GLANCED)):
+            self._value(each, (*place, "sample", number))
+        return self._is_first or self._is_unchanged(place, start)
 
     def _reference(self, value: Any) -> Any:
         """Return the mark of a value that the new attempt has too, or None."""

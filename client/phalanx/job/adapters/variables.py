@@ -25,7 +25,15 @@ from .fields import Holds, Owner
 OBJECTS_MAX = 200_000  # The search goes by breadth, so it gives up only deep in some data.
 _MEMBERS_MAX = 256  # It looks at no more of a collection's members.
 _OURS = __name__.partition(".adapters")[0]  # A job imports this library under another name.
+_OF_TOKENIZERS = ("model_max_length", "padding_side", "truncation_side")
 _COLLECTIONS = (dict, list, tuple, set, frozenset)
+
+
+class Globals:
+    """A module's variables. In a spawned process, the main script's functions have a copy of their own."""
+
+    def __init__(self, variables: dict[str, Any]) -> None:
+        self.__dict__ = variables
 
 
 class Variables:
@@ -33,6 +41,8 @@ class Variables:
         self._roots = roots
         self._first = self._now = _Search(roots())
         self._held = labelled(self._first.held, lambda each: type(each).__name__)
+        self._tokenizers = labelled(self._first.tokenizers, lambda _: "tokenizer")
+        self._modules: dict[str, Globals] = {}
         self._data = labelled(self._first.data, lambda each: f"data.{type(each).__name__}")
         self._code = labelled(
             self._first.code.values(), _qualified
@@ -50,9 +60,13 @@ class Variables:
 
     def owners(self, loaders: Iterable[Any]) -> dict[str, Owner]:
         owners = {}
-        for name, module in (self._first.modules | self._now.modules).items():
+        for name, variables in (self._first.modules | self._now.modules).items():
             named = self._first.names.get(name, set()) | self._now.names.get(name, set())
-            owners[name] = Owner(module, named.__contains__, Holds.VARIABLES)
+            owners[name] = Owner(
+                self._modules.setdefault(name, Globals(variables)), named.__contains__, Holds.VARIABLES
+            )
+        for label, each in self._tokenizers.items():
+            owners[label] = Owner(each, _OF_TOKENIZERS.__contains__, Holds.VARIABLES)
         shared = self._shared()
         for label, each in self._code.items():
             owners[label] = Owner(each, fields.other_than(shared[label]), Holds.VARIABLES)
@@ -105,10 +119,11 @@ class Variables:
 class _Search:
     def __init__(self, roots: Iterable[object]) -> None:
         self.code: dict[int, Any] = {}  # These are the script's functions and classes.
-        self.modules: dict[str, ModuleType] = {}
+        self.modules: dict[str, dict[str, Any]] = {}
         self.names: dict[str, set[str]] = {}  # These are the globals that are named, by their module.
         self.held: list[object] = []
         self.data: list[object] = []
+        self.tokenizers: list[object] = []
         queue = list(roots)
         seen = set(map(id, queue))
         for thing in queue:
@@ -142,6 +157,8 @@ class _Search:
             self.held.append(thing)
         elif _is_data(thing):
             self.data.append(thing)
+        elif traits.is_a(thing, "PreTrainedTokenizerBase"):
+            self.tokenizers.append(thing)
         return gc.get_referents(thing)
 
     def _visit_function(self, function: FunctionType) -> Iterator[Any]:
@@ -150,16 +167,15 @@ class _Search:
             return
         self.code[id(function)] = function
         names = sorted({name for code in _nested(function.__code__) for name in code.co_names})
-        home = sys.modules.get(function.__globals__.get("__name__", ""))
-        modules = [home] if home and vars(home) is function.__globals__ else []
-        for module in modules:
-            self.modules[module.__name__] = module
-            self.names.setdefault(module.__name__, set()).update(names)
-            for each in map(vars(module).get, names):
+        modules = [function.__globals__]
+        for variables in modules:
+            if self.modules.setdefault(module := variables["__name__"], variables) is variables:
+                self.names.setdefault(module, set()).update(names)
+            for each in map(variables.get, names):
                 if type(each) is not ModuleType:
                     yield each
-                elif traits.is_scripts(vars(each).get("__file__")) and each not in modules:
-                    modules.append(each)
+                elif traits.is_scripts(vars(each).get("__file__")) and id(vars(each)) not in map(id, modules):
+                    modules.append(vars(each))
 
     def _visit_class(self, kind: type) -> Iterable[Any]:
         if traits.is_in_script(kind):
@@ -201,7 +217,9 @@ def _is_data(thing: object) -> bool:
 
 
 def _of_data(thing: object) -> Owner:
-    """Its numbers, flags, words and generators are a part of the loader's position."""
+    """A sampler's numbers, flags, words and generators are a part of the loader's position."""
+    if issubclass(type(thing), data.Dataset):
+        return Owner(thing, holds=Holds.DATA)
     in_position = {
         name
         for name, each in fields.of(thing).items()
