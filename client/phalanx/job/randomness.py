@@ -84,7 +84,7 @@ def parts_of(loaders: Iterable[Any]) -> Iterator[Any]:
 
 def is_generator(value: object) -> bool:
     kind = type(value)
-    if kind.__module__.startswith(("numpy.random", "torch")):
+    if str(kind.__module__).startswith(("numpy.random", "torch")):
         return kind.__name__ in ("Generator", "RandomState")
     return kind is random.Random
 

@@ -20,9 +20,11 @@ def main():
     size = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
     model = BertForSequenceClassification(BertConfig(vocab_size=30, loss_weight=1.0, **size))
     rows = [{"input_ids": row, "labels": int(row[0] % 2)} for row in torch.randint(1, 30, (12, 6))]
-    masking, length, epochs, losses = random.Random(2), 6, 0, []
+    masking, length, epochs, losses = None, 6, 0, []
 
     def collate(samples):
+        nonlocal masking
+        masking = masking or random.Random(2)
         ids = torch.stack([each["input_ids"][:length] for each in samples])
         ids[:, masking.randrange(length)] = 0
         return {"input_ids": ids, "labels": torch.tensor([each["labels"] for each in samples])}

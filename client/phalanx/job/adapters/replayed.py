@@ -18,6 +18,7 @@ from . import fields
 _VALUES_MAX = 2_000
 _FIELDS_MAX = 500  # A dictionary with more is data.
 _DEPTH_MAX = 5
+_GENERATOR = "random state"  # This stands as a generator's first value, and ends the place of its state.
 
 Place = tuple[object, ...]
 Values = Mapping[Place, Any]
@@ -26,55 +27,55 @@ Values = Mapping[Place, Any]
 class Replayed:
     def __init__(self, is_left_alone: Callable[[object, object], bool]) -> None:
         """`is_left_alone` takes a name and a value."""
-        self._holders: list[tuple[Place, object, dict[fields.Name, object]]] = []
         self._is_left_alone = is_left_alone
-        self._generators: dict[Place, Any] = {}
+        self._holders: list[
+            tuple[Place, object, dict[fields.Name, object]]
+        ] = []  # Each has its first values.
 
     def follow(self, owners: Mapping[str, fields.Owner]) -> None:
         """Call this before training has changed them. Each replaces any that had its label."""
         self._holders = [each for each in self._holders if each[0][0] not in owners]
-        self._generators = {place: each for place, each in self._generators.items() if place[0] not in owners}
         queue: list[tuple[Place, fields.Owner]] = [((label,), each) for label, each in owners.items()]
         seen = {id(each.thing) for each in owners.values()} | {id(each[1]) for each in self._holders}
         count = sum(len(each[2]) for each in self._holders)
         for place, owner in queue:
-            kept, first = owner.kept(), _plain_fields(owner)
-            if first:
+            if first := _first_values(owner):
                 self._holders.append((place, owner.thing, first))
             if (count := count + len(first)) > _VALUES_MAX:
                 break
-            for name, each in kept.items():
-                if randomness.is_generator(each):
-                    self._generators[(*place, name)] = each
-                elif id(each) not in seen and len(place) < _DEPTH_MAX and _holds_settings(each):
+            for name, each in owner.kept().items():
+                if id(each) not in seen and len(place) < _DEPTH_MAX and _holds_settings(each):
                     seen.add(id(each))
                     queue.append(((*place, name), fields.Owner(each)))
 
     def read(self) -> dict[Place, Any]:
-        """Return the generators' states, and the values that training has changed."""
-        return {place: randomness.state_of(each) for place, each in self._generators.items()} | self.changes()
-
-    def changes(self) -> dict[Place, Any]:
-        changes = {}
+        """Return the values that training has changed, and the generators' states."""
+        values = {}
         for place, thing, first in self._holders:
             now = fields.of(thing)
             for name, was in first.items():
                 if (each := now.get(name, was)) is not was and is_plain(each):
-                    changes[(*place, name)] = each
-        return changes
+                    values[(*place, name)] = each
+                elif each is not was and randomness.is_generator(each):
+                    values[(*place, name, _GENERATOR)] = randomness.state_of(each)
+        return values
+
+    def changes(self) -> dict[Place, Any]:
+        return {place: each for place, each in self.read().items() if place[-1] != _GENERATOR}
 
     def write(self, values: Values) -> None:
-        for place in self._generators.keys() & values.keys():
-            randomness.set_state(self._generators[place], values[place])
         for place, thing, first in self._holders:
             now = fields.of(thing)
-            for name, was in first.items():
-                wanted = values.get((*place, name), was)
-                if (
-                    now.get(name, wanted) is not wanted
-                    and is_plain(now[name])
-                    and not self._is_left_alone(name, wanted)
-                ):
+            for name in filter(now.__contains__, first):
+                is_generator, wanted = (
+                    randomness.is_generator(now[name]),
+                    values.get((*place, name), first[name]),
+                )
+                # A generator that was made with the first batch is None before it.
+                is_replaceable = wanted is not _GENERATOR and (is_generator or is_plain(now[name]))
+                if is_generator and (*place, name, _GENERATOR) in values:
+                    randomness.set_state(now[name], values[(*place, name, _GENERATOR)])
+                elif is_replaceable and wanted is not now[name] and not self._is_left_alone(name, wanted):
                     fields.write(thing, name, wanted)
 
     @contextmanager
@@ -87,10 +88,10 @@ class Replayed:
         self.write(before | dict(self.changes().items() - written.items()))
 
 
-def _plain_fields(owner: fields.Owner) -> dict[fields.Name, object]:
-    kind = type(owner.thing)
-    found = defaults_of(kind) | fields.of(owner.thing)
-    return {name: each for name, each in found.items() if owner.keeps(name) and is_plain(each)}
+def _first_values(owner: fields.Owner) -> dict[fields.Name, object]:
+    found = defaults_of(type(owner.thing)) | fields.of(owner.thing)
+    marked = {name: _GENERATOR if randomness.is_generator(each) else each for name, each in found.items()}
+    return {name: each for name, each in marked.items() if owner.keeps(name) and is_plain(each)}
 
 
 def _holds_settings(thing: Any) -> bool:

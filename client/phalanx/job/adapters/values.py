@@ -245,7 +245,7 @@ class Describer:
         open_kinds = {
             each for each in set(map(type, members)) if each.__dictoffset__ and fields.is_open(each)
         }
-        held = (
+        held: Iterator[Any] = (
             each if type(each) is dict else vars(each) if type(each) in open_kinds else {} for each in members
         )
         self._tokens.append(hash(tuple(map(id, chain(members, chain.from_iterable(map(dict.values, held)))))))
