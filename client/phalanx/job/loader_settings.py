@@ -8,6 +8,7 @@ object has replaced anything but a plain value, only its counts of epochs are ke
 """
 
 import functools
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -67,7 +68,11 @@ class LoaderSettings:
     def write(self, values: Values, loaders: Iterable[Any]) -> None:
         self._changing.update(values)
         for place, part in _parts(loaders):
-            vars(part).update((name, value) for (owner, name), value in values.items() if owner == place)
+            vars(part).update(
+                (name, in_this_process(name, value))
+                for (owner, name), value in values.items()
+                if owner == place
+            )
 
 
 def _parts(loaders: Iterable[Any]) -> Iterator[tuple[int, Any]]:
@@ -81,6 +86,11 @@ def is_plain(value: object) -> bool:
     if type(value) is tuple:
         return len(value) <= _TUPLE_MAX and all(map(is_plain, value))
     return value is None or type(value) in (bool, int, float) or (type(value) is str and "/" not in value)
+
+
+def in_this_process(name: object, value: object) -> object:
+    """A collator of Hugging Face's seeds its generator again if another process has made it."""
+    return os.getpid() if name == "_generator_pid" and value is not None else value
 
 
 def per_class(find: Callable[[type], _T]) -> Callable[[type], _T]:

@@ -17,10 +17,11 @@ class Masking:
     """It makes its generator with its first batch, as `DataCollatorForLanguageModeling` does."""
 
     def __init__(self):
-        self.generator, self.share = None, 0.3
+        self.generator, self._generator_pid, self.share = None, None, 0.3
 
     def __call__(self, samples):
-        self.generator = self.generator or numpy.random.default_rng(3)
+        if self._generator_pid != os.getpid():
+            self.generator, self._generator_pid = numpy.random.default_rng(3), os.getpid()
         ids = torch.stack([sample["input_ids"] for sample in samples])
         is_masked = torch.from_numpy(self.generator.random(ids.shape) < self.share)
         return {"input_ids": ids.masked_fill(is_masked, 0), "labels": ids}

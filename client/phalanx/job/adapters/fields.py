@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..loader_settings import per_class
+from ..loader_settings import in_this_process, per_class
 from . import traits
 
 _DISTRIBUTED = ("torch.distributed", "torch.nn.parallel", "torch.jit", "deepspeed")
@@ -80,7 +80,7 @@ def write(thing: Any, name: Name, value: Any) -> None:
     elif name in _slots(kind):
         getattr(kind, name).__set__(thing, value)
     else:
-        vars(thing)[name] = value
+        vars(thing)[name] = in_this_process(name, value)
 
 
 def cells(function: FunctionType) -> dict[str, Any]:

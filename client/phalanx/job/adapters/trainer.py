@@ -82,6 +82,9 @@ def _train(train: Callable[..., Any], trainer: Any, *arguments: Any, **keywords:
                 )
             elif saved:
                 call.arguments["resume_from_checkpoint"] = str(saved.shared / saved.state["folder"])
+                if "model" in saved.state:
+                    load = partial(_load_weights, trainer, saved.state)
+                    loading.enter_context(overriding(trainer, _load_from_checkpoint=load))
             del saved  # It holds a copy of the whole state.
             return training.train(lambda: train(*call.args, **call.kwargs))
     except Exception as error:
@@ -108,18 +111,43 @@ def _is_replicated(trainer: Any) -> bool:
 def _loading(trainer: Any, common: dict[str, Any]) -> Iterator[str]:
     """Have Trainer resume from a state in memory. Only its own counters go through a file."""
 
-    def load_model(*_: Any) -> None:
-        trainer.model.load_state_dict(common.pop("model"), strict=not hasattr(trainer.model, "peft_config"))
-
     def load_optimizer(_: Any) -> None:
         for name, each in _stateful(trainer).items():
             each.load_state_dict(common.pop(name))
 
     with tempfile.TemporaryDirectory() as folder:
         common["counters"].save_to_json(str(Path(folder, "trainer_state.json")))
-        loaders = {"_load_from_checkpoint": load_model, "_load_optimizer_and_scheduler": load_optimizer}
+        loaders = {
+            "_load_from_checkpoint": partial(_load_weights, trainer, common),
+            "_load_optimizer_and_scheduler": load_optimizer,
+        }
         with overriding(trainer, **loaders, _load_scaler=lambda _: None):
             yield folder
+
+
+def _load_weights(trainer: Any, state: dict[str, Any], *_: Any) -> None:
+    trainer.model.load_state_dict(state.pop("model"), strict=not hasattr(trainer.model, "peft_config"))
+
+
+def _weights(trainer: Any) -> dict[str, Any]:
+    """The frozen base of a PEFT model is left out, as the script loads it."""
+    weights: dict[str, Any] = trainer.model.state_dict()
+    if not hasattr(trainer.model, "peft_config"):
+        return weights
+    trained = {id(each) for group in trainer.optimizer.param_groups for each in group["params"]}
+    frozen = {
+        name
+        for name, each in trainer.model.named_parameters(remove_duplicate=False)
+        if not (each.requires_grad or id(each) in trained)
+    }
+    return {
+        name: each for name, each in weights.items() if re.sub(r"\.weight\..*", ".weight", name) not in frozen
+    }
+
+
+def _rank_allocator(trainer: Any) -> Any:
+    """AdaLoRA has one. Trainer cannot resume from its checkpoints, whose ranks are lower than the model's."""
+    return getattr(trainer.model, "rankallocator", None) if _is_replicated(trainer) else None
 
 
 def _stateful(trainer: Any) -> dict[str, Any]:
@@ -193,6 +221,7 @@ class _Training:
         self._latest_save: str | None = None
         self._logs: dict[str, Any] = {}
         self._totals, self._libraries_names = Totals(trainer), _libraries_names(type(trainer))
+        self._allocator = _rank_allocator(trainer)
         self._structure = Structure(trainer.model, is_followed=_is_replicated(trainer))
         self._attributes = attributes.Attributes(
             trainer.model, self._owners, self._saved_elsewhere, run.position
@@ -342,7 +371,8 @@ class _Training:
             if trainer.args.should_save:
                 (folder / "trainer_state.json").unlink(missing_ok=True)
                 trainer.state.save_to_json(str(folder / "trainer_state.json"))
-            return {"folder": folder.name, **self._own_state(output)}
+            weights = {"model": _weights(trainer)} if self._allocator else {}
+            return {"folder": folder.name, **weights, **self._own_state(output)}
 
         return self._run.save(step, write, is_last=output is not None)
 
@@ -358,21 +388,9 @@ class _Training:
         }
 
     def _capture(self) -> tuple[Any, dict[str, Any]]:
-        trainer, weights = self._trainer, self._trainer.model.state_dict()
-        if hasattr(trainer.model, "peft_config"):  # The frozen base is loaded by the script.
-            trained = {id(each) for group in trainer.optimizer.param_groups for each in group["params"]}
-            frozen = {
-                name
-                for name, each in trainer.model.named_parameters(remove_duplicate=False)
-                if not (each.requires_grad or id(each) in trained)
-            }
-            weights = {
-                name: each
-                for name, each in weights.items()
-                if re.sub(r"\.weight\..*", ".weight", name) not in frozen
-            }
+        trainer = self._trainer
         common = {name: each.state_dict() for name, each in _stateful(trainer).items()}
-        return common | {"model": weights, "counters": trainer.state}, self._own_state(None)
+        return common | {"model": _weights(trainer), "counters": trainer.state}, self._own_state(None)
 
     def _write_checkpoint(self, shared: Path) -> None:
         trainer, state = self._trainer, self._trainer.state
@@ -395,6 +413,8 @@ class _Training:
         )
         if traits.is_in_script(type(trainer)):
             owners["trainer"] = Owner(trainer, fields.other_than(self._libraries_names))
+        if self._allocator:
+            owners["allocator"] = Owner(self._allocator)
         owners["args"] = Owner(trainer.args, lambda name: not name.startswith("_"))
         optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
         return owners | layers.owners(trainer.model) | attributes.of_optimizers([optimizer])
