@@ -88,3 +88,5 @@ state.finish()
 say("weights", weights(), state.step, dist.get_world_size() if options.wrap else 1)
 if options.wrap:
     dist.destroy_process_group()
+if options.wrap == "fsdp":
+    os._exit(0)  # After FSDP2 on Gloo, PyTorch's own threads sometimes abort the interpreter as it exits.
