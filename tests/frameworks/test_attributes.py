@@ -305,21 +305,22 @@ def test_neither_a_cache_of_samples_nor_what_a_new_loader_was_made_with_is_saved
 def test_a_time_budget_does_not_count_the_time_that_the_job_was_down(monkeypatch):
     from phalanx.job.adapters import clocks
 
-    now = {"wall": 1.8e9, "monotonic": 5000.0}
+    now = {"wall": 1.8e9, "monotonic": 5000.5}
     monkeypatch.setattr(clocks, "_now", now.copy)
     old = clocks.Clocks()
-    now.update(wall=1.8e9 + 60, monotonic=5060.0)
+    now.update(wall=1.8e9 + 60, monotonic=5060.5)
     saved = old.state()
-    now.update(wall=1.8e9 + 9000, monotonic=20.0)  # It is another node.
+    now.update(wall=1.8e9 + 9000, monotonic=20.5)  # It is another node.
     new = clocks.Clocks()
 
     assert now["wall"] - new.moved_on(1.8e9, now["wall"], ("began",), saved) == 60
-    assert now["monotonic"] - new.moved_on(5000.0, 20.0, ("timer",), saved) == 60
+    assert now["monotonic"] - new.moved_on(5000.5, 20.5, ("timer",), saved) == 60
     assert new.moved_on(1.8e9 + 100, now["wall"] + 100, ("deadline",), saved) - now["wall"] == 40
-    assert new.moved_on(5100.0, 121.0, ("monotonic deadline",), saved) - now["monotonic"] == 40
+    assert new.moved_on(5100.5, 121.5, ("monotonic deadline",), saved) - now["monotonic"] == 40
     assert now["wall"] - new.moved_on(int(1.8e9), None, ("first batch",), saved) == 60
     assert new.moved_on(int(1.8e9), None, ("run_id",), saved) == 1.8e9
-    assert new.moved_on(5030.0, 0.0, ("sum of losses",), saved) == 5030
+    assert new.moved_on(5010.5, 50.0, ("temperature",), saved) == 5010.5
+    assert new.moved_on(5030.5, 0.0, ("sum of losses",), saved) == 5030.5
 
 
 def test_a_layer_that_cannot_be_made_again_is_not_passed_over():

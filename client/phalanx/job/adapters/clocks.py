@@ -13,15 +13,15 @@ from typing import Any
 
 _CLOCKS = {"wall": time.time, "monotonic": time.monotonic}
 _SLACK_S = 60  # The hooks that begin training may come so much sooner or later in another attempt.
+_AHEAD_MAX_S = 90 * 86_400
 _LABEL = re.compile(r"(?i)(^|_)(id|name|seed|stamp|timestamp|version)$")  # Such a time only names something.
 
 
 class Clocks:
     def __init__(self) -> None:
         self._began = _now()
-        self._readings: dict[
-            object, str | None
-        ] = {}  # Each place that has been judged has its clock, or none.
+        # Each place that has been judged has its clock, or none.
+        self._readings: dict[object, str | None] = {}
 
     def state(self) -> dict[str, Any]:
         readings = {place: clock for place, clock in self._readings.items() if clock}
@@ -42,8 +42,10 @@ class Clocks:
     def _is_reading(self, value: Any, current: Any, clock: str, saved: Mapping[str, Any]) -> bool:
         """A monotonic clock may show a number as small as a sum of losses, so it needs more proof."""
         old, new, began = _seconds(value) or 0, _seconds(current), saved["began"][clock]
-        if old < int(began) or old == new or (clock == "monotonic" and type(value) is not float):
+        if not int(began) <= old <= saved["now"][clock] + _AHEAD_MAX_S or old == new:
             return False
+        if clock == "monotonic" and any(each is not None and each % 1 == 0 for each in (old, new)):
+            return False  # A round number is a setting, such as a temperature that began at 5,000.
         if old <= saved["now"][clock] and (clock == "wall" or current is None):
             return True
         if new is None or new < int(self._began[clock]):

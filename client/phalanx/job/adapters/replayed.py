@@ -28,9 +28,8 @@ class Replayed:
     def __init__(self, is_left_alone: Callable[[object, object], bool]) -> None:
         """`is_left_alone` takes a name and a value."""
         self._is_left_alone = is_left_alone
-        self._holders: list[
-            tuple[Place, object, dict[fields.Name, object]]
-        ] = []  # Each has its first values.
+        # Each has its place, and its first values.
+        self._holders: list[tuple[Place, object, dict[fields.Name, object]]] = []
 
     def follow(self, owners: Mapping[str, fields.Owner]) -> None:
         """Call this before training has changed them. Each replaces any that had its label."""
@@ -67,10 +66,8 @@ class Replayed:
         for place, thing, first in self._holders:
             now = fields.of(thing)
             for name in filter(now.__contains__, first):
-                is_generator, wanted = (
-                    randomness.is_generator(now[name]),
-                    values.get((*place, name), first[name]),
-                )
+                is_generator = randomness.is_generator(now[name])
+                wanted = values.get((*place, name), first[name])
                 # A generator that was made with the first batch is None before it.
                 is_replaceable = wanted is not _GENERATOR and (is_generator or is_plain(now[name]))
                 if is_generator and (*place, name, _GENERATOR) in values:

@@ -199,12 +199,8 @@ class Describer:
         if issubclass(kind, torch.optim.Optimizer):
             return MARK, "optimizer", "", self._value(value.state_dict(), (*place, "state"))
         if kind is functools.partial:
-            return (
-                MARK,
-                "partial",
-                "",
-                self._value([value.func, value.args, value.keywords], (*place, "parts")),
-            )
+            parts = [value.func, value.args, value.keywords]
+            return MARK, "partial", "", self._value(parts, (*place, "parts"))
         if kind is RemovableHandle:
             self._tokens.append(hook := hooks.place_of(value, self.live.model))
             return MARK, "handle", "", hook
@@ -213,12 +209,8 @@ class Describer:
             return MARK, "generator", "", value
         if leaves.is_self_contained(value):
             self._tokens.append(leaves.token_of(value) if self._is_compared(place) else None)
-            is_table = hasattr(value, "iloc")
-            return (
-                LEFT
-                if is_table and self._is_unchanged(place, len(self._tokens) - 2)
-                else (MARK, "copy", "", value)
-            )
+            is_old_table = hasattr(value, "iloc") and self._is_unchanged(place, len(self._tokens) - 2)
+            return LEFT if is_old_table else (MARK, "copy", "", value)
         if fields.is_open(kind) or (fields.is_configuration(kind) and self._was_there(kind, place)):
             return self._object(value, place)
         if issubclass(kind, Iterator) and not issubclass(kind, io.IOBase) and not hasattr(kind, "write"):
