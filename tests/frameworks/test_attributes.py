@@ -248,6 +248,29 @@ def test_one_changed_sample_among_thousands_is_saved():
     assert [number for number, each in enumerate(new.samples) if each.weight != 1] == [7]
 
 
+def test_only_the_changed_columns_of_a_large_table_are_saved():
+    need(find_spec("pandas"), "pandas is not installed")
+    import pandas
+
+    def make(_):
+        numbers = pandas.Series(range(50_000))
+        text = numbers.astype(str) + " words" * 9
+        kinds = {
+            "kind": (numbers % 3).astype("category"),
+            "count": numbers.astype("Int64"),
+            "ids": [[1]] * 50_000,
+        }
+        return Callback(rows=pandas.DataFrame({"text": text, "label": 0, **kinds}))
+
+    def train(old):
+        old.rows.loc[7, "label"] = 1
+
+    new, lost, size = carry_over(make, train)
+
+    assert (lost, new.rows.index[new.rows.label == 1].tolist(), new.rows.shape) == ([], [7], (50_000, 5))
+    assert 400_000 < size < 450_000
+
+
 def test_a_dictionary_may_have_the_scripts_objects_as_its_keys():
     def train(old):
         old.weights[list(old.weights)[1]] = 5

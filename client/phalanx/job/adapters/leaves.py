@@ -1,9 +1,9 @@
 """The values that are saved whole: tensors, tables and plain data. Each has a token that shows a change."""
 
-import hashlib
 import io
 import pickle
 import sys
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,8 +12,7 @@ import torch
 from .. import randomness
 from . import traits
 
-_LARGE = 100_000  # This counts a tensor's elements, or a table's cells.
-_TABLE_BYTES_MAX = 8 << 20
+_LARGE = 100_000  # This counts a tensor's elements.
 _SAMPLED, _SUMMED_MAX = 256, 1 << 26
 
 
@@ -40,11 +39,7 @@ def is_large(tensor: Any) -> bool:
 
 def is_self_contained(value: Any) -> bool:
     """These are pickled as they are."""
-    package, name = traits.package_of(type(value)), type(value).__name__
-    if package == "pandas":
-        return (
-            name in ("DataFrame", "Series") and value.size <= _LARGE and _bytes_of(value) <= _TABLE_BYTES_MAX
-        )
+    package = traits.package_of(type(value))
     if package == "numpy" and hasattr(value, "dtype"):
         return not value.shape and not value.dtype.hasobject
     return package in ("pathlib", "datetime")
@@ -55,15 +50,11 @@ def is_simple_iterator(kind: type) -> bool:
 
 
 def token_of(value: Any) -> object:
-    """The value is a tensor, an array, a random generator, or one that is self-contained."""
+    """The value is a tensor, an array or a random generator."""
     if is_tensor(value) or is_array(value):
         return _fingerprint(value)
-    if randomness.is_generator(value):
-        state = randomness.state_of(value)
-        return state.tolist() if is_tensor(state) else pickle.dumps(state)
-    if traits.package_of(type(value)) == "pandas":
-        return [(name, _column_token(each)) for name, each in _as_frame(value).items()]
-    return repr(value)
+    state = randomness.state_of(value)
+    return state.tolist() if is_tensor(state) else pickle.dumps(state)
 
 
 def pickled_if_plain(value: object, size_max: int) -> bytes | None:
@@ -75,19 +66,22 @@ def pickled_if_plain(value: object, size_max: int) -> bytes | None:
     return file.getvalue()
 
 
-def _as_frame(table: Any) -> Any:
+def is_table(value: Any) -> bool:
+    return traits.package_of(type(value)) == "pandas" and type(value).__name__ in ("DataFrame", "Series")
+
+
+def as_frame(table: Any) -> Any:
     return table.to_frame() if table.ndim == 1 else table
 
 
-def _bytes_of(table: Any) -> int:
-    return int(_as_frame(table).memory_usage().sum())
-
-
-def _column_token(column: Any) -> bytes:
-    """A column of objects goes by their addresses."""
-    if column.dtype != object:
-        column = sys.modules["pandas"].util.hash_pandas_object(column)
-    return hashlib.sha256(column.to_numpy().tobytes()).digest()
+def column_token(column: Any) -> object:
+    """A column of objects goes by their addresses, and one of Arrow's by those of its immutable buffers."""
+    if type(column.array).__name__.startswith("Arrow"):
+        chunks = column.array.__arrow_array__().chunks
+        return [(each.offset, [getattr(part, "address", None) for part in each.buffers()]) for each in chunks]
+    is_numpys = traits.package_of(type(column.dtype)) == "numpy" or column.dtype.name in ("str", "string")
+    cells = column.array if is_numpys else sys.modules["pandas"].util.hash_pandas_object(column, index=False)
+    return zlib.crc32(sys.modules["numpy"].asarray(cells).tobytes())
 
 
 def _fingerprint(value: Any) -> str:

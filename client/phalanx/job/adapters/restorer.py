@@ -111,6 +111,11 @@ class Restorer:
             return current if is_right else hooks.handle_at(contents, self._live.model)
         if kind == "partial":
             return self._partial(current, contents, (*place, "parts"))
+        if kind == "columns":
+            current.index = contents.index
+            for column in contents:
+                current[column] = contents[column].copy()
+            return current
         if kind == "pickled":
             return _replaced(current, pickle.loads(contents))
         if kind == "named":

@@ -207,10 +207,11 @@ class Describer:
         if randomness.is_generator(value):
             self._add_token(value, place)
             return MARK, "generator", "", value
+        if leaves.is_table(value):
+            return self._table(value, place)
         if leaves.is_self_contained(value):
-            self._tokens.append(leaves.token_of(value) if self._is_compared(place) else None)
-            is_old_table = hasattr(value, "iloc") and self._is_unchanged(place, len(self._tokens) - 2)
-            return LEFT if is_old_table else (MARK, "copy", "", value)
+            self._tokens.append(repr(value))
+            return MARK, "copy", "", value
         if fields.is_open(kind) or (fields.is_configuration(kind) and self._was_there(kind, place)):
             return self._object(value, place)
         if issubclass(kind, Iterator) and not issubclass(kind, io.IOBase) and not hasattr(kind, "write"):
@@ -295,18 +296,32 @@ class Describer:
             return LEFT
         is_parameter = type(value) is torch.nn.Parameter
         if self._is_first and not is_parameter:
-            self._count(value)
+            self._count(value.nbytes)
         self._add_token(value, place, is_large=is_large)
         if is_large and (self._is_first or self._is_unchanged(place, start)):
             return LEFT
         if not self._is_first:
-            self._count(value)
+            self._count(value.nbytes)
         if is_parameter:
             return MARK, "parameter", "", (value.detach(), value.requires_grad)
         return value.detach() if is_tensor(value) else value
 
-    def _count(self, tensor: Any) -> None:
-        self._tensors, self._bytes = self._tensors + 1, self._bytes + tensor.nbytes
+    def _table(self, table: Any, place: Place) -> Any:
+        """If a pandas table has kept its rows and columns, only the columns that have changed are saved."""
+        columns = {name: leaves.column_token(each) for name, each in leaves.as_frame(table).items()}
+        self._tokens += [len(table), columns]
+        if self._is_first or self._is_unchanged(place, len(self._tokens) - 3):
+            return LEFT
+        first: Any = self._first.tokens.get(place, [])
+        is_whole = table.ndim == 1 or first[:2] != [type(table), len(table)] or first[2].keys() - columns
+        saved = (
+            table if is_whole else table[[each for each in columns if columns[each] != first[2].get(each)]]
+        )
+        self._count(int(leaves.as_frame(saved).memory_usage().sum()))
+        return MARK, "copy" if is_whole else "columns", "", saved
+
+    def _count(self, size: int) -> None:
+        self._tensors, self._bytes = self._tensors + 1, self._bytes + size
         if self._tensors > self._limits.tensors:
             raise TooLargeError(f"{self._limits.tensors:,} tensors")
         if self._bytes > self._limits.bytes:

@@ -44,9 +44,8 @@ class Variables:
         self._tokenizers = labelled(self._first.tokenizers, lambda _: "tokenizer")
         self._modules: dict[str, Globals] = {}
         self._data = labelled(self._first.data, lambda each: f"data.{type(each).__name__}")
-        self._code = labelled(
-            self._first.code.values(), _qualified
-        )  # Functions and classes keep their labels.
+        # A function or a class keeps its label, whatever training adds.
+        self._code = labelled(self._first.code.values(), _qualified)
 
     def search_again(self) -> None:
         self._now = _Search(self._roots())
