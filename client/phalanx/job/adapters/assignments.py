@@ -6,11 +6,11 @@ script knows that it has opened a file, or loaded a shard, is false in an attemp
 
 import ast
 import dis
+import functools
 import linecache
 import re
 import signal
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
 from types import CodeType
 from typing import Any
 
@@ -49,20 +49,27 @@ def guards_of(missing: Collection[object], codes: Iterable[CodeType]) -> set[str
 
     A branch that only sets up a folder or a tracker counts too.
     """
-    nodes: list[ast.AST] = []
-    for path in {each.co_filename for each in codes}:
-        with suppress(SyntaxError, ValueError):
-            nodes += ast.walk(ast.parse("".join(linecache.getlines(path))))
-    functions = {each.name: each for each in nodes if isinstance(each, ast.FunctionDef)}
+    functions = [each for path in {code.co_filename for code in codes} for each in _functions_in(path)]
+    by_name = {each.name: each for each in functions}
     found: set[str] = set()
-    for function in (each for each in nodes if isinstance(each, ast.FunctionDef)):
+    for function in functions:
         for test, branch in _branches(function.body):
             called = (_name(each.func) for each in _walk(branch) if isinstance(each, ast.Call))
-            helpers = [each for name in called if name in functions for each in functions[name].body]
+            helpers = [each for name in called if name in by_name for each in by_name[name].body]
             made, assigned = _assigned([*branch, *helpers])
             if any(each in missing for each in made) or _only_sets_up(branch):
                 found |= assigned & set(map(_name, ast.walk(test)))
     return found
+
+
+@functools.cache
+def _functions_in(path: str) -> list[ast.FunctionDef]:
+    """A resumed run restores its variables several times, and parses each file only once."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(path)))
+    except (SyntaxError, ValueError):
+        return []
+    return [each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef)]
 
 
 def _branches(body: list[ast.stmt]) -> Iterator[tuple[ast.expr, list[ast.stmt]]]:
@@ -84,9 +91,8 @@ def _assigned(body: list[ast.stmt]) -> tuple[set[str], set[str]]:
     for each in _walk(body):
         if isinstance(each, ast.Assign):
             parts = (part for target in each.targets for part in ast.walk(target))
-            names = {_name(part) for part in parts if isinstance(getattr(part, "ctx", None), ast.Store)} - {
-                ""
-            }
+            stored = (part for part in parts if isinstance(getattr(part, "ctx", None), ast.Store))
+            names = set(map(_name, stored)) - {""}
             assigned |= names
             made |= set() if isinstance(each.value, ast.Constant) else names
     return made, assigned

@@ -20,6 +20,7 @@ from . import traits
 
 _DISTRIBUTED = ("torch.distributed", "torch.nn.parallel", "torch.jit", "deepspeed")
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
+EVERY_MODULES = frozenset(vars(torch.nn.Module()))  # Every module has these attributes.
 
 Name = Any  # It is a string, or a tuple that holds the key of a dictionary's item.
 

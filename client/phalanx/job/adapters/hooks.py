@@ -51,7 +51,7 @@ def place_of(handle: RemovableHandle, model: Any) -> tuple[str, int] | None:
 
 
 def handle_at(place: tuple[str, int] | None, model: Any) -> RemovableHandle:
-    """One without a place has been used, and removes nothing."""
+    """A handle without a place has already been used, and removes nothing."""
     if place is None:
         return RemovableHandle(model._forward_hooks)
     [(owner, name)] = ((owner, name) for label, owner, name, _ in _tables(model) if label == place[0])

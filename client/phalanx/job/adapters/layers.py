@@ -3,12 +3,8 @@
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
-import torch
-
 from . import fields, traits
 from .fields import Holds, Owner
-
-_EVERY_MODULES = frozenset(vars(torch.nn.Module()))
 
 
 def owners(model: Any) -> dict[str, Owner]:
@@ -19,7 +15,7 @@ def owners(model: Any) -> dict[str, Owner]:
         if not (traits.is_in_script(type(each)) or _is_metric(each)):
             found[label] = Owner(each, _settings(each).__contains__)
             continue
-        found[label] = Owner(each, fields.other_than(_EVERY_MODULES))
+        found[label] = Owner(each, fields.other_than(fields.EVERY_MODULES))
         if unsaved := {(buffer,) for buffer in each._non_persistent_buffers_set}:
             found[f"{label}._buffers"] = Owner(each._buffers, unsaved.__contains__, Holds.VARIABLES)
     return found
@@ -32,7 +28,7 @@ def label_of(name: str) -> str:
 def _settings(layer: Any) -> set[str]:
     """Name a library's rates, flags and configurations. A count may be the size of an unsaved cache."""
     names = set()
-    for name in vars(layer).keys() - _EVERY_MODULES:
+    for name in vars(layer).keys() - fields.EVERY_MODULES:
         kind = type(vars(layer)[name])
         is_count = kind is int and not ("cache" in name or layer._non_persistent_buffers_set)
         is_setting = is_count or kind in (bool, str, type(None)) or fields.is_configuration(kind)

@@ -14,13 +14,13 @@ import torch
 from .. import randomness
 from ..loader_settings import defaults_of, is_plain
 from . import fields
+from .values import Place
 
 _VALUES_MAX = 2_000
 _FIELDS_MAX = 500  # A dictionary with more is data.
 _DEPTH_MAX = 5
 _GENERATOR = "random state"  # This stands as a generator's first value, and ends the place of its state.
 
-Place = tuple[object, ...]
 Values = Mapping[Place, Any]
 
 

@@ -38,9 +38,8 @@ class Restorer:
         self._live, self._first, self._unchanged, self._relocated = live, first, unchanged, relocated
         self._done: dict[int, Any] = {}
         self._filled: set[int] = set()
-        self.keeps_new_keys = (
-            True  # An edit may have added one. An earlier release did not mark deleted keys.
-        )
+        # An edit may have added a key. An earlier release did not mark the keys that training deleted.
+        self.keeps_new_keys = True
         self.left_alone: Container[object] = ()  # These name settings that are not to be restored.
 
     def spare(self, things: Iterable[object]) -> None:
@@ -149,12 +148,14 @@ class Restorer:
         is_new = name not in (name_of(type(current)), "")  # Without a name, it only adds to what is there.
         self._done[id(saved)] = target = self._make(name, contents) if is_new else current
         now = fields.of(target)
-        for each, value in ((each, value) for each, value in contents.items() if each != BLUEPRINT):
+        for each, value in contents.items():
+            if each == BLUEPRINT:
+                continue
             if is_new and form(value) == "left" and each not in now:
                 raise _LostError
             self._field(target, now, each, value, (*place, each))
-        for each in now.keys() - contents.keys() if name and self._first.saved.get(place) is saved else ():
-            if each not in HOOKS:  # It has been added since training began.
+        if name and self._first.saved.get(place) is saved:
+            for each in now.keys() - contents.keys() - HOOKS:  # These have been added since training began.
                 getattr(target, "__dict__", {}).pop(each, None)
         return target
 

@@ -24,7 +24,7 @@ Layer = tuple[str, Shapes, Shapes]  # These are its class, its parameters and th
 
 class Structure:
     def __init__(self, model: Any, *, is_followed: bool) -> None:
-        """One that is sharded is not followed, since the framework itself rebuilds it."""
+        """A sharded model is not followed, since the framework itself rebuilds it."""
         self._model, self._first, self._is_followed = model, _layers(model), is_followed
         self._old_parts = weakref.WeakValueDictionary([*model.named_modules(), *model.named_parameters()])
         self._first_aliases = _aliases(model)

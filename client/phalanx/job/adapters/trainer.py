@@ -150,6 +150,11 @@ def _rank_allocator(trainer: Any) -> Any:
     return getattr(trainer.model, "rankallocator", None) if _is_replicated(trainer) else None
 
 
+def _own_optimizer(trainer: Any) -> Any:
+    """Return the optimizer without the wrapper that Accelerate puts around it."""
+    return getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+
+
 def _stateful(trainer: Any) -> dict[str, Any]:
     parts = {
         "optimizer": trainer.optimizer,
@@ -416,14 +421,12 @@ class _Training:
         if self._allocator:
             owners["allocator"] = Owner(self._allocator)
         owners["args"] = Owner(trainer.args, lambda name: not name.startswith("_"))
-        optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
-        return owners | layers.owners(trainer.model) | attributes.of_optimizers([optimizer])
+        return owners | layers.owners(trainer.model) | attributes.of_optimizers([_own_optimizer(trainer)])
 
     def _saved_elsewhere(self) -> list[Any]:
-        trainer, optimizer = self._trainer, self._trainer.optimizer
-        wrapped = getattr(optimizer, "optimizer", None)
-        parts = [trainer.model_wrapped, trainer.train_dataset, trainer.state, trainer.control, wrapped]
-        return [trainer, *parts, *_stateful(trainer).values()]
+        trainer = self._trainer
+        parts = [trainer.model_wrapped, trainer.train_dataset, trainer.state, trainer.control]
+        return [trainer, *parts, _own_optimizer(trainer), *_stateful(trainer).values()]
 
     def _resume(self, saved: dict[str, Any]) -> None:
         def begin() -> Callable[[], Any]:

@@ -33,7 +33,7 @@ _BULK = 1_000  # A plain collection with more members is pickled whole, which is
 
 SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.Size))
 _DICTS = (dict, OrderedDict, Counter)
-HOOKS = frozenset(vars(torch.nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+HOOKS = fields.EVERY_MODULES - {"training", "_parameters", "_buffers", "_modules"}
 
 MARK = "phalanx.attribute"
 BLUEPRINT = ""  # A module that training has made has this field, by which it can be made again.
