@@ -4,10 +4,12 @@ import collections
 import gc
 import io
 import pickle
+import random
 import signal
 import threading
 import weakref
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 
@@ -95,28 +97,17 @@ def test_an_object_that_cannot_be_made_again_is_named():
     assert lost == ["Callback.helper"]
 
 
-@pytest.mark.parametrize(
-    ("change", "warning"),
-    [
-        (
-            lambda old: old.seen.extend(bytes(1 << 16) + b"%d" % each for each in range(1025)),
-            "does not save Callback.seen, which has more than 64 MiB",
-        ),
-        (
-            lambda old: old.seen.append(each for each in range(3)),
-            "cannot save the iterator in Callback.seen, so a restart begins it again",
-        ),
-    ],
-    ids=["too large", "generator"],
-)
-def test_what_is_not_saved_is_named(monkeypatch, change, warning):
+def test_what_is_too_large_to_save_is_named(monkeypatch):
     from phalanx.job.adapters import attributes
 
     monkeypatch.setattr(attributes, "warn", (warnings := []).append)
 
-    carry_over(lambda _: Callback(seen=[]), change)
+    carry_over(
+        lambda _: Callback(seen=[]),
+        lambda old: old.seen.extend(bytes(1 << 16) + b"%d" % each for each in range(1025)),
+    )
 
-    assert warnings == [warning]
+    assert warnings == ["does not save Callback.seen, which has more than 64 MiB"]
 
 
 def test_what_training_has_not_changed_is_the_new_attempts_even_inside_what_it_has():
@@ -224,7 +215,31 @@ def test_a_teacher_that_is_made_when_it_is_first_needed_is_made_again():
     assert lost == [] and torch.equal(new.teacher(torch.ones(1, 2))[0], teacher(torch.ones(1, 2))[0])
 
 
-def test_one_changed_sample_among_thousands_is_saved():
+def relabel_and_shuffle(rows):
+    rows[7] = rows[7][0], 5
+    random.Random(1).shuffle(rows)
+
+
+def keep_every_other(rows):
+    del rows[::2]
+
+
+@pytest.mark.parametrize(
+    ("make", "edit"),
+    [
+        (lambda: [(f"{each:>99}.jpg", 0) for each in range(90_000)], relabel_and_shuffle),
+        (lambda: [{"text": f"{each:>99}"} for each in range(101_000)], lambda rows: rows[7].update(label=1)),
+        (lambda: [SimpleNamespace(weight=each) for each in range(3000)], keep_every_other),
+        (
+            lambda: [SimpleNamespace(weight=1) for _ in range(3000)],
+            lambda rows: vars(rows[7]).update(weight=2),
+        ),
+        (lambda: {f"{each:>99}": 0 for each in range(90_000)}, lambda labels: labels.update(new=3)),
+        (lambda: [[each] * 400 for each in range(400)], lambda rows: rows[5].append(-7)),
+    ],
+    ids=["files", "records", "filtered", "objects", "dictionary", "nested"],
+)
+def test_only_the_edits_to_large_data_are_saved(make, edit):
     import torch
 
     from phalanx.job.adapters import attributes
@@ -232,7 +247,7 @@ def test_one_changed_sample_among_thousands_is_saved():
 
     class Samples(torch.utils.data.Dataset):
         def __init__(self):
-            self.samples = [Callback(weight=1.0) for _ in range(3000)]
+            self.samples = self.alias = make()
 
     def begin():
         data = Samples()
@@ -242,10 +257,36 @@ def test_one_changed_sample_among_thousands_is_saved():
 
     (old, saving), (new, restoring) = begin(), begin()
     assert len(pickle.dumps(saving.capture())) < 4000
-    old.samples[7].weight = 0.5
-    restoring.restore(saving.capture(), str)
+    edit(old.samples)
+    saved = pickle.dumps(saving.capture())
+    restoring.restore(pickle.loads(saved), str)
 
-    assert [number for number, each in enumerate(new.samples) if each.weight != 1] == [7]
+    assert new.samples == old.samples != make() and new.alias is new.samples
+    assert len(saved) < 8000 + 4 * len(old.samples)
+
+
+def test_labels_are_saved_beside_features_that_are_too_large_to_be():
+    import torch
+
+    def make(_):
+        tensors = torch.zeros(1).expand(80_000_000), torch.zeros(200_000)
+        return Callback(read=lambda: tensors)
+
+    new, lost, size = carry_over(make, lambda old: old.read()[1][7].add_(1))
+
+    assert (lost, new.read()[1].sum()) == ([], 1) and size < 900_000
+
+
+def test_a_librarys_plain_object_is_made_again_and_so_is_a_method_of_the_scripts():
+    import torch
+
+    def train(old):
+        old.prior, old.helper = torch.distributions.Normal(torch.ones(2), 3.0), Callback(count=2)
+        old.helper.begin = old.helper.__init__
+
+    new, lost, _ = carry_over(lambda _: Callback(), train)
+
+    assert (lost, new.prior.variance.tolist(), new.helper.begin.__self__) == ([], [9, 9], new.helper)
 
 
 def test_only_the_changed_columns_of_a_large_table_are_saved():
@@ -344,6 +385,23 @@ def test_a_time_budget_does_not_count_the_time_that_the_job_was_down(monkeypatch
     assert new.moved_on(int(1.8e9), None, ("run_id",), saved) == 1.8e9
     assert new.moved_on(5010.5, 50.0, ("temperature",), saved) == 5010.5
     assert new.moved_on(5030.5, 0.0, ("sum of losses",), saved) == 5030.5
+
+
+def test_a_layer_and_an_object_of_classes_that_a_function_defines_are_made_again():
+    import torch
+
+    from phalanx.job.adapters.structure import Structure
+
+    class Gate(torch.nn.Module):
+        pass
+
+    old, new = (torch.nn.Sequential(torch.nn.Linear(2, 2)) for _ in range(2))
+    saving, restoring = (Structure(each, is_followed=True) for each in (old, new))
+    callback, _, _ = carry_over(lambda _: Callback(), lambda each: setattr(each, "gate", Gate()))
+    old.append(Gate())
+    restoring.restore(saving.capture())
+
+    assert type(new[1]) is type(callback.gate) is Gate
 
 
 def test_a_layer_that_cannot_be_made_again_is_not_passed_over():

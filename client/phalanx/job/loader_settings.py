@@ -77,7 +77,9 @@ class LoaderSettings:
 
 def _parts(loaders: Iterable[Any]) -> Iterator[tuple[int, Any]]:
     for place, part in enumerate(randomness.parts_of(loaders)):
-        if hasattr(part, "__dict__") and not type(part).__module__.startswith(_LEFT_TO_THEMSELVES):
+        kind = type(part)
+        is_followed = kind.__name__ == "BatchSampler" or not kind.__module__.startswith(_LEFT_TO_THEMSELVES)
+        if hasattr(part, "__dict__") and is_followed:
             yield place, part
 
 

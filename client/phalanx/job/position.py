@@ -10,6 +10,7 @@ workers that draw random numbers. A digest of the last batch shows it, and the s
 """
 
 import hashlib
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -44,14 +45,26 @@ class Variables(Protocol):
     def write(self, values: Any) -> None: ...
 
 
+class _Fetching(threading.local):
+    depth = 0
+
+
+_fetching = _Fetching()
+
+
+def is_fetching() -> bool:
+    """Whether this thread is fetching a batch for a position."""
+    return _fetching.depth > 0
+
+
 class Position:
-    def __init__(self) -> None:
+    def __init__(self, settings: LoaderSettings | None = None) -> None:
         self.variables: Variables | None = None  # A replay leaves them as they were at the last fetch.
         self.epoch = -1
         self.fetched = 0
         self._loaders: Sequence[Any] = ()
         self._generators: randomness.Generators = {}
-        self._settings = LoaderSettings()
+        self._settings = settings or LoaderSettings()
         self._at_iter: randomness.States = {}
         self._at_first_fetch: randomness.States = {}
         self._at_latest_fetches: deque[randomness.States] = deque(maxlen=FETCHES_KEPT)
@@ -64,14 +77,18 @@ class Position:
 
     def fetch(self, next_batch: Callable[[], Any]) -> Any:
         before = self._capture()
-        batch = next_batch()
+        _fetching.depth += 1
+        try:
+            batch = next_batch()
+        finally:
+            _fetching.depth -= 1
         self._settings.note_fetch(self._loaders)
         if not self._at_latest_fetches:
             self._at_first_fetch = before
             self._generators = randomness.generators_of(self._loaders)  # The first batch may have made some.
         self.fetched += 1
         self._at_latest_fetches.append(before)
-        self._latest = [(each, _version(each)) for each in islice(_tensors_in(batch), _TENSORS_MAX)]
+        self._latest = [(each, _version(each)) for each in islice(tensors_in(batch), _TENSORS_MAX)]
         return batch
 
     def is_self_loading(self, data: object) -> bool:
@@ -124,6 +141,18 @@ class Position:
             match = worst(self._replay(saved, loaders, begin, 0))
         self.restore_generators(saved)
         return match
+
+    def beginning(self) -> tuple[randomness.States, randomness.States]:
+        """Return the states that fix the epoch's order."""
+        return self._at_iter, self._at_first_fetch
+
+    def begin_as(self, beginning: Sequence[randomness.States], begin: Callable[[], Any]) -> Any:
+        """Return a new iterator, whose first batch must be fetched before anything else draws a number."""
+        self._restore(beginning[0], with_settings=False)
+        self._rewind(self._loaders)
+        iterator = begin()
+        self._restore(beginning[1], with_settings=False)
+        return iterator
 
     def restore_generators(self, saved: Mapping[str, Any]) -> None:
         self._restore(saved["now"])
@@ -219,12 +248,12 @@ def _skipping(count: int) -> Iterator[None]:
             sampler.count = 0  # Persistent workers keep their sampler for later epochs.
 
 
-def _tensors_in(batch: Any) -> Iterator[Any]:
+def tensors_in(batch: Any) -> Iterator[Any]:
     if isinstance(batch, torch.Tensor):
         yield batch
     elif isinstance(batch, Mapping | list | tuple):
         for each in islice(batch.values() if isinstance(batch, Mapping) else batch, _TENSORS_MAX):
-            yield from _tensors_in(each)
+            yield from tensors_in(each)
 
 
 def _version(tensor: Any) -> int:

@@ -96,6 +96,7 @@ class Model(lightning.LightningModule):
         if self.current_epoch == 0:
             self.teacher, factor = copy.deepcopy(self.head).requires_grad_(False), torch.rand(1)
             self.handle = self.head.register_forward_hook(lambda layer, inputs, output: output * factor)
+            torch.save(factor, f"{results}/factor.pt")
             self.stage, self.weigh = STAGES[1], lambda loss: loss * self.current_epoch
             self.loss.delta, self.trainer.gradient_clip_val = 0.1, 0.5
         elif self.current_epoch == 1:
@@ -103,6 +104,7 @@ class Model(lightning.LightningModule):
             self.optimizers().optimizer.add_param_group({"params": grown.parameters()})
         elif self.current_epoch == 2:
             self.handle.remove()
+            self.trainer.train_dataloader.batch_sampler.batch_size = 2
             self.criterion = self.other_loss
 
     def configure_optimizers(self):
@@ -114,6 +116,7 @@ STAGES = [{"weight": 1.0}, {"weight": 0.5}]
 options, noise = argparse.Namespace(rate=1.0, pid=os.getpid()), numpy.random.default_rng(1)
 steps, losses, average, log, shard, shard_number = 0, [], None, None, None, -1
 slow, fast, turns = counter(), counter(), itertools.cycle(range(7))
+os.mkdir(results := f"results-{os.getpid()}")
 rows, model = Rows(), Model()
 lightning.Trainer(
     max_epochs=4,
@@ -124,4 +127,4 @@ lightning.Trainer(
     enable_model_summary=False,
 ).fit(model, DataLoader(rows, 3, sampler=Shuffling()))
 weights = hashlib.sha256(b"".join(each.numpy().tobytes() for each in model.state_dict().values()))
-print("weights", weights.hexdigest(), steps, len(losses))
+print("weights", weights.hexdigest(), steps, len(losses), torch.load(f"{results}/factor.pt"))

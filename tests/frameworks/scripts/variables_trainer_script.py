@@ -21,6 +21,8 @@ def main():
     model = BertForSequenceClassification(BertConfig(vocab_size=30, loss_weight=1.0, **size))
     rows = [{"input_ids": row, "labels": int(row[0] % 2)} for row in torch.randint(1, 30, (12, 6))]
     masking, length, epochs, losses = None, 6, 0, []
+    extra = torch.utils.data.DataLoader(torch.rand(10), 2, shuffle=True)
+    weights_left = (batch.sum() for _ in range(9) for batch in extra)
 
     def collate(samples):
         nonlocal masking
@@ -31,7 +33,7 @@ def main():
 
     def loss_of(outputs, labels, **_):
         losses.append((loss := torch.nn.functional.cross_entropy(outputs.logits, labels)).item())
-        return loss * (model.config.loss_weight + epochs / sum(losses))
+        return loss * next(weights_left) * (model.config.loss_weight + epochs / sum(losses))
 
     class Changing(TrainerCallback):
         def on_epoch_begin(self, *_, **__):

@@ -10,7 +10,7 @@ import functools
 import linecache
 import re
 import signal
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import CodeType
 from typing import Any
 
@@ -54,22 +54,73 @@ def guards_of(missing: Collection[object], codes: Iterable[CodeType]) -> set[str
     found: set[str] = set()
     for function in functions:
         for test, branch in _branches(function.body):
-            called = (_name(each.func) for each in _walk(branch) if isinstance(each, ast.Call))
-            helpers = [each for name in called if name in by_name for each in by_name[name].body]
-            made, assigned = _assigned([*branch, *helpers])
+            made, assigned = _assigned(_with_helpers(branch, by_name))
             if any(each in missing for each in made) or _only_sets_up(branch):
                 found |= assigned & set(map(_name, ast.walk(test)))
     return found
 
 
+def is_made_on_demand(names: Collection[object], codes: Iterable[CodeType]) -> bool:
+    """Whether the script makes one of these when it finds it missing, rather than at a certain step."""
+    functions = [each for path in {code.co_filename for code in codes} for each in _functions_in(path)]
+    by_name = {each.name: each for each in functions}
+    for function in functions:
+        tested = (
+            branch
+            for test, branch in _branches(function.body)
+            if not any(isinstance(each, ast.Mod | ast.Eq) for each in ast.walk(test))
+        )
+        handlers = (each for each in ast.walk(function) if isinstance(each, ast.ExceptHandler))
+        caught = (each.body for each in handlers if not each.type or _name(each.type) != "StopIteration")
+        for branch in (*tested, *caught):
+            statements = (
+                each for each in _walk(_with_helpers(branch, by_name)) if isinstance(each, ast.Assign)
+            )
+            targets = (part for each in statements for target in each.targets for part in ast.walk(target))
+            if any(_name(each) in names for each in targets):
+                return True
+    return False
+
+
+def signature(code: CodeType) -> object:
+    """This tells two lambdas of one function apart, and holds when lines are added above them."""
+    constants = [each for each in code.co_consts if type(each) in (int, float, str)]
+    return code.co_name, code.co_code, code.co_names, code.co_freevars, constants
+
+
+def variables_set_by(code: CodeType) -> set[str]:
+    """Python 3.13 has instructions that name two variables."""
+    stores = (
+        each for each in dis.get_instructions(code) if each.opname.startswith(("STORE_FAST", "STORE_DEREF"))
+    )
+    names = (
+        each.argval[: each.opname.count("STORE")] if type(each.argval) is tuple else [each.argval]
+        for each in stores
+    )
+    return {name for each in names for name in each}
+
+
+@functools.cache
+def loops_in(path: str) -> list[ast.For | ast.While]:
+    return [each for each in _nodes_in(path) if isinstance(each, ast.For | ast.While)]
+
+
 @functools.cache
 def _functions_in(path: str) -> list[ast.FunctionDef]:
     """A resumed run restores its variables several times, and parses each file only once."""
+    return [each for each in _nodes_in(path) if isinstance(each, ast.FunctionDef)]
+
+
+def _nodes_in(path: str) -> Iterable[ast.AST]:
     try:
-        tree = ast.parse("".join(linecache.getlines(path)))
+        return ast.walk(ast.parse("".join(linecache.getlines(path))))
     except (SyntaxError, ValueError):
-        return []
-    return [each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef)]
+        return ()
+
+
+def _with_helpers(branch: list[ast.stmt], functions: Mapping[str, ast.FunctionDef]) -> list[ast.stmt]:
+    called = (_name(each.func) for each in _walk(branch) if isinstance(each, ast.Call))
+    return [*branch, *(each for name in called if name in functions for each in functions[name].body)]
 
 
 def _branches(body: list[ast.stmt]) -> Iterator[tuple[ast.expr, list[ast.stmt]]]:

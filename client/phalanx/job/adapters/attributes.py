@@ -8,6 +8,7 @@ say whose they are, and `values.py` says how each is saved.
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,13 +19,15 @@ from . import assignments, fields, hooks, layers, traits, values
 from .caches import Caches
 from .clocks import Clocks
 from .fields import Holds, Owner
+from .iterators import Failures, Iterators
 from .leaves import TooLargeError
 from .patching import describe, warn
 from .replayed import Replayed
 from .restorer import Restorer
+from .script_paths import ScriptPaths
 from .variables import Globals, Variables, labelled
 
-# An attribute that passes its limits before training is data. One that passes them later is named.
+# Of an attribute that passes its limits before training, only the edits are saved.
 _FIRST = values.Limits(100_000, bulk_bytes=8 << 20)
 _LATER = values.Limits(1_000_000, bulk_bytes=64 << 20)
 # A variable may be a cache of samples, so it has limits on its tensors too. They leave room for a copy of the
@@ -64,14 +67,16 @@ class Attributes:
         self._model, self._own_owners, self._saved_elsewhere = model, owners, saved_elsewhere
         self._first, self._clocks, self._signals = values.First(), Clocks(), assignments.Signals()
         self._too_large: set[values.Place] = set()
+        self._missing: set[object] = set()  # These name what training has made, and this attempt lacks.
         self._misleading: set[str] = set()  # These were set with something that this attempt lacks.
         self._loaders: list[Any] = []
         self._variables, self._position = Variables(self._roots), position
         self._data_at_epoch: dict[str, dict[Any, Any]] = {}
         self._noted: dict[str, object] = {}  # These owners have had their first values taken.
         position.variables = self.replayed = Replayed(self._is_left_alone)
-        self.caches = Caches(self.owners)
+        self.caches, self.iterators = Caches(self.owners), Iterators(lambda: self._look(str)[1:])
         self._note(first := self.owners(), first)
+        self._paths = ScriptPaths(self._first)
 
     def owners(self) -> dict[str, Owner]:
         """A value that is shared is known by the first place where it is met, so new owners come last."""
@@ -116,14 +121,14 @@ class Attributes:
             label: each for label, each in owners.items() if each.holds is not Holds.DATA or label in data
         }
         saved, describer = self._describe(owners, chosen)
-        for place in sorted(map(_spelt, describer.iterators)):
-            warn(f"cannot save the iterator in {place}, so a restart begins it again")
         for label, name in self.caches.places:
             self._data_at_epoch.get(label, {}).pop(name, None)
         saved[_NOTES] = {
             "clocks": self._clocks.state(),
             "functions": self._variables.made_in_training(),
-            "unsaved": describer.unsaved,
+            "unsaved": set(describer.unsaved),
+            "paths": self._paths.state(),
+            "iterators": self.iterators.capture(describer),
             "data at epoch": {label: each for label, each in self._data_at_epoch.items() if label in data},
         }
         return saved
@@ -138,6 +143,32 @@ class Attributes:
         if _HOOKS in saved and hooks.install(self._model, wanted):
             lost, _ = self._restore(saved, relocated)  # An attribute may be the handle of a new one.
         return lost
+
+    def resume(self, saved: Saved, relocated: Callable[[str], str], failures: Failures) -> None:
+        """This is a run's last restore. The iterators come first, as drawing from one may change the rest."""
+
+        def restore_arrival(attribute: Any) -> None:
+            label, name = attribute
+            if lost_attributes.get(attribute):
+                self._restore({label: {name: lost_attributes.pop(attribute)}, _NOTES: light_notes}, relocated)
+
+        notes, lost, lost_attributes = saved.get(_NOTES, {}), set(), {}
+        light_notes = {"unsaved": notes.get("unsaved", set())}
+        if "iterators" in notes:
+            codes = list(self._variables.codes())
+            places = self.iterators.restore(
+                notes["iterators"], self._missing, codes, failures, restore_arrival
+            )
+            lost = {values.spelt(each[:2]) for each in places}
+        lost.update(self.restore(saved, relocated))
+        for label, name in self.iterators.awaited_attributes():
+            if (spelt := values.spelt((label, name))) in lost:
+                lost.remove(spelt)
+                lost_attributes[label, name] = saved[label][name]
+        for each in self._first.rows.values():
+            each.let_go()
+        if lost:
+            warn(f"could not restore {', '.join(sorted(lost))}; make such objects before training begins")
 
     def restore_collections(self, saved: Saved, relocated: Callable[[str], str]) -> None:
         """A loader may be made from these. A flag would tell the hooks that they had already run."""
@@ -167,6 +198,9 @@ class Attributes:
             {label: dict.fromkeys(each.kept(), values.SAME) for label, each in variables.items()} | notes, str
         )
         yield has_changed(Holds.VARIABLES)
+
+    def moved_paths(self, saved: Saved) -> set[tuple[Path, Path]]:
+        return self._paths.moved(saved.get(_NOTES, {}).get("paths"))
 
     def _is_left_alone(self, name: object, value: object) -> bool:
         return name in self._misleading or self._signals.sets(name, value)
@@ -199,13 +233,12 @@ class Attributes:
         self._variables.search_again()
         self._variables.make_again(notes.get("functions", {}))
         owners = self.owners()
-        now, describer = self._describe(owners, owners)
-        restorer = Restorer(describer.live, self._first, describer.unchanged, relocated)
+        now, describer, restorer = self._look(relocated)
         same = {(label, name) for label in saved for name, each in saved[label].items() if _is_same(each)}
         restorer.spare(each for each in describer.unchanged.values() if describer.origin_of(each)[:2] in same)
-        missing = notes.get("unsaved", set()) - describer.unsaved
+        self._missing = notes.get("unsaved", set()) - describer.unsaved - self.iterators.brought
         restorer.keeps_new_keys = _NOTES in saved
-        restorer.left_alone = self._misleading = assignments.guards_of(missing, self._variables.codes())
+        restorer.left_alone = self._misleading = assignments.guards_of(self._missing, self._variables.codes())
         for label in filter(saved.__contains__, owners):
             for name, value in saved[label].items():
                 place = label, name
@@ -217,8 +250,12 @@ class Attributes:
                     restorer.attribute(owners[label].thing, name, value, place)
                 except Exception:
                     if owners[label].holds is not Holds.DATA:  # The digest of a batch speaks for the data.
-                        lost.append(_spelt(place))
+                        lost.append(values.spelt(place))
         return lost, owners
+
+    def _look(self, relocated: Callable[[str], str]) -> tuple[Saved, values.Describer, Restorer]:
+        now, describer = self._describe(owners := self.owners(), owners)
+        return now, describer, Restorer(describer.live, self._first, describer.unchanged, relocated)
 
     def _on_our_clock(self, value: Any, thing: object, place: values.Place, clocks: Mapping[str, Any]) -> Any:
         reading = value[-1] if values.form(value) == "copy" else value
@@ -235,7 +272,6 @@ class Attributes:
         limits = self._limits(is_first=is_first)
         saved: dict[str, dict[Any, Any]] = {label: {} for label in chosen}
         for label, owner in chosen.items():
-            is_told = not is_first and owner.holds is not Holds.DATA
             for name, value in owner.kept().items():
                 if (place := (label, name)) in self.caches.places:
                     continue
@@ -248,11 +284,11 @@ class Attributes:
                 except TooLargeError as error:
                     self._too_large.add(place)
                     describer.unsaved.add(name)
-                    if is_told:
-                        warn(f"does not save {_spelt(place)}, which has more than {error}")
+                    if not is_first:
+                        warn(f"does not save {values.spelt(place)}, which has more than {error}")
                 except Exception as error:
-                    if is_told:
-                        warn(f"could not save {_spelt(place)}: {describe(error)}")
+                    if not is_first and owner.holds is not Holds.DATA:
+                        warn(f"could not save {values.spelt(place)}: {describe(error)}")
         return saved, describer
 
     def _limits(self, *, is_first: bool) -> dict[Holds, values.Limits]:
@@ -269,12 +305,3 @@ def _without_clocks(saved: Saved) -> dict[str, Any]:
 
 def _is_same(saved: Any) -> bool:
     return values.form(saved) == "same" and not saved[2]
-
-
-def _spelt(place: values.Place) -> str:
-    return ".".join(str(each[0] if type(each) is tuple else each) for each in place)
-
-
-def warn_of(lost: list[str]) -> None:
-    if lost:
-        warn(f"could not restore {', '.join(lost)}; make such objects before training begins")

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from . import hooks, traits
+from .patching import NotUnderstoodError
 
 Facts = tuple[tuple[int, ...], torch.dtype, bool]
 
@@ -39,6 +40,8 @@ def of(layer: Any, label: str, old_names: Mapping[int, str]) -> bytes | None:
                 return "new", (parameters[id(value)], facts_of(value))
             if id(value) in saved:
                 return "buffer", facts_of(value)
+            if type(value) is type and "<locals>" in value.__qualname__:
+                return "class", f"{value.__module__}:{value.__qualname__}"
             if id(value) in tables:  # The script's own hooks and functions are restored with its variables.
                 return "table", [each for each in value.items() if hooks.is_a_librarys(each[1])]
             return (
@@ -62,6 +65,18 @@ def of_loose(module: Any) -> bytes | None:
     return _loose[id(module)]
 
 
+def local_class(name: str) -> type:
+    """Find a class that a function has defined, which no module has. The latest of that name is taken."""
+    kinds, found = [object], None
+    for kind in kinds:
+        kinds += (each for each in type.__subclasses__(kind) if each.__base__ is kind)
+        if f"{kind.__module__}:{kind.__qualname__}" == name:
+            found = kind
+    if found is None:
+        raise NotUnderstoodError(f"the script has not yet defined {name}")
+    return found
+
+
 def facts_of(tensor: Any) -> Facts:
     return tuple(tensor.shape), tensor.dtype, tensor.requires_grad
 
@@ -80,6 +95,7 @@ def make(blueprint: bytes, old: Mapping[str, Any], new: Mapping[str, Any], devic
         ),
         "buffer": lambda facts: torch.zeros(facts[0], dtype=facts[1], device=device),
         "table": OrderedDict,
+        "class": local_class,
         "function": lambda _: None,
     }
 

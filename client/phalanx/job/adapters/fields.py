@@ -19,6 +19,18 @@ from ..loader_settings import in_this_process, per_class
 from . import traits
 
 _DISTRIBUTED = ("torch.distributed", "torch.nn.parallel", "torch.jit", "deepspeed")
+# The objects of these modules are settings and numbers, which training may change or replace.
+_OF_PLAIN_OBJECTS = (
+    *(
+        "torchvision.transforms",
+        "albumentations",
+        "sklearn",
+        "scipy.sparse",
+        "torch.distributions",
+        "omegaconf",
+    ),
+    *("timm.data.mixup", "timm.data.auto_augment", "timm.data.transforms", "timm.data.random_erasing"),
+)
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
 EVERY_MODULES = frozenset(vars(torch.nn.Module()))  # Every module has these attributes.
 
@@ -95,7 +107,7 @@ def is_open(kind: type) -> bool:
         return False
     if issubclass(kind, torch.nn.Module) or kind in (SimpleNamespace, argparse.Namespace):
         return True
-    if traits.package_of(kind) == "omegaconf":
+    if str(kind.__module__).startswith(_OF_PLAIN_OBJECTS):
         return True
     bases = (each for each in kind.__mro__ if each.__module__ not in ("abc", "typing"))
     return all(traits.is_in_script(each) for each in bases if each not in (object, dict)) or (

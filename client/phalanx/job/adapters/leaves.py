@@ -5,6 +5,7 @@ import pickle
 import sys
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -49,10 +50,38 @@ def is_simple_iterator(kind: type) -> bool:
     return kind.__module__ in ("builtins", "itertools") and issubclass(kind, Iterator)
 
 
-def token_of(value: Any) -> object:
+def is_file_being_read(file: Any) -> bool:
+    with suppress(OSError, ValueError, AttributeError):
+        return bool(file.readable() and file.seekable() and not file.writable() and file.fileno() >= 0)
+    return False
+
+
+def order_of(members: Any) -> Any:
+    """Return a sequence that may have been shuffled as one value, or None if it is data of another kind."""
+    if type(members) is list:
+        return members if members and type(members[0]) in (int, str, tuple) else None
+    if is_array(members):
+        return members if members.dtype.kind in "iu" else None
+    is_split = members and is_tensor(members[0]) and members[0].dtype == torch.int64
+    return members[0]._base if is_split else None  # To iterate over a tensor makes a tuple of its views.
+
+
+def put_in_order(members: Any, order: Any) -> bool:
+    """Only a permutation is written, so this cannot spoil any data. Return whether the order has changed."""
+    now = order_of(members)
+    if type(now) is not type(order) or now is None:
+        return False
+    old, new = (each if type(each) is list else each.reshape(-1).tolist() for each in (now, order))
+    if old == new or sorted(map(repr, old)) != sorted(map(repr, new)):
+        return False
+    now[:] = order
+    return True
+
+
+def token_of(value: Any, *, is_summed: bool) -> object:
     """The value is a tensor, an array or a random generator."""
     if is_tensor(value) or is_array(value):
-        return _fingerprint(value)
+        return _fingerprint(value, _SUMMED_MAX if is_summed else 0)
     state = randomness.state_of(value)
     return state.tolist() if is_tensor(state) else pickle.dumps(state)
 
@@ -84,18 +113,24 @@ def column_token(column: Any) -> object:
     return zlib.crc32(sys.modules["numpy"].asarray(cells).tobytes())
 
 
-def _fingerprint(value: Any) -> str:
-    """A change through `.data` leaves a tensor's version alone, so its values count too."""
-    count, version = torch.Size(value.shape).numel(), None
+def sample_of(value: Any) -> list[Any]:
+    """Return some evenly spaced elements of a tensor or an array."""
+    count = torch.Size(value.shape).numel()
     stride = max(1, count // _SAMPLED)
     if is_tensor(value):
+        return list(value.detach().take(torch.arange(0, count, stride, device=value.device)).tolist())
+    return list(value.flat[::stride].tolist())
+
+
+def _fingerprint(value: Any, summed_max: int) -> str:
+    """A change through `.data` leaves a tensor's version alone, so its values count too."""
+    version = None
+    if is_tensor(value):
         version, value = None if value.is_inference() else value._version, value.detach()
-        sample = value.take(torch.arange(0, count, stride, device=value.device))
-        # PyTorch sums whole numbers by making a wider copy of them.
-        is_summed = count <= (_SUMMED_MAX if value.is_floating_point() else _SUMMED_MAX // 16)
-    else:
-        sample, is_summed = value.flat[::stride], count <= _SUMMED_MAX
-    return repr((tuple(value.shape), version, value.sum().item() if is_summed else None, sample.tolist()))
+        if not value.is_floating_point():
+            summed_max //= 16  # PyTorch sums whole numbers by making a wider copy of them.
+    total = value.sum().item() if torch.Size(value.shape).numel() <= summed_max else None
+    return repr((tuple(value.shape), version, total, sample_of(value)))
 
 
 class _PlainPickler(pickle.Pickler):

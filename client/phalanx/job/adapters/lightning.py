@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from .. import peers
-from . import identity, patching, traits
+from . import identity, patching, side_loaders, traits
 from .lightning_state import LeftOutState
 from .patching import NotUnderstoodError, wrap
 from .run import Run, step_aside
@@ -48,6 +48,7 @@ def install(package: ModuleType) -> None:
     def find(module: str, name: str) -> Any:
         return getattr(importlib.import_module(f"{package.__name__}.{module}"), name)
 
+    side_loaders.install()
     connector = find("trainer.connectors.checkpoint_connector", "_CheckpointConnector")
     fit_loop = find("loops.fit_loop", "_FitLoop")
     fetcher = find("loops.fetchers", "_PrefetchDataFetcher")
@@ -306,6 +307,7 @@ class _Fit:
             if run.resuming:
                 self._resume(run.resuming.state, fetcher)
             run.begin_training(trainer.lightning_module, trainer.global_step)
+        self._state.attributes.iterators.bring_arrivals()
         # While gradients accumulate, the step stands still.
         if trainer.global_step != self._step:
             self._step = trainer.global_step
@@ -386,7 +388,7 @@ class _Fit:
             self.run.resume_data(loaders, lambda: iter(fetcher).__next__, self._state.attributes)
             if fetcher.length is not None:
                 fetcher.fetched = count
-        self._state.restore_after_data(saved)
+        self.run.resume_attributes(self._state.attributes)
         self._is_busy = False
 
     def _loaders(self) -> list[Any]:

@@ -98,14 +98,12 @@ class LeftOutState:
         self._restore_the_rest(saved)
         self._restore_logged(saved["logged"])
 
-    def restore_after_data(self, saved: dict[str, Any]) -> None:
-        attributes.warn_of(self._restore_attributes(saved))
-
     def restore_finished(self, saved: dict[str, Any]) -> None:
         """A finished run needs only this."""
         self._structure.note_loaded()
         self._restore_structure(saved)
-        attributes.warn_of(self._restore_attributes(saved))
+        self._restore_attributes(saved)
+        self._run.resume_attributes(self.attributes)
         self._restore_the_rest(saved)
 
     def _make_what_is_missing(self, saved: dict[str, Any]) -> bool:
@@ -144,8 +142,8 @@ class LeftOutState:
                     layer = callback._parameters_to_prune[number][0]
                     yield getattr(layer, f"{name}_orig", getattr(layer, name)), getattr(each["data"], name)
 
-    def _restore_attributes(self, saved: dict[str, Any]) -> list[str]:
-        return self.attributes.restore(saved["attributes"], self._relocated)
+    def _restore_attributes(self, saved: dict[str, Any]) -> None:
+        self.attributes.restore(saved["attributes"], self._relocated)
 
     def _restore_the_rest(self, saved: dict[str, Any]) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module

@@ -16,7 +16,7 @@ import os
 import re
 import shutil
 from collections import deque
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -93,10 +93,20 @@ class Outputs:
             if name:
                 _restore(self._folder / name, new)
             self._copies[str(new)] = name
+
+        def is_brought_apart(path: Path) -> bool:
+            return bool(_CHECKPOINT.fullmatch(path.name)) or str(path) in (*self.folders, *old.folders)
+
         for old_folder, folder in zip(old.folders[:-1], self.folders[:-1], strict=False):
             if old_folder and folder and old_folder != folder:
-                _copy_the_rest(Path(old_folder), Path(folder), began_at, {*self.folders, *old.folders})
+                _copy_the_rest(Path(old_folder), Path(folder), began_at, is_brought_apart)
         self._write(step)
+
+    def copy_over(self, old: Path, new: Path, began_at: float) -> None:
+        """Bring what the script has written by hand to a path that the framework does not know of."""
+        if str(new) not in self.folders:
+            passed_over = {*self.folders, str(new)}
+            _copy_the_rest(old, new, began_at, lambda path: str(path) in passed_over)
 
     def prune(self) -> None:
         """Keep only the newest, and what a run could go on from."""
@@ -148,9 +158,9 @@ def _restore(copy: Path, path: Path) -> None:
         draft.rename(path)
 
 
-def _copy_the_rest(old: Path, new: Path, began_at: float, passed_over: Container[str]) -> None:
+def _copy_the_rest(old: Path, new: Path, began_at: float, is_passed_over: Callable[[Path], bool]) -> None:
     """Copy the logs and other files that the run has written. A link would let the script write over both."""
-    for path in _files_under(old, passed_over):
+    for path in [old] if old.is_file() else _files_under(old, is_passed_over):
         target = new / path.relative_to(old)
         if path.stat().st_mtime >= began_at and not target.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -158,11 +168,11 @@ def _copy_the_rest(old: Path, new: Path, began_at: float, passed_over: Container
             draft.rename(target)
 
 
-def _files_under(folder: Path, passed_over: Container[str]) -> Iterator[Path]:
+def _files_under(folder: Path, is_passed_over: Callable[[Path], bool]) -> Iterator[Path]:
     for path in (folder / name for name in files.names_in(folder)):
         is_ours = path == identity.environment().directory
-        if not (is_ours or path.is_symlink() or _CHECKPOINT.fullmatch(path.name) or str(path) in passed_over):
-            yield from [path] if path.is_file() else _files_under(path, passed_over)
+        if not (is_ours or path.is_symlink() or is_passed_over(path)):
+            yield from [path] if path.is_file() else _files_under(path, is_passed_over)
 
 
 def _copy(source: Path, target: Path) -> None:

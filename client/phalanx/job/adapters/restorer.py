@@ -5,7 +5,9 @@ handed to the script, so one save can be restored several times.
 """
 
 import copy
+import importlib
 import pickle
+import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
@@ -20,6 +22,7 @@ from torch.utils.hooks import RemovableHandle
 from .. import packing, randomness
 from . import blueprints, fields, hooks
 from .leaves import is_tensor
+from .rows import GONE
 from .values import BLUEPRINT, HOOKS, SCALARS, First, Live, Place, find, form, name_of
 
 _ABSENT: Any = object()
@@ -103,6 +106,9 @@ class Restorer:
             return self._live.named[name]
         if kind == "method":
             return MethodType(getattr(type(owner := self._live.named[name]), contents), owner)
+        if kind == "bound":
+            owner = self._value(getattr(current, "__self__", _ABSENT), contents, (*place, "__self__"))
+            return MethodType(getattr(type(owner), name), owner)
         if kind == "handle":
             is_right = (
                 type(current) is RemovableHandle and hooks.place_of(current, self._live.model) == contents
@@ -115,15 +121,17 @@ class Restorer:
             for column in contents:
                 current[column] = contents[column].copy()
             return current
+        if kind == "rows":
+            return _replaced(current, _imported(name)(self._rows(current, contents, place)))
         if kind == "pickled":
             return _replaced(current, pickle.loads(contents))
         if kind == "named":
-            return current if name_of(current) == name else find(name)
+            return current if name_of(current) == name else _imported(name)
         if kind == "defaultdict":
-            target = current if type(current) is defaultdict else defaultdict(find(name))
+            target = current if type(current) is defaultdict else defaultdict(_imported(name))
             return target if form(contents) == "left" else self._refilled(target, contents, place, current)
         if kind == "namedtuple":
-            return find(name)._make(self._items(current, contents, place))
+            return _imported(name)._make(self._items(current, contents, place))
         if kind == "optimizer":
             current.load_state_dict(self._value(_ABSENT, contents, (*place, "state")))
             return current
@@ -135,6 +143,20 @@ class Restorer:
             randomness.set_state(current, randomness.state_of(contents))
             return current
         return self._object(current, saved, place) if kind == "object" else copy.deepcopy(contents)
+
+    def _rows(self, current: Any, saved: Any, place: Place) -> list[Any]:
+        origin, count, sources, numbers, changed = saved
+        if origin not in self._first.rows or len(first := self._first.rows[origin]) != count:
+            raise _LostError
+        if type(current) not in (list, tuple, set, dict):
+            current = self._unchanged.get(origin, [])
+        rows = first.in_order(current, sources)
+        edited = self._value([rows[each] for each in numbers], changed, (*place, "changed"))
+        for number, row in zip(numbers, edited, strict=True):
+            rows[number] = row
+        if any(each is GONE for each in rows):
+            raise _LostError
+        return rows
 
     def _partial(self, current: Any, saved: Any, place: Place) -> Any:
         """It is kept if its parts can all be restored in place."""
@@ -173,7 +195,7 @@ class Restorer:
             return copy.deepcopy(max(alike, key=likeness))
         if blueprint := contents.get(BLUEPRINT):
             return blueprints.make(blueprint, {}, {}, packing.device_of(self._live.model))
-        kind = find(name)
+        kind = _imported(name)
         made = dict.__new__(kind) if issubclass(kind, dict) else object.__new__(kind)
         if issubclass(kind, torch.nn.Module):
             torch.nn.Module.__init__(made)
@@ -208,6 +230,15 @@ class Restorer:
     def _items(self, current: Any, saved: Any, place: Place) -> list[Any]:
         held = dict(enumerate(current)) if isinstance(current, list | tuple | deque) else {}
         return [self._value(held.get(at, _ABSENT), each, (*place, at)) for at, each in enumerate(saved)]
+
+
+def _imported(name: str) -> Any:
+    """The script may have imported its module in the middle of training."""
+    if "<locals>" in name:
+        return blueprints.local_class(name)
+    if (module := name.partition(":")[0]) not in sys.modules:
+        importlib.import_module(module)
+    return find(name)
 
 
 def _replaced(current: Any, collection: Any) -> Any:

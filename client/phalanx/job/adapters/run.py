@@ -34,6 +34,7 @@ from ..saving import Saver
 from ..snapshots import Order, Snapshots
 from . import identity, patching, traits, turns
 from .attributes import Attributes
+from .iterators import Failures
 from .outputs import Outputs
 from .patching import NotUnderstoodError, warn
 from .structure import Structure
@@ -42,7 +43,7 @@ from .timing import StepTimer
 SAVES_KEPT = 2
 LOADS_TRIED = 2  # A save that has failed to load in so many attempts is passed over.
 _STATE, _COMMON, _BEGINNING = "state.pt", "common.pt", "beginning.json"
-_UNRESUMABLE, _FAILED = "unresumable", "failed"
+_UNRESUMABLE, _FAILED, _UNREACHED = "unresumable", "failed", "unreached"
 
 # It returns the state that all ranks have alike, and this rank's own, without copying their tensors.
 Capture = Callable[[], tuple[Any, Mapping[str, Any]]]
@@ -184,6 +185,24 @@ class Run:
             warn("resumed at the right samples, but their augmentation uses a generator that cannot be saved")
         elif match is Match.DIFFERENT:
             self._begin_anew("its data does not come in the same order twice")
+
+    def resume_attributes(self, own: Attributes) -> None:
+        def start_again(iterator: str) -> NoReturn:
+            traceback.print_exc()
+            marks.write_text(json.dumps([*earlier, iterator]))
+            warn(f"could not bring the iterator in {iterator} back to its place")
+            patching.park()
+
+        assert self.resuming is not None
+        with self._sparing_the_run("could not bring the script's files to its new folder"):
+            if self.peers.rank == 0:
+                for old, new in own.moved_paths(self.resuming.state["attributes"]):
+                    self._outputs.copy_over(old, new, (self._folder / _BEGINNING).stat().st_mtime)
+        self.peers.most(0)
+        marks = self._folder / f"{_UNREACHED}-{os.environ['PHALANX_JOB_ID']}-{self.peers.rank}"
+        earlier = json.loads(marks.read_text()) if marks.exists() else []
+        self._exits.callback(own.iterators.close)
+        own.resume(self.resuming.state["attributes"], self.relocated, Failures(earlier, start_again))
 
     def resume_structure(self, structure: Structure, *, is_finished: bool) -> None:
         assert self.resuming is not None

@@ -19,7 +19,7 @@ from types import ModuleType
 from typing import Any
 
 from .. import files, formats, peers
-from . import attributes, earlier_saves, fields, identity, layers, patching, traits
+from . import attributes, earlier_saves, fields, identity, layers, patching, side_loaders, traits
 from .fields import Owner
 from .patching import NotUnderstoodError, overriding
 from .run import Run, step_aside
@@ -49,6 +49,7 @@ _SAVING = (
 def install(module: ModuleType) -> None:
     if patching.is_wanted():
         identity.repeat_unseeded_choices()
+        side_loaders.install()
         patching.wrap(module.Trainer, "train", _train)
 
 
@@ -319,6 +320,7 @@ class _Training:
             self._is_training = True
         elif self._has_resumed and not run.position.fetched:
             self._set_epoch()  # Trainer cannot tell how many epochs an iterable data set has had.
+        self._attributes.iterators.bring_arrivals()
         # Trainer may ask again when the epoch's batches have run out, and that is no place to resume at.
         if run.position.fetched < self._batches_in_epoch():
             is_asked = run.should_save(trainer.state.global_step)
@@ -440,22 +442,23 @@ class _Training:
             self._totals.restore(saved["totals"])
         self._trainer.current_flos = saved.get("flos", 0)
         self._run.resume_data([self._loader], begin, self._attributes)
-        attributes.warn_of(self._attributes.restore(saved["attributes"], self._run.relocated))
+        self._run.resume_attributes(self._attributes)
         self._has_resumed = True
 
     def _set_epoch(self) -> None:
         if hasattr(self._loader, "set_epoch"):
             self._loader.set_epoch(self._run.position.epoch)
 
-    def _restore_model(self, saved: dict[str, Any]) -> list[str]:
+    def _restore_model(self, saved: dict[str, Any]) -> None:
         self._run.resume_structure(self._structure, is_finished=bool(saved["output"]))
         layers.set_learning(self._trainer.model, saved.get("learning", ()))
-        return self._attributes.restore(saved["attributes"], self._run.relocated)
+        self._attributes.restore(saved["attributes"], self._run.relocated)
 
     def _skip_to_end(self) -> Any:
         trainer, saved = self._trainer, self._run.resuming
         assert saved is not None
-        attributes.warn_of(self._restore_model(saved.state))
+        self._restore_model(saved.state)
+        self._run.resume_attributes(self._attributes)
         self._run.position.restore_generators(saved.state["position"])
         trainer.control = trainer.callback_handler.on_train_end(trainer.args, trainer.state, trainer.control)
         if hook := getattr(trainer, "neftune_hook_handle", None):

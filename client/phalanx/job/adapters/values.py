@@ -8,16 +8,18 @@ has given it. That may be a port, a folder with the time in its name, or a setti
 To tell, each value adds some tokens to a list, which is compared with the list from before training.
 """
 
+import copy
 import dataclasses
 import enum
 import functools
 import hashlib
 import io
 import sys
+from array import array
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import islice
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -27,8 +29,10 @@ from torch.utils.hooks import RemovableHandle
 from .. import randomness
 from . import blueprints, fields, hooks, leaves
 from .leaves import TooLargeError, is_tensor
+from .rows import Rows
 
 _GLANCED = 32
+_EDITS_BYTES_MAX = 256 << 20
 _BULK = 1_000  # A plain collection with more members is pickled whole, which is much faster.
 
 SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.Size))
@@ -61,6 +65,12 @@ class First:
     saved: dict[Place, Any] = dataclasses.field(default_factory=dict)
     # These places had an object that was first met at another. Each has its id, and that place.
     shared: dict[Place, tuple[int, Place]] = dataclasses.field(default_factory=dict)
+    rows: dict[Place, Rows] = dataclasses.field(default_factory=dict)  # These collections are long.
+    # These attributes are too large to describe in full, so each collection in them counts as a long one.
+    coarse: set[Place] = dataclasses.field(default_factory=set)
+    unsummed: set[Place] = dataclasses.field(
+        default_factory=set
+    )  # Only a sample of these tensors is compared.
 
     def keys_at(self, place: Place) -> set[object]:
         saved: Any = self.saved.get(place)
@@ -68,7 +78,7 @@ class First:
         return set(saved) if isinstance(saved, dict) else set()
 
     def forget(self, label: str) -> None:
-        for table in (self.tokens, self.saved, self.shared):
+        for table in (self.tokens, self.saved, self.shared, self.rows):
             for place in [each for each in table if each[0] == label]:
                 del table[place]
 
@@ -103,23 +113,26 @@ class Describer:
         self.passed_over: Container[object] = ()  # These label the owners that are not being described.
         self.unchanged: dict[Place, Any] = {}
         self.unsaved: set[object] = set()  # These name what training has made, and we cannot save.
-        self.iterators: set[Place] = set()  # These attributes hold one.
+        self.iterators: dict[Place, Any] = {}  # These are saved by `iterators.py`.
         # What is shared stays shared. The values are kept, so that their ids stay theirs.
         self._done: dict[int, tuple[Any, Any, Place]] = {}
         self._tokens: list[object] = []
-        self._limits, self._may_hold_data = Limits(0, 0), False
-        self._values = self._tensors = self._bytes = 0
+        self._limits, self._may_hold_data, self._is_coarse = Limits(0, 0), False, False
+        self._values = self._tensors = self._bytes = self._summed = 0
 
     def attribute(self, value: Any, place: Place, limits: Limits, holds: fields.Holds) -> Any:
         self._tokens, self._limits, self._may_hold_data = [], limits, holds is not fields.Holds.STATE
-        self._values = self._tensors = self._bytes = 0
-        done = len(self._done)
+        self._values = self._tensors = self._bytes = self._summed = 0
+        done, self._is_coarse = len(self._done), place in self._first.coarse
         try:
             saved = self._field(value, place)
-        except Exception:
+        except Exception as error:
             while len(self._done) > done:
                 self._done.popitem()
-            raise
+            if not (self._is_first and type(error) is TooLargeError) or self._is_coarse:
+                raise
+            self._first.coarse.add(place)
+            return self.attribute(value, place, limits, holds)
         return SAME if form(saved) == "same" and saved[2] == place else saved
 
     def origin_of(self, value: object) -> Place:
@@ -180,11 +193,10 @@ class Describer:
             return reference
         if is_tensor(value) or leaves.is_array(value):
             return self._tensor(value, place)
-        is_bulk = kind in (list, tuple, set, dict) and len(value) > _BULK
-        if (is_bulk or leaves.is_simple_iterator(kind)) and (bulk := self._bulk(value, place)):
-            return bulk
-        if is_bulk and self._may_hold_data and self._is_unchanged_at_a_glance(value, place):
-            return LEFT
+        if (kind in (list, tuple, set, dict) and (saved := self._collection(value, place))) or (
+            leaves.is_simple_iterator(kind) and (saved := self._bulk(value, place))
+        ):
+            return saved
         if kind in (list, deque):
             return self._filled(value, [] if kind is list else deque(maxlen=value.maxlen), place)
         if kind in _DICTS:
@@ -201,12 +213,16 @@ class Describer:
         if kind is functools.partial:
             parts = [value.func, value.args, value.keywords]
             return MARK, "partial", "", self._value(parts, (*place, "parts"))
+        is_bound = kind is MethodType and id(value.__self__) in self._done and _is_own_method(value)
+        if is_bound and fields.is_open(type(value.__self__)):
+            self._tokens.append(value.__name__)
+            return MARK, "bound", value.__name__, self._value(value.__self__, (*place, "__self__"))
         if kind is RemovableHandle:
             self._tokens.append(hook := hooks.place_of(value, self.live.model))
             return MARK, "handle", "", hook
         if randomness.is_generator(value):
             self._add_token(value, place)
-            return MARK, "generator", "", value
+            return MARK, "generator", "", copy.deepcopy(value) if self._is_first else value
         if leaves.is_table(value):
             return self._table(value, place)
         if leaves.is_self_contained(value):
@@ -214,8 +230,9 @@ class Describer:
             return MARK, "copy", "", value
         if fields.is_open(kind) or (fields.is_configuration(kind) and self._was_there(kind, place)):
             return self._object(value, place)
-        if issubclass(kind, Iterator) and not issubclass(kind, io.IOBase) and not hasattr(kind, "write"):
-            self.iterators.add(place[:2])
+        is_file = issubclass(kind, io.IOBase) or hasattr(kind, "write")
+        if place and issubclass(kind, Iterator) and (not is_file or leaves.is_file_being_read(value)):
+            self.iterators[place] = value
         self._tokens.append(id(value))
         if place and not self._is_unchanged(place, len(self._tokens) - 2):
             self.unsaved.add(place[-1])
@@ -228,23 +245,37 @@ class Describer:
         self._tokens.append(hashlib.sha256(pickled).digest())
         return LEFT if self._is_unchanged(place, len(self._tokens) - 2) else (MARK, "pickled", "", pickled)
 
-    def _is_unchanged_at_a_glance(self, value: Any, place: Place) -> bool:
-        """A long collection of objects goes by which they are and what they hold, and by all of a sample."""
-        start, members = len(self._tokens) - 1, value.values() if type(value) is dict else value
-        if len(members) > self._limits.values:
-            raise TooLargeError(f"{self._limits.values:,} values")
-        if not self._is_compared(place):
-            return False
-        open_kinds = {
-            each for each in set(map(type, members)) if each.__dictoffset__ and fields.is_open(each)
-        }
-        held: Iterator[Any] = (
-            each if type(each) is dict else vars(each) if type(each) in open_kinds else {} for each in members
-        )
-        self._tokens.append(hash(tuple(map(id, chain(members, chain.from_iterable(map(dict.values, held)))))))
-        for number, each in enumerate(islice(members, 0, None, len(members) // _GLANCED)):
-            self._value(each, (*place, "sample", number))
-        return self._is_first or self._is_unchanged(place, start)
+    def _collection(self, value: Any, place: Place) -> Any:
+        """Return None if it is to be described member by member."""
+        if self._is_first and place:
+            with suppress(TooLargeError):
+                if not self._is_coarse:
+                    saved = self._bulk(value, place) if len(value) > _BULK else None
+                    if saved or len(value) <= (_BULK if self._may_hold_data else self._limits.values):
+                        return saved
+            self._first.rows[place] = Rows(value)
+        origin = self._first.shared.get(place, (None, place))[1]
+        if origin in self._first.rows and (saved := self._rows(value, place, origin)):
+            return saved
+        return self._bulk(value, place) if len(value) > _BULK else None
+
+    def _rows(self, value: Any, place: Place, origin: Place) -> Any:
+        """Return None if its edits do not describe it. A sample shows those that lie deep in its rows."""
+        first, start, kind = self._first.rows[origin], len(self._tokens) - 1, name_of(type(value))
+        if not (edits := None if self._is_first else first.edits(value)):
+            members = value.values() if type(value) is dict else value
+            sample = () if self._is_coarse else islice(members, 0, None, 1 + len(members) // _GLANCED)
+            for number, each in enumerate(sample):
+                self._value(each, (*place, "sample", number))
+            is_same = self._is_first or place != origin or self._is_unchanged(place, start)
+            return (MARK, "rows", kind, (origin, len(first), None, [], [])) if is_same else None
+        if type(value) is set:  # Its order differs between processes.
+            return None
+        self._tokens.append(object())
+        changed = list(edits.changed.values())
+        pickled = len(changed) > _BULK and leaves.pickled_if_plain(changed, _EDITS_BYTES_MAX)
+        saved = (MARK, "pickled", "", pickled) if pickled else self._filled(changed, [], (*place, "changed"))
+        return MARK, "rows", kind, (origin, len(first), edits.sources, array("i", edits.changed), saved)
 
     def _reference(self, value: Any) -> Any:
         """Return the mark of a value that the new attempt has too, or None."""
@@ -252,8 +283,7 @@ class Describer:
         if self.live.holds(value) and not name_of(value):
             return (MARK, "live", name, None) if (name := self.live.names.get(id(value))) else LEFT
         if kind is MethodType and (owner := self.live.names.get(id(value.__self__))):
-            is_its_own = getattr(type(value.__self__), value.__name__, None) is value.__func__
-            return (MARK, "method", owner, value.__name__) if is_its_own else LEFT
+            return (MARK, "method", owner, value.__name__) if _is_own_method(value) else LEFT
         return (MARK, "named", name, None) if (name := name_of(value)) else None
 
     def _object(self, value: Any, place: Place) -> Any:
@@ -295,7 +325,11 @@ class Describer:
         if is_large and getattr(value, "grad_fn", None):
             return LEFT
         is_parameter = type(value) is torch.nn.Parameter
-        if self._is_first and not is_parameter:
+        if self._is_first and is_large:
+            self._summed += value.nbytes
+            if self._summed > self._limits.bytes and not is_parameter:
+                self._first.unsummed.add(place)
+        elif self._is_first and not is_parameter:
             self._count(value.nbytes)
         self._add_token(value, place, is_large=is_large)
         if is_large and (self._is_first or self._is_unchanged(place, start)):
@@ -330,7 +364,9 @@ class Describer:
     def _add_token(self, value: Any, place: Place, *, is_large: bool = False) -> None:
         """A module's small tensors and generators are always saved, as each attempt may draw its own."""
         is_compared = (is_large or self._may_hold_data) and self._is_compared(place)
-        self._tokens.append(leaves.token_of(value) if is_compared else object())
+        self._tokens.append(
+            leaves.token_of(value, is_summed=place not in self._first.unsummed) if is_compared else object()
+        )
 
     def _is_compared(self, place: Place) -> bool:
         return self._is_first or place in self._first.tokens
@@ -339,9 +375,17 @@ class Describer:
         return self._is_first or self._first.tokens.get(place, [])[:1] == [kind]
 
 
+def _is_own_method(method: MethodType) -> bool:
+    return getattr(type(method.__self__), method.__name__, None) is method.__func__
+
+
 def form(saved: Any) -> str:
     is_marked = type(saved) is tuple and len(saved) == len(LEFT) and type(saved[0]) is str
     return saved[1] if is_marked and saved[0] == MARK else ""
+
+
+def spelt(place: Place) -> str:
+    return ".".join(str(each[0] if type(each) is tuple else each) for each in place)
 
 
 def name_of(value: Any) -> str:

@@ -19,7 +19,7 @@ from torch.utils import data
 
 from .. import randomness
 from ..loader_settings import is_plain
-from . import fields, traits
+from . import assignments, fields, traits
 from .fields import Holds, Owner
 
 OBJECTS_MAX = 200_000  # The search goes by breadth, so it gives up only deep in some data.
@@ -82,7 +82,7 @@ class Variables:
         """Describe the functions that are new, each by its code and by whose variables it shares."""
         shared = self._shared()
         return {
-            label: (_signature(each.__code__), shared[label])
+            label: (assignments.signature(each.__code__), shared[label])
             for label, each in self._functions().items()
             if id(each) not in self._first.code
         }
@@ -91,11 +91,11 @@ class Variables:
         """Make those that this attempt lacks. Their own variables are empty until they are restored."""
         for label, (signature, shared) in functions.items():
             known = self._functions()
-            if label in known and _signature(known[label].__code__) == signature:
+            if label in known and assignments.signature(known[label].__code__) == signature:
                 continue
             alike = ((code, each) for each in known.values() for code in _nested(each.__code__))
             for code, outer in alike:
-                if _signature(code) == signature and known.keys() >= set(shared.values()):
+                if assignments.signature(code) == signature and known.keys() >= set(shared.values()):
                     cells = {name: fields.cells(known[owner])[name] for name, owner in shared.items()}
                     closure = tuple(cells[name] if name in cells else CellType() for name in code.co_freevars)
                     self._code[label] = FunctionType(code, outer.__globals__, closure=closure)
@@ -197,12 +197,6 @@ def labelled(things: Iterable[Any], name_of: Callable[[Any], str]) -> dict[str, 
 
 def _qualified(code: Any) -> str:
     return f"{code.__module__}.{code.__qualname__}"
-
-
-def _signature(code: CodeType) -> object:
-    """This tells two lambdas of one function apart, and holds when lines are added above them."""
-    constants = [each for each in code.co_consts if type(each) in (int, float, str)]
-    return code.co_name, code.co_code, code.co_names, code.co_freevars, constants
 
 
 def _is_loose(thing: object) -> bool:

@@ -1,0 +1,475 @@
+"""Says how far an iterator has got, and brings another that was made in the same way to that place.
+
+Python cannot save a generator, but it shows what one is made of: its variables, and the iterators of the
+loops that it is in. Those may be generators too. So there is a kind of cursor for each kind of iterator. Most
+can be set at once, whatever the length of the run. The others are drawn from until they are where they were.
+"""
+
+import copy
+import gc
+import hashlib
+import io
+import itertools
+import operator
+import os
+import re
+import time
+import warnings
+from collections import UserDict, deque
+from collections.abc import Callable, Collection, Iterator
+from contextlib import nullcontext, suppress
+from types import GeneratorType
+from typing import Any, NamedTuple
+
+from .. import randomness
+from ..loader_settings import is_plain
+from . import assignments, fields, leaves, side_loaders, traits
+from .frames import Frame, is_iterator
+from .patching import overriding
+
+_SEQUENCES: tuple[type, ...] = (type(iter([])), type(iter(())))
+_CSV = ("csv", "_csv")
+_ENDED = "ended"
+_COMPARED_BYTES = 4096
+_DIGESTED_MAX = 1 << 20
+_EDITS = frozenset(("shuffle", "pop", "popleft"))  # A generator that calls one may change its arguments.
+
+Saved = dict[str, Any]
+Describe = Callable[[Any], Any]  # It returns None for a variable that is not the generator's to save.
+
+
+class NotReachedError(Exception):
+    """The new iterator does not come to the place that was saved."""
+
+
+class Way(NamedTuple):
+    """What it takes to bring an iterator to its place."""
+
+    restore: Callable[[Any, Any], Any]  # It takes a saved variable, and an object to restore it into or None.
+    deadline_s: float
+
+    def draw(self, iterator: Iterator[Any]) -> None:
+        if time.monotonic() > self.deadline_s:
+            raise NotReachedError
+        try:
+            next(iterator)
+        except StopIteration:
+            raise NotReachedError from None
+
+
+def of(iterator: Any) -> "Cursor":
+    kind = type(iterator)
+    if kind is GeneratorType:
+        return _Generator(iterator) if iterator.gi_frame else _Ended(iterator)
+    if side_loaders.follower_of(iterator):
+        return _Loader(iterator)
+    if kind is itertools.cycle:
+        return _Cycle(iterator)
+    if kind in _SEQUENCES or (kind.__module__, kind.__name__) == ("builtins", "iterator"):
+        return _Sequence(iterator)
+    if issubclass(kind, io.IOBase):
+        return _File(iterator) if leaves.is_file_being_read(iterator) else _Ended(iterator)
+    if kind in (enumerate, itertools.count) or kind.__module__ in _CSV or hasattr(kind, "__length_hint__"):
+        return _Counted(iterator)
+    if kind in (zip, map, filter) or traits.is_in_script(kind):
+        return _Wrapper(iterator)
+    return Cursor(iterator)
+
+
+def is_spent(saved: Saved) -> bool:
+    """Whether a loader in it had given its epoch's last batch."""
+    return saved.get("is_spent", False) or any(map(is_spent, saved["parts"].values()))
+
+
+def followers_in(iterator: Any) -> list[side_loaders.Follower]:
+    return [each.follower for each in of(iterator).walk() if isinstance(each, _Loader)]
+
+
+class Cursor:
+    """This kind is known only by the iterators that it draws from."""
+
+    def __init__(self, iterator: Any) -> None:
+        self.iterator = iterator
+
+    def parts(self) -> "dict[object, Cursor]":
+        kind = type(self.iterator)
+        held = gc.get_referents(self.iterator) if leaves.is_simple_iterator(kind) else []
+        if kind.__module__ in _CSV:
+            held = gc.get_referents(getattr(self.iterator, "reader", self.iterator))
+        inner = (each for one in held for each in (one if type(one) is tuple else [one]))
+        return dict(enumerate(map(of, filter(is_iterator, inner))))
+
+    def walk(self) -> "Iterator[Cursor]":
+        yield self
+        for each in self.parts().values():
+            yield from each.walk()
+
+    def place(self) -> Any:
+        """Return None if nothing shows how far it has got."""
+        places = [each.place() for each in self.parts().values()]
+        return places if places and None not in places else None
+
+    def identity(self) -> object:
+        """An iterator with another identity has other contents."""
+        return type(self.iterator).__name__
+
+    def fits(self, saved: Saved) -> bool:
+        return bool(saved["place"] == _ENDED or saved["identity"] == self.identity())
+
+    def save(self, describe: Describe) -> Saved:
+        parts = {key: each.save(describe) for key, each in self.parts().items()}
+        is_file = issubclass(type(self.iterator), io.IOBase)
+        return {"identity": self.identity(), "place": self.place(), "parts": parts, "is_file": is_file}
+
+    def bring(self, saved: Saved, way: Way) -> None:
+        while saved["place"] is not None and of(self.iterator).place() != saved["place"]:
+            way.draw(self.iterator)
+        self._bring_parts(saved, way)
+
+    def approach(self, saved: Saved, way: Way) -> bool:
+        """It is an outer loop's. Return whether it is at its place, or else get as near as it can."""
+        return bool(saved["place"] in (None, self.place()))
+
+    def exhaust(self) -> None:
+        """Have it end at the next draw, if that is cheap."""
+        for each in self.parts().values():
+            each.exhaust()
+
+    def _bring_parts(self, saved: Saved, way: Way) -> None:
+        for key, each in of(self.iterator).parts().items():
+            if (was := saved["parts"].get(key)) and each.fits(was):
+                each.bring({"lines": saved.get("lines", ())} | was, way)
+
+
+class _Ended(Cursor):
+    def place(self) -> Any:
+        return _ENDED
+
+    def bring(self, saved: Saved, way: Way) -> None:
+        """A file that is being written is the new attempt's own."""
+
+
+class _Wrapper(Cursor):
+    """It has no state but its parts, and the plain attributes if it is of the script's own class."""
+
+    def parts(self) -> dict[object, Cursor]:
+        attributes = fields.of(self.iterator).items()
+        return super().parts() | {name: of(each) for name, each in attributes if is_iterator(each)}
+
+    def place(self) -> Any:
+        plain = {name: each for name, each in fields.of(self.iterator).items() if is_plain(each)}
+        return (plain, super().place()) if plain or super().place() else None
+
+    def bring(self, saved: Saved, way: Way) -> None:
+        self._bring_parts(saved, way)
+        for name, each in saved["place"][0].items() if saved["place"] else ():
+            fields.write(self.iterator, name, each)
+
+
+class _Counted(Cursor):
+    """Its place is a number that goes up with each draw."""
+
+    def identity(self) -> object:
+        return super().identity(), [each.identity() for each in self.parts().values()]
+
+    def place(self) -> Any:
+        if type(self.iterator) is enumerate:
+            return self.iterator.__reduce__()[1][1]
+        if type(self.iterator) is itertools.count:
+            return float(re.split("[(,)]", repr(self.iterator))[1])
+        return getattr(self.iterator, "line_num", -operator.length_hint(self.iterator))
+
+    def bring(self, saved: Saved, way: Way) -> None:
+        self._draw_to(saved["place"], way)
+        if not any(isinstance(each, _File) for each in self.parts().values()):
+            self._bring_parts(saved, way)
+
+    def approach(self, saved: Saved, way: Way) -> bool:
+        if not self.parts():
+            self._draw_to(saved["place"] - 1, way)
+        return bool(self.place() >= saved["place"])
+
+    def _draw_to(self, place: float, way: Way) -> None:
+        loaders = [each.iterator for each in self.parts().values() if isinstance(each, _Loader)]
+        with overriding(loaders[0], _next_data=lambda: None) if loaders else nullcontext():
+            while self.place() < place:
+                way.draw(self.iterator)
+
+    def exhaust(self) -> None:
+        if hasattr(self.iterator, "__length_hint__"):
+            deque(itertools.islice(self.iterator, operator.length_hint(self.iterator)), maxlen=0)
+        super().exhaust()
+
+
+class _Sequence(Cursor):
+    """It goes through a list, a tuple or an array, which may have been shuffled."""
+
+    def parts(self) -> dict[object, Cursor]:
+        return {}
+
+    def place(self) -> Any:
+        return self._reduced()[1]
+
+    def save(self, describe: Describe) -> Saved:
+        members = self._reduced()[0]
+        return super().save(describe) | {"order": describe(leaves.order_of(members))}
+
+    def bring(self, saved: Saved, way: Way) -> None:
+        self._reorder(saved, way)
+        if saved["place"] < 0:
+            self.exhaust()
+        else:
+            self.iterator.__setstate__(saved["place"])
+
+    def approach(self, saved: Saved, way: Way) -> bool:
+        if not self._reorder(saved, way) and self.place() == saved["place"]:
+            return True
+        self.iterator.__setstate__(saved["place"] - 1)
+        return False
+
+    def exhaust(self) -> None:
+        self.iterator.__setstate__(len(self._reduced()[0]))
+
+    def _reduced(self) -> tuple[Any, int]:
+        _, (members,), *index = self.iterator.__reduce__()
+        return members, index[0] if index else -1
+
+    def _reorder(self, saved: Saved, way: Way) -> bool:
+        """Return whether the order was another."""
+        order = saved["order"] is not None and way.restore(saved["order"], None)
+        return order is not False and leaves.put_in_order(self._reduced()[0], order)
+
+
+class _File(Cursor):
+    def identity(self) -> object:
+        """Its name may differ between attempts, and so may a time in its header."""
+        size = os.fstat(number := self.iterator.fileno()).st_size
+        return size, hashlib.sha256(os.pread(number, _COMPARED_BYTES, size // 2)).digest()
+
+    def place(self) -> Any:
+        """Text that is being iterated over tells only the end of the block that has been read."""
+        try:
+            return self.iterator.tell(), True
+        except OSError:
+            return self.iterator.buffer.tell(), False
+
+    def bring(self, saved: Saved, way: Way) -> None:
+        if saved["place"] == _ENDED:
+            return
+        (offset, is_exact), file = saved["place"], self.iterator
+        file.seek(offset if is_exact else 0)
+        if not (is_exact or self._read_to(offset, saved.get("lines", ()))):
+            file.seek(0)
+            self._read_to(offset, None)
+
+    def _read_to(self, offset: int, last_lines: Collection[object] | None) -> bool:
+        """A generator's variables may have the last line that it read. If not, the block is read again."""
+        for line in self.iterator:
+            if (at := self.iterator.buffer.tell()) > offset:
+                break
+            if at == offset and (last_lines is None or _digest(line) in last_lines):
+                return True
+        return False
+
+    def exhaust(self) -> None:
+        self.iterator.seek(0, io.SEEK_END)
+
+
+class _Loader(Cursor):
+    def __init__(self, iterator: Any) -> None:
+        super().__init__(iterator)
+        follower = side_loaders.follower_of(iterator)
+        assert follower is not None
+        self.follower = follower
+
+    def identity(self) -> object:
+        return self.follower.facts()
+
+    def place(self) -> Any:
+        return self.follower.position.fetched
+
+    def save(self, describe: Describe) -> Saved:
+        return super().save(describe) | self.follower.state()
+
+    def bring(self, saved: Saved, way: Way) -> None:
+        self.follower.resume(self.iterator, saved)
+
+    def exhaust(self) -> None:
+        def stop() -> None:
+            del attributes["_next_data"]  # A loader with persistent workers uses its iterator again.
+            raise StopIteration
+
+        (attributes := vars(self.iterator))["_next_data"] = stop
+
+
+class _Cycle(Cursor):
+    """It keeps the members of its first pass, which can be far too many to save."""
+
+    def parts(self) -> dict[object, Cursor]:
+        return {}
+
+    def walk(self) -> Iterator[Cursor]:
+        yield self
+        yield from of(self._reduced()[0]).walk()
+
+    def place(self) -> Any:
+        source, kept, is_repeating = self._reduced()
+        return len(kept) + (len(kept) - operator.length_hint(source) if is_repeating else 0)
+
+    def save(self, describe: Describe) -> Saved:
+        kept = self._reduced()[1]
+        return super().save(describe) | {"beginning": side_loaders.beginning_of(kept[:1])}
+
+    def bring(self, saved: Saved, way: Way) -> None:
+        source, kept, is_repeating = self._reduced()
+        if saved["beginning"] and (follower := side_loaders.follower_of(source)):
+            kept.clear()
+            follower.begin_again(source, saved["beginning"])
+        if not is_repeating:
+            for _ in range(saved["place"] - len(kept)):
+                way.draw(self.iterator)
+        else:
+            super().bring(saved, way)
+
+    def _reduced(self) -> tuple[Any, list[Any], bool]:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            _, (source,), (kept, is_repeating) = self.iterator.__reduce__()
+        return source, kept, is_repeating
+
+
+class _Generator(Cursor):
+    def __init__(self, iterator: Any) -> None:
+        super().__init__(iterator)
+        self._frame = frame = Frame(iterator)
+        parts: dict[object, Cursor] = dict(enumerate(map(of, frame.loops)))
+        looped = {id(each.iterator) for one in parts.values() for each in one.walk()}
+        named = {name: of(each) for name, each in frame.variables.items() if is_iterator(each)}
+        inner = {id(each.iterator) for one in named.values() for each in list(one.walk())[1:]}
+        self._parts = parts | {
+            name: each for name, each in named.items() if id(each.iterator) not in looped | inner
+        }
+
+    def parts(self) -> dict[object, Cursor]:
+        return self._parts
+
+    def identity(self) -> object:
+        return assignments.signature(self._frame.code)
+
+    def place(self) -> Any:
+        """If its loops do not show how far it has got, the values that the innermost has set may."""
+        if places := super().place():
+            return self._frame.instruction, places
+        variables = self._frame.variables
+        names = sorted(self._frame.set_in_innermost_loop() & variables.keys())
+        digests = {name: digest for name in names if (digest := _digest(variables[name]))}
+        return (self._frame.instruction, digests) if digests or not self._parts else None
+
+    def save(self, describe: Describe) -> Saved:
+        variables = self._frame.variables
+        can_be_set = self._can_be_set()
+        described = {
+            name: describe(_contents(variables[name]))
+            for name in self._own_variables()
+            if can_be_set or randomness.is_generator(variables[name])
+        }
+        return super().save(describe) | {
+            "can_be_set": can_be_set,
+            "instruction": self._frame.instruction,
+            "counters": self._counters(),
+            "lines": {_digest(each) for each in variables.values() if type(each) is str},
+            "variables": {name: each for name, each in described.items() if each is not None},
+        }
+
+    def bring(self, saved: Saved, way: Way) -> None:
+        if saved["place"] == _ENDED:
+            self.iterator.close()
+            return
+        if not saved["can_be_set"] or any(each["place"] is None for each in saved["parts"].values()):
+            super().bring(saved, way)
+        else:
+            while not _Generator(self.iterator)._is_ready(saved, way):
+                way.draw(self.iterator)
+            self._bring_parts(saved, way)
+        _Generator(self.iterator)._write(saved["variables"], way)
+
+    def _is_ready(self, saved: Saved, way: Way) -> bool:
+        """Whether all but the innermost loop are in place. If not, the next draw leaves what is wrong."""
+        if self._frame.instruction != saved["instruction"]:
+            return False
+        loops = [self._parts[number] for number in range(len(self._frame.loops))]
+        for number, each in enumerate(loops[: len(self._frame.outer_loops)]):
+            if not each.approach(saved["parts"][number], way):
+                for inner in loops[number + 1 :]:
+                    inner.exhaust()
+                return False
+        parts = saved["parts"]
+        wrong = [each for key, each in self._parts.items() if key in parts and not each.fits(parts[key])]
+        is_behind = any(each < saved["counters"].get(name, 0) for name, each in self._counters().items())
+        for each in wrong or (loops[len(self._frame.outer_loops) :] if is_behind else []):
+            each.exhaust()
+        return not (wrong or is_behind)
+
+    def _counters(self) -> dict[str, int]:
+        """These may say which shard is in memory. A loader needs none, and is slow to start again."""
+        if any(isinstance(each, _Loader) for each in self._parts.values()):
+            return {}
+        names = self._own_variables() - self._frame.set_in_innermost_loop()
+        return {name: each for name in names if type(each := self._frame.variables[name]) is int}
+
+    def _can_be_set(self) -> bool:
+        """A library's generator may keep some of its state in objects that are not ours to look into."""
+        has_loader = any(isinstance(each, _Loader) for each in self._parts.values())
+        path = self._frame.code.co_filename
+        return has_loader or traits.is_scripts(path) or f"{os.sep}tqdm{os.sep}" in path
+
+    def _own_variables(self) -> set[str]:
+        """An argument is most often the data, which the new attempt has too."""
+        frame = self._frame
+        given = set(frame.arguments()) - assignments.variables_set_by(frame.code)
+        may_edit = not _EDITS.isdisjoint(frame.code.co_names)
+        return {
+            name
+            for name, each in frame.variables.items()
+            if not is_iterator(each)
+            and (
+                name not in given
+                or randomness.is_generator(each)
+                or (may_edit and type(each) in (list, deque))
+            )
+        }
+
+    def _write(self, saved: Saved, way: Way) -> None:
+        """A variable is given a new object, since its old one may be a part of the data."""
+        frame, values = self._frame, {}
+        looped = [each._reduced()[0] for each in self._parts.values() if isinstance(each, _Sequence)]
+        for name, each in saved.items():
+            now = frame.variables.get(name)
+            is_kept = randomness.is_generator(now) or (
+                type(now) in (list, deque) and name in frame.arguments()
+            )
+            if any(now is members for members in looped) and not is_kept:
+                continue
+            with suppress(Exception):
+                values[name] = value = way.restore(each, now if is_kept else None)
+                if isinstance(now, UserDict) and type(value) is dict:
+                    values[name] = copy.copy(now)
+                    values[name].data = value
+        frame.write(values)
+
+
+def _contents(value: Any) -> Any:
+    """A tokenizer's batch is a `UserDict`."""
+    return value.data if isinstance(value, UserDict) else value
+
+
+def _digest(value: Any) -> bytes | None:
+    """A line is the same without its end. A path may differ between attempts, but a line may have a slash."""
+    if leaves.is_tensor(value) or leaves.is_array(value):
+        value = leaves.sample_of(value)
+    with suppress(leaves.TooLargeError):
+        if not is_iterator(value) and type(value) is not float:
+            plain = value.strip() if type(value) is str else value
+            if leaves.pickled_if_plain(plain, _DIGESTED_MAX):
+                return hashlib.sha256(repr(plain).encode(errors="replace")).digest()
+    return None

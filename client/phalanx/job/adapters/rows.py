@@ -1,0 +1,110 @@
+"""A long list or dictionary from before training, such as a data set's samples. Only its edits are saved.
+
+Training may shuffle it, filter it or give some rows new labels. Each row has a hash, by which it is found
+again. So a save has the rows' numbers in their new order, and the few rows that are new or edited.
+"""
+
+from array import array
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice
+from typing import Any, NamedTuple
+
+from . import fields
+from .leaves import TooLargeError, is_tensor
+
+_ROWS_MAX = 2_000_000  # Only a sample of more is compared, and its edits are not saved.
+_SAMPLED, _FIELDS_MIN = 10_000, 32
+GONE: Any = object()
+_PLAIN = frozenset((type(None), bool, int, float, str, bytes))
+_IMMUTABLE = _PLAIN | {tuple}
+_NEW = -1
+
+
+class Edits(NamedTuple):
+    sources: "array[int]"  # Each row has the number that it had before training, if it had one.
+    changed: dict[int, Any]  # The rows that are new or edited go by their numbers now.
+
+
+class Rows:
+    def __init__(self, collection: Any) -> None:
+        """No row is kept, since the script may free them all to load others."""
+        self._count = len(collection)
+        # A row with more fields than this is known by its length.
+        self._width = max(_FIELDS_MIN, _ROWS_MAX // max(1, self._count))
+        self._hashes = self._hashes_of(_rows_of(collection))
+        self._ids = _ids_of(collection) if self._count <= _ROWS_MAX else None
+        self._originals: dict[int, Any] = {}
+
+    def __len__(self) -> int:
+        return self._count
+
+    def edits(self, collection: Any) -> Edits | None:
+        rows = _rows_of(collection)
+        if (hashes := self._hashes_of(rows)) == self._hashes and len(collection) == self._count:
+            return None
+        if max(len(collection), self._count) > _ROWS_MAX:
+            raise TooLargeError(f"{_ROWS_MAX:,} rows")
+        numbers = dict(zip(self._hashes, range(len(self)), strict=True))
+        sources = array("i", [numbers.get(each, _NEW) for each in hashes])
+        changed = {at: rows[at] for at, source in enumerate(sources) if source == _NEW}
+        if changed and self._ids and (ids := _ids_of(collection)):
+            numbers = dict(zip(self._ids, range(len(self)), strict=True))
+            for at in changed:
+                sources[at] = numbers.get(ids[at], _NEW)
+        return Edits(sources, changed)
+
+    def in_order(self, collection: Any, sources: Iterable[int] | None) -> list[Any]:
+        """Return the rows from before training that have these numbers, with GONE for each that is not there.
+
+        A run restores its data several times, so a row that one leaves out is kept for the next.
+        """
+        rows, edits = _rows_of(collection), self.edits(collection)
+        found = dict(zip(edits.sources if edits else range(len(rows)), rows, strict=True))
+        self._originals = originals = found | self._originals
+        by_hash = {self._hashes[number]: row for number, row in originals.items() if number != _NEW}
+        return [
+            GONE if each == _NEW else originals.get(each, by_hash.get(self._hashes[each], GONE))
+            for each in (range(len(self)) if sources is None else sources)
+        ]
+
+    def let_go(self) -> None:
+        self._originals = {}
+
+    def _hashes_of(self, rows: list[Any]) -> "array[int]":
+        if set(map(type, rows)) <= _IMMUTABLE and not (rows and _has_mutable(rows[0])):
+            with suppress(TypeError):
+                return array("q", map(hash, rows))
+        return array("q", map(self._hash, rows))
+
+    def _hash(self, row: Any) -> int:
+        """A row that can be edited goes by which it is and what it holds."""
+        kind = type(row)
+        if kind is tuple:
+            return hash(row if set(map(type, row)) <= _PLAIN else tuple(map(self._hash, row)))
+        if kind in _IMMUTABLE:
+            return hash(row)
+        if kind is dict or kind is list:
+            held = (row.values() if kind is dict else row) if len(row) <= self._width else [len(row)]
+        elif is_tensor(row):
+            held = [None if row.is_inference() else row._version]
+        else:
+            held = vars(row).values() if kind.__dictoffset__ and fields.is_open(kind) else ()
+        return hash((id(row), *[each if type(each) in _PLAIN else id(each) for each in held]))
+
+
+def _rows_of(collection: Any) -> list[Any]:
+    step = len(collection) // _SAMPLED if len(collection) > _ROWS_MAX else 1
+    if type(collection) is list:
+        return collection[::step]
+    return list(islice(collection.items() if type(collection) is dict else collection, 0, None, step))
+
+
+def _has_mutable(row: Any) -> bool:
+    return type(row) is tuple and not set(map(type, row)) <= _IMMUTABLE
+
+
+def _ids_of(collection: Any) -> "array[int] | None":
+    """Only rows that can be edited in place have any use for them."""
+    members = collection.values() if type(collection) is dict else collection
+    return None if set(map(type, members)) <= _IMMUTABLE else array("Q", map(id, members))

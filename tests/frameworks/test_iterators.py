@@ -1,0 +1,255 @@
+"""The iterators that a script draws from by hand go on after a restart from where they were."""
+
+import csv
+import io
+import itertools
+import json
+import random
+from importlib.util import find_spec
+from unittest.mock import Mock
+
+import pytest
+
+from tests.support.needs import need
+
+
+@pytest.fixture(autouse=True)
+def _torch(tmp_path, monkeypatch):
+    need(find_spec("torch"), "torch is not installed")
+    monkeypatch.chdir(tmp_path)
+    for shard in range(3):
+        lines = (json.dumps([10 * shard + each, "x" * 3000]) + "\n" for each in range(7))
+        (tmp_path / f"{shard}.jsonl").write_text("".join(lines))
+        (tmp_path / f"{shard}.csv").write_text("".join(f"{shard},{each}\n" for each in range(7)))
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    from phalanx.job.adapters import attributes, iterators
+
+    said = []
+    for module in (attributes, iterators):
+        monkeypatch.setattr(module, "warn", said.append)
+    return said
+
+
+count_load = Mock()  # A counter of the script's own would be restored.
+
+
+class Noisy:
+    def __len__(self):
+        return 15
+
+    def __getitem__(self, index):
+        import torch
+
+        count_load()
+        return index + torch.rand(())
+
+
+def loader(**settings):
+    from torch.utils.data import DataLoader
+
+    return DataLoader(Noisy(), 3, **{"shuffle": "sampler" not in settings} | settings)
+
+
+def forever(batches):
+    while True:
+        yield from batches
+
+
+def with_epochs():
+    from torch.utils.data import DistributedSampler
+
+    batches = loader(sampler=DistributedSampler(range(15), 1, 0))
+    for epoch in itertools.count():
+        batches.sampler.set_epoch(epoch)
+        for number, batch in enumerate(batches):
+            yield batch + 100 * number + 1000 * epoch
+
+
+def permutations():
+    import torch
+
+    while True:
+        yield from torch.randperm(15).split(3)
+
+
+def shuffled(items):
+    generator = random.Random(1)
+    while True:
+        generator.shuffle(items)
+        yield from items
+
+
+def lines():
+    for _ in range(9):
+        for shard in random.sample(range(3), 3):
+            with open(f"{shard}.jsonl") as file:
+                for line in file:
+                    yield json.loads(line)[0]
+
+
+def rows():
+    for shard in itertools.cycle(range(3)):
+        with open(f"{shard}.csv") as file:
+            yield from csv.reader(file)
+
+
+def buffered(source):
+    buffer = []
+    for each in source:
+        buffer.append(each)
+        if len(buffer) > 3:
+            yield buffer.pop(random.randrange(len(buffer)))
+
+
+def shards(data):
+    taken = 0
+    while True:
+        shard = data[taken % len(data)]
+        taken += 1
+        yield from shard
+
+
+def cycle():
+    from torch.utils.data import DataLoader
+
+    return itertools.cycle(DataLoader(range(15), 3, shuffle=True))
+
+
+def sampled():
+    from torch.utils.data import RandomSampler
+
+    return iter(RandomSampler(range(5), num_samples=60))
+
+
+class Drawing:
+    def __init__(self, make):
+        self.iterator = make()
+
+    def draw(self):
+        return next(self.iterator)
+
+
+class Lazily(Drawing):
+    def __init__(self, make):
+        self.make, self.iterator = make, None
+
+    def draw(self):
+        if self.iterator is None:
+            self.iterator = self.make()
+        return next(self.iterator)
+
+
+class Catching(Lazily):
+    def draw(self):
+        try:
+            return next(self.iterator)
+        except (TypeError, StopIteration):
+            self.iterator = self.make()
+            return next(self.iterator)
+
+
+class OnSchedule:
+    def __init__(self, make):
+        self.batches, self.step = make(), 0
+
+    def draw(self):
+        if self.step % 5 == 0:
+            self.batches_left = iter(self.batches)
+        self.step += 1
+        return next(self.batches_left)
+
+
+class StartAgain(BaseException):
+    pass
+
+
+def attempt(script, saved, count, failures=()):
+    """Resume a new script, and return what it draws and its next save."""
+    import torch
+
+    from phalanx.job import randomness
+    from phalanx.job.adapters import attributes, iterators, side_loaders
+    from phalanx.job.position import Position
+
+    def start_again(name):
+        raise StartAgain(name)
+
+    side_loaders.install()
+    torch.manual_seed(0)
+    random.seed(0)
+    callback = script()
+    own = attributes.Attributes(
+        torch.nn.Linear(2, 2), lambda: attributes.of_callbacks([callback]), list, Position()
+    )
+    if saved:
+        state, generators = torch.load(io.BytesIO(saved), weights_only=False)
+        own.restore(state, str)
+        randomness.restore(generators)
+        own.resume(state, str, iterators.Failures(failures, start_again))
+    drawn = [(repr(callback.draw()), torch.rand(()).item()) for _ in range(count)]
+    torch.save((own.capture(), randomness.capture()), file := io.BytesIO())
+    own.iterators.close()
+    vars(callback).clear()  # A loader's workers are slow to stop if the collector has to free them.
+    return drawn, file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("script", "make"),
+    [
+        (Drawing, lambda: forever(loader())),
+        (Drawing, lambda: forever(loader(num_workers=1))),
+        (Drawing, with_epochs),
+        (Drawing, permutations),
+        (Drawing, lambda: shuffled(list(range(5)))),
+        (Drawing, lambda: buffered(lines())),
+        (Drawing, rows),
+        (Drawing, lambda: shards([[1, 2, 3], [4, 5, 6], [7, 8, 9]])),
+        (Drawing, cycle),
+        (Drawing, sampled),
+        (Drawing, lambda: zip(forever(loader()), permutations(), strict=True)),
+        (Lazily, lambda: forever(loader())),
+        (Lazily, cycle),
+        (Catching, lambda: iter(loader())),
+        (OnSchedule, loader),
+    ],
+)
+def test_restarts_change_nothing_that_is_drawn(warnings, script, make):
+    calm, _ = attempt(lambda: script(make), None, 24)
+
+    drawn, saved = [], None
+    for count in (3, 7, 0, 8, 6):
+        more, saved = attempt(lambda: script(make), saved, count)
+        drawn += more
+
+    assert (drawn, warnings) == (calm, [])
+
+
+def test_the_earlier_epochs_are_not_loaded_again():
+    _, saved = attempt(lambda: Drawing(with_epochs), None, 500)
+    count_load.reset_mock()
+
+    attempt(lambda: Drawing(with_epochs), saved, 0)
+
+    assert 0 < count_load.call_count < 45
+
+
+def test_an_iterator_that_shows_no_place_is_named(warnings):
+    attempt(lambda: Drawing(lambda: iter(random.random, None)), None, 1)
+
+    assert warnings == ["cannot save the iterator in Drawing.iterator, so a restart begins it again"]
+
+
+def test_a_stream_that_never_comes_to_its_place_is_not_left_used_up(warnings):
+    def script(size):
+        return lambda: Drawing(lambda: itertools.chain(each for each in range(size)))
+
+    _, saved = attempt(script(9), None, 5)
+
+    with pytest.raises(StartAgain, match=r"Drawing\.iterator"):
+        attempt(script(3), saved, 1)
+    [(drawn, _)], _ = attempt(script(3), saved, 1, failures=["Drawing.iterator"])
+
+    assert (drawn, len(warnings)) == ("0", 1)
