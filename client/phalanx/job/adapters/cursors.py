@@ -14,7 +14,6 @@ import operator
 import os
 import re
 import time
-import warnings
 from collections import UserDict, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import nullcontext, suppress
@@ -305,37 +304,39 @@ class _Loader(Cursor):
 class _Cycle(Cursor):
     """It keeps the members of its first pass, which can be far too many to save."""
 
+    def __init__(self, iterator: Any) -> None:
+        super().__init__(iterator)
+        held = gc.get_referents(iterator)
+        self._source = next(filter(is_iterator, held), None)  # It lets go of this after the first pass.
+        self._kept: list[Any] = next(each for each in held if type(each) is list)
+
     def parts(self) -> dict[object, Cursor]:
         return {}
 
     def walk(self) -> Iterator[Cursor]:
         yield self
-        yield from of(self._reduced()[0]).walk()
+        if self._source is not None:
+            yield from of(self._source).walk()
 
     def place(self) -> Any:
-        source, kept, is_repeating = self._reduced()
-        return len(kept) + (len(kept) - operator.length_hint(source) if is_repeating else 0)
+        """Once it repeats, a whole turn leaves it where it was."""
+        if self._source is not None:
+            return len(self._kept)
+        kept = list(map(id, self._kept))
+        turn = list(map(id, itertools.islice(self.iterator, len(kept))))
+        shifts = (at for at, each in enumerate(kept) if each == turn[0] and kept[at:] + kept[:at] == turn)
+        return len(kept) + next(shifts, 0)
 
     def save(self, describe: Describe) -> Saved:
-        kept = self._reduced()[1]
-        return super().save(describe) | {"beginning": side_loaders.beginning_of(kept[:1])}
+        return super().save(describe) | {"beginning": side_loaders.beginning_of(self._kept[:1])}
 
     def bring(self, saved: Saved, way: Way) -> None:
-        source, kept, is_repeating = self._reduced()
-        if saved["beginning"] and (follower := side_loaders.follower_of(source)):
-            kept.clear()
-            follower.begin_again(source, saved["beginning"])
-        if not is_repeating:
-            for _ in range(saved["place"] - len(kept)):
-                way.draw(self.iterator)
-        else:
-            super().bring(saved, way)
-
-    def _reduced(self) -> tuple[Any, list[Any], bool]:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)
-            _, (source,), (kept, is_repeating) = self.iterator.__reduce__()
-        return source, kept, is_repeating
+        if saved["beginning"] and (follower := side_loaders.follower_of(self._source)):
+            self._kept.clear()
+            follower.begin_again(self._source, saved["beginning"])
+        count = saved["place"] - self.place()
+        for _ in range(count % len(self._kept) if self._source is None and self._kept else count):
+            way.draw(self.iterator)
 
 
 class _Generator(Cursor):

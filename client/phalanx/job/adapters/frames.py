@@ -6,6 +6,8 @@ import gc
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from types import MethodDescriptorType
 from typing import Any
 
 from . import assignments
@@ -45,7 +47,8 @@ class Frame:
     def _iterators_on_stack(self, generator: Any) -> list[Any]:
         """The collector lists a frame's variables, and then its stack."""
         held = gc.get_referents(self._frame if sys.version_info < (3, 11) else generator)
-        found = list(filter(is_iterator, held))
+        # From Python 3.14, a `with` statement keeps its file on the stack, after the method that closes it.
+        found = [each for before, each in pairwise(held) if is_iterator(each) and not _is_exit(before)]
         for name, variable in self.variables.items():
             if is_iterator(variable) and name not in self.code.co_cellvars:
                 del found[list(map(id, found)).index(id(variable))]
@@ -63,3 +66,7 @@ class Frame:
 
 def is_iterator(value: object) -> bool:
     return issubclass(type(value), Iterator)
+
+
+def _is_exit(value: object) -> bool:
+    return type(value) is MethodDescriptorType and value.__name__ == "__exit__"
