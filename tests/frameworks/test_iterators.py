@@ -162,6 +162,18 @@ class OnSchedule:
         return next(self.batches_left)
 
 
+class Switching:
+    def __init__(self, make):
+        self.loaders, self.step = [make(), make(sampler=[1, 2, 3] * 9)], 0
+        self.iterator = forever(self.loaders[0])
+
+    def draw(self):
+        drawn, self.step = next(self.iterator), self.step + 1
+        if self.step == 3:
+            self.iterator = forever(self.loaders[1])
+        return drawn
+
+
 class StartAgain(BaseException):
     pass
 
@@ -214,6 +226,7 @@ def attempt(script, saved, count, failures=()):
         (Lazily, cycle),
         (Catching, lambda: iter(loader())),
         (OnSchedule, loader),
+        (Switching, loader),
     ],
 )
 def test_restarts_change_nothing_that_is_drawn(warnings, script, make):

@@ -67,7 +67,6 @@ class Attributes:
         self._model, self._own_owners, self._saved_elsewhere = model, owners, saved_elsewhere
         self._first, self._clocks, self._signals = values.First(), Clocks(), assignments.Signals()
         self._too_large: set[values.Place] = set()
-        self._missing: set[object] = set()  # These name what training has made, and this attempt lacks.
         self._misleading: set[str] = set()  # These were set with something that this attempt lacks.
         self._loaders: list[Any] = []
         self._variables, self._position = Variables(self._roots), position
@@ -157,7 +156,7 @@ class Attributes:
         if "iterators" in notes:
             codes = list(self._variables.codes())
             places = self.iterators.restore(
-                notes["iterators"], self._missing, codes, failures, restore_arrival
+                notes["iterators"], light_notes["unsaved"], codes, failures, restore_arrival
             )
             lost = {values.spelt(each[:2]) for each in places}
         lost.update(self.restore(saved, relocated))
@@ -236,9 +235,9 @@ class Attributes:
         now, describer, restorer = self._look(relocated)
         same = {(label, name) for label in saved for name, each in saved[label].items() if _is_same(each)}
         restorer.spare(each for each in describer.unchanged.values() if describer.origin_of(each)[:2] in same)
-        self._missing = notes.get("unsaved", set()) - describer.unsaved - self.iterators.brought
+        missing = notes.get("unsaved", set()) - describer.unsaved - self.iterators.brought
         restorer.keeps_new_keys = _NOTES in saved
-        restorer.left_alone = self._misleading = assignments.guards_of(self._missing, self._variables.codes())
+        restorer.left_alone = self._misleading = assignments.guards_of(missing, self._variables.codes())
         for label in filter(saved.__contains__, owners):
             for name, value in saved[label].items():
                 place = label, name

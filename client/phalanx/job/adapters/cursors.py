@@ -8,6 +8,7 @@ can be set at once, whatever the length of the run. The others are drawn from un
 import copy
 import gc
 import hashlib
+import inspect
 import io
 import itertools
 import operator
@@ -45,6 +46,7 @@ class Way(NamedTuple):
     """What it takes to bring an iterator to its place."""
 
     restore: Callable[[Any, Any], Any]  # It takes a saved variable, and an object to restore it into or None.
+    tell_of_other_batches: Callable[[], None]
     deadline_s: float
 
     def draw(self, iterator: Iterator[Any]) -> None:
@@ -253,7 +255,7 @@ class _File(Cursor):
             return self.iterator.buffer.tell(), False
 
     def bring(self, saved: Saved, way: Way) -> None:
-        if saved["place"] == _ENDED:
+        if saved["place"] == _ENDED or (saved["place"] == self.place() and not saved.get("lines")):
             return
         (offset, is_exact), file = saved["place"], self.iterator
         file.seek(offset if is_exact else 0)
@@ -291,7 +293,8 @@ class _Loader(Cursor):
         return super().save(describe) | self.follower.state()
 
     def bring(self, saved: Saved, way: Way) -> None:
-        self.follower.resume(self.iterator, saved)
+        if not self.follower.resume(self.iterator, saved):
+            way.tell_of_other_batches()
 
     def exhaust(self) -> None:
         def stop() -> None:
@@ -378,7 +381,8 @@ class _Generator(Cursor):
             "can_be_set": can_be_set,
             "instruction": self._frame.instruction,
             "counters": self._counters(),
-            "lines": {_digest(each) for each in variables.values() if type(each) is str},
+            "is_started": inspect.getgeneratorstate(self.iterator) != inspect.GEN_CREATED,
+            "lines": self._lines(),
             "variables": {name: each for name, each in described.items() if each is not None},
         }
 
@@ -386,6 +390,11 @@ class _Generator(Cursor):
         if saved["place"] == _ENDED:
             self.iterator.close()
             return
+        if not saved["is_started"]:
+            self._bring_parts(saved, way)
+            return
+        if (saved["place"], saved["lines"]) == (self.place(), self._lines()):
+            saved = saved | {"lines": ()}  # The replay of the training data has read its files to there.
         if not saved["can_be_set"] or any(each["place"] is None for each in saved["parts"].values()):
             super().bring(saved, way)
         else:
@@ -410,6 +419,9 @@ class _Generator(Cursor):
         for each in wrong or (loops[len(self._frame.outer_loops) :] if is_behind else []):
             each.exhaust()
         return not (wrong or is_behind)
+
+    def _lines(self) -> set[object]:
+        return {_digest(each) for each in self._frame.variables.values() if type(each) is str}
 
     def _counters(self) -> dict[str, int]:
         """These may say which shard is in memory. A loader needs none, and is slow to start again."""
@@ -465,7 +477,7 @@ def _contents(value: Any) -> Any:
 
 
 def _digest(value: Any) -> bytes | None:
-    """A line is the same without its end. A path may differ between attempts, but a line may have a slash."""
+    """A line counts as the same without its end. A float is left out, as it may be a time."""
     if leaves.is_tensor(value) or leaves.is_array(value):
         value = leaves.sample_of(value)
     with suppress(leaves.TooLargeError):

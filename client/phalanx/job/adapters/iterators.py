@@ -61,12 +61,12 @@ class Iterators:
     def restore(
         self,
         saved: Mapping[str, Any],
-        missing: Collection[object],
+        made: Collection[object],
         codes: Collection[CodeType],
         failures: Failures,
         on_arrival: Callable[[Place], None],
     ) -> list[Place]:
-        """Return those that cannot be had. `missing` names all that training made and this attempt lacks."""
+        """Return those that cannot be had. `made` names all that training made and could not save."""
         self._began_s -= saved["trained_s"]
         self._failures, self._on_arrival = failures, on_arrival
         places = {place: each for place, each in saved["places"].items() if not self._has_failed(place)}
@@ -74,12 +74,14 @@ class Iterators:
             return []
         describer, restorer = self._look()
         # The script must make these itself, as it makes something else along with them.
-        guards = assignments.guards_of(set(missing) - {place[-1] for place in places}, codes)
+        guards = assignments.guards_of(set(made) - describer.unsaved - {place[-1] for place in places}, codes)
         lost = []
         with _sparing_random_state():
             for place, each in places.items():
                 owner = describer.live.named.get(place[0])
-                if not is_iterator(_at(owner, place)) and len(place) == 2 and place[1] not in guards:
+                # One that training has put in another's place may be of another loader.
+                is_needed = place[-1] in made or not is_iterator(_at(owner, place))
+                if is_needed and len(place) == 2 and place[1] not in guards:
                     with suppress(Exception):
                         fields.write(owner, place[1], _make(each["recipe"], describer))
                 if is_iterator(_at(owner, place)):
@@ -143,6 +145,9 @@ class Iterators:
             restorer.attribute(holder, "value", variable[0], ())
             return holder.value
 
+        def tell() -> None:
+            warn(f"resumed the iterator in {spelt(place[:2])} at its place, but its batches are not the same")
+
         assert self._failures is not None
         cursor, now_s = cursors.of(iterator), time.monotonic()
         if not cursor.fits(saved):
@@ -150,7 +155,7 @@ class Iterators:
                 warn(f"found another iterator in {spelt(place[:2])} than it had saved, and began it again")
             return
         try:
-            cursor.bring(saved, cursors.Way(restore, now_s + max(_WAIT_MIN_S, now_s - self._began_s)))
+            cursor.bring(saved, cursors.Way(restore, tell, now_s + max(_WAIT_MIN_S, now_s - self._began_s)))
         except Exception:
             self._failures.start_again(spelt(place))
         self.brought.add(place[-1])

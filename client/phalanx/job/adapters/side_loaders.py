@@ -22,6 +22,7 @@ from .patching import wrap
 
 # An endless sampler's epoch is the whole run. Past this, its workers' augmentation is not worth the wait.
 RELOADED_MAX = 2_000
+_SOURCES = ("dataset", "sampler", "batch_sampler")
 _FOLLOWER = "_phalanx_follower"
 
 _settings = WeakIdKeyDictionary()  # A loader that has been iterated over has these.
@@ -50,7 +51,7 @@ class Follower:
         # A loader may hold its iterator, and a cycle of references would keep their workers running.
         self._copy = object.__new__(DataLoader)
         vars(self._copy).update(
-            (name, None if isinstance(each, Iterator) and name != "dataset" else each)
+            (name, None if isinstance(each, Iterator) and name not in _SOURCES else each)
             for name, each in vars(loader).items()
         )
         epoch = int(loader in _settings)
@@ -77,8 +78,8 @@ class Follower:
     def beginning(self) -> tuple[Any, ...]:
         return self._samplers_at_iter, self.position.beginning()
 
-    def resume(self, iterator: Any, saved: dict[str, Any]) -> None:
-        """The iterator is changed in place, since a generator's loop may hold it."""
+    def resume(self, iterator: Any, saved: dict[str, Any]) -> bool:
+        """Change it in place, as a generator's loop may hold it. Return whether its samples are the same."""
         at_iter, now = saved["samplers"]
         is_indexed = not isinstance(self._copy.dataset, IterableDataset)
         is_long = is_indexed and saved["position"]["fetched"] > RELOADED_MAX
@@ -93,9 +94,10 @@ class Follower:
             made[:] = [self._new_iterator(at_iter)]
             return made[0].__next__  # type: ignore[no-any-return]
 
-        self.position.resume(saved["position"], [self._copy], begin, worst)
+        match = self.position.resume(saved["position"], [self._copy], begin, worst)
         self._become(iterator, made[0])
         self._write_samplers(now)
+        return match is not Match.DIFFERENT
 
     def begin_again(self, iterator: Any, beginning: tuple[Any, ...]) -> None:
         """Go back to the start of an epoch, so that its batches come in the order that they once had."""
