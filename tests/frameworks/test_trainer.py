@@ -95,6 +95,14 @@ def test_a_crash_goes_back_to_the_scripts_own_save_which_we_neither_add_to_nor_p
     ]
 
 
+def test_a_crash_goes_no_further_back_than_an_own_save_that_cannot_be_linked(server, tmp_path):
+    job = Job(server, tmp_path, SCRIPT, "--arguments", {"save_steps": 3, "max_steps": 9})
+    with on_a_vanishing_disk(job, 0) as job.env["OUT"]:
+        job.attempt(crash_at=8)
+
+        assert job.attempt().steps[0] in (4, 7)  # The later save may still have been on its way to the disk.
+
+
 def test_a_run_that_had_finished_is_not_trained_again(server, tmp_path):
     job = Job(server, tmp_path, SCRIPT, "--arguments", {"max_steps": 5})
     first, second = job.attempt(), job.attempt()

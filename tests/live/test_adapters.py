@@ -270,3 +270,18 @@ def test_an_elastic_job_keeps_the_size_on_which_its_saves_load(cluster):
 
     cluster.wait(cluster.client.cancel(job.id))
     assert "keeps its present size" in fixed.attempts[0].warning
+
+
+def test_a_new_size_on_which_a_job_would_begin_again_is_refused(cluster):
+    job = cluster.submit("sh", "-c", ADAPTED, nodes=2)
+    cluster.wait_for(job, lambda job: job.step)
+    cluster.client.pause(job.id)
+    cluster.wait_for(job, lambda job: job.state == "paused")
+
+    assert cluster.client.update(job.id, nodes=2, priority=-1).priority == -1
+    refused = [cluster.cli("update", job.id, "--nodes", 1)]
+    cluster.wait(cluster.client.cancel(job.id))
+    refused.append(cluster.cli("resubmit", job.id, "--nodes", 1))
+
+    assert all(each.returncode and "only on the same size" in each.stderr for each in refused)
+    cluster.wait(cluster.client.cancel(cluster.client.resubmit(job.id, nodes=1, fresh=True).id))

@@ -115,7 +115,9 @@ def test_an_administrator_can_cancel_a_job_that_the_restored_state_never_knew(st
     cluster = start_cluster(nodes=1, scheduler_settings=PATIENT)
     cluster.client.backup(cluster.work / "backup.db")
     job = cluster.wait_for(cluster.submit("sleep", "600"), lambda job: job.state == "running")
-    restore(cluster)
+    for _ in range(2):  # The second leaps from the same epoch as the first.
+        restore(cluster)
+        until(lambda: any(each.kind == "task-spared" for each in cluster.client.events()))
     cluster.client.release(everything=True)
     until(lambda: f"job {job.id} began after" in str(cluster.node("gpu01").holds))
 

@@ -142,11 +142,11 @@ def as_fields(value: object) -> dict[str, object]:
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
-def describe_recovery(recovery: "Recovery") -> str:
+def describe_recovery(recovery: "Recovery", resumed_step: int | None = None) -> str:
+    source = "memory" if recovery.from_memory else "the start" if resumed_step == 0 else "disk"
     start = "warm" if recovery.warm else f"cold, as {recovery.why_cold}" if recovery.why_cold else "cold"
     return (
         f"{recovery.noticing_s:.1f} s noticing, {recovery.waiting_s:.1f} s waiting for nodes, "
-        f"{recovery.starting_s:.1f} s starting ({start}); from "
-        f"{'memory' if recovery.from_memory else 'disk'}, "
+        f"{recovery.starting_s:.1f} s starting ({start}); from {source}, "
         f"with {count(recovery.steps_redone, 'step')} to do again"
     )

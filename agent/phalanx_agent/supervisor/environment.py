@@ -34,12 +34,13 @@ def for_rank(
 ) -> dict[str, str]:
     task_id, procs = task.assignment.id, launch.procs_per_node
     rank, world_size = launch.node_rank * procs + local_rank, launch.nodes * procs
+    is_simulated = "PHALANX_SIMULATED_STATE" in task.device_env  # Such nodes share one machine's cores.
     defaults: dict[str, object] = {
         **accounts.base_environment(account),
         "PYTHONUNBUFFERED": 1,  # Or a crash would take the last lines with it.
         "PYTHONFAULTHANDLER": 1,  # It is how the stacks of a hung job are taken.
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
-        **({"OMP_NUM_THREADS": 1} if procs > 1 else {}),
+        **({"OMP_NUM_THREADS": 1} if procs > 1 or is_simulated else {}),
         "PET_NPROC_PER_NODE": len(launch.devices) or 1,
         # PyTorch would keep compiled code in TMPDIR, which does not outlive the attempt.
         **(

@@ -245,6 +245,7 @@ class JobStatus:
     has_run: bool = False
     has_saved: bool = False
     has_keepers: bool = False
+    needs_same_size: bool = False  # Its adapter's saves load on no other number of ranks.
     warm_after: int = 0  # This is the latest attempt that has recorded its imports.
     cold_startup_s: float = 0.0
     # The job comes from a backup and may have been cancelled or have finished since, so it may not start.

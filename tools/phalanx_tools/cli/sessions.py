@@ -128,7 +128,7 @@ def forward(
 
     threading.Thread(target=accept, daemon=True).start()
     print(f"http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
-    remark(f"job {job_id} has {client.wait(job_id).state}")
+    remark(f"job {job_id} has ended ({client.wait(job_id).state})")
 
 
 @contextlib.contextmanager

@@ -134,7 +134,7 @@ def _print_status(job: "Job", circuits: str, *, is_under_array: bool) -> None:
         ("Progress", job.step is not None and f"step {job.step}, {saved}"),
         ("Snapshot", job.attempts and _describe_snapshot(job.attempts[-1])),
         *(
-            (f"Recovery {each.number}", describe_recovery(each.recovery))
+            (f"Recovery {each.number}", describe_recovery(each.recovery, each.resumed_step))
             for each in job.attempts[-3:]
             if each.recovery
         ),

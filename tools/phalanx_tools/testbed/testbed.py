@@ -370,6 +370,9 @@ class Testbed:
         for path in under.glob(f"**/tasks/*/{records.TASK}"):
             if task := records.read(path, records.Task):
                 cgroups.kill(task.cgroup)
+                # A process counts as dead while its other threads are still leaving its cgroups.
+                while any(map(cgroups.members, task.cgroups)) and time.monotonic() < deadline:
+                    time.sleep(0.005)
                 cleanup.remove(task)
         for path in under.glob("**/jobs/*/*.json"):
             if companion := records.read(path, records.Companion):

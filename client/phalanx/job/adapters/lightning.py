@@ -312,12 +312,14 @@ class _Fit:
         if trainer.global_step != self._step:
             self._step = trainer.global_step
             is_asked = run.should_save(self._step)
+            # A fault must go back no further than the script's own save, even if that cannot be linked.
+            is_due = is_asked or self._own_save is not None
             can_link = self._can_link()
-            self._keep_own_saves(is_saving=is_asked or can_link)
+            self._keep_own_saves(is_saving=is_due)
             run.keep_between_saves(self._step, self._capture)
-            if is_asked and not can_link and run.may_save_in_background:
+            if is_due and not can_link and run.may_save_in_background:
                 run.save_in_background(self._step, self._capture)
-            elif (is_asked or can_link) and self._save(is_finished=False) and is_asked:
+            elif is_due and self._save(is_finished=False) and is_asked:
                 run.stop_if_told()
         advance()
         run.end_work(trainer.global_step)

@@ -324,13 +324,15 @@ class _Training:
         # Trainer may ask again when the epoch's batches have run out, and that is no place to resume at.
         if run.position.fetched < self._batches_in_epoch():
             is_asked = run.should_save(trainer.state.global_step)
+            # A fault must go back no further than the script's own save, even if that cannot be linked.
+            is_due = is_asked or self._own_save is not None
             step, can_link = trainer.state.global_step, self._can_link()
-            latest = self._latest_save if is_asked or can_link else None
+            latest = self._latest_save if is_due else None
             run.keep_own_saves([trainer.state.best_model_checkpoint, latest], step)
             run.keep_between_saves(step, self._capture)
-            if is_asked and not can_link and run.may_save_in_background:
+            if is_due and not can_link and run.may_save_in_background:
                 run.save_in_background(step, self._capture)
-            elif (is_asked or can_link) and self._save(None) and is_asked:
+            elif is_due and self._save(None) and is_asked:
                 run.stop_if_told()
         fetch = partial(run.fetch, (self._resumed_epoch or epoch_iterator).__next__)
         batches = self._get_batch_samples(

@@ -132,7 +132,7 @@ def update(state: State, event: UpdateRequested) -> Refusal | None:
         return refusal
     submissions = [each for each in revised if isinstance(each, Submission)]
     for job, submission in zip(jobs, submissions, strict=True):
-        if refusal := _broken_promise(state, job, submission.spec):
+        if refusal := _broken_promise(state, job, submission.spec) or lost_by_resizing(job, submission.spec):
             return refusal
         if not event.by_admin and (refusal := _overstay(state, job, submission.spec)):
             return refusal
@@ -158,6 +158,29 @@ def changed(spec: JobSpec, changes: Changes) -> JobSpec | Refusal:
         options = {key: value for key, value in spec.batch.options.items() if key != "keeps-code"}
         spec = replace(spec, batch=replace(spec.batch, options=options))
     return replace(spec, **{name: getattr(changes.spec, name) for name in changes.fields})
+
+
+def lost_by_resizing(job: Job, spec: JobSpec) -> Refusal | None:
+    """Refuse a size on which the job would begin again, though it has saved."""
+    old, shape, step = job.spec, job.shape, job.status.checkpoint_step
+    if not (job.status.needs_same_size and step) or job.status.state is JobState.SUCCEEDED:
+        return None
+    sizes = (
+        (spec.nodes, old.nodes, shape.nodes),
+        (spec.min_nodes, old.min_nodes, shape.nodes),
+        (spec.gpus_per_node, old.gpus_per_node, shape.gpus_per_node),
+        (spec.gpus, old.gpus, shape.nodes * shape.gpus_per_node),
+    )
+    is_alike = all(
+        getattr(spec, key) == getattr(old, key) for key in ("slice", "procs_per_node", "proc_per_gpu")
+    )
+    if is_alike and all(new in (None, *same) for new, *same in sizes):
+        return None
+    return Refusal(
+        RefusalCode.UNSUITABLE,
+        f"job {job.id} has saved at step {step}, and its framework can go on from there only on the same size; "
+        f"to begin again on another, use `phalanx resubmit {job.id} --fresh` once it has ended",
+    )
 
 
 def _revised(state: State, jobs: list[Job], event: UpdateRequested) -> Iterator[Submission | Refusal]:

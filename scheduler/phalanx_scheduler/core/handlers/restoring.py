@@ -26,7 +26,9 @@ EPOCHS_LEAP = 1000
 
 def adopt_strays(state: State, member: Member, hello: Hello) -> None:
     """Record the running tasks that a restore made the scheduler forget, so that they are not killed."""
-    if not hello.cluster_id or state.epoch - hello.epoch < EPOCHS_LEAP:
+    # Two restores of one backup leap from the same epoch, so only the node's hold shows the second.
+    leap = 1 if Owner.RESTORE in member.node.holds else EPOCHS_LEAP
+    if not hello.cluster_id or state.epoch - hello.epoch < leap:
         return
     for status in hello.report.tasks:
         is_known = (

@@ -118,7 +118,10 @@ def _completed(spec: JobSpec, jobs: Sequence[Job], changes: Changes, *, fresh: b
         spec = replace(spec, batch=replace(spec.batch, hold=False, after_not_ok=tuple(sorted(must_fail))))
     spec = replace(spec, takes_input=False)
     others = tuple(key for key in changes.fields if key not in DEPENDENCIES)
-    return job_control.changed(spec, Changes(changes.spec, others))
+    copy = job_control.changed(spec, Changes(changes.spec, others))
+    if fresh or isinstance(copy, Refusal):
+        return copy
+    return next(filter(None, (job_control.lost_by_resizing(job, copy) for job in jobs)), copy)
 
 
 def _not_over(jobs: Sequence[Job]) -> Refusal | None:

@@ -37,6 +37,9 @@ def record(state: State, attempt: Attempt, task: Task, progress: Progress) -> No
     if progress.adapter and not attempt.adapter:
         attempt.adapter = progress.adapter[:32]
         state.save_attempt(attempt)
+    if progress.needs_same_size and not job.status.needs_same_size:
+        job.status.needs_same_size = True
+        state.save_job(job)
     if progress.needs_same_size and job.spec.min_nodes is not None:
         _fix_size(state, job, attempt)
     attempt.steps_wrap |= progress.steps_wrap
