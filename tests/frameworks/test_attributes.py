@@ -234,10 +234,14 @@ def keep_every_other(rows):
             lambda: [SimpleNamespace(weight=1) for _ in range(3000)],
             lambda rows: vars(rows[7]).update(weight=2),
         ),
+        (
+            lambda: [SimpleNamespace(labels=[each]) for each in range(3000)],
+            lambda rows: rows[7].labels.append(1),
+        ),
         (lambda: {f"{each:>99}": 0 for each in range(90_000)}, lambda labels: labels.update(new=3)),
         (lambda: [[each] * 400 for each in range(400)], lambda rows: rows[5].append(-7)),
     ],
-    ids=["files", "records", "filtered", "objects", "dictionary", "nested"],
+    ids=["files", "records", "filtered", "objects", "deep", "dictionary", "nested"],
 )
 def test_only_the_edits_to_large_data_are_saved(make, edit):
     import torch
@@ -263,6 +267,22 @@ def test_only_the_edits_to_large_data_are_saved(make, edit):
 
     assert new.samples == old.samples != make() and new.alias is new.samples
     assert len(saved) < 8000 + 4 * len(old.samples)
+
+
+def test_a_new_row_is_not_taken_for_the_old_one_whose_address_it_has():
+    import torch
+
+    def make(_):
+        rows = [torch.tensor(float(each)) for each in range(1500)]
+        return Callback(read=lambda: rows)
+
+    def train(old):
+        for number in range(200):
+            old.read()[number] = -old.read()[number]
+
+    new, lost, _ = carry_over(make, train)
+
+    assert (lost, new.read()) == ([], [-each if each < 200 else each for each in range(1500)])
 
 
 def test_labels_are_saved_beside_features_that_are_too_large_to_be():

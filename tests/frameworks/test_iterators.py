@@ -112,6 +112,11 @@ def shards(data):
         yield from shard
 
 
+def mixed(sources):
+    while True:
+        yield next(random.choice(sources))
+
+
 def cycle():
     from torch.utils.data import DataLoader
 
@@ -174,6 +179,46 @@ class Switching:
         return drawn
 
 
+class Relabelling:
+    def __init__(self, make):
+        self.data, self.step = Noisy(), 0
+        self.batches = make()
+        self.iterator = iter(self.batches)
+
+    def draw(self):
+        import torch
+        from torch.utils.data import DataLoader, Subset
+
+        if (step := self.step) % 8 == 2:
+            self.batches = DataLoader(Subset(self.data, torch.randperm(15)[:6].tolist()), 3, shuffle=True)
+        if step % 2 == 0:
+            self.iterator = iter(self.batches)
+        self.step += 1
+        return next(self.iterator)
+
+
+class Previewing:
+    """Its iterator is made anew each time, and must not be taken for the one that was saved."""
+
+    def __init__(self, make):
+        self.make, self.is_wanted = make, True
+
+    def draw(self):
+        if self.is_wanted:
+            self.preview = itertools.islice(self.make(), 2)
+        return next(self.preview)
+
+
+class Validating:
+    def __init__(self, _):
+        from torch.utils.data import DataLoader
+
+        self.batches = DataLoader(range(2), 2, num_workers=1, persistent_workers=True)
+
+    def draw(self):
+        return list(self.batches)
+
+
 class StartAgain(BaseException):
     pass
 
@@ -201,6 +246,7 @@ def attempt(script, saved, count, failures=()):
         own.restore(state, str)
         randomness.restore(generators)
         own.resume(state, str, iterators.Failures(failures, start_again))
+    own.begin_step()
     drawn = [(repr(callback.draw()), torch.rand(()).item()) for _ in range(count)]
     torch.save((own.capture(), randomness.capture()), file := io.BytesIO())
     own.iterators.close()
@@ -227,6 +273,10 @@ def attempt(script, saved, count, failures=()):
         (Catching, lambda: iter(loader())),
         (OnSchedule, loader),
         (Switching, loader),
+        (Validating, None),
+        (Relabelling, loader),
+        (Drawing, lambda: itertools.cycle(loader())),
+        (Drawing, lambda: mixed([forever(loader()), permutations()])),
     ],
 )
 def test_restarts_change_nothing_that_is_drawn(warnings, script, make):
@@ -238,6 +288,14 @@ def test_restarts_change_nothing_that_is_drawn(warnings, script, make):
         drawn += more
 
     assert (drawn, warnings) == (calm, [])
+
+
+def test_an_iterator_that_is_made_anew_each_time_is_not_moved_on(warnings):
+    calm, _ = attempt(lambda: Previewing(loader), None, 4)
+
+    first, saved = attempt(lambda: Previewing(loader), None, 2)
+
+    assert first + attempt(lambda: Previewing(loader), saved, 2)[0] == calm
 
 
 def test_the_earlier_epochs_are_not_loaded_again():

@@ -104,11 +104,11 @@ def test_a_resubmitted_job_trains_its_second_stage_again_only_if_the_first_has_c
 
 def test_persistent_workers_resume_at_the_right_samples_and_say_what_differs(server, tmp_path):
     job = Job(server, tmp_path, SCRIPT, "--loader", {"num_workers": 1, "persistent_workers": True})
-    job.attempt(stop_at=11)
+    job.attempt(stop_at=4)
 
-    last = job.attempt()
+    in_first_epoch, last = job.attempt(stop_at=7), job.attempt()
 
-    assert last.steps == list(range(12, 25))
+    assert (in_first_epoch.steps + last.steps, in_first_epoch.reported("warning")) == (list(range(5, 25)), [])
     assert "at the right samples" in last.reported("warning")[0]
 
 

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 from . import randomness
 
 _LEFT_TO_THEMSELVES = ("torch.utils.data", "accelerate", "lightning", "pytorch_lightning", "builtins")
-_TUPLE_MAX = 8
+_TUPLE_MAX, _WORD_MAX = 8, 10_000
 
 _T = TypeVar("_T")
 
@@ -87,7 +87,9 @@ def is_plain(value: object) -> bool:
     """A path is not, since it may differ between attempts."""
     if type(value) is tuple:
         return len(value) <= _TUPLE_MAX and all(map(is_plain, value))
-    return value is None or type(value) in (bool, int, float) or (type(value) is str and "/" not in value)
+    if type(value) is str:
+        return len(value) <= _WORD_MAX and "/" not in value
+    return value is None or type(value) in (bool, int, float)
 
 
 def in_this_process(name: object, value: object) -> object:

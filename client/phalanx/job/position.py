@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any, Protocol
 
 import torch
@@ -62,6 +62,8 @@ class Position:
         self.variables: Variables | None = None  # A replay leaves them as they were at the last fetch.
         self.epoch = -1
         self.fetched = 0
+        # These say which loaders started their persistent workers in this epoch, which draws a seed.
+        self.started_workers: list[bool] = []
         self._loaders: Sequence[Any] = ()
         self._generators: randomness.Generators = {}
         self._settings = settings or LoaderSettings()
@@ -108,6 +110,7 @@ class Position:
         return {
             "epoch": self.epoch,
             "fetched": self.fetched,
+            "started_workers": self.started_workers,
             "at_iter": trimmed(self._at_iter),
             "at_first_fetch": trimmed(self._at_first_fetch),
             "at_latest_fetches": list(map(trimmed, self._at_latest_fetches)),
@@ -129,7 +132,7 @@ class Position:
         must give all the ranks the worst of their matches.
         """
         self.epoch = saved["epoch"]
-        if self.epoch and worst(Match.DIFFERENT if _needs_a_first_batch(saved, loaders) else Match.EXACT):
+        if worst(Match.DIFFERENT if _needs_a_first_batch(saved, loaders) else Match.EXACT):
             begin()()
         is_indexed = len(loaders) == 1 and not isinstance(getattr(loaders[0], "dataset", 0), IterableDataset)
         skipped = max(0, saved["fetched"] - FETCHES_KEPT - 1)
@@ -172,6 +175,7 @@ class Position:
     def _rewind(self, loaders: Sequence[Any]) -> None:
         self._loaders, self._generators = loaders, randomness.generators_of(loaders)
         self._at_iter = self._capture()
+        self.started_workers = [each._iterator is None for each in _persistent(loaders)]
         self.fetched, self._latest = 0, []
         self._at_latest_fetches.clear()
 
@@ -185,6 +189,9 @@ class Position:
         count, latest = saved["fetched"], saved["at_latest_fetches"]
         states = dict(enumerate(latest, count - len(latest))) | {skipped: saved["at_first_fetch"]}
         self._loaders, self._generators = loaders, randomness.generators_of(loaders)
+        for loader, was_started in _with_starts(saved, loaders):
+            if was_started:
+                loader._iterator = None
         self._restore(saved["at_iter"])
         self._rewind(loaders)
         with _skipping(skipped):
@@ -206,14 +213,28 @@ class Position:
 
 
 def _needs_a_first_batch(saved: Mapping[str, Any], loaders: Sequence[Any]) -> bool:
-    """Only the first epoch starts persistent workers, which draws a number, or makes a collator's generator.
+    """An earlier epoch may have started persistent workers, or made a collator's generator.
 
     A longer replay has made the generator before it reaches the batches that matter.
     """
-    if any(getattr(loader, "persistent_workers", False) for loader in loaders):
+    if any(each._iterator is None and not was_started for each, was_started in _with_starts(saved, loaders)):
         return True
-    is_short = saved["fetched"] <= FETCHES_KEPT
+    is_short = saved["epoch"] > 0 and saved["fetched"] <= FETCHES_KEPT
     return is_short and randomness.lacks_any(saved["at_iter"], randomness.generators_of(loaders))
+
+
+def _persistent(loaders: Sequence[Any]) -> list[Any]:
+    parts = randomness.parts_of(loaders)
+    return [
+        each
+        for each in parts
+        if getattr(each, "__dict__", {}).get("persistent_workers") and "_iterator" in vars(each)
+    ]
+
+
+def _with_starts(saved: Mapping[str, Any], loaders: Sequence[Any]) -> Iterator[tuple[Any, bool]]:
+    """An earlier release did not note which epoch started the workers, and it is most often the first."""
+    return zip(_persistent(loaders), saved.get("started_workers", repeat(saved["epoch"] == 0)), strict=False)
 
 
 class _Skipping:

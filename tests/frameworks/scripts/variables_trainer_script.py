@@ -59,7 +59,9 @@ def main():
         dataloader_pin_memory=False,
         report_to=[],
     )
-    Trainer(model, arguments, collate, rows, compute_loss_func=loss_of, callbacks=[Changing()]).train()
+    trainer = Trainer(model, arguments, collate, rows, compute_loss_func=loss_of, callbacks=[Changing()])
+    extra = trainer.accelerator.prepare(extra)
+    trainer.train()
     weights = hashlib.sha256(b"".join(each.numpy().tobytes() for each in model.state_dict().values()))
     print("weights", weights.hexdigest(), epochs, len(losses))
 

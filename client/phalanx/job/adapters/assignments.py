@@ -64,20 +64,25 @@ def is_made_on_demand(names: Collection[object], codes: Iterable[CodeType]) -> b
     """Whether the script makes one of these when it finds it missing, rather than at a certain step."""
     functions = [each for path in {code.co_filename for code in codes} for each in _functions_in(path)]
     by_name = {each.name: each for each in functions}
+
+    def set_by(branch: list[ast.stmt]) -> set[str]:
+        statements = (each for each in _walk(_with_helpers(branch, by_name)) if isinstance(each, ast.Assign))
+        parts = (part for each in statements for target in each.targets for part in ast.walk(target))
+        stored = (each for each in parts if isinstance(getattr(each, "ctx", None), ast.Store))
+        return {_name(each.value if isinstance(each, ast.Subscript) else each) for each in stored} - {""}
+
     for function in functions:
-        tested = (
-            branch
-            for test, branch in _branches(function.body)
-            if not any(isinstance(each, ast.Mod | ast.Eq) for each in ast.walk(test))
-        )
-        handlers = (each for each in ast.walk(function) if isinstance(each, ast.ExceptHandler))
-        caught = (each.body for each in handlers if not each.type or _name(each.type) != "StopIteration")
-        for branch in (*tested, *caught):
-            statements = (
-                each for each in _walk(_with_helpers(branch, by_name)) if isinstance(each, ast.Assign)
+        for test, branch in _branches(function.body):
+            parts = list(ast.walk(test))
+            tested = {each.value if isinstance(each, ast.Constant) else _name(each) for each in parts}
+            is_scheduled = any(isinstance(each, ast.Mod | ast.Eq) for each in parts)
+            if not is_scheduled and set_by(branch) & tested and not set_by(branch).isdisjoint(names):
+                return True
+        for each in ast.walk(function):
+            is_for_a_lack = (
+                isinstance(each, ast.ExceptHandler) and _name(each.type or each) != "StopIteration"
             )
-            targets = (part for each in statements for target in each.targets for part in ast.walk(target))
-            if any(_name(each) in names for each in targets):
+            if is_for_a_lack and not set_by(each.body).isdisjoint(names):  # type: ignore[attr-defined]
                 return True
     return False
 

@@ -66,7 +66,7 @@ class Attributes:
         """Call this before any hook of training has run. `saved_elsewhere` includes the trainer."""
         self._model, self._own_owners, self._saved_elsewhere = model, owners, saved_elsewhere
         self._first, self._clocks, self._signals = values.First(), Clocks(), assignments.Signals()
-        self._too_large: set[values.Place] = set()
+        self._too_large: dict[values.Place, str] = {}  # Each has the limit that training took it past.
         self._misleading: set[str] = set()  # These were set with something that this attempt lacks.
         self._loaders: list[Any] = []
         self._variables, self._position = Variables(self._roots), position
@@ -112,6 +112,9 @@ class Attributes:
         )
         self._data_at_epoch = copy.deepcopy(self._describe(owners, data)[0])
 
+    def begin_step(self) -> None:
+        self.iterators.begin_step(self.owners)
+
     def capture(self) -> dict[str, dict[Any, Any]]:
         """The tensors are not copies, so the result must be written before training goes on."""
         self._variables.search_again()
@@ -119,7 +122,10 @@ class Attributes:
         chosen = {
             label: each for label, each in owners.items() if each.holds is not Holds.DATA or label in data
         }
-        saved, describer = self._describe(owners, chosen)
+        saved, describer = self._describe(owners, chosen, is_quick=False)
+        for place, limit in self._too_large.items():
+            if limit and place not in self.caches.places:
+                warn(f"does not save {values.spelt(place)}, which has more than {limit}")
         for label, name in self.caches.places:
             self._data_at_epoch.get(label, {}).pop(name, None)
         saved[_NOTES] = {
@@ -127,7 +133,7 @@ class Attributes:
             "functions": self._variables.made_in_training(),
             "unsaved": set(describer.unsaved),
             "paths": self._paths.state(),
-            "iterators": self.iterators.capture(describer),
+            "iterators": self.iterators.capture(describer, self._loaders),
             "data at epoch": {label: each for label, each in self._data_at_epoch.items() if label in data},
         }
         return saved
@@ -262,12 +268,17 @@ class Attributes:
         return moved if reading is value else (*value[:-1], moved)
 
     def _describe(
-        self, owners: dict[str, Owner], chosen: dict[str, Owner], *, is_first: bool = False
+        self,
+        owners: dict[str, Owner],
+        chosen: dict[str, Owner],
+        *,
+        is_first: bool = False,
+        is_quick: bool = True,
     ) -> tuple[dict[str, dict[Any, Any]], values.Describer]:
         self._signals.look(self._variables.codes)
         live = values.Live(self._model, owners, self._saved_elsewhere())
         describer = values.Describer(live, self._first, self._signals.sets, is_first=is_first)
-        describer.passed_over = owners.keys() - chosen.keys()
+        describer.passed_over, describer.is_quick = owners.keys() - chosen.keys(), is_quick
         limits = self._limits(is_first=is_first)
         saved: dict[str, dict[Any, Any]] = {label: {} for label in chosen}
         for label, owner in chosen.items():
@@ -281,10 +292,8 @@ class Attributes:
                 try:
                     saved[label][name] = describer.attribute(value, place, limits[owner.holds], owner.holds)
                 except TooLargeError as error:
-                    self._too_large.add(place)
+                    self._too_large[place] = "" if is_first else str(error)
                     describer.unsaved.add(name)
-                    if not is_first:
-                        warn(f"does not save {values.spelt(place)}, which has more than {error}")
                 except Exception as error:
                     if not is_first and owner.holds is not Holds.DATA:
                         warn(f"could not save {values.spelt(place)}: {describe(error)}")

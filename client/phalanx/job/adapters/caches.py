@@ -12,6 +12,7 @@ from typing import Any
 from torch.utils.data import Sampler
 
 from .fields import Holds, Name, Owner
+from .leaves import is_array, is_tensor
 
 _FETCHES_WATCHED = 2
 _COLLECTIONS = (list, set, dict, OrderedDict, defaultdict)
@@ -31,11 +32,25 @@ class Caches:
         return batch
 
     def _sizes(self) -> dict[tuple[str, Name], int]:
-        """A list may begin full of None."""
         return {
-            (label, name): len(each) - (sum(map(is_, each, repeat(None))) if type(each) is list else 0)
+            (label, name): _size(each)
             for label, owner in self._owners().items()
             if owner.holds is not Holds.STATE and not issubclass(type(owner.thing), Sampler)
             for name, each in owner.kept().items()
-            if type(each) in _COLLECTIONS
+            if type(each) in _COLLECTIONS or _is_flags(each)
         }
+
+
+def _size(collection: Any) -> int:
+    """A list may begin full of None, or its records may gain a field. Flags may say what has been loaded."""
+    if _is_flags(collection):
+        return int(collection.sum())
+    if type(collection) is not list:
+        return len(collection)
+    if set(map(type, collection)) == {dict}:
+        return sum(map(len, collection))
+    return len(collection) - sum(map(is_, collection, repeat(None)))
+
+
+def _is_flags(value: Any) -> bool:
+    return (is_tensor(value) or is_array(value)) and str(value.dtype).endswith("bool")

@@ -14,12 +14,16 @@ import itertools
 import operator
 import os
 import re
+import sys
 import time
 from collections import UserDict, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import nullcontext, suppress
 from types import GeneratorType
 from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader
 
 from .. import randomness
 from ..loader_settings import is_plain
@@ -31,6 +35,7 @@ _SEQUENCES: tuple[type, ...] = (type(iter([])), type(iter(())))
 _CSV = ("csv", "_csv")
 _ENDED = "ended"
 _COMPARED_BYTES = 4096
+_MEMBERS_MAX = _MISFITS_MAX = 100
 _DIGESTED_MAX = 1 << 20
 _EDITS = frozenset(("shuffle", "pop", "popleft"))  # A generator that calls one may change its arguments.
 
@@ -72,7 +77,7 @@ def of(iterator: Any) -> "Cursor":
         return _File(iterator) if leaves.is_file_being_read(iterator) else _Ended(iterator)
     if kind in (enumerate, itertools.count) or kind.__module__ in _CSV or hasattr(kind, "__length_hint__"):
         return _Counted(iterator)
-    if kind in (zip, map, filter) or traits.is_in_script(kind):
+    if kind in (zip, map, filter) or fields.is_open(kind):
         return _Wrapper(iterator)
     return Cursor(iterator)
 
@@ -237,8 +242,13 @@ class _Sequence(Cursor):
 
     def _reorder(self, saved: Saved, way: Way) -> bool:
         """Return whether the order was another."""
-        order = saved["order"] is not None and way.restore(saved["order"], None)
-        return order is not False and leaves.put_in_order(self._reduced()[0], order)
+        if saved["order"] is None:
+            return False
+        order, is_private = way.restore(saved["order"], None), _holders(self.iterator) == _holders(iter([]))
+        if is_private and type(members := self._reduced()[0]) is list:  # It may be a random sample.
+            is_other, members[:] = members != order, order
+            return bool(is_other)
+        return leaves.put_in_order(self._reduced()[0], order)
 
 
 class _File(Cursor):
@@ -331,10 +341,30 @@ class _Cycle(Cursor):
         return len(kept) + next(shifts, 0)
 
     def save(self, describe: Describe) -> Saved:
-        return super().save(describe) | {"beginning": side_loaders.beginning_of(self._kept[:1])}
+        """A loader's batches are saved if they are few, as they may have been augmented at random."""
+        saved = super().save(describe) | {"beginning": side_loaders.beginning_of(self._kept[:1])}
+        is_of_batches = self._kept and (
+            type(self._kept[0]) in (list, dict, torch.Tensor) or saved["beginning"]
+        )
+        follower = side_loaders.follower_of(self._source)
+        if is_of_batches and (follower or self._source is None):
+            saved |= {
+                "kept": describe(self._kept),
+                "source": follower and _Loader(self._source).save(describe),
+            }
+        return saved
 
     def bring(self, saved: Saved, way: Way) -> None:
-        if saved["beginning"] and (follower := side_loaders.follower_of(self._source)):
+        if saved.get("kept") and side_loaders.follower_of(self._source):
+            self._kept[:] = way.restore(saved["kept"], None)
+            side_loaders.note_beginning(self._kept[:1], saved["beginning"])
+            if saved["source"]:
+                _Loader(self._source).bring(saved["source"], way)
+            else:
+                _Loader(self._source).exhaust()
+                deque(itertools.islice(self.iterator, len(self._kept)), maxlen=0)
+                self._source = None
+        elif saved["beginning"] and (follower := side_loaders.follower_of(self._source)):
             self._kept.clear()
             follower.begin_again(self._source, saved["beginning"])
         count = saved["place"] - self.place()
@@ -348,7 +378,7 @@ class _Generator(Cursor):
         self._frame = frame = Frame(iterator)
         parts: dict[object, Cursor] = dict(enumerate(map(of, frame.loops)))
         looped = {id(each.iterator) for one in parts.values() for each in one.walk()}
-        named = {name: of(each) for name, each in frame.variables.items() if is_iterator(each)}
+        named = {name: of(each) for name, each in _with_members(frame.variables) if is_iterator(each)}
         inner = {id(each.iterator) for one in named.values() for each in list(one.walk())[1:]}
         self._parts = parts | {
             name: each for name, each in named.items() if id(each.iterator) not in looped | inner
@@ -383,6 +413,7 @@ class _Generator(Cursor):
             "counters": self._counters(),
             "is_started": inspect.getgeneratorstate(self.iterator) != inspect.GEN_CREATED,
             "lines": self._lines(),
+            "pass": vars(loader)["iteration"] if (loader := self._prepared_loader()) is not None else None,
             "variables": {name: each for name, each in described.items() if each is not None},
         }
 
@@ -390,6 +421,8 @@ class _Generator(Cursor):
         if saved["place"] == _ENDED:
             self.iterator.close()
             return
+        if (loader := self._prepared_loader()) is not None:
+            vars(loader)["iteration"] = saved["pass"]
         if not saved["is_started"]:
             self._bring_parts(saved, way)
             return
@@ -398,12 +431,13 @@ class _Generator(Cursor):
         if not saved["can_be_set"] or any(each["place"] is None for each in saved["parts"].values()):
             super().bring(saved, way)
         else:
-            while not _Generator(self.iterator)._is_ready(saved, way):
+            misfits = iter(range(_MISFITS_MAX))  # A loader that has been replaced will never fit.
+            while not _Generator(self.iterator)._is_ready(saved, way, misfits):
                 way.draw(self.iterator)
             self._bring_parts(saved, way)
         _Generator(self.iterator)._write(saved["variables"], way)
 
-    def _is_ready(self, saved: Saved, way: Way) -> bool:
+    def _is_ready(self, saved: Saved, way: Way, misfits: Iterator[int]) -> bool:
         """Whether all but the innermost loop are in place. If not, the next draw leaves what is wrong."""
         if self._frame.instruction != saved["instruction"]:
             return False
@@ -415,10 +449,20 @@ class _Generator(Cursor):
                 return False
         parts = saved["parts"]
         wrong = [each for key, each in self._parts.items() if key in parts and not each.fits(parts[key])]
+        if any(isinstance(each, _Loader) for each in wrong) and next(misfits, None) is None:
+            way.tell_of_other_batches()
+            return True
         is_behind = any(each < saved["counters"].get(name, 0) for name, each in self._counters().items())
         for each in wrong or (loops[len(self._frame.outer_loops) :] if is_behind else []):
             each.exhaust()
         return not (wrong or is_behind)
+
+    def _prepared_loader(self) -> Any:
+        """A loader of Accelerate's counts its passes, and shuffles by that count."""
+        owner = self._frame.variables.get("self")
+        return (
+            owner if traits.package_of(type(owner)) == "accelerate" and "iteration" in vars(owner) else None
+        )
 
     def _lines(self) -> set[object]:
         return {_digest(each) for each in self._frame.variables.values() if type(each) is str}
@@ -469,6 +513,22 @@ class _Generator(Cursor):
                     values[name] = copy.copy(now)
                     values[name].data = value
         frame.write(values)
+
+
+def _holders(iterator: Any) -> int:
+    """Count the references to the sequence that it goes through."""
+    return sys.getrefcount(iterator.__reduce__()[1][0])
+
+
+def _with_members(variables: dict[str, Any]) -> Iterator[tuple[object, Any]]:
+    """A generator may draw from a few iterators in a list, or from one that its loader keeps."""
+    for name, value in variables.items():
+        yield name, value
+        if type(value) in (list, tuple, dict) and len(value) <= _MEMBERS_MAX:
+            members = value.values() if type(value) is dict else value
+            yield from (((name, number), each) for number, each in enumerate(members))
+        elif issubclass(type(value), DataLoader):
+            yield from (((name, key), each) for key, each in vars(value).items() if key != "_iterator")
 
 
 def _contents(value: Any) -> Any:

@@ -24,7 +24,6 @@ _OF_PLAIN_OBJECTS = (
     *(
         "torchvision.transforms",
         "albumentations",
-        "sklearn",
         "scipy.sparse",
         "torch.distributions",
         "omegaconf",

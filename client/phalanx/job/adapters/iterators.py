@@ -1,25 +1,27 @@
 """The iterators that a script draws from by hand, such as a second loader's or a generator of samples.
 
 `cursors.py` brings one to its place. This module finds the one to bring. The new attempt has most often made
-it already. Otherwise we make it, if we have all that it was made from, or else wait for the script to do so.
+it already. Otherwise `recipes.py` makes it, or else we wait for the script to do so.
 """
 
-import inspect
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from types import CodeType, FunctionType, GeneratorType, SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
+from weakref import WeakSet
 
 import torch
+from torch.utils.data import DataLoader
 
 from .. import randomness
-from . import assignments, cursors, fields, side_loaders, traits, values
-from .frames import Frame, is_iterator
+from . import assignments, cursors, fields, recipes, side_loaders, traits, values, workers
+from .frames import is_iterator
 from .leaves import TooLargeError
 from .patching import warn
+from .recipes import at
 from .restorer import Restorer
 from .values import Describer, Place, spelt
 
@@ -37,26 +39,50 @@ class Failures(NamedTuple):
 class Iterators:
     def __init__(self, look: Callable[[], tuple[Describer, Restorer]]) -> None:
         """`look` describes the script's state as it is now."""
+        workers.begin_run()
         self._look, self._began_s = look, time.monotonic()
         self._failures: Failures | None = None
         self._awaited: dict[Place, tuple[object, Any]] = {}  # Each has its owner, and what was saved.
         self._watching = ExitStack()
         self._on_arrival: Callable[[Place], None] = lambda _: None
         self._too_large: set[tuple[int, type]] = set()
+        self._set_up: WeakSet[Any] | None = None  # The script had made these loaders before its first step.
+        self._rebuilt: WeakSet[Any] = WeakSet()
         self.brought: set[object] = set()  # These are their names.
 
-    def capture(self, describer: Describer) -> dict[str, Any]:
-        """Call this once all else has been described, which shows what a generator shares with the rest."""
+    def begin_step(self, owners: Callable[[], Mapping[str, fields.Owner]]) -> None:
+        if self._set_up is None:
+            held = (each for owner in owners().values() for each in owner.kept().values())
+            self._set_up = WeakSet(
+                each for each in held if type(each) is DataLoader and each not in self._rebuilt
+            )
+        self.bring_arrivals()
+
+    def capture(self, describer: Describer, fed: Collection[object]) -> dict[str, Any]:
+        """Call this once all else has been described. `fed` are the loaders that the framework has."""
+        describe = partial(self._describe, describer)
+        writer = recipes.Writer(describer, describe)
+        loaders = {
+            place: writer.of_new(each)
+            for place, each in describer.loaders.items()
+            if self._set_up is not None and each not in self._set_up and each not in fed
+        }
         found = {place: saved for place, (_, saved) in self._awaited.items()}
         for place, iterator in list(describer.iterators.items()):
             saved = None
             with suppress(Exception):
-                saved = cursors.of(iterator).save(partial(self._describe, describer))
+                recipe = writer.of_new(iterator) if place[-1] in describer.unsaved else None
+                saved = cursors.of(iterator).save(describe) | {"recipe": recipe}
             if saved and saved["place"] is not None and not self._has_failed(place):
-                found[place] = saved | {"recipe": _recipe(iterator, describer)}
+                found[place] = saved
             else:
                 warn(f"cannot save the iterator in {spelt(place[:2])}, so a restart begins it again")
-        return {"places": found, "trained_s": time.monotonic() - self._began_s}
+        return {
+            "loaders": loaders,
+            "places": found,
+            "started": workers.started(),
+            "trained_s": time.monotonic() - self._began_s,
+        }
 
     def restore(
         self,
@@ -70,26 +96,49 @@ class Iterators:
         self._began_s -= saved["trained_s"]
         self._failures, self._on_arrival = failures, on_arrival
         places = {place: each for place, each in saved["places"].items() if not self._has_failed(place)}
-        if not places:
-            return []
-        describer, restorer = self._look()
-        # The script must make these itself, as it makes something else along with them.
-        guards = assignments.guards_of(set(made) - describer.unsaved - {place[-1] for place in places}, codes)
-        lost = []
         with _sparing_random_state():
-            for place, each in places.items():
-                owner = describer.live.named.get(place[0])
-                # One that training has put in another's place may be of another loader.
-                is_needed = place[-1] in made or not is_iterator(_at(owner, place))
-                if is_needed and len(place) == 2 and place[1] not in guards:
-                    with suppress(Exception):
-                        fields.write(owner, place[1], _make(each["recipe"], describer))
-                if is_iterator(_at(owner, place)):
-                    self._bring(place, _at(owner, place), each, restorer)
-                elif assignments.is_made_on_demand(place[1:], codes):
-                    self._await(place, owner, each)
-                elif not each["is_file"]:
-                    lost.append(place)
+            lost = (
+                self._bring_all(saved["loaders"], places, made, codes) if places or saved["loaders"] else []
+            )
+        workers.expect(saved["started"])
+        return lost
+
+    def _bring_all(
+        self,
+        loaders: Mapping[Place, Any],
+        places: Mapping[Place, Any],
+        made: Collection[object],
+        codes: Collection[CodeType],
+    ) -> list[Place]:
+        def make(place: Place, recipe: recipes.Recipe | None) -> bool:
+            with suppress(Exception):
+                if recipe and len(place) == 2 and place[1] not in guards:
+                    fields.write(owners[place[0]], place[1], maker.make(recipe))
+                    self.brought.add(place[1])
+                    return True
+            return False
+
+        describer, restorer = self._look()
+        owners: dict[Any, Any] = describer.live.named
+        maker = recipes.Maker(owners, partial(_restored, restorer))
+        # The script must make these itself, as it makes something else along with them.
+        guards = assignments.guards_of(
+            set(made) - describer.unsaved - {each[-1] for each in (*loaders, *places)}, codes
+        )
+        lost = []
+        for place, recipe in loaders.items():
+            if make(place, recipe):
+                self._rebuilt.add(at(owners[place[0]], place))
+            elif not assignments.is_made_on_demand(place[1:], codes):
+                lost.append(place)
+        for place, each in places.items():
+            make(place, each["recipe"])  # The one that is there may be of another loader.
+            if is_iterator(iterator := at(owner := owners.get(place[0]), place)):
+                self._bring(place, iterator, each, restorer)
+            elif assignments.is_made_on_demand(place[1:], codes):
+                self._await(place, owner, each)
+            elif not each["is_file"]:
+                lost.append(place)
         return lost
 
     def awaited_attributes(self) -> set[Any]:
@@ -100,7 +149,7 @@ class Iterators:
         arrived = {
             place: iterator
             for place, (owner, _) in self._awaited.items()
-            if is_iterator(iterator := _at(owner, place)) and not getattr(iterator, "gi_running", False)
+            if is_iterator(iterator := at(owner, place)) and not getattr(iterator, "gi_running", False)
         }
         if not arrived:
             return
@@ -125,9 +174,9 @@ class Iterators:
 
     def _describe(self, describer: Describer, value: Any) -> Any:
         """What the script holds elsewhere is saved there."""
-        is_shared = type(value) not in values.SCALARS and (
-            describer.origin_of(value) or describer.live.holds(value)
-        )
+        origin = describer.origin_of(value)
+        is_held = describer.live.holds(value) or (origin and origin[0] in describer.live.named)
+        is_shared = is_held and type(value) not in values.SCALARS
         if is_shared or (key := (id(value), type(value))) in self._too_large:
             return None
         try:
@@ -140,11 +189,6 @@ class Iterators:
     def _bring(self, place: Place, iterator: Any, saved: Any, restorer: Restorer) -> None:
         """To draw again what was drawn in training can take no longer than training did."""
 
-        def restore(variable: Any, into: Any) -> Any:
-            holder = SimpleNamespace() if into is None else SimpleNamespace(value=into)
-            restorer.attribute(holder, "value", variable[0], ())
-            return holder.value
-
         def tell() -> None:
             warn(f"resumed the iterator in {spelt(place[:2])} at its place, but its batches are not the same")
 
@@ -155,7 +199,12 @@ class Iterators:
                 warn(f"found another iterator in {spelt(place[:2])} than it had saved, and began it again")
             return
         try:
-            cursor.bring(saved, cursors.Way(restore, tell, now_s + max(_WAIT_MIN_S, now_s - self._began_s)))
+            cursor.bring(
+                saved,
+                cursors.Way(
+                    partial(_restored, restorer), tell, now_s + max(_WAIT_MIN_S, now_s - self._began_s)
+                ),
+            )
         except Exception:
             self._failures.start_again(spelt(place))
         self.brought.add(place[-1])
@@ -180,54 +229,10 @@ class Iterators:
             kind.__setattr__ = set_and_bring  # type: ignore[method-assign]
 
 
-def _at(thing: Any, place: Place) -> Any:
-    """Return what is at a place of this owner's, or None."""
-    for step in place[1:]:
-        try:
-            if type(thing) is partial:
-                thing = [thing.func, thing.args, thing.keywords]
-            elif type(step) is int or (type(step) is tuple and step[0] in thing):
-                thing = thing[step if type(step) is int else step[0]]  # type: ignore[index]
-            else:
-                thing = fields.of(thing)[step]
-        except (LookupError, TypeError):
-            return None
-    return thing
-
-
-def _recipe(thing: Any, describer: Describer) -> Any:
-    """Say how an iterator, or what it was made from, can be had again. Return None if it cannot."""
-    if type(thing) in values.SCALARS:
-        return "value", thing
-    if follower := side_loaders.follower_of(thing):
-        return "iter", (loader := follower.loader()) is not None and _recipe(loader, describer)
-    if type(thing) is GeneratorType and thing.gi_frame:
-        frame = Frame(thing)
-        arguments = {name: _recipe(frame.variables.get(name), describer) for name in frame.arguments()}
-        return "call", (assignments.signature(frame.code), arguments)
-    if type(thing) is enumerate:
-        return "enumerate", _recipe(thing.__reduce__()[1][0], describer)
-    if name := describer.live.names.get(id(thing)):
-        return "at", (name,)
-    return ("at", origin) if (origin := describer.origin_of(thing)) else None
-
-
-def _make(recipe: Any, describer: Describer) -> Any:
-    how, what = recipe
-    if how == "value":
-        return what
-    if how == "at":
-        if (found := _at(describer.live.named[what[0]], what)) is None:
-            raise LookupError(what)
-        return found
-    if how != "call":
-        return {"iter": iter, "enumerate": enumerate}[how](_make(what, describer))  # type: ignore[operator]
-    arguments = {name: _make(each, describer) for name, each in what[1].items()}
-    methods = (inspect.getattr_static(each, "__iter__", None) for each in arguments.values())
-    functions = (each for each in (*describer.live.named.values(), *methods) if type(each) is FunctionType)
-    function = next(each for each in functions if assignments.signature(each.__code__) == what[0])
-    call = inspect.BoundArguments(inspect.signature(function), arguments)
-    return function(*call.args, **call.kwargs)
+def _restored(restorer: Restorer, variable: Any, into: Any = None) -> Any:
+    holder = SimpleNamespace() if into is None else SimpleNamespace(value=into)
+    restorer.attribute(holder, "value", variable[0], ())
+    return holder.value
 
 
 def _take_back_seeds(iterators: list[Any]) -> None:

@@ -86,11 +86,13 @@ def token_of(value: Any, *, is_summed: bool) -> object:
     return state.tolist() if is_tensor(state) else pickle.dumps(state)
 
 
-def pickled_if_plain(value: object, size_max: int) -> bytes | None:
-    """Plain data is numbers, strings, and the built-in collections and iterators."""
+def pickled_if_plain(value: object, size_max: int, *, is_trusted: bool = False) -> bytes | None:
+    """Plain data is numbers, strings, and the built-in collections and iterators, or what is trusted."""
     try:
-        _PlainPickler(file := _Limited(size_max), pickle.HIGHEST_PROTOCOL).dump(value)
-    except (pickle.PicklingError, TypeError):
+        (pickle.Pickler if is_trusted else _PlainPickler)(
+            file := _Limited(size_max), pickle.HIGHEST_PROTOCOL
+        ).dump(value)
+    except (pickle.PicklingError, TypeError, AttributeError):
         return None
     return file.getvalue()
 

@@ -307,7 +307,7 @@ class _Fit:
             if run.resuming:
                 self._resume(run.resuming.state, fetcher)
             run.begin_training(trainer.lightning_module, trainer.global_step)
-        self._state.attributes.iterators.bring_arrivals()
+        self._state.attributes.begin_step()
         # While gradients accumulate, the step stands still.
         if trainer.global_step != self._step:
             self._step = trainer.global_step

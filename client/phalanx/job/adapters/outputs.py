@@ -26,6 +26,8 @@ from . import identity
 
 STEPS_REMEMBERED = 4
 _CHECKPOINT = re.compile(r"(tmp-)?checkpoint-\d+|.*\.ckpt")
+# The new attempt may have written one of these before training, or been given an earlier run's.
+_WEIGHTS = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".npy", ".npz", ".pkl")
 
 
 class _Listing(NamedTuple):
@@ -162,7 +164,7 @@ def _copy_the_rest(old: Path, new: Path, began_at: float, is_passed_over: Callab
     """Copy the logs and other files that the run has written. A link would let the script write over both."""
     for path in [old] if old.is_file() else _files_under(old, is_passed_over):
         target = new / path.relative_to(old)
-        if path.stat().st_mtime >= began_at and not target.exists():
+        if path.stat().st_mtime >= began_at and (path.suffix in _WEIGHTS or not target.exists()):
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(path, draft := target.with_name(files.unique_name(".restoring")))
             draft.rename(target)

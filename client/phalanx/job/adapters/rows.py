@@ -11,10 +11,10 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from . import fields
-from .leaves import TooLargeError, is_tensor
+from .leaves import TooLargeError, is_array, is_tensor
 
 _ROWS_MAX = 2_000_000  # Only a sample of more is compared, and its edits are not saved.
-_SAMPLED, _FIELDS_MIN = 10_000, 32
+_SAMPLED, _FIELDS_MIN, _DEPTH_MAX = 2_000, 32, 3
 GONE: Any = object()
 _PLAIN = frozenset((type(None), bool, int, float, str, bytes))
 _IMMUTABLE = _PLAIN | {tuple}
@@ -30,17 +30,25 @@ class Rows:
     def __init__(self, collection: Any) -> None:
         """No row is kept, since the script may free them all to load others."""
         self._count = len(collection)
-        # A row with more fields than this is known by its length.
-        self._width = max(_FIELDS_MIN, _ROWS_MAX // max(1, self._count))
+        # A row with more fields than this is known by a sample of them.
+        self._width = max(_FIELDS_MIN, 2 * _ROWS_MAX // max(1, self._count))
         self._hashes = self._hashes_of(_rows_of(collection))
         self._ids = _ids_of(collection) if self._count <= _ROWS_MAX else None
         self._originals: dict[int, Any] = {}
+        sample = self._hashes[:: 1 + len(self._hashes) // _SAMPLED]
+        self._latest: tuple[object, Edits | None] = (self._count, sample), None
 
     def __len__(self) -> int:
         return self._count
 
-    def edits(self, collection: Any) -> Edits | None:
+    def edits(self, collection: Any, *, is_quick: bool = False) -> Edits | None:
         rows = _rows_of(collection)
+        glance = len(collection), self._hashes_of(rows[:: 1 + len(rows) // _SAMPLED])
+        if not (is_quick and glance == self._latest[0]):
+            self._latest = glance, self._compared(rows, collection)
+        return self._latest[1]
+
+    def _compared(self, rows: list[Any], collection: Any) -> Edits | None:
         if (hashes := self._hashes_of(rows)) == self._hashes and len(collection) == self._count:
             return None
         if max(len(collection), self._count) > _ROWS_MAX:
@@ -60,6 +68,7 @@ class Rows:
         A run restores its data several times, so a row that one leaves out is kept for the next.
         """
         rows, edits = _rows_of(collection), self.edits(collection)
+        self._latest = None, None  # The rows are about to be changed.
         found = dict(zip(edits.sources if edits else range(len(rows)), rows, strict=True))
         self._originals = originals = found | self._originals
         by_hash = {self._hashes[number]: row for number, row in originals.items() if number != _NEW}
@@ -77,20 +86,33 @@ class Rows:
                 return array("q", map(hash, rows))
         return array("q", map(self._hash, rows))
 
-    def _hash(self, row: Any) -> int:
-        """A row that can be edited goes by which it is and what it holds."""
-        kind = type(row)
-        if kind is tuple:
-            return hash(row if set(map(type, row)) <= _PLAIN else tuple(map(self._hash, row)))
-        if kind in _IMMUTABLE:
-            return hash(row)
-        if kind is dict or kind is list:
-            held = (row.values() if kind is dict else row) if len(row) <= self._width else [len(row)]
-        elif is_tensor(row):
-            held = [None if row.is_inference() else row._version]
+    def _hash(self, value: Any, depth: int = _DEPTH_MAX) -> int:
+        """What can be edited goes by its contents as well as its id, which another object may take over."""
+        kind = type(value)
+        if kind in _PLAIN:
+            return hash(value)
+        if is_tensor(value) or is_array(value):
+            return hash((id(value), self._contents(value)))
+        if kind is dict:
+            held = tuple(value.values())
+        elif issubclass(kind, list | tuple):
+            held = (len(value), *value[:: 1 + len(value) // self._width])
         else:
-            held = vars(row).values() if kind.__dictoffset__ and fields.is_open(kind) else ()
-        return hash((id(row), *[each if type(each) in _PLAIN else id(each) for each in held]))
+            held = tuple(fields.of(value).values()) if fields.is_open(kind) and not callable(value) else ()
+        if not _PLAIN.issuperset(map(type, held)):
+            held = tuple([self._hash(each, depth - 1) if depth else id(each) for each in held])
+        return hash(held if kind is tuple and len(value) < self._width else (id(value), held))
+
+    def _contents(self, numbers: Any) -> object:
+        version = None
+        if is_tensor(numbers):
+            version = None if numbers.is_inference() else numbers._version
+            try:
+                numbers = numbers.numpy()
+            except (RuntimeError, TypeError):  # It is on a device, or NumPy lacks its type.
+                return version
+        step = 1 + numbers.size // self._width
+        return version, (numbers if step == 1 else numbers.flat[::step]).tobytes()
 
 
 def _rows_of(collection: Any) -> list[Any]:

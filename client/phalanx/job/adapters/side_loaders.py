@@ -8,6 +8,7 @@ import operator
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .. import randomness
 from ..loader_settings import LoaderSettings
 from ..position import Match, Position, is_fetching, tensors_in
+from . import workers
 from .patching import wrap
 
 # An endless sampler's epoch is the whole run. Past this, its workers' augmentation is not worth the wait.
@@ -33,8 +35,8 @@ before_first_fetch: list[Callable[[], None]] = []
 def install() -> None:
     if not hasattr(DataLoader, _FOLLOWER):
         setattr(DataLoader, _FOLLOWER, None)
-        wrap(DataLoader, "__iter__", _begin)
-        wrap(_BaseDataLoaderIter, "__next__", _fetch)
+        wrap(DataLoader, "__iter__", torch._disable_dynamo(_begin))
+        wrap(_BaseDataLoaderIter, "__next__", torch._disable_dynamo(_fetch))
 
 
 def follower_of(iterator: object) -> "Follower | None":
@@ -45,24 +47,30 @@ def beginning_of(first_batch: Any) -> Any:
     return next((_beginnings.get(each) for each in tensors_in(first_batch)), None)
 
 
+def note_beginning(first_batch: Any, beginning: Any) -> None:
+    for tensor in islice(tensors_in(first_batch), 1):
+        _beginnings[tensor] = beginning
+
+
 class Follower:
     def __init__(self, loader: Any) -> None:
         self.loader = weakref.ref(loader)
         # A loader may hold its iterator, and a cycle of references would keep their workers running.
-        self._copy = object.__new__(DataLoader)
-        vars(self._copy).update(
+        self.loader_copy = object.__new__(DataLoader)
+        vars(self.loader_copy).update(
             (name, None if isinstance(each, Iterator) and name not in _SOURCES else each)
             for name, each in vars(loader).items()
         )
         epoch = int(loader in _settings)
         self.position = Position(_settings.setdefault(loader, LoaderSettings()))
-        self.position.begin_epoch([self._copy])
+        self.position.begin_epoch([self.loader_copy])
         self.position.epoch, self._samplers_at_iter = epoch, self._read_samplers()
+        self.position.started_workers = [loader._iterator is None] if loader.persistent_workers else []
         self.random_state_after_iter: Any = None
 
     def facts(self) -> object:
         """These tell it from the script's other loaders."""
-        return type(self._copy.dataset).__name__, self._copy.batch_size
+        return _facts(self.loader_copy)
 
     def has_drawn_last(self) -> bool:
         """Whether nothing has drawn from PyTorch's generator since the iterator was made."""
@@ -71,7 +79,7 @@ class Follower:
     def state(self) -> dict[str, Any]:
         return {
             "position": self.position.state(),
-            "is_spent": self.position.fetched == operator.length_hint(self._copy, -1),
+            "is_spent": self.position.fetched == operator.length_hint(self.loader_copy, -1),
             "samplers": (self._samplers_at_iter, self._read_samplers()),
         }
 
@@ -81,7 +89,7 @@ class Follower:
     def resume(self, iterator: Any, saved: dict[str, Any]) -> bool:
         """Change it in place, as a generator's loop may hold it. Return whether its samples are the same."""
         at_iter, now = saved["samplers"]
-        is_indexed = not isinstance(self._copy.dataset, IterableDataset)
+        is_indexed = not isinstance(self.loader_copy.dataset, IterableDataset)
         is_long = is_indexed and saved["position"]["fetched"] > RELOADED_MAX
 
         def worst(match: Match) -> Match:
@@ -94,7 +102,7 @@ class Follower:
             made[:] = [self._new_iterator(at_iter)]
             return made[0].__next__  # type: ignore[no-any-return]
 
-        match = self.position.resume(saved["position"], [self._copy], begin, worst)
+        match = self.position.resume(saved["position"], [self.loader_copy], begin, worst)
         self._become(iterator, made[0])
         self._write_samplers(now)
         return match is not Match.DIFFERENT
@@ -107,16 +115,16 @@ class Follower:
     def _new_iterator(self, samplers: list[Any]) -> Any:
         self._write_samplers(samplers)
         self._samplers_at_iter = samplers
-        return DataLoader.__iter__.__wrapped__(self._copy)
+        return DataLoader.__iter__.__wrapped__(self.loader_copy)
 
     def _become(self, iterator: Any, new: Any) -> None:
         """The new object gets the old workers, and stops them as it is freed."""
         vars(iterator).pop(_FOLLOWER)
         iterator.__dict__, new.__dict__ = vars(new) | {_FOLLOWER: self}, vars(iterator)
-        self._copy._iterator = None
+        self.loader_copy._iterator = None
 
     def _samplers(self) -> list[Any]:
-        return [each for each in randomness.parts_of([self._copy]) if isinstance(each, Sampler)]
+        return [each for each in randomness.parts_of([self.loader_copy]) if isinstance(each, Sampler)]
 
     def _read_samplers(self) -> list[dict[str, int]]:
         """The script may have set an epoch or a batch size before the loader's first iterator was made."""
@@ -130,9 +138,20 @@ class Follower:
             vars(sampler).update(each)
 
 
+def _facts(loader: Any) -> object:
+    is_indexed = not isinstance(loader.dataset, IterableDataset)
+    return (
+        type(loader.dataset).__name__,
+        is_indexed and operator.length_hint(loader.dataset),
+        loader.batch_size,
+    )
+
+
 def _begin(begin: Callable[[Any], Any], loader: Any) -> Any:
     follower = None
     with suppress(Exception):  # It may be any library's loader, and the script must not fail over it.
+        if loader.persistent_workers:
+            workers.before_iter(loader, _facts(loader), lambda: begin(loader))
         follower = None if is_fetching() else Follower(loader)
     iterator = begin(loader)
     if issubclass(type(iterator), _BaseDataLoaderIter):
@@ -150,6 +169,6 @@ def _fetch(fetch: Callable[[Any], Any], iterator: Any) -> Any:
     for each in () if follower.position.fetched else list(before_first_fetch):
         each()
     batch = follower.position.fetch(lambda: fetch(iterator))
-    if follower.position.fetched == 1 and (tensor := next(tensors_in(batch), None)) is not None:
-        _beginnings[tensor] = follower.beginning()
+    if follower.position.fetched == 1:
+        note_beginning(batch, follower.beginning())
     return batch

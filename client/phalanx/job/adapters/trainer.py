@@ -320,7 +320,7 @@ class _Training:
             self._is_training = True
         elif self._has_resumed and not run.position.fetched:
             self._set_epoch()  # Trainer cannot tell how many epochs an iterable data set has had.
-        self._attributes.iterators.bring_arrivals()
+        self._attributes.begin_step()
         # Trainer may ask again when the epoch's batches have run out, and that is no place to resume at.
         if run.position.fetched < self._batches_in_epoch():
             is_asked = run.should_save(trainer.state.global_step)

@@ -27,7 +27,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from .. import randomness
-from . import blueprints, fields, hooks, leaves
+from . import blueprints, fields, hooks, leaves, traits
 from .leaves import TooLargeError, is_tensor
 from .rows import Rows
 
@@ -111,9 +111,11 @@ class Describer:
     ) -> None:
         self.live, self._first, self._is_signalled, self._is_first = live, first, is_signalled, is_first
         self.passed_over: Container[object] = ()  # These label the owners that are not being described.
+        self.is_quick = True  # A long collection is then taken to be as it last was, if a sample is.
         self.unchanged: dict[Place, Any] = {}
         self.unsaved: set[object] = set()  # These name what training has made, and we cannot save.
-        self.iterators: dict[Place, Any] = {}  # These are saved by `iterators.py`.
+        self.iterators: dict[Place, Any] = {}  # These are saved by `iterators.py`, and so are
+        self.loaders: dict[Place, Any] = {}  # the loaders that training has made.
         # What is shared stays shared. The values are kept, so that their ids stay theirs.
         self._done: dict[int, tuple[Any, Any, Place]] = {}
         self._tokens: list[object] = []
@@ -228,6 +230,8 @@ class Describer:
         if leaves.is_self_contained(value):
             self._tokens.append(repr(value))
             return MARK, "copy", "", value
+        if traits.package_of(kind) == "sklearn" and (saved := self._bulk(value, place, is_trusted=True)):
+            return saved
         if fields.is_open(kind) or (fields.is_configuration(kind) and self._was_there(kind, place)):
             return self._object(value, place)
         is_file = issubclass(kind, io.IOBase) or hasattr(kind, "write")
@@ -236,11 +240,15 @@ class Describer:
         self._tokens.append(id(value))
         if place and not self._is_unchanged(place, len(self._tokens) - 2):
             self.unsaved.add(place[-1])
+            if kind is torch.utils.data.DataLoader:
+                self.loaders[place] = value
         return LEFT
 
-    def _bulk(self, value: Any, place: Place) -> Any:
+    def _bulk(self, value: Any, place: Place, *, is_trusted: bool = False) -> Any:
         """Return None if it is not plain data."""
-        if (pickled := leaves.pickled_if_plain(value, self._limits.bulk_bytes)) is None:
+        if (
+            pickled := leaves.pickled_if_plain(value, self._limits.bulk_bytes, is_trusted=is_trusted)
+        ) is None:
             return None
         self._tokens.append(hashlib.sha256(pickled).digest())
         return LEFT if self._is_unchanged(place, len(self._tokens) - 2) else (MARK, "pickled", "", pickled)
@@ -262,7 +270,7 @@ class Describer:
     def _rows(self, value: Any, place: Place, origin: Place) -> Any:
         """Return None if its edits do not describe it. A sample shows those that lie deep in its rows."""
         first, start, kind = self._first.rows[origin], len(self._tokens) - 1, name_of(type(value))
-        if not (edits := None if self._is_first else first.edits(value)):
+        if not (edits := None if self._is_first else first.edits(value, is_quick=self.is_quick)):
             members = value.values() if type(value) is dict else value
             sample = () if self._is_coarse else islice(members, 0, None, 1 + len(members) // _GLANCED)
             for number, each in enumerate(sample):

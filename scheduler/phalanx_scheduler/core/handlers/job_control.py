@@ -178,7 +178,7 @@ def lost_by_resizing(job: Job, spec: JobSpec) -> Refusal | None:
         return None
     return Refusal(
         RefusalCode.UNSUITABLE,
-        f"job {job.id} has saved at step {step}, and its framework can go on from there only on the same size; "
+        f"job {job.id} has saved at step {step}, and can go on from there only on the same size; "
         f"to begin again on another, use `phalanx resubmit {job.id} --fresh` once it has ended",
     )
 
