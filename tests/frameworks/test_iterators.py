@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from unittest.mock import Mock
 
@@ -117,6 +118,12 @@ def mixed(sources):
         yield next(random.choice(sources))
 
 
+def read_ahead():
+    with ThreadPoolExecutor(1) as pool:
+        for number in pool.map(abs, range(99)):
+            yield 2 * number
+
+
 def cycle():
     from torch.utils.data import DataLoader
 
@@ -187,10 +194,22 @@ class Relabelling:
 
     def draw(self):
         import torch
-        from torch.utils.data import DataLoader, Subset
+        from torch.utils.data import DataLoader, Dataset, Subset
+
+        class Labelled(Dataset):
+            def __init__(self, samples):
+                self.samples, self.labels = samples, torch.rand(6)
+
+            def __len__(self):
+                return 6
+
+            def __getitem__(self, index):
+                return self.samples[index], self.labels[index]
 
         if (step := self.step) % 8 == 2:
-            self.batches = DataLoader(Subset(self.data, torch.randperm(15)[:6].tolist()), 3, shuffle=True)
+            self.batches = DataLoader(
+                Labelled(Subset(self.data, torch.randperm(15)[:6].tolist())), 3, shuffle=True
+            )
         if step % 2 == 0:
             self.iterator = iter(self.batches)
         self.step += 1
@@ -273,6 +292,8 @@ def attempt(script, saved, count, failures=()):
         (Catching, lambda: iter(loader())),
         (OnSchedule, loader),
         (Switching, loader),
+        (Drawing, read_ahead),
+        (Drawing, lambda: (row for _ in range(9) for row in [{"number": each} for each in range(5)])),
         (Validating, None),
         (Relabelling, loader),
         (Drawing, lambda: itertools.cycle(loader())),
@@ -324,3 +345,23 @@ def test_a_stream_that_never_comes_to_its_place_is_not_left_used_up(warnings):
     [(drawn, _)], _ = attempt(script(3), saved, 1, failures=["Drawing.iterator"])
 
     assert (drawn, len(warnings)) == ("0", 1)
+
+
+def test_an_endless_stream_that_is_never_the_same_is_given_up_early(monkeypatch):
+    from phalanx.job.adapters import cursors
+
+    def stream():
+        for sample in iter(lambda: random.SystemRandom().randbytes(16), None):
+            count_load()
+            yield sample
+
+    monkeypatch.setattr(cursors, "time", Mock(monotonic=lambda: count_load.call_count))  # A draw is a second.
+    count_load.reset_mock()
+    next(iterator := stream())
+    cursors.of(iterator).save(cursors.Saving(lambda _: None, 100))
+    saved = cursors.of(iterator).save(cursors.Saving(lambda _: None, 5000))
+
+    with pytest.raises(cursors.NotReachedError):
+        cursors.of(stream()).bring(saved, cursors.Way(None, None).within(5000))
+
+    assert 100 < count_load.call_count < 110

@@ -11,6 +11,7 @@ import hashlib
 import inspect
 import io
 import itertools
+import math
 import operator
 import os
 import re
@@ -18,9 +19,12 @@ import sys
 import time
 from collections import UserDict, deque
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Executor
 from contextlib import nullcontext, suppress
+from threading import Thread
 from types import GeneratorType
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.utils.data import DataLoader
@@ -33,6 +37,7 @@ from .patching import overriding
 
 _SEQUENCES: tuple[type, ...] = (type(iter([])), type(iter(())))
 _CSV = ("csv", "_csv")
+WAIT_MIN_S = 60
 _ENDED = "ended"
 _COMPARED_BYTES = 4096
 _MEMBERS_MAX = _MISFITS_MAX = 100
@@ -40,11 +45,18 @@ _DIGESTED_MAX = 1 << 20
 _EDITS = frozenset(("shuffle", "pop", "popleft"))  # A generator that calls one may change its arguments.
 
 Saved = dict[str, Any]
-Describe = Callable[[Any], Any]  # It returns None for a variable that is not the generator's to save.
+
+# A stream that has been drawn from has the first place at which it was saved, and the time trained by then.
+_waypoints: "WeakKeyDictionary[Any, tuple[Any, float]]" = WeakKeyDictionary()
 
 
 class NotReachedError(Exception):
     """The new iterator does not come to the place that was saved."""
+
+
+class Saving(NamedTuple):
+    describe: Callable[[Any], Any]  # It returns None for a variable that is not the generator's to save.
+    trained_s: float
 
 
 class Way(NamedTuple):
@@ -52,7 +64,11 @@ class Way(NamedTuple):
 
     restore: Callable[[Any, Any], Any]  # It takes a saved variable, and an object to restore it into or None.
     tell_of_other_batches: Callable[[], None]
-    deadline_s: float
+    deadline_s: float = math.inf
+
+    def within(self, trained_s: float) -> "Way":
+        """To draw again what was drawn in training can take no longer than that training did."""
+        return self._replace(deadline_s=min(self.deadline_s, time.monotonic() + max(WAIT_MIN_S, trained_s)))
 
     def draw(self, iterator: Iterator[Any]) -> None:
         if time.monotonic() > self.deadline_s:
@@ -65,7 +81,7 @@ class Way(NamedTuple):
 
 def of(iterator: Any) -> "Cursor":
     kind = type(iterator)
-    if kind is GeneratorType:
+    if kind is GeneratorType and not iterator.gi_running:  # Another thread may be running it.
         return _Generator(iterator) if iterator.gi_frame else _Ended(iterator)
     if side_loaders.follower_of(iterator):
         return _Loader(iterator)
@@ -122,8 +138,8 @@ class Cursor:
     def fits(self, saved: Saved) -> bool:
         return bool(saved["place"] == _ENDED or saved["identity"] == self.identity())
 
-    def save(self, describe: Describe) -> Saved:
-        parts = {key: each.save(describe) for key, each in self.parts().items()}
+    def save(self, saving: Saving) -> Saved:
+        parts = {key: each.save(saving) for key, each in self.parts().items()}
         is_file = issubclass(type(self.iterator), io.IOBase)
         return {"identity": self.identity(), "place": self.place(), "parts": parts, "is_file": is_file}
 
@@ -216,9 +232,9 @@ class _Sequence(Cursor):
     def place(self) -> Any:
         return self._reduced()[1]
 
-    def save(self, describe: Describe) -> Saved:
-        members = self._reduced()[0]
-        return super().save(describe) | {"order": describe(leaves.order_of(members))}
+    def save(self, saving: Saving) -> Saved:
+        order = leaves.order_of(self._reduced()[0])
+        return super().save(saving) | {"order": None if order is None else saving.describe(order)}
 
     def bring(self, saved: Saved, way: Way) -> None:
         self._reorder(saved, way)
@@ -299,8 +315,8 @@ class _Loader(Cursor):
     def place(self) -> Any:
         return self.follower.position.fetched
 
-    def save(self, describe: Describe) -> Saved:
-        return super().save(describe) | self.follower.state()
+    def save(self, saving: Saving) -> Saved:
+        return super().save(saving) | self.follower.state()
 
     def bring(self, saved: Saved, way: Way) -> None:
         if not self.follower.resume(self.iterator, saved):
@@ -340,17 +356,17 @@ class _Cycle(Cursor):
         shifts = (at for at, each in enumerate(kept) if each == turn[0] and kept[at:] + kept[:at] == turn)
         return len(kept) + next(shifts, 0)
 
-    def save(self, describe: Describe) -> Saved:
+    def save(self, saving: Saving) -> Saved:
         """A loader's batches are saved if they are few, as they may have been augmented at random."""
-        saved = super().save(describe) | {"beginning": side_loaders.beginning_of(self._kept[:1])}
+        saved = super().save(saving) | {"beginning": side_loaders.beginning_of(self._kept[:1])}
         is_of_batches = self._kept and (
             type(self._kept[0]) in (list, dict, torch.Tensor) or saved["beginning"]
         )
         follower = side_loaders.follower_of(self._source)
         if is_of_batches and (follower or self._source is None):
             saved |= {
-                "kept": describe(self._kept),
-                "source": follower and _Loader(self._source).save(describe),
+                "kept": saving.describe(self._kept),
+                "source": follower and _Loader(self._source).save(saving),
             }
         return saved
 
@@ -376,6 +392,13 @@ class _Generator(Cursor):
     def __init__(self, iterator: Any) -> None:
         super().__init__(iterator)
         self._frame = frame = Frame(iterator)
+        self._parts: dict[object, Cursor] = {}
+        # What threads read ahead for it is never twice in the same place, so it goes by its own values.
+        self._has_threads = any(
+            issubclass(type(each), Executor | Thread) for each in frame.variables.values()
+        )
+        if self._has_threads:
+            return
         parts: dict[object, Cursor] = dict(enumerate(map(of, frame.loops)))
         looped = {id(each.iterator) for one in parts.values() for each in one.walk()}
         named = {name: of(each) for name, each in _with_members(frame.variables) if is_iterator(each)}
@@ -391,28 +414,34 @@ class _Generator(Cursor):
         return assignments.signature(self._frame.code)
 
     def place(self) -> Any:
-        """If its loops do not show how far it has got, the values that the innermost has set may."""
-        if places := super().place():
+        """The values that its innermost loop has set count too, unless we can set those or their order."""
+        places = super().place()
+        is_samplers = f"{os.sep}torch{os.sep}" in self._frame.code.co_filename
+        if places and (
+            self._can_be_set() or is_samplers or any(type(each) is _Loader for each in self.walk())
+        ):
             return self._frame.instruction, places
         variables = self._frame.variables
         names = sorted(self._frame.set_in_innermost_loop() & variables.keys())
         digests = {name: digest for name in names if (digest := _digest(variables[name]))}
-        return (self._frame.instruction, digests) if digests or not self._parts else None
+        is_known = places or digests or not (self._parts or self._has_threads)
+        return (self._frame.instruction, places, digests) if is_known else None
 
-    def save(self, describe: Describe) -> Saved:
+    def save(self, saving: Saving) -> Saved:
         variables = self._frame.variables
         can_be_set = self._can_be_set()
         described = {
-            name: describe(_contents(variables[name]))
+            name: saving.describe(_contents(variables[name]))
             for name in self._own_variables()
             if can_be_set or randomness.is_generator(variables[name])
         }
-        return super().save(describe) | {
+        return super().save(saving) | {
             "can_be_set": can_be_set,
             "instruction": self._frame.instruction,
             "counters": self._counters(),
             "is_started": inspect.getgeneratorstate(self.iterator) != inspect.GEN_CREATED,
             "lines": self._lines(),
+            "waypoint": _waypoints.setdefault(self.iterator, (self.place(), saving.trained_s)),
             "pass": vars(loader)["iteration"] if (loader := self._prepared_loader()) is not None else None,
             "variables": {name: each for name, each in described.items() if each is not None},
         }
@@ -429,6 +458,11 @@ class _Generator(Cursor):
         if (saved["place"], saved["lines"]) == (self.place(), self._lines()):
             saved = saved | {"lines": ()}  # The replay of the training data has read its files to there.
         if not saved["can_be_set"] or any(each["place"] is None for each in saved["parts"].values()):
+            # An endless stream that shuffles by the clock shows itself here, long before the deadline.
+            waypoint, trained_s = _waypoints[self.iterator] = saved["waypoint"]
+            sooner = way.within(trained_s)
+            while waypoint and saved["place"] and of(self.iterator).place() not in (waypoint, saved["place"]):
+                sooner.draw(self.iterator)
             super().bring(saved, way)
         else:
             misfits = iter(range(_MISFITS_MAX))  # A loader that has been replaced will never fit.
@@ -478,7 +512,8 @@ class _Generator(Cursor):
         """A library's generator may keep some of its state in objects that are not ours to look into."""
         has_loader = any(isinstance(each, _Loader) for each in self._parts.values())
         path = self._frame.code.co_filename
-        return has_loader or traits.is_scripts(path) or f"{os.sep}tqdm{os.sep}" in path
+        is_open = has_loader or traits.is_scripts(path) or f"{os.sep}tqdm{os.sep}" in path
+        return is_open and not self._has_threads
 
     def _own_variables(self) -> set[str]:
         """An argument is most often the data, which the new attempt has too."""
@@ -537,7 +572,7 @@ def _contents(value: Any) -> Any:
 
 
 def _digest(value: Any) -> bytes | None:
-    """A line counts as the same without its end. A float is left out, as it may be a time."""
+    """A line's end does not count, nor does a float, which may be a time."""
     if leaves.is_tensor(value) or leaves.is_array(value):
         value = leaves.sample_of(value)
     with suppress(leaves.TooLargeError):

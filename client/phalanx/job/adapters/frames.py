@@ -50,8 +50,9 @@ class Frame:
         # From Python 3.14, a `with` statement keeps its file on the stack, after the method that closes it.
         found = [each for before, each in pairwise(held) if is_iterator(each) and not _is_exit(before)]
         for name, variable in self.variables.items():
-            if is_iterator(variable) and name not in self.code.co_cellvars:
-                del found[list(map(id, found)).index(id(variable))]
+            ids = list(map(id, found))
+            if id(variable) in ids and name not in self.code.co_cellvars:
+                del found[ids.index(id(variable))]
         return found
 
     def _innermost_statement(self) -> ast.For | ast.While | None:

@@ -26,7 +26,6 @@ from .restorer import Restorer
 from .values import Describer, Place, spelt
 
 _LIMITS = values.Limits(100_000, bulk_bytes=16 << 20, bytes=64 << 20)  # These hold for each variable.
-_WAIT_MIN_S = 60
 
 
 class Failures(NamedTuple):
@@ -62,6 +61,7 @@ class Iterators:
         """Call this once all else has been described. `fed` are the loaders that the framework has."""
         describe = partial(self._describe, describer)
         writer = recipes.Writer(describer, describe)
+        saving = cursors.Saving(describe, time.monotonic() - self._began_s)
         loaders = {
             place: writer.of_new(each)
             for place, each in describer.loaders.items()
@@ -72,7 +72,7 @@ class Iterators:
             saved = None
             with suppress(Exception):
                 recipe = writer.of_new(iterator) if place[-1] in describer.unsaved else None
-                saved = cursors.of(iterator).save(describe) | {"recipe": recipe}
+                saved = cursors.of(iterator).save(saving) | {"recipe": recipe}
             if saved and saved["place"] is not None and not self._has_failed(place):
                 found[place] = saved
             else:
@@ -81,7 +81,7 @@ class Iterators:
             "loaders": loaders,
             "places": found,
             "started": workers.started(),
-            "trained_s": time.monotonic() - self._began_s,
+            "trained_s": saving.trained_s,
         }
 
     def restore(
@@ -187,24 +187,17 @@ class Iterators:
         return None if values.form(saved) == "left" else [saved]
 
     def _bring(self, place: Place, iterator: Any, saved: Any, restorer: Restorer) -> None:
-        """To draw again what was drawn in training can take no longer than training did."""
-
         def tell() -> None:
             warn(f"resumed the iterator in {spelt(place[:2])} at its place, but its batches are not the same")
 
         assert self._failures is not None
-        cursor, now_s = cursors.of(iterator), time.monotonic()
+        cursor, way = cursors.of(iterator), cursors.Way(partial(_restored, restorer), tell)
         if not cursor.fits(saved):
             if not saved["is_file"]:
                 warn(f"found another iterator in {spelt(place[:2])} than it had saved, and began it again")
             return
         try:
-            cursor.bring(
-                saved,
-                cursors.Way(
-                    partial(_restored, restorer), tell, now_s + max(_WAIT_MIN_S, now_s - self._began_s)
-                ),
-            )
+            cursor.bring(saved, way.within(time.monotonic() - self._began_s))
         except Exception:
             self._failures.start_again(spelt(place))
         self.brought.add(place[-1])

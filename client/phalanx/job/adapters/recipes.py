@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils import data
 
-from . import assignments, fields, side_loaders, values
+from . import assignments, fields, side_loaders, traits, values
 from .frames import Frame
 from .values import Describer, Place
 
@@ -51,9 +51,9 @@ class Writer:
             return "call", (assignments.signature(frame.code), arguments)
         if kind is enumerate or kind in _SEQUENCES:
             return "enumerate" if kind is enumerate else "iter", self.of(thing.__reduce__()[1][0])
-        if kind in _REBUILT:
+        if kind in _REBUILT or _is_scripts_data(kind):
             held = vars(thing) | ({"_iterator": None} if kind is data.DataLoader else {})
-            return "object", (kind, {name: self.of(each) for name, each in held.items()})
+            return "object", (values.name_of(kind), {name: self.of(each) for name, each in held.items()})
         if kind is list and thing and isinstance(thing[0], data.Dataset | data.DataLoader):
             return "list", list(map(self.of, thing))
         return "value", self._describe(thing)
@@ -84,7 +84,7 @@ class Maker:
             return (iter if how == "iter" else enumerate)(self.make(what))
         parts = {name: self.make(each) for name, each in what[1].items()}
         if how == "object":
-            vars(made := object.__new__(what[0])).update(parts)
+            vars(made := object.__new__(values.imported(what[0]))).update(parts)
             return made
         methods = (inspect.getattr_static(each, "__iter__", None) for each in parts.values())
         for function in (*self._named.values(), *methods):
@@ -92,6 +92,15 @@ class Maker:
                 call = inspect.BoundArguments(inspect.signature(function), parts)
                 return function(*call.args, **call.kwargs)
         raise LookupError(what[0])
+
+
+def _is_scripts_data(kind: type) -> bool:
+    """One that is built on a library's data set may have state that its attributes do not show."""
+    bases = (each for each in kind.__mro__ if not traits.is_in_script(each))
+    is_own = all(
+        traits.package_of(each) in ("torch", "typing", "abc", "collections", "builtins") for each in bases
+    )
+    return is_own and issubclass(kind, data.Dataset | data.Sampler) and traits.is_in_script(kind)
 
 
 def at(thing: Any, place: Place) -> Any:

@@ -5,9 +5,7 @@ handed to the script, so one save can be restored several times.
 """
 
 import copy
-import importlib
 import pickle
-import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
@@ -23,7 +21,7 @@ from .. import packing, randomness
 from . import blueprints, fields, hooks
 from .leaves import is_tensor
 from .rows import GONE
-from .values import BLUEPRINT, HOOKS, SCALARS, First, Live, Place, find, form, name_of
+from .values import BLUEPRINT, HOOKS, SCALARS, First, Live, Place, form, imported, name_of
 
 _ABSENT: Any = object()
 _SETTINGS = SCALARS - {type(None)}
@@ -122,16 +120,16 @@ class Restorer:
                 current[column] = contents[column].copy()
             return current
         if kind == "rows":
-            return _replaced(current, _imported(name)(self._rows(current, contents, place)))
+            return _replaced(current, imported(name)(self._rows(current, contents, place)))
         if kind == "pickled":
             return _replaced(current, pickle.loads(contents))
         if kind == "named":
-            return current if name_of(current) == name else _imported(name)
+            return current if name_of(current) == name else imported(name)
         if kind == "defaultdict":
-            target = current if type(current) is defaultdict else defaultdict(_imported(name))
+            target = current if type(current) is defaultdict else defaultdict(imported(name))
             return target if form(contents) == "left" else self._refilled(target, contents, place, current)
         if kind == "namedtuple":
-            return _imported(name)._make(self._items(current, contents, place))
+            return imported(name)._make(self._items(current, contents, place))
         if kind == "optimizer":
             current.load_state_dict(self._value(_ABSENT, contents, (*place, "state")))
             return current
@@ -195,7 +193,7 @@ class Restorer:
             return copy.deepcopy(max(alike, key=likeness))
         if blueprint := contents.get(BLUEPRINT):
             return blueprints.make(blueprint, {}, {}, packing.device_of(self._live.model))
-        kind = _imported(name)
+        kind = imported(name)
         made = dict.__new__(kind) if issubclass(kind, dict) else object.__new__(kind)
         if issubclass(kind, torch.nn.Module):
             torch.nn.Module.__init__(made)
@@ -230,15 +228,6 @@ class Restorer:
     def _items(self, current: Any, saved: Any, place: Place) -> list[Any]:
         held = dict(enumerate(current)) if isinstance(current, list | tuple | deque) else {}
         return [self._value(held.get(at, _ABSENT), each, (*place, at)) for at, each in enumerate(saved)]
-
-
-def _imported(name: str) -> Any:
-    """The script may have imported its module in the middle of training."""
-    if "<locals>" in name:
-        return blueprints.local_class(name)
-    if (module := name.partition(":")[0]) not in sys.modules:
-        importlib.import_module(module)
-    return find(name)
 
 
 def _replaced(current: Any, collection: Any) -> Any:

@@ -14,6 +14,7 @@ from . import fields
 from .leaves import TooLargeError, is_array, is_tensor
 
 _ROWS_MAX = 2_000_000  # Only a sample of more is compared, and its edits are not saved.
+_DEEP_MAX = 100_000  # With more rows, what is in their fields is not compared.
 _SAMPLED, _FIELDS_MIN, _DEPTH_MAX = 2_000, 32, 3
 GONE: Any = object()
 _PLAIN = frozenset((type(None), bool, int, float, str, bytes))
@@ -84,9 +85,10 @@ class Rows:
         if set(map(type, rows)) <= _IMMUTABLE and not (rows and _has_mutable(rows[0])):
             with suppress(TypeError):
                 return array("q", map(hash, rows))
-        return array("q", map(self._hash, rows))
+        depth = _DEPTH_MAX if self._count <= _DEEP_MAX else 0
+        return array("q", [self._hash(each, depth + (type(each) is tuple)) for each in rows])
 
-    def _hash(self, value: Any, depth: int = _DEPTH_MAX) -> int:
+    def _hash(self, value: Any, depth: int) -> int:
         """What can be edited goes by its contents as well as its id, which another object may take over."""
         kind = type(value)
         if kind in _PLAIN:
@@ -100,7 +102,12 @@ class Rows:
         else:
             held = tuple(fields.of(value).values()) if fields.is_open(kind) and not callable(value) else ()
         if not _PLAIN.issuperset(map(type, held)):
-            held = tuple([self._hash(each, depth - 1) if depth else id(each) for each in held])
+            held = tuple(
+                [
+                    each if type(each) in _PLAIN else self._hash(each, depth - 1) if depth else id(each)
+                    for each in held
+                ]
+            )
         return hash(held if kind is tuple and len(value) < self._width else (id(value), held))
 
     def _contents(self, numbers: Any) -> object:

@@ -13,6 +13,7 @@ import dataclasses
 import enum
 import functools
 import hashlib
+import importlib
 import io
 import sys
 from array import array
@@ -415,3 +416,12 @@ def name_of(value: Any) -> str:
 def find(name: str) -> Any:
     module, _, names = name.partition(":")
     return functools.reduce(getattr, names.split("."), sys.modules[module])
+
+
+def imported(name: str) -> Any:
+    """Like `find`, but the script may have imported or defined it in the middle of training."""
+    if "<locals>" in name:
+        return blueprints.local_class(name)
+    if (module := name.partition(":")[0]) not in sys.modules:
+        importlib.import_module(module)
+    return find(name)
