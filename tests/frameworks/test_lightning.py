@@ -29,8 +29,9 @@ def server(tmp_path_factory):
         (["--arguments", {"max_steps": 11}, "--stages", 2], 5),
         (["--arguments", {"val_check_interval": 6}], 2),
         (["--arguments", {"limit_train_batches": 10, "logger": False, "enable_checkpointing": False}], 3),
+        (["--reloading", "--arguments", {"reload_dataloaders_every_n_epochs": 2, "max_epochs": 4}], 15),
     ],
-    ids=["plain", "workers", "two-stages", "validating-in-mid-epoch", "short-epochs"],
+    ids=["plain", "workers", "two-stages", "validating-in-mid-epoch", "short-epochs", "reloading"],
 )
 def test_stops_in_mid_epoch_change_no_weight_and_no_metric(server, tmp_path, arguments, every):
     assert_stops_change_nothing(server, tmp_path, SCRIPT, *arguments, every=every)
@@ -103,7 +104,14 @@ def test_a_resubmitted_job_trains_its_second_stage_again_only_if_the_first_has_c
 
 
 def test_persistent_workers_resume_at_the_right_samples_and_say_what_differs(server, tmp_path):
-    job = Job(server, tmp_path, SCRIPT, "--loader", {"num_workers": 1, "persistent_workers": True})
+    job = Job(
+        server,
+        tmp_path,
+        SCRIPT,
+        "--random-targets",
+        "--loader",
+        {"num_workers": 1, "persistent_workers": True},
+    )
     job.attempt(stop_at=4)
 
     in_first_epoch, last = job.attempt(stop_at=7), job.attempt()

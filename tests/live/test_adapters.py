@@ -285,3 +285,14 @@ def test_a_new_size_on_which_a_job_would_begin_again_is_refused(cluster):
 
     assert all(each.returncode and "only on the same size" in each.stderr for each in refused)
     cluster.wait(cluster.client.cancel(cluster.client.resubmit(job.id, nodes=1, fresh=True).id))
+
+
+def test_the_same_ranks_may_be_spread_over_other_nodes(cluster):
+    job = cluster.submit("sh", "-c", f"# It stands for torchrun.\n{ADAPTED}", nodes=2, gpus_per_node=1)
+    cluster.wait_for(job, lambda job: job.step)
+    cluster.client.pause(job.id)
+    cluster.wait_for(job, lambda job: job.state == "paused")
+
+    assert cluster.client.update(job.id, nodes=1, gpus_per_node=2).nodes == 1
+
+    cluster.wait(cluster.client.cancel(job.id))

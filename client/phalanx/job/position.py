@@ -140,7 +140,7 @@ class Position:
         match = Match.DIFFERENT
         if worst(Match.EXACT if skipped and can_skip else Match.DIFFERENT) is Match.EXACT:
             match = worst(self._replay(saved, loaders, begin, skipped))
-        if match is not Match.EXACT:
+        if match is not Match.EXACT and match is not worst(_best_match(saved, loaders)):
             match = worst(self._replay(saved, loaders, begin, 0))
         self.restore_generators(saved)
         return match
@@ -209,7 +209,7 @@ class Position:
         if all(is_same for is_same, _ in compared):
             return Match.EXACT
         is_telling = any(is_same and _varies_by_sample(tensor) for is_same, tensor in compared)
-        return Match.SAME_SAMPLES if is_telling else Match.DIFFERENT
+        return Match.SAME_SAMPLES if is_telling or _best_match(saved, loaders) else Match.DIFFERENT
 
 
 def _needs_a_first_batch(saved: Mapping[str, Any], loaders: Sequence[Any]) -> bool:
@@ -221,6 +221,12 @@ def _needs_a_first_batch(saved: Mapping[str, Any], loaders: Sequence[Any]) -> bo
         return True
     is_short = saved["epoch"] > 0 and saved["fetched"] <= FETCHES_KEPT
     return is_short and randomness.lacks_any(saved["at_iter"], randomness.generators_of(loaders))
+
+
+def _best_match(saved: Mapping[str, Any], loaders: Sequence[Any]) -> Match:
+    """What workers from an earlier epoch draw at random cannot be drawn again, and may be all of a batch."""
+    has_old_workers = not all(was_started for _, was_started in _with_starts(saved, loaders))
+    return Match.SAME_SAMPLES if has_old_workers else Match.EXACT
 
 
 def _persistent(loaders: Sequence[Any]) -> list[Any]:

@@ -24,6 +24,8 @@ parser.add_argument("--loader", type=eval, default={})
 parser.add_argument("--stages", type=int, default=1)
 parser.add_argument("--unseeded", action="store_true")
 parser.add_argument("--best", action="store_true")
+parser.add_argument("--random-targets", action="store_true")
+parser.add_argument("--reloading", action="store_true")
 parser.add_argument("--early", action="store_true")
 parser.add_argument("--overwrite", action="store_true")
 options = parser.parse_args()
@@ -34,7 +36,8 @@ class Noisy(Dataset):
         return 48
 
     def __getitem__(self, index):
-        return torch.arange(4.0).add(index).sin() + 0.1 * torch.randn(4), torch.tensor([index / 48])
+        target = torch.rand(1) if options.random_targets else torch.tensor([index / 48])
+        return torch.arange(4.0).add(index).sin() + 0.1 * torch.randn(4), target
 
 
 class Model(lightning.LightningModule):
@@ -64,6 +67,9 @@ class Model(lightning.LightningModule):
     def validation_step(self, batch, index):
         self.log("val_loss", nn.functional.mse_loss(self.layers(batch[0]), batch[1]), sync_dist=True)
 
+    def val_dataloader(self):
+        return DataLoader([(torch.ones(4), torch.ones(1))] * 2, 2, num_workers=1, persistent_workers=True)
+
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.parameters(), 0.01)
         plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.9)
@@ -87,7 +93,8 @@ for stage in range(options.stages):
     trainer = lightning.Trainer(**{**usual, "enable_model_summary": False, **options.arguments})
     if trainer.is_global_zero:
         print("validates on", validation.indices, flush=True)
-    trainer.fit(model, DataLoader(training, 2, shuffle=True, **options.loader), DataLoader(validation, 2))
+    validating = [] if options.reloading else [DataLoader(validation, 2)]
+    trainer.fit(model, DataLoader(training, 2, shuffle=True, **options.loader), *validating)
 if options.best:
     trainer.validate(model, DataLoader(validation, 2), ckpt_path="best", verbose=False)
     assert "epoch=2" not in keeper.best_model_path

@@ -44,7 +44,7 @@ class Caches:
 def _size(collection: Any) -> int:
     """A list may begin full of None, or its records may gain a field. Flags may say what has been loaded."""
     if _is_flags(collection):
-        return int(collection.sum())
+        return int(collection.count_nonzero() if is_tensor(collection) else collection.sum())
     if type(collection) is not list:
         return len(collection)
     if set(map(type, collection)) == {dict}:
@@ -53,4 +53,4 @@ def _size(collection: Any) -> int:
 
 
 def _is_flags(value: Any) -> bool:
-    return (is_tensor(value) or is_array(value)) and str(value.dtype).endswith("bool")
+    return (is_tensor(value) or is_array(value)) and value.ndim == 1 and str(value.dtype).endswith("bool")

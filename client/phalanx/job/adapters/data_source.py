@@ -5,9 +5,11 @@ must make its loader in the epoch, with the values and from the random state tha
 """
 
 from collections.abc import Callable, Mapping
+from itertools import compress
 from typing import Any
 
 from .. import randomness
+from . import workers
 from .patching import overriding
 from .replayed import Replayed, Values
 
@@ -42,3 +44,20 @@ class DataSource:
                 self._loop.setup_data()
         self._at_making, self._set_at_first = (variables, generators), saved.get("set_at_first", {})
         self._variables.write({**self._set_at_first, **self._variables.read()})
+
+    def validation_state(self) -> tuple[float, list[bool]]:
+        loop = self._loop.epoch_loop.val_loop
+        return loop._last_val_dl_reload_epoch, list(map(workers.have_started, _loaders_of(loop)))
+
+    def restore_validation(self, saved: tuple[float, list[bool]]) -> None:
+        """If the loaders are reloaded, only those that are there now had started their workers."""
+        loop = self._loop.epoch_loop.val_loop
+        if self._loop.trainer.reload_dataloaders_every_n_epochs:
+            workers.expect_none()
+            loop._last_val_dl_reload_epoch = saved[0]
+            for loader in compress(_loaders_of(loop), saved[1]):
+                workers.start(loader)
+
+
+def _loaders_of(loop: Any) -> list[Any]:
+    return [] if loop._combined_loader is None else list(loop._combined_loader.flattened)

@@ -63,7 +63,7 @@ class Iterators:
         writer = recipes.Writer(describer, describe)
         saving = cursors.Saving(describe, time.monotonic() - self._began_s)
         loaders = {
-            place: writer.of_new(each)
+            place: (writer.of_new(each), workers.have_started(each))
             for place, each in describer.loaders.items()
             if self._set_up is not None and each not in self._set_up and each not in fed
         }
@@ -80,7 +80,7 @@ class Iterators:
         return {
             "loaders": loaders,
             "places": found,
-            "started": workers.started(),
+            "started": workers.started(other_than=map(describer.loaders.get, loaders)),
             "trained_s": saving.trained_s,
         }
 
@@ -126,10 +126,13 @@ class Iterators:
             set(made) - describer.unsaved - {each[-1] for each in (*loaders, *places)}, codes
         )
         lost = []
-        for place, recipe in loaders.items():
-            if make(place, recipe):
-                self._rebuilt.add(at(owners[place[0]], place))
-            elif not assignments.is_made_on_demand(place[1:], codes):
+        for place, (recipe, has_workers) in loaders.items():
+            is_made, loader = make(place, recipe), at(owners.get(place[0]), place)
+            if is_made:
+                self._rebuilt.add(loader)
+                if has_workers:
+                    workers.start(loader)
+            elif loader is not None and place in describer.unchanged:  # It would be used as if it were new.
                 lost.append(place)
         for place, each in places.items():
             make(place, each["recipe"])  # The one that is there may be of another loader.

@@ -390,7 +390,7 @@ class _Fit:
             self.run.resume_data(loaders, lambda: iter(fetcher).__next__, self._state.attributes)
             if fetcher.length is not None:
                 fetcher.fetched = count
-        self.run.resume_attributes(self._state.attributes)
+        self._state.restore_after_data(saved)
         self._is_busy = False
 
     def _loaders(self) -> list[Any]:

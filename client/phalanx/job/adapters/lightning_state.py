@@ -56,6 +56,7 @@ class LeftOutState:
             "limits": (trainer.max_epochs, trainer.max_steps),
             "groups": [layers.groups_of(each, module) for each in trainer.optimizers],
             "data": self.data.state(),
+            "validation": self.data.validation_state(),
             "logged": {key: each.metric_state for key, each in results.items() if each.is_tensor},
             "callback_metrics": dict(trainer.callback_metrics),
             "accumulate": trainer.accumulate_grad_batches,
@@ -97,6 +98,11 @@ class LeftOutState:
             self._restore_attributes(saved)
         self._restore_the_rest(saved)
         self._restore_logged(saved["logged"])
+
+    def restore_after_data(self, saved: dict[str, Any]) -> None:
+        self._run.resume_attributes(self.attributes)
+        if "validation" in saved:
+            self.data.restore_validation(saved["validation"])
 
     def restore_finished(self, saved: dict[str, Any]) -> None:
         """A finished run needs only this."""

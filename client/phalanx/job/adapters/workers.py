@@ -4,7 +4,7 @@ A loader draws a seed for them only once, so a validation loader would draw one 
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
@@ -20,9 +20,21 @@ def begin_run() -> None:
         each.clear()
 
 
-def started() -> Counter[object]:
-    """Count the loaders whose workers have started, leaving out those that the script makes anew."""
-    alive = Counter(_used.values())
+def have_started(loader: Any) -> bool:
+    return getattr(loader, "__dict__", {}).get("_iterator") is not None
+
+
+def start(loader: Any, begin: Callable[[], object] | None = None) -> None:
+    """Start its workers without drawing a number."""
+    states = randomness.capture(generators := randomness.generators_of([loader]))
+    (begin or loader.__iter__)()
+    randomness.restore(states, generators)
+
+
+def started(other_than: Iterable[object]) -> Counter[object]:
+    """Count the loaders whose workers have started, leaving out those that are made anew."""
+    left_out = set(map(id, other_than))
+    alive = Counter(facts for loader, facts in _used.items() if id(loader) not in left_out)
     return Counter({facts: count for facts, count in alive.items() if _starts[facts] <= count}) + _expected
 
 
@@ -30,13 +42,15 @@ def expect(saved: Counter[object]) -> None:
     _expected.update(saved - Counter(_used.values()))
 
 
-def before_iter(loader: Any, facts: object, start: Callable[[], object]) -> None:
+def expect_none() -> None:
+    _expected.clear()
+
+
+def before_iter(loader: Any, facts: object, begin: Callable[[], object]) -> None:
     _used[loader] = facts
     if loader._iterator is not None:
         return
     _starts[facts] += 1
     if _expected[facts] > 0:
         _expected[facts] -= 1
-        states = randomness.capture(generators := randomness.generators_of([loader]))
-        start()
-        randomness.restore(states, generators)
+        start(loader, begin)

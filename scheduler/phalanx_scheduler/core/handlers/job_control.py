@@ -1,6 +1,7 @@
 """This module cancels, pauses, resumes and updates jobs that have been submitted."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -32,6 +33,7 @@ from phalanx_scheduler.model.jobs import EXIT_CANCELLED, Job, JobSpec, JobState,
 from phalanx_scheduler.placement import pool_options
 
 WHILE_RUNNING = changeable_fields(Change.WHILE_RUNNING)
+_LAUNCHER = re.compile(r"torchrun|torch\.distributed|accelerate|deepspeed")
 CHANGEABLE = changeable_fields(Change.WHILE_WAITING)
 
 
@@ -165,16 +167,16 @@ def lost_by_resizing(job: Job, spec: JobSpec) -> Refusal | None:
     old, shape, step = job.spec, job.shape, job.status.checkpoint_step
     if not (job.status.needs_same_size and step) or job.status.state is JobState.SUCCEEDED:
         return None
-    sizes = (
-        (spec.nodes, old.nodes, shape.nodes),
-        (spec.min_nodes, old.min_nodes, shape.nodes),
-        (spec.gpus_per_node, old.gpus_per_node, shape.gpus_per_node),
-        (spec.gpus, old.gpus, shape.nodes * shape.gpus_per_node),
+    nodes, gpus = spec.nodes or shape.nodes, shape.nodes * shape.gpus_per_node
+    # A Trainer that is alone on one node has one rank for all its GPUs, unless a launcher starts it.
+    has_launcher = spec.proc_per_gpu or bool(_LAUNCHER.search(" ".join(spec.command)))
+    may_reshape = gpus > 0 and not spec.procs_per_node and (has_launcher or 1 not in (nodes, shape.nodes))
+    is_alike = (
+        all(getattr(spec, key) == getattr(old, key) for key in ("slice", "procs_per_node", "proc_per_gpu"))
+        and spec.min_nodes in (None, old.min_nodes, nodes)
+        and (spec.gpus or nodes * (spec.gpus_per_node or shape.gpus_per_node)) == gpus
     )
-    is_alike = all(
-        getattr(spec, key) == getattr(old, key) for key in ("slice", "procs_per_node", "proc_per_gpu")
-    )
-    if is_alike and all(new in (None, *same) for new, *same in sizes):
+    if is_alike and (nodes == shape.nodes or may_reshape):
         return None
     return Refusal(
         RefusalCode.UNSUITABLE,
