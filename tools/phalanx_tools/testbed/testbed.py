@@ -367,16 +367,14 @@ class Testbed:
             time.sleep(0.005)
         for child in self._children.values():
             child.poll()
-        for path in under.glob(f"**/tasks/*/{records.TASK}"):
-            if task := records.read(path, records.Task):
-                cgroups.kill(task.cgroup)
-                # A process counts as dead while its other threads are still leaving its cgroups.
-                while any(map(cgroups.members, task.cgroups)) and time.monotonic() < deadline:
-                    time.sleep(0.005)
-                cleanup.remove(task)
-        for path in under.glob("**/jobs/*/*.json"):
-            if companion := records.read(path, records.Companion):
-                cleanup.remove(companion.task)
+        tasks = [records.read(path, records.Task) for path in under.glob(f"**/tasks/*/{records.TASK}")]
+        companions = (records.read(path, records.Companion) for path in under.glob("**/jobs/*/*.json"))
+        for task in filter(None, [*tasks, *(each.task for each in companions if each)]):
+            cgroups.kill(task.cgroup)
+            # A process counts as dead while its other threads are still leaving its cgroups.
+            while any(map(cgroups.members, task.cgroups)) and time.monotonic() < deadline:
+                time.sleep(0.005)
+            cleanup.remove(task)
         return bool(victims)
 
     def _powered_off(self, node: str) -> bool:
