@@ -3,6 +3,7 @@
 import random
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 # These attributes lead from a loader to the objects that may hold a generator of their own.
@@ -43,6 +44,15 @@ def restore(states: States | list[Any], generators: Generators | None = None) ->
     sys.modules["torch"].set_rng_state(states["torch"])
     for name in generators.keys() & states.keys():
         set_state(generators[name], states[name])
+
+
+@contextmanager
+def left_unchanged(generators: Generators | None = None) -> Iterator[None]:
+    """Undo whatever the block draws from the global generators, and from those given."""
+    host, device = capture(generators), capture_device()
+    yield
+    restore(host, generators)
+    restore_device(device)
 
 
 def lacks_any(states: States | list[Any], generators: Generators) -> bool:

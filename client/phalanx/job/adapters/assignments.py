@@ -49,8 +49,7 @@ def guards_of(missing: Collection[object], codes: Iterable[CodeType]) -> set[str
 
     A branch that only sets up a folder or a tracker counts too.
     """
-    functions = [each for path in {code.co_filename for code in codes} for each in _functions_in(path)]
-    by_name = {each.name: each for each in functions}
+    functions, by_name = _functions_near(codes)
     found: set[str] = set()
     for function in functions:
         for test, branch in _branches(function.body):
@@ -62,8 +61,7 @@ def guards_of(missing: Collection[object], codes: Iterable[CodeType]) -> set[str
 
 def is_made_on_demand(names: Collection[object], codes: Iterable[CodeType]) -> bool:
     """Whether the script makes one of these when it finds it missing, rather than at a certain step."""
-    functions = [each for path in {code.co_filename for code in codes} for each in _functions_in(path)]
-    by_name = {each.name: each for each in functions}
+    functions, by_name = _functions_near(codes)
 
     def set_by(branch: list[ast.stmt]) -> set[str]:
         statements = (each for each in _walk(_with_helpers(branch, by_name)) if isinstance(each, ast.Assign))
@@ -78,11 +76,10 @@ def is_made_on_demand(names: Collection[object], codes: Iterable[CodeType]) -> b
             is_scheduled = any(isinstance(each, ast.Mod | ast.Eq) for each in parts)
             if not is_scheduled and set_by(branch) & tested and not set_by(branch).isdisjoint(names):
                 return True
-        for each in ast.walk(function):
-            is_for_a_lack = (
-                isinstance(each, ast.ExceptHandler) and _name(each.type or each) != "StopIteration"
-            )
-            if is_for_a_lack and not set_by(each.body).isdisjoint(names):  # type: ignore[attr-defined]
+        for handler in (each for each in ast.walk(function) if isinstance(each, ast.ExceptHandler)):
+            if _name(handler.type or handler) != "StopIteration" and not set_by(handler.body).isdisjoint(
+                names
+            ):
                 return True
     return False
 
@@ -108,6 +105,12 @@ def variables_set_by(code: CodeType) -> set[str]:
 @functools.cache
 def loops_in(path: str) -> list[ast.For | ast.While]:
     return [each for each in _nodes_in(path) if isinstance(each, ast.For | ast.While)]
+
+
+def _functions_near(codes: Iterable[CodeType]) -> tuple[list[ast.FunctionDef], dict[str, ast.FunctionDef]]:
+    """Return all the functions in these codes' files, as a list and by name."""
+    functions = [each for path in {code.co_filename for code in codes} for each in _functions_in(path)]
+    return functions, {each.name: each for each in functions}
 
 
 @functools.cache

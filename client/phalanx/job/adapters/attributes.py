@@ -73,7 +73,10 @@ class Attributes:
         self._data_at_epoch: dict[str, dict[Any, Any]] = {}
         self._noted: dict[str, object] = {}  # These owners have had their first values taken.
         position.variables = self.replayed = Replayed(self._is_left_alone)
-        self.caches, self.iterators = Caches(self.owners), Iterators(lambda: self._look(str)[1:])
+        self.caches, self.iterators = (
+            Caches(self.owners),
+            Iterators(lambda: self._look(self.owners(), str)[1:]),
+        )
         self._note(first := self.owners(), first)
         self._paths = ScriptPaths(self._first)
 
@@ -155,15 +158,15 @@ class Attributes:
         def restore_arrival(attribute: Any) -> None:
             label, name = attribute
             if lost_attributes.get(attribute):
-                self._restore({label: {name: lost_attributes.pop(attribute)}, _NOTES: light_notes}, relocated)
+                self._restore(
+                    {label: {name: lost_attributes.pop(attribute)}, _NOTES: {"unsaved": unsaved}}, relocated
+                )
 
         notes, lost, lost_attributes = saved.get(_NOTES, {}), set(), {}
-        light_notes = {"unsaved": notes.get("unsaved", set())}
+        unsaved = notes.get("unsaved", set())
         if "iterators" in notes:
             codes = list(self._variables.codes())
-            places = self.iterators.restore(
-                notes["iterators"], light_notes["unsaved"], codes, failures, restore_arrival
-            )
+            places = self.iterators.restore(notes["iterators"], unsaved, codes, failures, restore_arrival)
             lost = {values.spelt(each[:2]) for each in places}
         lost.update(self.restore(saved, relocated))
         for label, name in self.iterators.awaited_attributes():
@@ -238,7 +241,7 @@ class Attributes:
         self._variables.search_again()
         self._variables.make_again(notes.get("functions", {}))
         owners = self.owners()
-        now, describer, restorer = self._look(relocated)
+        now, describer, restorer = self._look(owners, relocated)
         same = {(label, name) for label in saved for name, each in saved[label].items() if _is_same(each)}
         restorer.spare(each for each in describer.unchanged.values() if describer.origin_of(each)[:2] in same)
         missing = notes.get("unsaved", set()) - describer.unsaved - self.iterators.brought
@@ -258,8 +261,10 @@ class Attributes:
                         lost.append(values.spelt(place))
         return lost, owners
 
-    def _look(self, relocated: Callable[[str], str]) -> tuple[Saved, values.Describer, Restorer]:
-        now, describer = self._describe(owners := self.owners(), owners)
+    def _look(
+        self, owners: dict[str, Owner], relocated: Callable[[str], str]
+    ) -> tuple[Saved, values.Describer, Restorer]:
+        now, describer = self._describe(owners, owners)
         return now, describer, Restorer(describer.live, self._first, describer.unchanged, relocated)
 
     def _on_our_clock(self, value: Any, thing: object, place: values.Place, clocks: Mapping[str, Any]) -> Any:

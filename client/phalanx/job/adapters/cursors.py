@@ -35,9 +35,8 @@ from . import assignments, fields, leaves, side_loaders, traits
 from .frames import Frame, is_iterator
 from .patching import overriding
 
-_SEQUENCES: tuple[type, ...] = (type(iter([])), type(iter(())))
 _CSV = ("csv", "_csv")
-WAIT_MIN_S = 60
+_WAIT_MIN_S = 60
 _ENDED = "ended"
 _COMPARED_BYTES = 4096
 _MEMBERS_MAX = _MISFITS_MAX = 100
@@ -60,7 +59,7 @@ class Saving(NamedTuple):
 
 
 class Way(NamedTuple):
-    """What it takes to bring an iterator to its place."""
+    """This holds what a cursor needs in order to bring an iterator to its place."""
 
     restore: Callable[[Any, Any], Any]  # It takes a saved variable, and an object to restore it into or None.
     tell_of_other_batches: Callable[[], None]
@@ -68,7 +67,7 @@ class Way(NamedTuple):
 
     def within(self, trained_s: float) -> "Way":
         """To draw again what was drawn in training can take no longer than that training did."""
-        return self._replace(deadline_s=min(self.deadline_s, time.monotonic() + max(WAIT_MIN_S, trained_s)))
+        return self._replace(deadline_s=min(self.deadline_s, time.monotonic() + max(_WAIT_MIN_S, trained_s)))
 
     def draw(self, iterator: Iterator[Any]) -> None:
         if time.monotonic() > self.deadline_s:
@@ -87,7 +86,7 @@ def of(iterator: Any) -> "Cursor":
         return _Loader(iterator)
     if kind is itertools.cycle:
         return _Cycle(iterator)
-    if kind in _SEQUENCES or (kind.__module__, kind.__name__) == ("builtins", "iterator"):
+    if kind in leaves.SEQUENCE_ITERATORS or (kind.__module__, kind.__name__) == ("builtins", "iterator"):
         return _Sequence(iterator)
     if issubclass(kind, io.IOBase):
         return _File(iterator) if leaves.is_file_being_read(iterator) else _Ended(iterator)
@@ -149,7 +148,7 @@ class Cursor:
         self._bring_parts(saved, way)
 
     def approach(self, saved: Saved, way: Way) -> bool:
-        """It is an outer loop's. Return whether it is at its place, or else get as near as it can."""
+        """Return whether an outer loop's iterator is at its place. If it is not, move it nearer."""
         return bool(saved["place"] in (None, self.place()))
 
     def exhaust(self) -> None:
@@ -435,13 +434,14 @@ class _Generator(Cursor):
             for name in self._own_variables()
             if can_be_set or randomness.is_generator(variables[name])
         }
-        return super().save(saving) | {
+        saved = super().save(saving)
+        return saved | {
             "can_be_set": can_be_set,
             "instruction": self._frame.instruction,
             "counters": self._counters(),
             "is_started": inspect.getgeneratorstate(self.iterator) != inspect.GEN_CREATED,
             "lines": self._lines(),
-            "waypoint": _waypoints.setdefault(self.iterator, (self.place(), saving.trained_s)),
+            "waypoint": _waypoints.setdefault(self.iterator, (saved["place"], saving.trained_s)),
             "pass": vars(loader)["iteration"] if (loader := self._prepared_loader()) is not None else None,
             "variables": {name: each for name, each in described.items() if each is not None},
         }
@@ -458,7 +458,7 @@ class _Generator(Cursor):
         if (saved["place"], saved["lines"]) == (self.place(), self._lines()):
             saved = saved | {"lines": ()}  # The replay of the training data has read its files to there.
         if not saved["can_be_set"] or any(each["place"] is None for each in saved["parts"].values()):
-            # An endless stream that shuffles by the clock shows itself here, long before the deadline.
+            # An endless stream with another order misses its first saved place, so we give up early.
             waypoint, trained_s = _waypoints[self.iterator] = saved["waypoint"]
             sooner = way.within(trained_s)
             while waypoint and saved["place"] and of(self.iterator).place() not in (waypoint, saved["place"]):
@@ -503,16 +503,18 @@ class _Generator(Cursor):
 
     def _counters(self) -> dict[str, int]:
         """These may say which shard is in memory. A loader needs none, and is slow to start again."""
-        if any(isinstance(each, _Loader) for each in self._parts.values()):
+        if self._has_loader():
             return {}
         names = self._own_variables() - self._frame.set_in_innermost_loop()
         return {name: each for name in names if type(each := self._frame.variables[name]) is int}
 
+    def _has_loader(self) -> bool:
+        return any(isinstance(each, _Loader) for each in self._parts.values())
+
     def _can_be_set(self) -> bool:
         """A library's generator may keep some of its state in objects that are not ours to look into."""
-        has_loader = any(isinstance(each, _Loader) for each in self._parts.values())
         path = self._frame.code.co_filename
-        is_open = has_loader or traits.is_scripts(path) or f"{os.sep}tqdm{os.sep}" in path
+        is_open = self._has_loader() or traits.is_scripts(path) or f"{os.sep}tqdm{os.sep}" in path
         return is_open and not self._has_threads
 
     def _own_variables(self) -> set[str]:

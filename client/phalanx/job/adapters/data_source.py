@@ -47,7 +47,7 @@ class DataSource:
 
     def validation_state(self) -> tuple[float, list[bool]]:
         loop = self._loop.epoch_loop.val_loop
-        return loop._last_val_dl_reload_epoch, list(map(workers.have_started, _loaders_of(loop)))
+        return loop._last_val_dl_reload_epoch, list(map(workers.have_started, loaders_of(loop)))
 
     def restore_validation(self, saved: tuple[float, list[bool]]) -> None:
         """If the loaders are reloaded, only those that are there now had started their workers."""
@@ -55,9 +55,9 @@ class DataSource:
         if self._loop.trainer.reload_dataloaders_every_n_epochs:
             workers.expect_none()
             loop._last_val_dl_reload_epoch = saved[0]
-            for loader in compress(_loaders_of(loop), saved[1]):
+            for loader in compress(loaders_of(loop), saved[1]):
                 workers.start(loader)
 
 
-def _loaders_of(loop: Any) -> list[Any]:
+def loaders_of(loop: Any) -> list[Any]:
     return [] if loop._combined_loader is None else list(loop._combined_loader.flattened)

@@ -21,13 +21,7 @@ from . import traits
 _DISTRIBUTED = ("torch.distributed", "torch.nn.parallel", "torch.jit", "deepspeed")
 # The objects of these modules are settings and numbers, which training may change or replace.
 _OF_PLAIN_OBJECTS = (
-    *(
-        "torchvision.transforms",
-        "albumentations",
-        "scipy.sparse",
-        "torch.distributions",
-        "omegaconf",
-    ),
+    *("torchvision.transforms", "albumentations", "scipy.sparse", "torch.distributions", "omegaconf"),
     *("timm.data.mixup", "timm.data.auto_augment", "timm.data.transforms", "timm.data.random_erasing"),
 )
 _DEFAULTS = ("__defaults__", "__kwdefaults__")

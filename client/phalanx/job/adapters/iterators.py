@@ -6,8 +6,8 @@ it already. Otherwise `recipes.py` makes it, or else we wait for the script to d
 
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack, suppress
 from functools import partial
 from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
@@ -29,7 +29,7 @@ _LIMITS = values.Limits(100_000, bulk_bytes=16 << 20, bytes=64 << 20)  # These h
 
 
 class Failures(NamedTuple):
-    """An iterator that has been drawn from in vain is spoilt, so the job starts again and leaves it alone."""
+    """An iterator that misses its place cannot be rewound, so the job restarts and then leaves it alone."""
 
     earlier: Collection[str]
     start_again: Callable[[str], NoReturn]
@@ -47,7 +47,7 @@ class Iterators:
         self._too_large: set[tuple[int, type]] = set()
         self._set_up: WeakSet[Any] | None = None  # The script had made these loaders before its first step.
         self._rebuilt: WeakSet[Any] = WeakSet()
-        self.brought: set[object] = set()  # These are their names.
+        self.brought: set[object] = set()  # These name the iterators and loaders that are restored.
 
     def begin_step(self, owners: Callable[[], Mapping[str, fields.Owner]]) -> None:
         if self._set_up is None:
@@ -96,7 +96,7 @@ class Iterators:
         self._began_s -= saved["trained_s"]
         self._failures, self._on_arrival = failures, on_arrival
         places = {place: each for place, each in saved["places"].items() if not self._has_failed(place)}
-        with _sparing_random_state():
+        with randomness.left_unchanged():
             lost = (
                 self._bring_all(saved["loaders"], places, made, codes) if places or saved["loaders"] else []
             )
@@ -162,7 +162,7 @@ class Iterators:
         if sys.exc_info()[0]:  # The handler that has made it expects a first batch, and not the end.
             arrived = {place: each for place, each in arrived.items() if not cursors.is_spent(saved[place])}
         _take_back_seeds(list(arrived.values()))
-        with _sparing_random_state():
+        with randomness.left_unchanged():
             restorer = self._look()[1]
             for place, iterator in arrived.items():
                 self._bring(place, iterator, saved[place], restorer)
@@ -177,8 +177,7 @@ class Iterators:
 
     def _describe(self, describer: Describer, value: Any) -> Any:
         """What the script holds elsewhere is saved there."""
-        origin = describer.origin_of(value)
-        is_held = describer.live.holds(value) or (origin and origin[0] in describer.live.named)
+        is_held = describer.live.holds(value) or describer.place_in_script(value)
         is_shared = is_held and type(value) not in values.SCALARS
         if is_shared or (key := (id(value), type(value))) in self._too_large:
             return None
@@ -232,16 +231,8 @@ def _restored(restorer: Restorer, variable: Any, into: Any = None) -> Any:
 
 
 def _take_back_seeds(iterators: list[Any]) -> None:
-    """To make a loader's iterator draws a seed, which the run did not draw at this point the first time."""
+    """Making a loader's iterator draws a seed, which an undisturbed run does not draw at this point."""
     followers = [each for one in iterators for each in cursors.followers_in(one)]
     while latest := [each for each in followers if each.has_drawn_last()]:
         followers.remove(latest[0])
         torch.set_rng_state(latest[0].position.beginning()[0]["torch"])
-
-
-@contextmanager
-def _sparing_random_state() -> Iterator[None]:
-    host, device = randomness.capture(), randomness.capture_device()
-    yield
-    randomness.restore(host)
-    randomness.restore_device(device)

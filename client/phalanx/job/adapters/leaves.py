@@ -13,6 +13,7 @@ import torch
 from .. import randomness
 from . import traits
 
+SEQUENCE_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())))
 _LARGE = 100_000  # This counts a tensor's elements.
 _SAMPLED, _SUMMED_MAX = 256, 1 << 26
 
@@ -88,10 +89,9 @@ def token_of(value: Any, *, is_summed: bool) -> object:
 
 def pickled_if_plain(value: object, size_max: int, *, is_trusted: bool = False) -> bytes | None:
     """Plain data is numbers, strings, and the built-in collections and iterators, or what is trusted."""
+    pickler = pickle.Pickler if is_trusted else _PlainPickler
     try:
-        (pickle.Pickler if is_trusted else _PlainPickler)(
-            file := _Limited(size_max), pickle.HIGHEST_PROTOCOL
-        ).dump(value)
+        pickler(file := _Limited(size_max), pickle.HIGHEST_PROTOCOL).dump(value)
     except (pickle.PicklingError, TypeError, AttributeError):
         return None
     return file.getvalue()

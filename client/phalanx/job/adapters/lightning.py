@@ -22,6 +22,7 @@ import torch
 
 from .. import peers
 from . import identity, patching, side_loaders, traits
+from .data_source import loaders_of
 from .lightning_state import LeftOutState
 from .patching import NotUnderstoodError, wrap
 from .run import Run, step_aside
@@ -394,4 +395,4 @@ class _Fit:
         self._is_busy = False
 
     def _loaders(self) -> list[Any]:
-        return list(self._trainer.fit_loop._combined_loader.flattened)
+        return loaders_of(self._trainer.fit_loop)

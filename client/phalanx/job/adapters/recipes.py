@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils import data
 
-from . import assignments, fields, side_loaders, traits, values
+from . import assignments, fields, leaves, side_loaders, traits, values
 from .frames import Frame
 from .values import Describer, Place
 
@@ -20,7 +20,6 @@ _REBUILT = (
     *(data.RandomSampler, data.SequentialSampler, data.SubsetRandomSampler, data.WeightedRandomSampler),
     data.DistributedSampler,
 )
-_SEQUENCES: tuple[type, ...] = (type(iter([])), type(iter(())))
 
 Recipe = tuple[str, Any]
 
@@ -35,7 +34,7 @@ class Writer:
             return "scalar", thing
         if name := self._describer.live.names.get(id(thing)):
             return "at", (name,)
-        if (origin := self._describer.origin_of(thing)) and origin[0] in self._describer.live.named:
+        if origin := self._describer.place_in_script(thing):
             return "at", origin
         if id(thing) not in self._done:
             self._done[id(thing)] = self.of_new(thing)
@@ -49,7 +48,7 @@ class Writer:
             frame = Frame(thing)
             arguments = {name: self.of(frame.variables.get(name)) for name in frame.arguments()}
             return "call", (assignments.signature(frame.code), arguments)
-        if kind is enumerate or kind in _SEQUENCES:
+        if kind is enumerate or kind in leaves.SEQUENCE_ITERATORS:
             return "enumerate" if kind is enumerate else "iter", self.of(thing.__reduce__()[1][0])
         if kind in _REBUILT or _is_scripts_data(kind):
             held = vars(thing) | ({"_iterator": None} if kind is data.DataLoader else {})

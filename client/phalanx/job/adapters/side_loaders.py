@@ -23,7 +23,7 @@ from . import workers
 from .patching import wrap
 
 # An endless sampler's epoch is the whole run. Past this, its workers' augmentation is not worth the wait.
-RELOADED_MAX = 2_000
+_RELOADED_MAX = 2_000
 _SOURCES = ("dataset", "sampler", "batch_sampler")
 _FOLLOWER = "_phalanx_follower"
 
@@ -90,7 +90,7 @@ class Follower:
         """Change it in place, as a generator's loop may hold it. Return whether its samples are the same."""
         at_iter, now = saved["samplers"]
         is_indexed = not isinstance(self.loader_copy.dataset, IterableDataset)
-        is_long = is_indexed and saved["position"]["fetched"] > RELOADED_MAX
+        is_long = is_indexed and saved["position"]["fetched"] > _RELOADED_MAX
 
         def worst(match: Match) -> Match:
             """A long replay makes do with its first try, which skips indices."""

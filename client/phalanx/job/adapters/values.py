@@ -69,9 +69,8 @@ class First:
     rows: dict[Place, Rows] = dataclasses.field(default_factory=dict)  # These collections are long.
     # These attributes are too large to describe in full, so each collection in them counts as a long one.
     coarse: set[Place] = dataclasses.field(default_factory=set)
-    unsummed: set[Place] = dataclasses.field(
-        default_factory=set
-    )  # Only a sample of these tensors is compared.
+    # Only a sample of these tensors is compared.
+    unsummed: set[Place] = dataclasses.field(default_factory=set)
 
     def keys_at(self, place: Place) -> set[object]:
         saved: Any = self.saved.get(place)
@@ -115,8 +114,8 @@ class Describer:
         self.is_quick = True  # A long collection is then taken to be as it last was, if a sample is.
         self.unchanged: dict[Place, Any] = {}
         self.unsaved: set[object] = set()  # These name what training has made, and we cannot save.
-        self.iterators: dict[Place, Any] = {}  # These are saved by `iterators.py`, and so are
-        self.loaders: dict[Place, Any] = {}  # the loaders that training has made.
+        self.iterators: dict[Place, Any] = {}  # `iterators.py` saves these.
+        self.loaders: dict[Place, Any] = {}  # It also saves these, which training has made.
         # What is shared stays shared. The values are kept, so that their ids stay theirs.
         self._done: dict[int, tuple[Any, Any, Place]] = {}
         self._tokens: list[object] = []
@@ -141,6 +140,11 @@ class Describer:
     def origin_of(self, value: object) -> Place:
         """Return the place where it was first met."""
         return self._done[id(value)][2] if id(value) in self._done else ()
+
+    def place_in_script(self, value: object) -> Place:
+        """Return its origin if an attribute or a variable has it, and not only a generator's frame."""
+        origin = self.origin_of(value)
+        return origin if origin and origin[0] in self.live.named else ()
 
     def _field(self, value: Any, place: Place) -> Any:
         """What a signal handler sets, such as a flag that stops training, belongs to this attempt alone."""
@@ -247,9 +251,8 @@ class Describer:
 
     def _bulk(self, value: Any, place: Place, *, is_trusted: bool = False) -> Any:
         """Return None if it is not plain data."""
-        if (
-            pickled := leaves.pickled_if_plain(value, self._limits.bulk_bytes, is_trusted=is_trusted)
-        ) is None:
+        pickled = leaves.pickled_if_plain(value, self._limits.bulk_bytes, is_trusted=is_trusted)
+        if pickled is None:
             return None
         self._tokens.append(hashlib.sha256(pickled).digest())
         return LEFT if self._is_unchanged(place, len(self._tokens) - 2) else (MARK, "pickled", "", pickled)

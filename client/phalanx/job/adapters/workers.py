@@ -26,9 +26,8 @@ def have_started(loader: Any) -> bool:
 
 def start(loader: Any, begin: Callable[[], object] | None = None) -> None:
     """Start its workers without drawing a number."""
-    states = randomness.capture(generators := randomness.generators_of([loader]))
-    (begin or loader.__iter__)()
-    randomness.restore(states, generators)
+    with randomness.left_unchanged(randomness.generators_of([loader])):
+        (begin or loader.__iter__)()
 
 
 def started(other_than: Iterable[object]) -> Counter[object]:
