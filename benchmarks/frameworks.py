@@ -12,9 +12,17 @@ import statistics
 import subprocess
 import sys
 import time
+import timeit
+from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
 
 from benchmarks.support import figures, isolation, scratch
+from phalanx.job.adapters import attributes
+from phalanx.job.position import Position
 from phalanx_common.code import places, snapshots
 from tests.frameworks import disturbing
 from tests.support.live import LiveCluster
@@ -33,6 +41,14 @@ STORIES = {
         ["trainer_script.py", "--arguments", "{'num_train_epochs': 4}"],
         {"nodes": 2, "gpus_per_node": 2},
     ),
+}
+LARGE_DATA: dict[str, Callable[[], object]] = {
+    "1,280,000 file names with labels": lambda: [
+        (f"/data/{each}.jpg", each % 1000) for each in range(1_280_000)
+    ],
+    "500,000 small dictionaries": lambda: [{"text": str(each), "ids": [1, 2]} for each in range(500_000)],
+    "50,000 lists of 512 tokens": lambda: [list(range(512)) for _ in range(50_000)],
+    "an array of 4 GiB": lambda: np.ones(4 << 30, np.uint8),
 }
 STEP_S = 0.1
 # A step does next to nothing, so the time between two is the framework's own cost, and the adapter's.
@@ -65,6 +81,7 @@ trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(16000, 4), 8))
 
 def main() -> None:
     rows = {**dict.fromkeys(STORIES, story), "resharding": resharding, "cost": cost, "submission": submission}
+    rows["large-data"] = large_data
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"Any of: {', '.join(rows)}.")
     chosen = parser.parse_args().rows or list(rows)
@@ -124,6 +141,15 @@ def cost(cluster: LiveCluster, _: str) -> str:
         share = added_s / STEP_S
         results.append(f"{name} {1000 * added_s:.2f} ms a step, {share:.2%} ({figures.verdict(share, 0.01)})")
     return "; ".join(results)
+
+
+def large_data(*_: object) -> str:
+    def look_s(data: object) -> float:
+        owners = attributes.of_callbacks([SimpleNamespace(read=lambda: data)])
+        own = attributes.Attributes(torch.nn.Linear(2, 2), lambda: owners, list, Position())
+        return statistics.median(timeit.repeat(own.capture, number=1, repeat=3))
+
+    return "; ".join(f"{name} {look_s(make()):.2f} s" for name, make in LARGE_DATA.items())
 
 
 def submission(cluster: LiveCluster, _: str) -> str:

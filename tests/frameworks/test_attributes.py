@@ -1,14 +1,18 @@
 """What is saved of a script's own objects, and how it comes back in another process's objects."""
 
 import collections
+import functools
 import gc
 import io
+import operator
 import pickle
 import random
+import re
 import signal
 import threading
 import weakref
 from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -215,6 +219,28 @@ def test_a_teacher_that_is_made_when_it_is_first_needed_is_made_again():
     assert lost == [] and torch.equal(new.teacher(torch.ones(1, 2))[0], teacher(torch.ones(1, 2))[0])
 
 
+def data_set(make):
+    """Begin to train on a data set. Return it, and what saves it."""
+    import torch
+
+    from phalanx.job.adapters import attributes
+    from phalanx.job.position import Position
+
+    class Samples(torch.utils.data.Dataset):
+        def __init__(self):
+            self.samples = self.alias = make()
+
+    data = Samples()
+    own = attributes.Attributes(torch.nn.Linear(2, 2), dict, lambda: [data], Position())
+    own.begin_epoch([data])
+    return data, own
+
+
+def put(*keys, value):
+    """Return an edit that sets one item, however deep it lies."""
+    return lambda rows: functools.reduce(operator.getitem, keys[:-1], rows).__setitem__(keys[-1], value)
+
+
 def relabel_and_shuffle(rows):
     rows[7] = rows[7][0], 5
     random.Random(1).shuffle(rows)
@@ -240,33 +266,152 @@ def keep_every_other(rows):
         ),
         (lambda: {f"{each:>99}": 0 for each in range(90_000)}, lambda labels: labels.update(new=3)),
         (lambda: [[each] * 400 for each in range(400)], lambda rows: rows[5].append(-7)),
+        (lambda: [0.5] * 2_100_000, put(7, value=1.5)),
+        (lambda: [[0.5] * 1000 for _ in range(4100)], put(5, 7, value=1.5)),
+        (
+            lambda: [{"labels": [0], "text": f"{each:>99}"} for each in range(101_000)],
+            put(7, "labels", 0, value=1),
+        ),
+        (lambda: [[[[[[SimpleNamespace(), 0]]]]] for _ in range(3000)], put(7, 0, 0, 0, 0, 1, value=1)),
+        (lambda: [SimpleNamespace(tags=set()) for _ in range(3000)], lambda rows: rows[7].tags.add("hard")),
+        (lambda: [(f"{each:>99}", -1) for each in range(90_000)], put(7, value=(f"{7:>99}", -2))),
     ],
-    ids=["files", "records", "filtered", "objects", "deep", "dictionary", "nested"],
+    ids=[
+        *("files", "records", "filtered", "objects", "deep", "dictionary", "nested"),
+        *("millions", "long rows", "inside many", "deeper", "a set", "python's equal hashes"),
+    ],
 )
 def test_only_the_edits_to_large_data_are_saved(make, edit):
-    import torch
-
-    from phalanx.job.adapters import attributes
-    from phalanx.job.position import Position
-
-    class Samples(torch.utils.data.Dataset):
-        def __init__(self):
-            self.samples = self.alias = make()
-
-    def begin():
-        data = Samples()
-        own = attributes.Attributes(torch.nn.Linear(2, 2), dict, lambda: [data], Position())
-        own.begin_epoch([data])
-        return data, own
-
-    (old, saving), (new, restoring) = begin(), begin()
+    (old, saving), (new, restoring) = data_set(make), data_set(make)
     assert len(pickle.dumps(saving.capture())) < 4000
     edit(old.samples)
     saved = pickle.dumps(saving.capture())
     restoring.restore(pickle.loads(saved), str)
 
     assert new.samples == old.samples != make() and new.alias is new.samples
-    assert len(saved) < 8000 + 4 * len(old.samples)
+    assert len(saved) < 20_000 + 4 * len(old.samples)
+
+
+def test_what_rows_share_or_refer_to_does_not_make_them_all_edits():
+    def make():
+        words = {str(each): each for each in range(500)}
+        rows = [SimpleNamespace(number=each, words=words) for each in range(5000)]
+        for each in rows:
+            each.rows, each.next = rows, rows[each.number - 1]
+        return rows
+
+    (old, saving), (new, restoring) = data_set(make), data_set(make)
+    random.Random(1).shuffle(old.samples)
+    saved = pickle.dumps(saving.capture())
+    restoring.restore(pickle.loads(saved), str)
+
+    assert [each.number for each in new.samples] == [each.number for each in old.samples]
+    assert len(saved) < 24_000
+
+
+def test_one_element_of_one_rows_image_is_saved_and_the_tensors_can_still_be_resized():
+    import torch
+
+    def make():
+        return [torch.zeros(5000, dtype=torch.bfloat16) for _ in range(1100)]
+
+    (old, saving), (new, restoring) = data_set(make), data_set(make)
+    old.samples[7].data[1] = 3
+    restoring.restore(pickle.loads(pickle.dumps(saving.capture())), str)
+
+    assert torch.stack(new.samples).nonzero().tolist() == [[7, 1]]
+    assert len(old.samples[0].resize_(9000)) == 9000
+
+
+@pytest.mark.parametrize("count", [1000, 200_000])
+def test_a_swap_beside_a_missing_value_is_saved_and_so_are_shuffled_names(count):
+    import numpy
+
+    def make():
+        return numpy.append(numpy.arange(float(count)), numpy.nan), numpy.arange(count).astype(str)
+
+    (old, saving), (new, restoring) = data_set(make), data_set(make)
+    for each in old.samples:
+        each[[1, 2]] = each[[2, 1]]
+    restoring.restore(pickle.loads(pickle.dumps(saving.capture())), str)
+
+    assert [each[:3].tolist() for each in new.samples] == [[0, 2, 1], ["0", "2", "1"]]
+
+
+VIEWS = {
+    "whole": "table",
+    "transposed": "table.T",
+    "reversed": "table[::-1]",
+    "some columns": "table[:, 1:300:2]",
+    "a tensor": "torch.from_numpy(table).view(torch.bfloat16)[:, :-1]",
+    "windows": "torch.from_numpy(table).view(-1).unfold(0, 50, 1)",
+    "copied on write": "numpy.load(path, mmap_mode='c')",
+    "a mapped tensor": "torch.from_file(str(path), shared=False, size=table.size, dtype=torch.int16)",
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_only_the_changed_blocks_of_an_array_past_the_limit_are_saved(view, monkeypatch, tmp_path):
+    import numpy
+    import torch
+
+    def make():
+        table = numpy.zeros((30_000, 400), numpy.int16)
+        return eval(VIEWS[view], {"table": table, "numpy": numpy, "torch": torch, "path": tmp_path / "a.npy"})
+
+    monkeypatch.setattr("phalanx.job.adapters.attributes._BYTES_MAX", 1 << 20)
+    numpy.save(tmp_path / "a.npy", numpy.zeros((30_000, 400), numpy.int16))
+    (old, saving), (new, restoring) = data_set(make), data_set(make)
+    assert len(pickle.dumps(saving.capture())) < 4000
+    places = [(each,) * old.samples.ndim for each in (37, -2)]
+    for place in places:
+        (old.samples.data if torch.is_tensor(old.samples) else old.samples)[place] = 3
+    restoring.restore(pickle.loads(pickle.dumps(saving.capture())), str)
+    (third, restoring_again), saved = data_set(make), pickle.dumps(restoring.capture())
+    restoring_again.restore(pickle.loads(saved), str)
+
+    assert [each.samples[place] for each in (new, third) for place in places] == [3] * 4
+    assert len(saved) < 300_000 and new.alias is new.samples
+
+
+def test_an_edit_between_epochs_is_there_when_the_workers_are_started_again():
+    def make():
+        return [(f"{each:>99}.jpg", 0) for each in range(90_000)]
+
+    (old, saving), (new, restoring) = data_set(make), data_set(make)
+    old.samples[7] = "other.jpg", 5
+    saving.begin_epoch([old])
+    next(restoring.starts_for_replay(pickle.loads(pickle.dumps(saving.capture())), str))
+
+    assert new.samples == old.samples
+
+
+@pytest.mark.parametrize("mode", ["r", "r+", "c"])
+def test_a_large_mapped_file_is_not_read(mode, tmp_path):
+    import numpy
+
+    with open(path := tmp_path / "tokens", "wb") as file:
+        file.truncate(size := 4 << 30)
+    _, saving = data_set(lambda: numpy.asarray(numpy.memmap(path, mode=mode)))
+    saved = pickle.dumps(saving.capture())
+
+    mapping = Path("/proc/self/smaps").read_text().partition(str(path))[2]
+    assert int(re.search(r"Rss: *(\d+)", mapping)[1]) << 10 < size // 4 and len(saved) < 4000
+
+
+@pytest.mark.parametrize("kind", ["bool", "bfloat16", "float32", "int64", "complex64"])
+def test_the_sum_for_a_device_shows_a_swap_and_a_change_of_signs(kind, monkeypatch):
+    import torch
+
+    from phalanx.job.adapters import blocks
+
+    monkeypatch.setattr(blocks, "_DEVICE_PIECE", 50)
+    first = torch.eye(20).to(getattr(torch, kind)).T
+    others = [first.flip(0), first[[*range(18), 19, 18]], ~first if kind == "bool" else -first]
+
+    sums = [int(blocks.sum_on_device(each)) for each in (first, first.contiguous(), *others)]
+
+    assert sums[0] == sums[1] and len(set(sums)) == 4
 
 
 def test_a_new_row_is_not_taken_for_the_old_one_whose_address_it_has():

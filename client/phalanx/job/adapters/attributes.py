@@ -125,7 +125,7 @@ class Attributes:
         chosen = {
             label: each for label, each in owners.items() if each.holds is not Holds.DATA or label in data
         }
-        saved, describer = self._describe(owners, chosen, is_quick=False)
+        saved, describer = self._describe(owners, chosen)
         for place, limit in self._too_large.items():
             if limit and place not in self.caches.places:
                 warn(f"does not save {values.spelt(place)}, which has more than {limit}")
@@ -264,7 +264,7 @@ class Attributes:
     def _look(
         self, owners: dict[str, Owner], relocated: Callable[[str], str]
     ) -> tuple[Saved, values.Describer, Restorer]:
-        now, describer = self._describe(owners, owners)
+        now, describer = self._describe(owners, owners, is_quick=True)
         return now, describer, Restorer(describer.live, self._first, describer.unchanged, relocated)
 
     def _on_our_clock(self, value: Any, thing: object, place: values.Place, clocks: Mapping[str, Any]) -> Any:
@@ -278,7 +278,7 @@ class Attributes:
         chosen: dict[str, Owner],
         *,
         is_first: bool = False,
-        is_quick: bool = True,
+        is_quick: bool = False,
     ) -> tuple[dict[str, dict[Any, Any]], values.Describer]:
         self._signals.look(self._variables.codes)
         live = values.Live(self._model, owners, self._saved_elsewhere())

@@ -26,6 +26,7 @@ from .restorer import Restorer
 from .values import Describer, Place, spelt
 
 _LIMITS = values.Limits(100_000, bulk_bytes=16 << 20, bytes=64 << 20)  # These hold for each variable.
+_LONG = 1_000  # A shorter collection that was too large is tried again, as another may take its address.
 
 
 class Failures(NamedTuple):
@@ -44,7 +45,7 @@ class Iterators:
         self._awaited: dict[Place, tuple[object, Any]] = {}  # Each has its owner, and what was saved.
         self._watching = ExitStack()
         self._on_arrival: Callable[[Place], None] = lambda _: None
-        self._too_large: set[tuple[int, type]] = set()
+        self._too_large: set[tuple[int, int]] = set()  # These collections go by their ids and lengths.
         self._set_up: WeakSet[Any] | None = None  # The script had made these loaders before its first step.
         self._rebuilt: WeakSet[Any] = WeakSet()
         self.brought: set[object] = set()  # These name the iterators and loaders that are restored.
@@ -179,12 +180,14 @@ class Iterators:
         """What the script holds elsewhere is saved there."""
         is_held = describer.live.holds(value) or describer.place_in_script(value)
         is_shared = is_held and type(value) not in values.SCALARS
-        if is_shared or (key := (id(value), type(value))) in self._too_large:
+        key = (id(value), len(value)) if type(value) in (list, tuple, set, dict) else None
+        if is_shared or key in self._too_large:
             return None
         try:
             saved = describer.attribute(value, (), _LIMITS, fields.Holds.STATE)
         except TooLargeError:
-            self._too_large.add(key)
+            if key and key[1] > _LONG:
+                self._too_large.add(key)
             return None
         return None if values.form(saved) == "left" else [saved]
 

@@ -1,4 +1,4 @@
-"""The values that are saved whole: tensors, tables and plain data. Each has a token that shows a change."""
+"""The values that are not looked into: tensors, tables and plain data."""
 
 import io
 import pickle
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 
 from .. import randomness
@@ -15,7 +16,7 @@ from . import traits
 
 SEQUENCE_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())))
 _LARGE = 100_000  # This counts a tensor's elements.
-_SAMPLED, _SUMMED_MAX = 256, 1 << 26
+_SAMPLED = 256
 
 
 class TooLargeError(Exception):
@@ -26,13 +27,14 @@ def is_tensor(value: Any) -> bool:
     return (
         type(value) in (torch.Tensor, torch.nn.Parameter)
         and value.layout == torch.strided
-        and not value.is_meta
+        and not (value.is_meta or value.is_nested)
     )
 
 
 def is_array(value: Any) -> bool:
-    numpy = sys.modules.get("numpy")
-    return numpy is not None and type(value) is numpy.ndarray and value.dtype.kind in "biufc"
+    """A `memmap` is a file, unless its edits stay in memory."""
+    is_in_memory = type(value) is np.ndarray or (type(value) is np.memmap and value.mode == "c")
+    return is_in_memory and not value.dtype.hasobject
 
 
 def is_large(tensor: Any) -> bool:
@@ -79,11 +81,8 @@ def put_in_order(members: Any, order: Any) -> bool:
     return True
 
 
-def token_of(value: Any, *, is_summed: bool) -> object:
-    """The value is a tensor, an array or a random generator."""
-    if is_tensor(value) or is_array(value):
-        return _fingerprint(value, _SUMMED_MAX if is_summed else 0)
-    state = randomness.state_of(value)
+def generator_token(generator: Any) -> object:
+    state = randomness.state_of(generator)
     return state.tolist() if is_tensor(state) else pickle.dumps(state)
 
 
@@ -112,7 +111,7 @@ def column_token(column: Any) -> object:
         return [(each.offset, [getattr(part, "address", None) for part in each.buffers()]) for each in chunks]
     is_numpys = traits.package_of(type(column.dtype)) == "numpy" or column.dtype.name in ("str", "string")
     cells = column.array if is_numpys else sys.modules["pandas"].util.hash_pandas_object(column, index=False)
-    return zlib.crc32(sys.modules["numpy"].asarray(cells).tobytes())
+    return zlib.crc32(np.asarray(cells).tobytes())
 
 
 def sample_of(value: Any) -> list[Any]:
@@ -122,17 +121,6 @@ def sample_of(value: Any) -> list[Any]:
     if is_tensor(value):
         return list(value.detach().take(torch.arange(0, count, stride, device=value.device)).tolist())
     return list(value.flat[::stride].tolist())
-
-
-def _fingerprint(value: Any, summed_max: int) -> str:
-    """A change through `.data` leaves a tensor's version alone, so its values count too."""
-    version = None
-    if is_tensor(value):
-        version, value = None if value.is_inference() else value._version, value.detach()
-        if not value.is_floating_point():
-            summed_max //= 16  # PyTorch sums whole numbers by making a wider copy of them.
-    total = value.sum().item() if torch.Size(value.shape).numel() <= summed_max else None
-    return repr((tuple(value.shape), version, total, sample_of(value)))
 
 
 class _PlainPickler(pickle.Pickler):

@@ -18,7 +18,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from .. import packing, randomness
-from . import blueprints, fields, hooks
+from . import blocks, blueprints, fields, hooks
 from .leaves import is_tensor
 from .rows import GONE
 from .values import BLUEPRINT, HOOKS, SCALARS, First, Live, Place, form, imported, name_of
@@ -118,6 +118,9 @@ class Restorer:
             current.index = contents.index
             for column in contents:
                 current[column] = contents[column].copy()
+            return current
+        if kind == "blocks":
+            blocks.put_back(current, *contents)
             return current
         if kind == "rows":
             return _replaced(current, imported(name)(self._rows(current, contents, place)))

@@ -1,67 +1,72 @@
 """A long list or dictionary from before training, such as a data set's samples. Only its edits are saved.
 
-Training may shuffle it, filter it or give some rows new labels. Each row has a hash, by which it is found
-again. So a save has the rows' numbers in their new order, and the few rows that are new or edited.
+Training may shuffle it, filter it or give some rows new labels. Each row has a hash of all that it holds, by
+which it is found again. So a save has the rows' numbers in their new order, and the few rows that are new or
+edited.
 """
 
+import marshal
 from array import array
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from functools import cached_property
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from . import fields
-from .leaves import TooLargeError, is_array, is_tensor
+import numpy as np
 
-_ROWS_MAX = 2_000_000  # Only a sample of more is compared, and its edits are not saved.
-_DEEP_MAX = 100_000  # With more rows, what is in their fields is not compared.
-_SAMPLED, _FIELDS_MIN, _DEPTH_MAX = 2_000, 32, 3
+from . import blocks, fields, leaves
+
+_SAMPLED, _BATCH = 2_000, 4_096
+_LONG = 64  # This counts the values in a part of a row.
 GONE: Any = object()
 _PLAIN = frozenset((type(None), bool, int, float, str, bytes))
 _IMMUTABLE = _PLAIN | {tuple}
+_MINUS_ONE = hash("-1")  # Python gives -1 the hash of -2.
 _NEW = -1
 
 
 class Edits(NamedTuple):
     sources: "array[int]"  # Each row has the number that it had before training, if it had one.
-    changed: dict[int, Any]  # The rows that are new or edited go by their numbers now.
+    numbers: "array[int]"  # These are where the rows that are new or edited stand now.
+    changed: list[Any]
 
 
 class Rows:
-    def __init__(self, collection: Any) -> None:
-        """No row is kept, since the script may free them all to load others."""
-        self._count = len(collection)
-        # A row with more fields than this is known by a sample of them.
-        self._width = max(_FIELDS_MIN, 2 * _ROWS_MAX // max(1, self._count))
-        self._hashes = self._hashes_of(_rows_of(collection))
-        self._ids = _ids_of(collection) if self._count <= _ROWS_MAX else None
-        self._originals: dict[int, Any] = {}
-        sample = self._hashes[:: 1 + len(self._hashes) // _SAMPLED]
-        self._latest: tuple[object, Edits | None] = (self._count, sample), None
+    def __init__(self, collection: Any, others: Container[int]) -> None:
+        """No row is kept, since the script may free them all to load others.
+
+        `others` has the ids of what is saved by other means, though a row may refer to it.
+        """
+        self._others, self._id, self._ids = others, id(collection), _ids_of(collection)
+        self._hashes = self._hashes_of(collection)
+        self._originals: list[Any] = []
+        self._latest: tuple[object, Edits | None] = _glance(self._hashes), None
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._hashes)
 
     def edits(self, collection: Any, *, is_quick: bool = False) -> Edits | None:
-        rows = _rows_of(collection)
-        glance = len(collection), self._hashes_of(rows[:: 1 + len(rows) // _SAMPLED])
-        if not (is_quick and glance == self._latest[0]):
-            self._latest = glance, self._compared(rows, collection)
-        return self._latest[1]
+        """A quick look takes it to be as it last was, if a sample is."""
+        if is_quick:
+            sample = self._hashes_of(collection, 1 + len(collection) // _SAMPLED)
+            if (len(collection), sample.tobytes()) == self._latest[0]:
+                return self._latest[1]
+        hashes = self._hashes_of(collection)
+        edits = None if np.array_equal(hashes, self._hashes) else self._compared(hashes, collection)
+        self._latest = _glance(hashes), edits
+        return edits
 
-    def _compared(self, rows: list[Any], collection: Any) -> Edits | None:
-        if (hashes := self._hashes_of(rows)) == self._hashes and len(collection) == self._count:
-            return None
-        if max(len(collection), self._count) > _ROWS_MAX:
-            raise TooLargeError(f"{_ROWS_MAX:,} rows")
-        numbers = dict(zip(self._hashes, range(len(self)), strict=True))
-        sources = array("i", [numbers.get(each, _NEW) for each in hashes])
-        changed = {at: rows[at] for at, source in enumerate(sources) if source == _NEW}
-        if changed and self._ids and (ids := _ids_of(collection)):
-            numbers = dict(zip(self._ids, range(len(self)), strict=True))
-            for at in changed:
-                sources[at] = numbers.get(ids[at], _NEW)
-        return Edits(sources, changed)
+    def _compared(self, hashes: Any, collection: Any) -> Edits:
+        sources = _places(hashes, self._hashes)
+        numbers = np.flatnonzero(sources == _NEW).astype(np.intc)
+        if len(numbers) and self._ids is not None and (ids := _ids_of(collection)) is not None:
+            sources[numbers] = _places(ids, self._ids)[numbers]
+        rows = _rows_of(collection)
+        return Edits(
+            array("i", sources.tobytes()), array("i", numbers.tobytes()), [rows[at] for at in numbers]
+        )
 
     def in_order(self, collection: Any, sources: Iterable[int] | None) -> list[Any]:
         """Return the rows from before training that have these numbers, with GONE for each that is not there.
@@ -70,70 +75,118 @@ class Rows:
         """
         rows, edits = _rows_of(collection), self.edits(collection)
         self._latest = None, None  # The rows are about to be changed.
-        found = dict(zip(edits.sources if edits else range(len(rows)), rows, strict=True))
-        self._originals = originals = found | self._originals
-        by_hash = {self._hashes[number]: row for number, row in originals.items() if number != _NEW}
-        return [
-            GONE if each == _NEW else originals.get(each, by_hash.get(self._hashes[each], GONE))
-            for each in (range(len(self)) if sources is None else sources)
-        ]
+        self._originals = originals = self._originals or [GONE] * len(self)
+        for number, row in zip(edits.sources if edits else range(len(rows)), rows, strict=True):
+            if number != _NEW and originals[number] is GONE:
+                originals[number] = row
+        is_there = np.fromiter((each is not GONE for each in originals), bool, len(self))
+        there, gone = np.flatnonzero(is_there), np.flatnonzero(~is_there)
+        for number, twin in zip(gone, _places(self._hashes[gone], self._hashes[there]), strict=True):
+            if twin != _NEW:  # An equal row serves as well.
+                originals[number] = originals[there[twin]]
+        if sources is None:
+            return originals.copy()
+        return [GONE if each == _NEW else originals[each] for each in sources]
 
     def let_go(self) -> None:
-        self._originals = {}
+        self._originals = []
 
-    def _hashes_of(self, rows: list[Any]) -> "array[int]":
-        if set(map(type, rows)) <= _IMMUTABLE and not (rows and _has_mutable(rows[0])):
-            with suppress(TypeError):
-                return array("q", map(hash, rows))
-        depth = _DEPTH_MAX if self._count <= _DEEP_MAX else 0
-        return array("q", [self._hash(each, depth + (type(each) is tuple)) for each in rows])
+    def _hashes_of(self, collection: Any, step: int = 1) -> Any:
+        hasher = _Hasher(self._id, self._ids, self._others)
+        hashes = hasher.of_rows(list(islice(collection, 0, None, step)))
+        if type(collection) is dict:
+            hashes = hashes * 1_000_003 + hasher.of_rows(list(islice(collection.values(), 0, None, step)))
+        return hashes
 
-    def _hash(self, value: Any, depth: int) -> int:
-        """What can be edited goes by its contents as well as its id, which another object may take over."""
-        kind = type(value)
-        if kind in _PLAIN:
-            return hash(value)
-        if is_tensor(value) or is_array(value):
-            return hash((id(value), self._contents(value)))
-        if kind is dict:
-            held = tuple(value.values())
-        elif issubclass(kind, list | tuple):
-            held = (len(value), *value[:: 1 + len(value) // self._width])
-        else:
-            held = tuple(fields.of(value).values()) if fields.is_open(kind) and not callable(value) else ()
-        if not _PLAIN.issuperset(map(type, held)):
+
+class _Hasher:
+    """What can be edited goes by its contents as well as its id, which another object may take over."""
+
+    def __init__(self, collection: int, rows: Any, others: Container[int]) -> None:
+        self._rows, self._others, self._reader = rows, others, blocks.Reader()
+        self._known = {collection: collection}  # These long parts may be shared by many rows.
+        self._values = 0
+
+    def of_rows(self, rows: list[Any]) -> Any:
+        batches = (rows[start : start + _BATCH] for start in range(0, len(rows), _BATCH))
+        return np.fromiter(chain.from_iterable(map(self._of_batch, batches)), np.int64, len(rows))
+
+    def _of_batch(self, rows: list[Any]) -> Iterator[int]:
+        """Python's own hash is much faster, and gives the same for plain rows."""
+        members = list(chain.from_iterable(rows)) if set(map(type, rows)) == {tuple} else rows
+        return map(hash if _are_plain(members) else self._of, rows)
+
+    def _of(self, value: Any, *, is_part: bool = False) -> int:
+        if (kind := type(value)) in _PLAIN:
+            return _MINUS_ONE if value == -1 else hash(value)
+        held = self._held_by(value)
+        self._values += len(held)
+        if not _are_plain(held):
+            if is_part and id(value) in self._row_ids:  # It has a hash of its own.
+                return id(value)
             held = tuple(
-                [
-                    each if type(each) in _PLAIN else self._hash(each, depth - 1) if depth else id(each)
-                    for each in held
-                ]
+                [each if type(each) in _PLAIN and each != -1 else self._of_part(each) for each in held]
             )
-        return hash(held if kind is tuple and len(value) < self._width else (id(value), held))
+        return hash(held if kind is tuple else (id(value), held))
 
-    def _contents(self, numbers: Any) -> object:
-        version = None
-        if is_tensor(numbers):
-            version = None if numbers.is_inference() else numbers._version
-            try:
-                numbers = numbers.numpy()
-            except (RuntimeError, TypeError):  # It is on a device, or NumPy lacks its type.
-                return version
-        step = 1 + numbers.size // self._width
-        return version, (numbers if step == 1 else numbers.flat[::step]).tobytes()
+    def _of_part(self, value: Any) -> int:
+        if (key := id(value)) in self._known or key in self._others:
+            return self._known.get(key, key)
+        self._known[key], before = key, self._values  # It may hold itself.
+        self._known[key] = result = self._of(value, is_part=True)
+        if self._values - before < _LONG:
+            del self._known[key]
+        return result
+
+    def _held_by(self, value: Any) -> tuple[Any, ...]:
+        kind = type(value)
+        if kind is dict:
+            return *value, *value.values()
+        if kind is list and len(value) > _LONG and type(value[0]) is type(value[-1]) in (int, float):
+            with suppress(ValueError):  # This is the fastest way through a list of tokens.
+                self._values += len(value)
+                return (marshal.dumps(value, 2),)  # Later versions depend on the counts of references.
+        if issubclass(kind, list | tuple | set | frozenset | deque):
+            return tuple(value)
+        if leaves.is_tensor(value) or leaves.is_array(value):
+            self._values += value.nbytes // 256
+            return self._reader.token(value)
+        items = (*dict.keys(value), *dict.values(value)) if issubclass(kind, dict) else ()
+        if fields.is_open(kind) and not callable(value):
+            return *items, *fields.of(value).values()
+        return (str(value),) if leaves.is_self_contained(value) else items
+
+    @cached_property
+    def _row_ids(self) -> set[int]:
+        return set() if self._rows is None else set(self._rows.tolist())
+
+
+def _are_plain(values: Any) -> bool:
+    return _PLAIN.issuperset(map(type, values)) and -1 not in values
+
+
+def _places(wanted: Any, among: Any) -> Any:
+    """Return where each is, or _NEW. One that is still in its own place is found there."""
+    places = np.arange(len(wanted), dtype=np.intc)
+    is_moved = np.ones(len(wanted), bool)
+    is_moved[: len(among)] = wanted[: len(among)] != among[: len(wanted)]
+    places[moved := np.flatnonzero(is_moved)] = _NEW
+    if len(moved) and len(among):
+        order, moved = np.argsort(among), moved[np.argsort(wanted[moved])]  # A search in order is faster.
+        nearest = order[np.searchsorted(among[order], wanted[moved]).clip(max=len(among) - 1)]
+        places[moved] = np.where(among[nearest] == wanted[moved], nearest, _NEW)
+    return places
+
+
+def _glance(hashes: Any) -> object:
+    return len(hashes), hashes[:: 1 + len(hashes) // _SAMPLED].tobytes()
 
 
 def _rows_of(collection: Any) -> list[Any]:
-    step = len(collection) // _SAMPLED if len(collection) > _ROWS_MAX else 1
-    if type(collection) is list:
-        return collection[::step]
-    return list(islice(collection.items() if type(collection) is dict else collection, 0, None, step))
+    return list(collection.items() if type(collection) is dict else collection)
 
 
-def _has_mutable(row: Any) -> bool:
-    return type(row) is tuple and not set(map(type, row)) <= _IMMUTABLE
-
-
-def _ids_of(collection: Any) -> "array[int] | None":
+def _ids_of(collection: Any) -> Any:
     """Only rows that can be edited in place have any use for them."""
     members = collection.values() if type(collection) is dict else collection
-    return None if set(map(type, members)) <= _IMMUTABLE else array("Q", map(id, members))
+    return None if set(map(type, members)) <= _IMMUTABLE else np.fromiter(map(id, members), np.uint64)

@@ -16,7 +16,6 @@ import hashlib
 import importlib
 import io
 import sys
-from array import array
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
@@ -28,7 +27,8 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from .. import randomness
-from . import blueprints, fields, hooks, leaves, traits
+from . import blocks, blueprints, fields, hooks, leaves, traits
+from .blocks import Blocks
 from .leaves import TooLargeError, is_tensor
 from .rows import Rows
 
@@ -69,8 +69,7 @@ class First:
     rows: dict[Place, Rows] = dataclasses.field(default_factory=dict)  # These collections are long.
     # These attributes are too large to describe in full, so each collection in them counts as a long one.
     coarse: set[Place] = dataclasses.field(default_factory=set)
-    # Only a sample of these tensors is compared.
-    unsummed: set[Place] = dataclasses.field(default_factory=set)
+    blocks: dict[Place, Blocks] = dataclasses.field(default_factory=dict)  # These tensors are large.
 
     def keys_at(self, place: Place) -> set[object]:
         saved: Any = self.saved.get(place)
@@ -78,7 +77,7 @@ class First:
         return set(saved) if isinstance(saved, dict) else set()
 
     def forget(self, label: str) -> None:
-        for table in (self.tokens, self.saved, self.shared, self.rows):
+        for table in (self.tokens, self.saved, self.shared, self.rows, self.blocks):
             for place in [each for each in table if each[0] == label]:
                 del table[place]
 
@@ -111,7 +110,7 @@ class Describer:
     ) -> None:
         self.live, self._first, self._is_signalled, self._is_first = live, first, is_signalled, is_first
         self.passed_over: Container[object] = ()  # These label the owners that are not being described.
-        self.is_quick = True  # A long collection is then taken to be as it last was, if a sample is.
+        self.is_quick = False  # Large data is then taken to be as it last was, if a sample is.
         self.unchanged: dict[Place, Any] = {}
         self.unsaved: set[object] = set()  # These name what training has made, and we cannot save.
         self.iterators: dict[Place, Any] = {}  # `iterators.py` saves these.
@@ -119,22 +118,25 @@ class Describer:
         # What is shared stays shared. The values are kept, so that their ids stay theirs.
         self._done: dict[int, tuple[Any, Any, Place]] = {}
         self._tokens: list[object] = []
+        self._reader = blocks.Reader()
         self._limits, self._may_hold_data, self._is_coarse = Limits(0, 0), False, False
-        self._values = self._tensors = self._bytes = self._summed = 0
+        self._values = self._tensors = self._bytes = 0
 
     def attribute(self, value: Any, place: Place, limits: Limits, holds: fields.Holds) -> Any:
         self._tokens, self._limits, self._may_hold_data = [], limits, holds is not fields.Holds.STATE
-        self._values = self._tensors = self._bytes = self._summed = 0
+        self._values = self._tensors = self._bytes = 0
         done, self._is_coarse = len(self._done), place in self._first.coarse
         try:
             saved = self._field(value, place)
         except Exception as error:
             while len(self._done) > done:
                 self._done.popitem()
-            if not (self._is_first and type(error) is TooLargeError) or self._is_coarse:
-                raise
-            self._first.coarse.add(place)
-            return self.attribute(value, place, limits, holds)
+            if self._is_first and type(error) in (TooLargeError, RecursionError) and not self._is_coarse:
+                self._first.coarse.add(place)
+                return self.attribute(value, place, limits, holds)
+            if type(error) is RecursionError:
+                raise TooLargeError("Python's limit on how deep values may nest") from None
+            raise
         return SAME if form(saved) == "same" and saved[2] == place else saved
 
     def origin_of(self, value: object) -> Place:
@@ -228,7 +230,7 @@ class Describer:
             self._tokens.append(hook := hooks.place_of(value, self.live.model))
             return MARK, "handle", "", hook
         if randomness.is_generator(value):
-            self._add_token(value, place)
+            self._add_token(place, lambda: leaves.generator_token(value))
             return MARK, "generator", "", copy.deepcopy(value) if self._is_first else value
         if leaves.is_table(value):
             return self._table(value, place)
@@ -265,15 +267,16 @@ class Describer:
                     saved = self._bulk(value, place) if len(value) > _BULK else None
                     if saved or len(value) <= (_BULK if self._may_hold_data else self._limits.values):
                         return saved
-            self._first.rows[place] = Rows(value)
+            self._first.rows[place] = Rows(value, self.live.names)
         origin = self._first.shared.get(place, (None, place))[1]
         if origin in self._first.rows and (saved := self._rows(value, place, origin)):
             return saved
         return self._bulk(value, place) if len(value) > _BULK else None
 
     def _rows(self, value: Any, place: Place, origin: Place) -> Any:
-        """Return None if its edits do not describe it. A sample shows those that lie deep in its rows."""
+        """Return None if its edits do not describe it. A sample also shows a change to a table in a row."""
         first, start, kind = self._first.rows[origin], len(self._tokens) - 1, name_of(type(value))
+        self._done[id(value)] = value, LEFT, place  # A row may refer to it.
         if not (edits := None if self._is_first else first.edits(value, is_quick=self.is_quick)):
             members = value.values() if type(value) is dict else value
             sample = () if self._is_coarse else islice(members, 0, None, 1 + len(members) // _GLANCED)
@@ -284,10 +287,10 @@ class Describer:
         if type(value) is set:  # Its order differs between processes.
             return None
         self._tokens.append(object())
-        changed = list(edits.changed.values())
+        changed = edits.changed
         pickled = len(changed) > _BULK and leaves.pickled_if_plain(changed, _EDITS_BYTES_MAX)
         saved = (MARK, "pickled", "", pickled) if pickled else self._filled(changed, [], (*place, "changed"))
-        return MARK, "rows", kind, (origin, len(first), edits.sources, array("i", edits.changed), saved)
+        return MARK, "rows", kind, (origin, len(first), edits.sources, edits.numbers, saved)
 
     def _reference(self, value: Any) -> Any:
         """Return the mark of a value that the new attempt has too, or None."""
@@ -332,25 +335,40 @@ class Describer:
         return otherwise if saved is LEFT else saved
 
     def _tensor(self, value: Any, place: Place) -> Any:
-        """A large one that is a part of a graph is a layer's latest output."""
-        start, is_large = len(self._tokens) - 1, leaves.is_large(value)
-        if is_large and getattr(value, "grad_fn", None):
-            return LEFT
         is_parameter = type(value) is torch.nn.Parameter
-        if self._is_first and is_large:
-            self._summed += value.nbytes
-            if self._summed > self._limits.bytes and not is_parameter:
-                self._first.unsummed.add(place)
-        elif self._is_first and not is_parameter:
-            self._count(value.nbytes)
-        self._add_token(value, place, is_large=is_large)
-        if is_large and (self._is_first or self._is_unchanged(place, start)):
-            return LEFT
-        if not self._is_first:
+        if not leaves.is_large(value):
+            self._add_token(place, lambda: (value.dtype, self._reader.token(value)))
+        elif saved := self._edits_to_large(value, place):
+            return saved
+        if not (self._is_first and is_parameter):
             self._count(value.nbytes)
         if is_parameter:
             return MARK, "parameter", "", (value.detach(), value.requires_grad)
         return value.detach() if is_tensor(value) else value
+
+    def _edits_to_large(self, value: Any, place: Place) -> Any:
+        """Return None if it is to be saved whole."""
+        if getattr(value, "grad_fn", None):  # It is a layer's latest output.
+            self._tokens.append(None)
+            return LEFT
+        if self._is_first:
+            if place:
+                self._first.blocks[place] = Blocks(value, self._reader)
+            return LEFT
+        if first := self._first.blocks.get(place):
+            looks_same, fits = first.looks_same(value), self._bytes + value.nbytes <= self._limits.bytes
+            if looks_same and self.is_quick:
+                return LEFT
+            is_in_blocks = not fits and first.is_edited_in_place(value)
+            if looks_same or is_in_blocks:
+                if not (numbers := first.changed(value, self._reader)):
+                    return LEFT
+                if is_in_blocks:
+                    self._tokens.append(object())
+                    self._count(blocks.size_of(value, numbers))
+                    return MARK, "blocks", "", blocks.taken(value, numbers)
+        self._tokens.append(object())
+        return None
 
     def _table(self, table: Any, place: Place) -> Any:
         """If a pandas table has kept its rows and columns, only the columns that have changed are saved."""
@@ -373,15 +391,10 @@ class Describer:
         if self._bytes > self._limits.bytes:
             raise TooLargeError(f"{self._limits.bytes / 2**20:,.0f} MiB")
 
-    def _add_token(self, value: Any, place: Place, *, is_large: bool = False) -> None:
+    def _add_token(self, place: Place, token: Callable[[], object]) -> None:
         """A module's small tensors and generators are always saved, as each attempt may draw its own."""
-        is_compared = (is_large or self._may_hold_data) and self._is_compared(place)
-        self._tokens.append(
-            leaves.token_of(value, is_summed=place not in self._first.unsummed) if is_compared else object()
-        )
-
-    def _is_compared(self, place: Place) -> bool:
-        return self._is_first or place in self._first.tokens
+        is_compared = self._may_hold_data and (self._is_first or place in self._first.tokens)
+        self._tokens.append(token() if is_compared else object())
 
     def _was_there(self, kind: type, place: Place) -> bool:
         return self._is_first or self._first.tokens.get(place, [])[:1] == [kind]
