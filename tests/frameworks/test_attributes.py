@@ -374,16 +374,32 @@ def test_only_the_changed_blocks_of_an_array_past_the_limit_are_saved(view, monk
     assert len(saved) < 300_000 and new.alias is new.samples
 
 
-def test_an_edit_between_epochs_is_there_when_the_workers_are_started_again():
+@pytest.mark.parametrize("is_cheap", [True, False], ids=["read at each epoch", "read at each save"])
+@pytest.mark.parametrize("is_array", [True, False], ids=["array", "list"])
+def test_restarted_workers_get_the_edits_from_before_their_epoch_alone(is_array, is_cheap, monkeypatch):
+    import numpy
+
     def make():
-        return [(f"{each:>99}.jpg", 0) for each in range(90_000)]
+        return numpy.full(200_000, "old") if is_array else [f"{each:>999}" for each in range(9000)]
 
-    (old, saving), (new, restoring) = data_set(make), data_set(make)
-    old.samples[7] = "other.jpg", 5
+    def edits_at_replay(saving):
+        new, restoring = data_set(make)
+        next(restoring.starts_for_replay(pickle.loads(pickle.dumps(saving.capture())), str))
+        return [number for number in range(9) if new.samples[number] == new.alias[number] == "new"]
+
+    if not is_cheap:
+        monkeypatch.setattr("phalanx.job.adapters.rows._CHEAP", 0)
+        monkeypatch.setattr("phalanx.job.adapters.values._CHEAP_BYTES", 0)
+    old, saving = data_set(make)
+    old.samples[1] = "new"
     saving.begin_epoch([old])
-    next(restoring.starts_for_replay(pickle.loads(pickle.dumps(saving.capture())), str))
-
-    assert new.samples == old.samples
+    assert edits_at_replay(saving) == [1]
+    old.samples[2] = "new"
+    assert edits_at_replay(saving) == [1]
+    old.samples[3] = "new"
+    saving.begin_epoch([old])
+    old.samples[4] = "new"
+    assert edits_at_replay(saving) == [1, 2, 3]
 
 
 @pytest.mark.parametrize("mode", ["r", "r+", "c"])

@@ -71,6 +71,9 @@ class Attributes:
         self._loaders: list[Any] = []
         self._variables, self._position = Variables(self._roots), position
         self._data_at_epoch: dict[str, dict[Any, Any]] = {}
+        # An epoch may take less time than reading large data does. So it begins with a quick look, unless a
+        # save has found an edit that this would miss.
+        self._hides_edits = self._is_epoch_unchecked = False
         self._noted: dict[str, object] = {}  # These owners have had their first values taken.
         position.variables = self.replayed = Replayed(self._is_left_alone)
         self.caches, self.iterators = (
@@ -113,7 +116,8 @@ class Attributes:
         self._note(
             owners, {label: each for label, each in data.items() if self._noted.get(label) is not each.thing}
         )
-        self._data_at_epoch = copy.deepcopy(self._describe(owners, data)[0])
+        self._is_epoch_unchecked = not self._hides_edits
+        self._data_at_epoch = copy.deepcopy(self._describe(owners, data, is_quick=not self._hides_edits)[0])
 
     def begin_step(self) -> None:
         self.iterators.begin_step(self.owners)
@@ -126,6 +130,7 @@ class Attributes:
             label: each for label, each in owners.items() if each.holds is not Holds.DATA or label in data
         }
         saved, describer = self._describe(owners, chosen)
+        self._check_epoch(saved, {each[:2] for each in describer.hidden})
         for place, limit in self._too_large.items():
             if limit and place not in self.caches.places:
                 warn(f"does not save {values.spelt(place)}, which has more than {limit}")
@@ -135,6 +140,7 @@ class Attributes:
             "clocks": self._clocks.state(),
             "functions": self._variables.made_in_training(),
             "unsaved": set(describer.unsaved),
+            "hides edits": self._hides_edits,
             "paths": self._paths.state(),
             "iterators": self.iterators.capture(describer, self._loaders),
             "data at epoch": {label: each for label, each in self._data_at_epoch.items() if label in data},
@@ -196,6 +202,7 @@ class Attributes:
 
         notes = {_NOTES: _without_clocks(saved)}
         self._data_at_epoch = notes[_NOTES].get("data at epoch", {})
+        self._is_epoch_unchecked = False
         self._restore({**self._data_at_epoch, **notes}, relocated)
         yield True
         self.restore(saved, relocated)  # A callback may have changed the data since the epoch began.
@@ -209,6 +216,19 @@ class Attributes:
 
     def moved_paths(self, saved: Saved) -> set[tuple[Path, Path]]:
         return self._paths.moved(saved.get(_NOTES, {}).get("paths"))
+
+    def _check_epoch(self, saved: Saved, hidden: set[values.Place]) -> None:
+        """The edits that the epoch's first save finds count as made before it began, so workers get them."""
+        missed = {
+            (label, name): saved[label][name]
+            for label, each in self._data_at_epoch.items()
+            for name in each
+            if (label, name) in hidden and name in saved.get(label, {})
+        }
+        self._hides_edits |= bool(missed)
+        for (label, name), value in copy.deepcopy(missed).items() if self._is_epoch_unchecked else ():
+            self._data_at_epoch[label][name] = value
+        self._is_epoch_unchecked = False
 
     def _is_left_alone(self, name: object, value: object) -> bool:
         return name in self._misleading or self._signals.sets(name, value)
@@ -238,6 +258,7 @@ class Attributes:
 
     def _restore(self, saved: Saved, relocated: Callable[[str], str]) -> tuple[list[str], dict[str, Owner]]:
         notes, lost = saved.get(_NOTES, {}), []
+        self._hides_edits |= notes.get("hides edits", False)
         self._variables.search_again()
         self._variables.make_again(notes.get("functions", {}))
         owners = self.owners()

@@ -6,6 +6,7 @@ edited.
 """
 
 import marshal
+import zlib
 from array import array
 from collections import deque
 from collections.abc import Container, Iterable, Iterator
@@ -20,6 +21,7 @@ from . import blocks, fields, leaves
 
 _SAMPLED, _BATCH = 2_000, 4_096
 _LONG = 64  # This counts the values in a part of a row.
+_CHEAP = 300_000  # A collection with no more values is always read in full.
 GONE: Any = object()
 _PLAIN = frozenset((type(None), bool, int, float, str, bytes))
 _IMMUTABLE = _PLAIN | {tuple}
@@ -33,6 +35,12 @@ class Edits(NamedTuple):
     changed: list[Any]
 
 
+class _Look(NamedTuple):
+    glance: object
+    checksum: int
+    edits: Edits | None
+
+
 class Rows:
     def __init__(self, collection: Any, others: Container[int]) -> None:
         """No row is kept, since the script may free them all to load others.
@@ -40,22 +48,26 @@ class Rows:
         `others` has the ids of what is saved by other means, though a row may refer to it.
         """
         self._others, self._id, self._ids = others, id(collection), _ids_of(collection)
-        self._hashes = self._hashes_of(collection)
+        self._hashes = (hasher := self._hasher()).of(collection)
+        self._is_cheap = len(self) + hasher.values <= _CHEAP
+        self.has_hidden_edits = False  # A full look has found some that a quick one would miss.
         self._originals: list[Any] = []
-        self._latest: tuple[object, Edits | None] = _glance(self._hashes), None
+        self._latest = _Look(_glance(self._hashes), zlib.crc32(self._hashes), None)
 
     def __len__(self) -> int:
         return len(self._hashes)
 
     def edits(self, collection: Any, *, is_quick: bool = False) -> Edits | None:
         """A quick look takes it to be as it last was, if a sample is."""
-        if is_quick:
-            sample = self._hashes_of(collection, 1 + len(collection) // _SAMPLED)
-            if (len(collection), sample.tobytes()) == self._latest[0]:
-                return self._latest[1]
-        hashes = self._hashes_of(collection)
+        if is_quick and not self._is_cheap:
+            sample = self._hasher().of(collection, 1 + len(collection) // _SAMPLED)
+            if (len(collection), sample.tobytes()) == self._latest.glance:
+                return self._latest.edits
+        hashes = self._hasher().of(collection)
         edits = None if np.array_equal(hashes, self._hashes) else self._compared(hashes, collection)
-        self._latest = _glance(hashes), edits
+        last, self._latest = self._latest, _Look(_glance(hashes), zlib.crc32(hashes), edits)
+        if last.glance == self._latest.glance and last.checksum != self._latest.checksum:
+            self.has_hidden_edits = not self._is_cheap
         return edits
 
     def _compared(self, hashes: Any, collection: Any) -> Edits:
@@ -74,7 +86,7 @@ class Rows:
         A run restores its data several times, so a row that one leaves out is kept for the next.
         """
         rows, edits = _rows_of(collection), self.edits(collection)
-        self._latest = None, None  # The rows are about to be changed.
+        self._latest = _Look(None, 0, None)  # The rows are about to be changed.
         self._originals = originals = self._originals or [GONE] * len(self)
         for number, row in zip(edits.sources if edits else range(len(rows)), rows, strict=True):
             if number != _NEW and originals[number] is GONE:
@@ -91,12 +103,8 @@ class Rows:
     def let_go(self) -> None:
         self._originals = []
 
-    def _hashes_of(self, collection: Any, step: int = 1) -> Any:
-        hasher = _Hasher(self._id, self._ids, self._others)
-        hashes = hasher.of_rows(list(islice(collection, 0, None, step)))
-        if type(collection) is dict:
-            hashes = hashes * 1_000_003 + hasher.of_rows(list(islice(collection.values(), 0, None, step)))
-        return hashes
+    def _hasher(self) -> "_Hasher":
+        return _Hasher(self._id, self._ids, self._others)
 
 
 class _Hasher:
@@ -105,9 +113,15 @@ class _Hasher:
     def __init__(self, collection: int, rows: Any, others: Container[int]) -> None:
         self._rows, self._others, self._reader = rows, others, blocks.Reader()
         self._known = {collection: collection}  # These long parts may be shared by many rows.
-        self._values = 0
+        self.values = 0  # This counts those that it has read.
 
-    def of_rows(self, rows: list[Any]) -> Any:
+    def of(self, collection: Any, step: int = 1) -> Any:
+        hashes = self._of_rows(list(islice(collection, 0, None, step)))
+        if type(collection) is dict:
+            hashes = hashes * 1_000_003 + self._of_rows(list(islice(collection.values(), 0, None, step)))
+        return hashes
+
+    def _of_rows(self, rows: list[Any]) -> Any:
         batches = (rows[start : start + _BATCH] for start in range(0, len(rows), _BATCH))
         return np.fromiter(chain.from_iterable(map(self._of_batch, batches)), np.int64, len(rows))
 
@@ -120,7 +134,7 @@ class _Hasher:
         if (kind := type(value)) in _PLAIN:
             return _MINUS_ONE if value == -1 else hash(value)
         held = self._held_by(value)
-        self._values += len(held)
+        self.values += len(held)
         if not _are_plain(held):
             if is_part and id(value) in self._row_ids:  # It has a hash of its own.
                 return id(value)
@@ -132,9 +146,9 @@ class _Hasher:
     def _of_part(self, value: Any) -> int:
         if (key := id(value)) in self._known or key in self._others:
             return self._known.get(key, key)
-        self._known[key], before = key, self._values  # It may hold itself.
+        self._known[key], before = key, self.values  # It may hold itself.
         self._known[key] = result = self._of(value, is_part=True)
-        if self._values - before < _LONG:
+        if self.values - before < _LONG:
             del self._known[key]
         return result
 
@@ -144,12 +158,12 @@ class _Hasher:
             return *value, *value.values()
         if kind is list and len(value) > _LONG and type(value[0]) is type(value[-1]) in (int, float):
             with suppress(ValueError):  # This is the fastest way through a list of tokens.
-                self._values += len(value)
+                self.values += len(value)
                 return (marshal.dumps(value, 2),)  # Later versions depend on the counts of references.
         if issubclass(kind, list | tuple | set | frozenset | deque):
             return tuple(value)
         if leaves.is_tensor(value) or leaves.is_array(value):
-            self._values += value.nbytes // 256
+            self.values += value.nbytes // 256
             return self._reader.token(value)
         items = (*dict.keys(value), *dict.values(value)) if issubclass(kind, dict) else ()
         if fields.is_open(kind) and not callable(value):

@@ -34,6 +34,7 @@ from .rows import Rows
 
 _GLANCED = 32
 _EDITS_BYTES_MAX = 256 << 20
+_CHEAP_BYTES = 256 << 20  # Even a quick look reads this much of the large tensors.
 _BULK = 1_000  # A plain collection with more members is pickled whole, which is much faster.
 
 SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.Size))
@@ -111,6 +112,7 @@ class Describer:
         self.live, self._first, self._is_signalled, self._is_first = live, first, is_signalled, is_first
         self.passed_over: Container[object] = ()  # These label the owners that are not being described.
         self.is_quick = False  # Large data is then taken to be as it last was, if a sample is.
+        self.hidden: set[Place] = set()  # These have edits that a quick look would miss.
         self.unchanged: dict[Place, Any] = {}
         self.unsaved: set[object] = set()  # These name what training has made, and we cannot save.
         self.iterators: dict[Place, Any] = {}  # `iterators.py` saves these.
@@ -118,7 +120,7 @@ class Describer:
         # What is shared stays shared. The values are kept, so that their ids stay theirs.
         self._done: dict[int, tuple[Any, Any, Place]] = {}
         self._tokens: list[object] = []
-        self._reader = blocks.Reader()
+        self._reader, self._large_bytes = blocks.Reader(), 0
         self._limits, self._may_hold_data, self._is_coarse = Limits(0, 0), False, False
         self._values = self._tensors = self._bytes = 0
 
@@ -172,6 +174,8 @@ class Describer:
         if id(value) in self._done:
             _, saved, origin = self._done[id(value)]
             self._tokens.append(origin)
+            if any(each[: len(origin)] == origin for each in self.hidden):
+                self.hidden.add(place)
             if self._is_first and place:
                 self._first.shared[place] = id(value), origin
             has_changed = not self._is_first and form(saved) != "same"
@@ -287,6 +291,8 @@ class Describer:
         if type(value) is set:  # Its order differs between processes.
             return None
         self._tokens.append(object())
+        if first.has_hidden_edits:
+            self.hidden.add(place)
         changed = edits.changed
         pickled = len(changed) > _BULK and leaves.pickled_if_plain(changed, _EDITS_BYTES_MAX)
         saved = (MARK, "pickled", "", pickled) if pickled else self._filled(changed, [], (*place, "changed"))
@@ -357,12 +363,16 @@ class Describer:
             return LEFT
         if first := self._first.blocks.get(place):
             looks_same, fits = first.looks_same(value), self._bytes + value.nbytes <= self._limits.bytes
-            if looks_same and self.is_quick:
+            self._large_bytes += value.nbytes
+            is_taken_as_same = looks_same and self._large_bytes > _CHEAP_BYTES
+            if is_taken_as_same and self.is_quick:
                 return LEFT
             is_in_blocks = not fits and first.is_edited_in_place(value)
             if looks_same or is_in_blocks:
                 if not (numbers := first.changed(value, self._reader)):
                     return LEFT
+                if is_taken_as_same:
+                    self.hidden.add(place)
                 if is_in_blocks:
                     self._tokens.append(object())
                     self._count(blocks.size_of(value, numbers))
