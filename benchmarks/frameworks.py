@@ -48,6 +48,7 @@ LARGE_DATA: dict[str, Callable[[], object]] = {
     ],
     "500,000 small dictionaries": lambda: [{"text": str(each), "ids": [1, 2]} for each in range(500_000)],
     "50,000 lists of 512 tokens": lambda: [list(range(512)) for _ in range(50_000)],
+    "120,000 rows of three small tensors": lambda: [tuple(torch.ones(3, 128)) for _ in range(120_000)],
     "an array of 4 GiB": lambda: np.ones(4 << 30, np.uint8),
 }
 STEP_S = 0.1

@@ -4,6 +4,7 @@ import collections
 import functools
 import gc
 import io
+import itertools
 import operator
 import pickle
 import random
@@ -11,6 +12,7 @@ import re
 import signal
 import threading
 import weakref
+import zlib
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -275,10 +277,11 @@ def keep_every_other(rows):
         (lambda: [[[[[[SimpleNamespace(), 0]]]]] for _ in range(3000)], put(7, 0, 0, 0, 0, 1, value=1)),
         (lambda: [SimpleNamespace(tags=set()) for _ in range(3000)], lambda rows: rows[7].tags.add("hard")),
         (lambda: [(f"{each:>99}", -1) for each in range(90_000)], put(7, value=(f"{7:>99}", -2))),
+        (lambda: {0: 1_000_003} | {f"{each:>99}": 0 for each in range(90_000)}, put(1, value=0)),
     ],
     ids=[
         *("files", "records", "filtered", "objects", "deep", "dictionary", "nested"),
-        *("millions", "long rows", "inside many", "deeper", "a set", "python's equal hashes"),
+        *("millions", "long rows", "inside many", "deeper", "a set", "equal hashes", "numbers as keys"),
     ],
 )
 def test_only_the_edits_to_large_data_are_saved(make, edit):
@@ -292,21 +295,92 @@ def test_only_the_edits_to_large_data_are_saved(make, edit):
     assert len(saved) < 20_000 + 4 * len(old.samples)
 
 
-def test_what_rows_share_or_refer_to_does_not_make_them_all_edits():
+def in_a_ring(rows):
+    for each in rows:
+        each.rows, each.next = rows, rows[each.number - 1]
+
+
+def in_documents(rows):
+    for start in range(0, len(rows), 40):
+        document = SimpleNamespace(sentences=[])
+        for each in rows[start : start + 40]:
+            document.sentences.append(vars(each).setdefault("sentence", SimpleNamespace(document=document)))
+
+
+@pytest.mark.parametrize("link", [in_a_ring, in_documents])
+def test_what_rows_share_or_refer_to_does_not_make_them_all_edits(link):
     def make():
-        words = {str(each): each for each in range(500)}
-        rows = [SimpleNamespace(number=each, words=words) for each in range(5000)]
-        for each in rows:
-            each.rows, each.next = rows, rows[each.number - 1]
+        rows = [SimpleNamespace(number=each, labels=[each]) for each in range(5000)]
+        link(rows)
         return rows
 
     (old, saving), (new, restoring) = data_set(make), data_set(make)
+    old.samples.extend(old.samples[:2000])
     random.Random(1).shuffle(old.samples)
     saved = pickle.dumps(saving.capture())
     restoring.restore(pickle.loads(saved), str)
 
     assert [each.number for each in new.samples] == [each.number for each in old.samples]
-    assert len(saved) < 24_000
+    assert len(saved) < 32_000
+
+
+def test_an_edit_to_what_all_rows_share_is_saved_once():
+    def make():
+        settings = {"size": 32}
+        return [SimpleNamespace(number=each, settings=settings) for each in range(5000)]
+
+    (old, saving), (new, restoring) = data_set(make), data_set(make)
+    old.samples[0].settings["size"] = 64
+    saved = pickle.dumps(saving.capture())
+    restoring.restore(pickle.loads(saved), str)
+
+    assert {each.settings["size"] for each in new.samples} == {64} and len(saved) < 24_000
+
+
+def test_windows_on_one_series_are_read_as_that_series(monkeypatch):
+    import numpy
+
+    def make():
+        series = numpy.zeros(10_000)
+        return [series[each : each + 1000] for each in range(5000)]
+
+    _, saving = data_set(make)
+    sizes, crc32 = [], zlib.crc32
+    monkeypatch.setattr(zlib, "crc32", lambda data: sizes.append(memoryview(data).nbytes) or crc32(data))
+    saving.capture()
+
+    assert 80_000 <= sum(sizes) < 500_000
+
+
+def test_another_view_or_another_part_of_a_mapped_file_is_a_change(tmp_path):
+    import numpy
+
+    def make():
+        orders = numpy.asarray(numpy.load(tmp_path / "orders.npy", mmap_mode="r"))
+        return {"orders": orders, "order": orders[0], "labels": numpy.arange(9)}
+
+    numpy.save(tmp_path / "orders.npy", [[0, 1], [1, 0]])
+    (old, saving), (new, restoring) = data_set(make), data_set(make)
+    old.samples.update(order=old.samples["orders"][1], labels=old.samples["labels"][::-1])
+    restoring.restore(pickle.loads(pickle.dumps(saving.capture())), str)
+
+    assert (new.samples["order"].tolist(), new.samples["labels"][0]) == ([1, 0], 8)
+
+
+def test_a_block_that_a_first_hook_changes_and_training_puts_back_is_restored(monkeypatch):
+    import numpy
+
+    monkeypatch.setattr("phalanx.job.adapters.attributes._BYTES_MAX", 1 << 20)
+    monkeypatch.setattr("phalanx.job.adapters.values._CHEAP_BYTES", 0)
+    attempts = [data_set(lambda: numpy.ones(500_000)) for _ in range(3)]
+    for data, _ in attempts:
+        data.samples[7] = 0
+    attempts[0][1].begin_step()
+    attempts[0][0].samples[7] = 1
+
+    for (_, saving), (new, restoring) in itertools.pairwise(attempts):
+        restoring.restore(pickle.loads(pickle.dumps(saving.capture())), str)
+        assert new.samples.all()
 
 
 def test_one_element_of_one_rows_image_is_saved_and_the_tensors_can_still_be_resized():
@@ -328,14 +402,15 @@ def test_a_swap_beside_a_missing_value_is_saved_and_so_are_shuffled_names(count)
     import numpy
 
     def make():
-        return numpy.append(numpy.arange(float(count)), numpy.nan), numpy.arange(count).astype(str)
+        names = numpy.arange(count).astype(str)
+        return numpy.append(numpy.arange(float(count)), numpy.nan), names, names.astype(object)
 
     (old, saving), (new, restoring) = data_set(make), data_set(make)
     for each in old.samples:
         each[[1, 2]] = each[[2, 1]]
     restoring.restore(pickle.loads(pickle.dumps(saving.capture())), str)
 
-    assert [each[:3].tolist() for each in new.samples] == [[0, 2, 1], ["0", "2", "1"]]
+    assert [each[:3].tolist() for each in new.samples] == [[0, 2, 1], *[["0", "2", "1"]] * 2]
 
 
 VIEWS = {

@@ -74,6 +74,7 @@ class Attributes:
         # An epoch may take less time than reading large data does. So it begins with a quick look, unless a
         # save has found an edit that this would miss.
         self._hides_edits = self._is_epoch_unchecked = False
+        self._has_started = False
         self._noted: dict[str, object] = {}  # These owners have had their first values taken.
         position.variables = self.replayed = Replayed(self._is_left_alone)
         self.caches, self.iterators = (
@@ -120,6 +121,7 @@ class Attributes:
         self._data_at_epoch = copy.deepcopy(self._describe(owners, data, is_quick=not self._hides_edits)[0])
 
     def begin_step(self) -> None:
+        self._note_start()
         self.iterators.begin_step(self.owners)
 
     def capture(self) -> dict[str, dict[Any, Any]]:
@@ -141,6 +143,9 @@ class Attributes:
             "functions": self._variables.made_in_training(),
             "unsaved": set(describer.unsaved),
             "hides edits": self._hides_edits,
+            "blocks": {
+                place: set(each.changed) for place, each in self._first.blocks.items() if each.changed
+            },
             "paths": self._paths.state(),
             "iterators": self.iterators.capture(describer, self._loaders),
             "data at epoch": {label: each for label, each in self._data_at_epoch.items() if label in data},
@@ -217,6 +222,14 @@ class Attributes:
     def moved_paths(self, saved: Saved) -> set[tuple[Path, Path]]:
         return self._paths.moved(saved.get(_NOTES, {}).get("paths"))
 
+    def _note_start(self) -> None:
+        """Find the blocks that the first hooks have changed. They are saved even if they are put back."""
+        if not self._has_started and self._first.blocks:
+            owners, labels = self.owners(), {place[0] for place in self._first.blocks}
+            chosen = {label: each for label, each in owners.items() if label in labels}
+            self._describe(owners, chosen, is_quick=True, reads_tensors=True)
+        self._has_started = True
+
     def _check_epoch(self, saved: Saved, hidden: set[values.Place]) -> None:
         """The edits that the epoch's first save finds count as made before it began, so workers get them."""
         missed = {
@@ -258,7 +271,9 @@ class Attributes:
 
     def _restore(self, saved: Saved, relocated: Callable[[str], str]) -> tuple[list[str], dict[str, Owner]]:
         notes, lost = saved.get(_NOTES, {}), []
-        self._hides_edits |= notes.get("hides edits", False)
+        self._has_started, self._hides_edits = True, self._hides_edits or notes.get("hides edits", False)
+        for where in notes.get("blocks", {}).keys() & self._first.blocks.keys():
+            self._first.blocks[where].changed |= notes["blocks"][where]
         self._variables.search_again()
         self._variables.make_again(notes.get("functions", {}))
         owners = self.owners()
@@ -300,11 +315,13 @@ class Attributes:
         *,
         is_first: bool = False,
         is_quick: bool = False,
+        reads_tensors: bool = False,
     ) -> tuple[dict[str, dict[Any, Any]], values.Describer]:
         self._signals.look(self._variables.codes)
         live = values.Live(self._model, owners, self._saved_elsewhere())
         describer = values.Describer(live, self._first, self._signals.sets, is_first=is_first)
         describer.passed_over, describer.is_quick = owners.keys() - chosen.keys(), is_quick
+        describer.reads_tensors = reads_tensors
         limits = self._limits(is_first=is_first)
         saved: dict[str, dict[Any, Any]] = {label: {} for label in chosen}
         for label, owner in chosen.items():

@@ -12,7 +12,7 @@ import os
 import zlib
 from array import array
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from itertools import chain
@@ -33,37 +33,30 @@ _IS_PRESENT, _IS_SWAPPED, _IS_FILES = np.uint64(1 << 63), np.uint64(1 << 62), np
 
 
 class _Source(enum.Enum):
-    """A mapped file may be far larger than memory, so it is not read."""
+    """What is behind some memory. A mapped file may be far larger than memory, so it is not read in full."""
 
     MEMORY = enum.auto()
     FILE = enum.auto()  # It cannot be edited, or the file keeps the edits.
     COPIED_ON_WRITE = enum.auto()  # Only the pages that have been written are read.
+    DEVICE = enum.auto()
 
 
 class Reader:
     """One serves for a single look at the script's state, since it notes which files are mapped."""
 
-    def token(self, value: Any) -> tuple[int, ...]:
-        return _version_of(value), *value.shape, *self.checksums(value)
+    def token(self, value: Any, *, is_cheap: bool = False) -> tuple[object, ...]:
+        source = self.source_of(value, is_cheap=is_cheap)
+        place = None if source is _Source.MEMORY else address_of(value)
+        return _version_of(value), value.shape, _strides_of(value), place, *_checksums_of(value, source)
 
-    def checksums(self, value: Any) -> Sequence[int]:
-        if not value.nbytes:
-            return ()
+    def source_of(self, value: Any, *, is_cheap: bool) -> _Source:
+        """One that is cheap to read counts as memory though it is a file's."""
         if _is_on_device(value):
-            return (int(sum_on_device(value.detach())),)
-        if not (address := _address_of(value)):  # Its storage has been freed.
-            return ()
+            return _Source.DEVICE
+        if is_cheap:
+            return _Source.MEMORY
         starts, sources = self._mappings
-        if (source := sources[bisect_right(starts, address) - 1]) is _Source.FILE:
-            return ()
-        if source is _Source.MEMORY and value.nbytes <= _BLOCK_BYTES and _is_contiguous(value):
-            return (zlib.crc32(ctypes.string_at(address, value.nbytes)),)
-        memory = _memory_of(value)
-        read = partial(_checksums, step=(step := _step_of(memory)), source=source)
-        if len(tasks := _split(memory, step * _BLOCKS_PER_TASK)) == 1:
-            return array("I", read(memory))
-        with ThreadPoolExecutor(min(_THREADS_MAX, len(os.sched_getaffinity(0)))) as threads:
-            return array("I", chain.from_iterable(threads.map(read, tasks)))
+        return sources[bisect_right(starts, address_of(value)) - 1]
 
     @cached_property
     def _mappings(self) -> tuple[list[int], list[_Source]]:
@@ -79,33 +72,38 @@ class Reader:
 class Blocks:
     """A large tensor or array, as it was before training."""
 
-    def __init__(self, value: Any, reader: Reader) -> None:
-        self._checksums, self._glance = reader.checksums(value), _glance(value)
-        self._layout, self._address = _layout_of(value), _address_of(value)
+    def __init__(self, value: Any, reader: Reader, *, is_cheap: bool) -> None:
+        self._is_cheap, self._glance = is_cheap, _glance(value)
+        self._layout, self._address = _layout_of(value), address_of(value)
+        self._source = reader.source_of(value, is_cheap=is_cheap)
+        self._checksums = _checksums_of(value, self._source)
+        # These number the blocks that have ever differed, as a new attempt's hooks may change them again.
+        self.changed: set[int] = set()
 
     def looks_same(self, value: Any) -> bool:
-        """This is quick. If it returns False, the value has been written to."""
-        return _glance(value) == self._glance
+        """This is quick. If it returns False, the value has been written to or replaced."""
+        return _glance(value) == self._glance and _layout_of(value) == self._layout
 
     def is_edited_in_place(self, value: Any) -> bool:
         """Whether its changed blocks are all that a new attempt needs."""
-        return (_layout_of(value), _address_of(value)) == (self._layout, self._address) and not _is_on_device(
-            value
-        )
+        is_there = address_of(value) == self._address and not _is_on_device(value)
+        return is_there and _layout_of(value) == self._layout
 
-    def changed(self, value: Any, reader: Reader) -> list[int]:
-        """Return the numbers of the blocks."""
-        if len(now := reader.checksums(value)) != len(self._checksums):
-            return list(range(max(len(now), len(self._checksums))))
-        return list(np.flatnonzero(np.asarray(now) != np.asarray(self._checksums)).tolist())
+    def compare(self, value: Any, reader: Reader) -> None:
+        """It must look the same, or have been edited in place."""
+        now = _checksums_of(value, source := reader.source_of(value, is_cheap=self._is_cheap))
+        if source is not self._source:  # It has moved, as to a device, where its checksums are others.
+            self._source, self._checksums, self._address = source, now, address_of(value)
+        elif len(now) == len(self._checksums):
+            self.changed.update(np.flatnonzero(np.asarray(now) != np.asarray(self._checksums)).tolist())
 
 
-def size_of(value: Any, numbers: Sequence[int]) -> int:
+def size_of(value: Any, numbers: Collection[int]) -> int:
     memory = _memory_of(value)
     return len(numbers) * int(memory[: _step_of(memory)].nbytes)
 
 
-def taken(value: Any, numbers: Sequence[int]) -> tuple[object, int, dict[int, bytes]]:
+def taken(value: Any, numbers: Collection[int]) -> tuple[object, int, dict[int, bytes]]:
     step = _step_of(memory := _memory_of(value))
     return _layout_of(value), step, {each: memory[each * step :][:step].tobytes() for each in numbers}
 
@@ -121,7 +119,7 @@ def put_back(value: Any, layout: object, step: int, blocks: Mapping[int, bytes])
 
 
 def sum_on_device(tensor: Any) -> Any:
-    """Weigh its bits by their places. To copy it to the host would take far longer."""
+    """Weigh its bits by their places, which is far faster than a copy to the host for a CRC."""
     if tensor.numel() > _DEVICE_PIECE:
         first, second = map(sum_on_device, tensor.chunk(2, tensor.shape.index(max(tensor.shape))))
         return first * 1_000_003 + second
@@ -141,7 +139,22 @@ def _source_of(access: bytes, path: list[bytes], size: int) -> _Source:
     return _Source.MEMORY if size <= _SCRATCH_FILE_MAX else _Source.FILE
 
 
-def _checksums(memory: Any, step: int, source: _Source) -> list[int]:
+def _checksums_of(value: Any, source: _Source) -> Sequence[int]:
+    if source is _Source.FILE or not value.nbytes or not (address := address_of(value)):
+        return ()  # A tensor has no address if its storage has been freed.
+    if source is _Source.DEVICE:
+        return (int(sum_on_device(value.detach())),)
+    if source is _Source.MEMORY and value.nbytes <= _BLOCK_BYTES and _is_contiguous(value):
+        return (zlib.crc32(ctypes.string_at(address, value.nbytes)),)
+    memory = _memory_of(value)
+    read = partial(_checksums_in, step=(step := _step_of(memory)), source=source)
+    if len(tasks := _split(memory, step * _BLOCKS_PER_TASK)) == 1:
+        return array("I", read(memory))
+    with ThreadPoolExecutor(min(_THREADS_MAX, len(os.sched_getaffinity(0)))) as threads:
+        return array("I", chain.from_iterable(threads.map(read, tasks)))
+
+
+def _checksums_in(memory: Any, step: int, source: _Source) -> list[int]:
     if source is _Source.MEMORY:
         return [zlib.crc32(np.ascontiguousarray(each)) for each in _split(memory, step)]
     if not _is_written(memory):
@@ -166,7 +179,7 @@ def _memory_of(value: Any) -> Any:
     """
     shape, _, strides = _layout_of(value)
     size, pairs = value.itemsize, list(zip(strides, shape, strict=True))
-    address = _address_of(value) + sum(stride * (count - 1) for stride, count in pairs if stride < 0)
+    address = address_of(value) + sum(stride * (count - 1) for stride, count in pairs if stride < 0)
     axes = sorted(((abs(stride), count) for stride, count in pairs if stride and count > 1), reverse=True)
     span = size + sum(stride * (count - 1) for stride, count in axes)
     if span <= size * math.prod(count for _, count in axes):
@@ -192,20 +205,25 @@ def _split(memory: Any, step: int) -> list[Any]:
 
 
 def _layout_of(value: Any) -> tuple[tuple[int, ...], str, tuple[int, ...]]:
-    strides = [each * value.itemsize for each in value.stride()] if is_tensor(value) else value.strides
-    return tuple(value.shape), str(value.dtype), tuple(strides)
+    return tuple(value.shape), str(value.dtype), _strides_of(value)
+
+
+def _strides_of(value: Any) -> tuple[int, ...]:
+    if isinstance(value, np.ndarray):
+        return tuple(value.strides)
+    return tuple([each * value.itemsize for each in value.stride()])
 
 
 def _glance(value: Any) -> str:
-    return repr((tuple(value.shape), value.dtype, _version_of(value), sample_of(value)))
+    return repr((_version_of(value), sample_of(value)))
 
 
 def _version_of(value: Any) -> int:
-    """One that was written to is saved even if it is as at first, as a new attempt's hooks may change it."""
+    """This shows a write that has left the values as they were."""
     return 0 if isinstance(value, np.ndarray) or value.is_inference() else int(value._version)
 
 
-def _address_of(value: Any) -> int:
+def address_of(value: Any) -> int:
     return int(value.ctypes.data if isinstance(value, np.ndarray) else value.data_ptr())
 
 

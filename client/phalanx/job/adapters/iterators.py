@@ -26,7 +26,7 @@ from .restorer import Restorer
 from .values import Describer, Place, spelt
 
 _LIMITS = values.Limits(100_000, bulk_bytes=16 << 20, bytes=64 << 20)  # These hold for each variable.
-_LONG = 1_000  # A shorter collection that was too large is tried again, as another may take its address.
+_LONG = 1_000  # Two shorter collections could well have the same id and length, one after the other.
 
 
 class Failures(NamedTuple):

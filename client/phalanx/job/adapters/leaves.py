@@ -15,7 +15,7 @@ from .. import randomness
 from . import traits
 
 SEQUENCE_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())))
-_LARGE = 100_000  # This counts a tensor's elements.
+_LARGE, _LARGE_BYTES = 100_000, 2 << 20  # The first counts a tensor's elements.
 _SAMPLED = 256
 
 
@@ -32,13 +32,13 @@ def is_tensor(value: Any) -> bool:
 
 
 def is_array(value: Any) -> bool:
-    """A `memmap` is a file, unless its edits stay in memory."""
-    is_in_memory = type(value) is np.ndarray or (type(value) is np.memmap and value.mode == "c")
+    """A copy of a `memmap` has its class, but no file."""
+    is_in_memory = type(value) is np.ndarray or (type(value) is np.memmap and value.mode is None)
     return is_in_memory and not value.dtype.hasobject
 
 
 def is_large(tensor: Any) -> bool:
-    return bool(torch.Size(tensor.shape).numel() > _LARGE)
+    return bool(torch.Size(tensor.shape).numel() > _LARGE or tensor.nbytes > _LARGE_BYTES)
 
 
 def is_self_contained(value: Any) -> bool:

@@ -14,6 +14,7 @@ from operator import is_
 from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.hooks import RemovableHandle
 
@@ -122,6 +123,10 @@ class Restorer:
         if kind == "blocks":
             blocks.put_back(current, *contents)
             return current
+        if kind == "objects":
+            held = current.ravel().tolist() if type(current) is np.ndarray else _ABSENT
+            members = self._value(held, contents, (*place, "members"))
+            return _copied_into(current, np.fromiter(members, object, len(members)).reshape(name))
         if kind == "rows":
             return _replaced(current, imported(name)(self._rows(current, contents, place)))
         if kind == "pickled":

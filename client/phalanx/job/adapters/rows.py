@@ -5,27 +5,18 @@ which it is found again. So a save has the rows' numbers in their new order, and
 edited.
 """
 
-import marshal
 import zlib
 from array import array
-from collections import deque
-from collections.abc import Container, Iterable, Iterator
-from contextlib import suppress
-from functools import cached_property
-from itertools import chain, islice
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import blocks, fields, leaves
+from .row_hashes import PLAIN, Hasher, Sharing
 
-_SAMPLED, _BATCH = 2_000, 4_096
-_LONG = 64  # This counts the values in a part of a row.
+_SAMPLED = 2_000
 _CHEAP = 300_000  # A collection with no more values is always read in full.
 GONE: Any = object()
-_PLAIN = frozenset((type(None), bool, int, float, str, bytes))
-_IMMUTABLE = _PLAIN | {tuple}
-_MINUS_ONE = hash("-1")  # Python gives -1 the hash of -2.
 _NEW = -1
 
 
@@ -33,6 +24,7 @@ class Edits(NamedTuple):
     sources: "array[int]"  # Each row has the number that it had before training, if it had one.
     numbers: "array[int]"  # These are where the rows that are new or edited stand now.
     changed: list[Any]
+    is_in_place: bool  # One of them stands for an edit to a part that other rows share, so no copy will do.
 
 
 class _Look(NamedTuple):
@@ -47,12 +39,16 @@ class Rows:
 
         `others` has the ids of what is saved by other means, though a row may refer to it.
         """
-        self._others, self._id, self._ids = others, id(collection), _ids_of(collection)
-        self._hashes = (hasher := self._hasher()).of(collection)
+        self._ids, self._sharing = _ids_of(collection), Sharing(id(collection), others, set(), set())
+        self._hashes = (hasher := Hasher(self._sharing, is_first=True)).of(collection)
+        if hasher.found != self._sharing:
+            self._sharing = hasher.found
+            self._hashes = (hasher := Hasher(self._sharing)).of(collection)
+        self._parts = {key: each for key, (each, _) in hasher.parts.items()}
         self._is_cheap = len(self) + hasher.values <= _CHEAP
         self.has_hidden_edits = False  # A full look has found some that a quick one would miss.
         self._originals: list[Any] = []
-        self._latest = _Look(_glance(self._hashes), zlib.crc32(self._hashes), None)
+        self._latest = _Look(_glance(self._hashes), _checksum(self._hashes, hasher), None)
 
     def __len__(self) -> int:
         return len(self._hashes)
@@ -60,25 +56,30 @@ class Rows:
     def edits(self, collection: Any, *, is_quick: bool = False) -> Edits | None:
         """A quick look takes it to be as it last was, if a sample is."""
         if is_quick and not self._is_cheap:
-            sample = self._hasher().of(collection, 1 + len(collection) // _SAMPLED)
-            if (len(collection), sample.tobytes()) == self._latest.glance:
+            hasher = Hasher(self._sharing, shared_max=_CHEAP)
+            sample = hasher.of(collection, 1 + len(collection) // _SAMPLED)
+            if (len(collection), sample.tobytes()) == self._latest.glance and not self._sharers(hasher):
                 return self._latest.edits
-        hashes = self._hasher().of(collection)
-        edits = None if np.array_equal(hashes, self._hashes) else self._compared(hashes, collection)
-        last, self._latest = self._latest, _Look(_glance(hashes), zlib.crc32(hashes), edits)
+        hashes, edits = (hasher := Hasher(self._sharing)).of(collection), None
+        if (sharers := self._sharers(hasher)) or not np.array_equal(hashes, self._hashes):
+            edits = self._compared(hashes, sharers, collection)
+        last, self._latest = self._latest, _Look(_glance(hashes), _checksum(hashes, hasher), edits)
         if last.glance == self._latest.glance and last.checksum != self._latest.checksum:
             self.has_hidden_edits = not self._is_cheap
         return edits
 
-    def _compared(self, hashes: Any, collection: Any) -> Edits:
+    def _sharers(self, hasher: Hasher) -> list[int]:
+        """Return one row for each shared part that has changed."""
+        return [row for key, (each, row) in hasher.parts.items() if self._parts.get(key) != each]
+
+    def _compared(self, hashes: Any, sharers: list[int], collection: Any) -> Edits:
         sources = _places(hashes, self._hashes)
-        numbers = np.flatnonzero(sources == _NEW).astype(np.intc)
-        if len(numbers) and self._ids is not None and (ids := _ids_of(collection)) is not None:
-            sources[numbers] = _places(ids, self._ids)[numbers]
-        rows = _rows_of(collection)
-        return Edits(
-            array("i", sources.tobytes()), array("i", numbers.tobytes()), [rows[at] for at in numbers]
-        )
+        is_changed = sources == _NEW
+        if is_changed.any() and self._ids is not None and (ids := _ids_of(collection)) is not None:
+            sources[is_changed] = _places(ids, self._ids)[is_changed]
+        is_changed[sharers] = True
+        rows, numbers = _rows_of(collection), array("i", np.flatnonzero(is_changed).astype(np.intc).tobytes())
+        return Edits(array("i", sources.tobytes()), numbers, [rows[at] for at in numbers], bool(sharers))
 
     def in_order(self, collection: Any, sources: Iterable[int] | None) -> list[Any]:
         """Return the rows from before training that have these numbers, with GONE for each that is not there.
@@ -103,81 +104,6 @@ class Rows:
     def let_go(self) -> None:
         self._originals = []
 
-    def _hasher(self) -> "_Hasher":
-        return _Hasher(self._id, self._ids, self._others)
-
-
-class _Hasher:
-    """What can be edited goes by its contents as well as its id, which another object may take over."""
-
-    def __init__(self, collection: int, rows: Any, others: Container[int]) -> None:
-        self._rows, self._others, self._reader = rows, others, blocks.Reader()
-        self._known = {collection: collection}  # These long parts may be shared by many rows.
-        self.values = 0  # This counts those that it has read.
-
-    def of(self, collection: Any, step: int = 1) -> Any:
-        hashes = self._of_rows(list(islice(collection, 0, None, step)))
-        if type(collection) is dict:
-            hashes = hashes * 1_000_003 + self._of_rows(list(islice(collection.values(), 0, None, step)))
-        return hashes
-
-    def _of_rows(self, rows: list[Any]) -> Any:
-        batches = (rows[start : start + _BATCH] for start in range(0, len(rows), _BATCH))
-        return np.fromiter(chain.from_iterable(map(self._of_batch, batches)), np.int64, len(rows))
-
-    def _of_batch(self, rows: list[Any]) -> Iterator[int]:
-        """Python's own hash is much faster, and gives the same for plain rows."""
-        members = list(chain.from_iterable(rows)) if set(map(type, rows)) == {tuple} else rows
-        return map(hash if _are_plain(members) else self._of, rows)
-
-    def _of(self, value: Any, *, is_part: bool = False) -> int:
-        if (kind := type(value)) in _PLAIN:
-            return _MINUS_ONE if value == -1 else hash(value)
-        held = self._held_by(value)
-        self.values += len(held)
-        if not _are_plain(held):
-            if is_part and id(value) in self._row_ids:  # It has a hash of its own.
-                return id(value)
-            held = tuple(
-                [each if type(each) in _PLAIN and each != -1 else self._of_part(each) for each in held]
-            )
-        return hash(held if kind is tuple else (id(value), held))
-
-    def _of_part(self, value: Any) -> int:
-        if (key := id(value)) in self._known or key in self._others:
-            return self._known.get(key, key)
-        self._known[key], before = key, self.values  # It may hold itself.
-        self._known[key] = result = self._of(value, is_part=True)
-        if self.values - before < _LONG:
-            del self._known[key]
-        return result
-
-    def _held_by(self, value: Any) -> tuple[Any, ...]:
-        kind = type(value)
-        if kind is dict:
-            return *value, *value.values()
-        if kind is list and len(value) > _LONG and type(value[0]) is type(value[-1]) in (int, float):
-            with suppress(ValueError):  # This is the fastest way through a list of tokens.
-                self.values += len(value)
-                return (marshal.dumps(value, 2),)  # Later versions depend on the counts of references.
-        if issubclass(kind, list | tuple | set | frozenset | deque):
-            return tuple(value)
-        if leaves.is_tensor(value) or leaves.is_array(value):
-            self.values += value.nbytes // 256
-            return self._reader.token(value)
-        items = (*dict.keys(value), *dict.values(value)) if issubclass(kind, dict) else ()
-        if fields.is_open(kind) and not callable(value):
-            return *items, *fields.of(value).values()
-        return (str(value),) if leaves.is_self_contained(value) else items
-
-    @cached_property
-    def _row_ids(self) -> set[int]:
-        return set() if self._rows is None else set(self._rows.tolist())
-
-
-def _are_plain(values: Any) -> bool:
-    return _PLAIN.issuperset(map(type, values)) and -1 not in values
-
 
 def _places(wanted: Any, among: Any) -> Any:
     """Return where each is, or _NEW. One that is still in its own place is found there."""
@@ -196,6 +122,10 @@ def _glance(hashes: Any) -> object:
     return len(hashes), hashes[:: 1 + len(hashes) // _SAMPLED].tobytes()
 
 
+def _checksum(hashes: Any, hasher: Hasher) -> int:
+    return zlib.crc32(hashes) + sum(each for each, _ in hasher.parts.values())
+
+
 def _rows_of(collection: Any) -> list[Any]:
     return list(collection.items() if type(collection) is dict else collection)
 
@@ -203,4 +133,4 @@ def _rows_of(collection: Any) -> list[Any]:
 def _ids_of(collection: Any) -> Any:
     """Only rows that can be edited in place have any use for them."""
     members = collection.values() if type(collection) is dict else collection
-    return None if set(map(type, members)) <= _IMMUTABLE else np.fromiter(map(id, members), np.uint64)
+    return None if set(map(type, members)) <= PLAIN | {tuple} else np.fromiter(map(id, members), np.uint64)

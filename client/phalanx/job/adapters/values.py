@@ -23,6 +23,7 @@ from itertools import islice
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.hooks import RemovableHandle
 
@@ -112,6 +113,7 @@ class Describer:
         self.live, self._first, self._is_signalled, self._is_first = live, first, is_signalled, is_first
         self.passed_over: Container[object] = ()  # These label the owners that are not being described.
         self.is_quick = False  # Large data is then taken to be as it last was, if a sample is.
+        self.reads_tensors = False  # A quick look then still reads all of the large ones.
         self.hidden: set[Place] = set()  # These have edits that a quick look would miss.
         self.unchanged: dict[Place, Any] = {}
         self.unsaved: set[object] = set()  # These name what training has made, and we cannot save.
@@ -206,6 +208,15 @@ class Describer:
             return reference
         if is_tensor(value) or leaves.is_array(value):
             return self._tensor(value, place)
+        if (
+            kind is np.memmap and value.mode == "c"
+        ):  # One that training has opened is left to it, as a file is.
+            self._tokens.append(id(value))
+            if self._is_first or self._first.tokens.get(place, [])[:2] == self._tokens[-2:]:
+                return self._tensor(value, place)
+        if kind is np.ndarray and value.dtype == object:
+            self._tokens.append(value.shape)
+            return MARK, "objects", value.shape, self._value(value.ravel().tolist(), (*place, "members"))
         if (kind in (list, tuple, set, dict) and (saved := self._collection(value, place))) or (
             leaves.is_simple_iterator(kind) and (saved := self._bulk(value, place))
         ):
@@ -294,7 +305,11 @@ class Describer:
         if first.has_hidden_edits:
             self.hidden.add(place)
         changed = edits.changed
-        pickled = len(changed) > _BULK and leaves.pickled_if_plain(changed, _EDITS_BYTES_MAX)
+        pickled = (
+            len(changed) > _BULK
+            and not edits.is_in_place
+            and leaves.pickled_if_plain(changed, _EDITS_BYTES_MAX)
+        )
         saved = (MARK, "pickled", "", pickled) if pickled else self._filled(changed, [], (*place, "changed"))
         return MARK, "rows", kind, (origin, len(first), edits.sources, edits.numbers, saved)
 
@@ -343,7 +358,7 @@ class Describer:
     def _tensor(self, value: Any, place: Place) -> Any:
         is_parameter = type(value) is torch.nn.Parameter
         if not leaves.is_large(value):
-            self._add_token(place, lambda: (value.dtype, self._reader.token(value)))
+            self._add_token(place, lambda: (value.dtype, self._reader.token(value, is_cheap=True)))
         elif saved := self._edits_to_large(value, place):
             return saved
         if not (self._is_first and is_parameter):
@@ -357,27 +372,29 @@ class Describer:
         if getattr(value, "grad_fn", None):  # It is a layer's latest output.
             self._tokens.append(None)
             return LEFT
+        self._large_bytes += value.nbytes
         if self._is_first:
             if place:
-                self._first.blocks[place] = Blocks(value, self._reader)
+                is_cheap = self._large_bytes <= _CHEAP_BYTES
+                self._first.blocks[place] = Blocks(value, self._reader, is_cheap=is_cheap)
             return LEFT
-        if first := self._first.blocks.get(place):
+        first, is_in_blocks = self._first.blocks.get(place), False
+        if first:
             looks_same, fits = first.looks_same(value), self._bytes + value.nbytes <= self._limits.bytes
-            self._large_bytes += value.nbytes
-            is_taken_as_same = looks_same and self._large_bytes > _CHEAP_BYTES
-            if is_taken_as_same and self.is_quick:
+            is_passed = looks_same and not first.changed and self._large_bytes > _CHEAP_BYTES
+            if is_passed and self.is_quick and not self.reads_tensors:
                 return LEFT
             is_in_blocks = not fits and first.is_edited_in_place(value)
             if looks_same or is_in_blocks:
-                if not (numbers := first.changed(value, self._reader)):
+                first.compare(value, self._reader)
+                if not first.changed:
                     return LEFT
-                if is_taken_as_same:
+                if is_passed:
                     self.hidden.add(place)
-                if is_in_blocks:
-                    self._tokens.append(object())
-                    self._count(blocks.size_of(value, numbers))
-                    return MARK, "blocks", "", blocks.taken(value, numbers)
         self._tokens.append(object())
+        if first and is_in_blocks:
+            self._count(blocks.size_of(value, first.changed))
+            return MARK, "blocks", "", blocks.taken(value, first.changed)
         return None
 
     def _table(self, table: Any, place: Place) -> Any:
