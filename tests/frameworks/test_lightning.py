@@ -120,6 +120,17 @@ def test_persistent_workers_resume_at_the_right_samples_and_say_what_differs(ser
     assert "at the right samples" in last.reported("warning")[0]
 
 
+def test_persistent_workers_resume_late_in_a_later_epoch(server, tmp_path):
+    arguments = SCRIPT, "--no-noise", "--loader", {"num_workers": 1, "persistent_workers": True}
+    calm = Job(server, tmp_path / "calm", *arguments).attempt(adapters=False)
+    job = Job(server, tmp_path / "stopped", *arguments)
+    job.attempt(stop_at=11)
+
+    last = job.attempt()
+
+    assert (last.said("weights"), last.reported("warning")) == (calm.said("weights"), [])
+
+
 def test_a_run_that_stops_early_as_it_is_told_to_stop_has_finished(server, tmp_path):
     calm = Job(server, tmp_path / "calm", SCRIPT, "--early").attempt(adapters=False)
 

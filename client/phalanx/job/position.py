@@ -194,7 +194,7 @@ class Position:
                 loader._iterator = None
         self._restore(saved["at_iter"])
         self._rewind(loaders)
-        with _skipping(skipped):
+        with _skipping(skipped, loaders) as samplers:
             next_batch = begin()
             for number in range(skipped, count):
                 if number in states:  # A sampler may have counted the indices that were skipped.
@@ -203,6 +203,8 @@ class Position:
                     self.fetch(next_batch)
                 except StopIteration:
                     return Match.DIFFERENT
+        if skipped and not any(each.is_used for each in samplers):  # The loader has its own way to indices.
+            return Match.DIFFERENT
         self.fetched = count
         pairs = zip(saved["digests"], self._latest, strict=False)
         compared = [(digest == _digest(tensor), tensor) for digest, (tensor, _) in pairs if digest]
@@ -247,9 +249,10 @@ class _Skipping:
     """A sampler that leaves out the beginning of its first epoch."""
 
     def __init__(self, sampler: Any, count: int) -> None:
-        self._sampler, self.count = sampler, count
+        self._sampler, self.count, self.is_used = sampler, count, False
 
     def __iter__(self) -> Iterator[Any]:
+        self.is_used = True
         return islice(self._sampler, self.count, None)
 
     def __len__(self) -> int:
@@ -257,7 +260,7 @@ class _Skipping:
 
 
 @contextmanager
-def _skipping(count: int) -> Iterator[None]:
+def _skipping(count: int, loaders: Sequence[Any]) -> Iterator[list[_Skipping]]:
     """Make the DataLoader iterators that begin in this block skip so many batches of indices."""
     original, made = DataLoader._index_sampler, []
 
@@ -267,8 +270,12 @@ def _skipping(count: int) -> Iterator[None]:
 
     if count:
         DataLoader._index_sampler = property(index_sampler)
+        for each in _persistent(loaders):
+            if each._iterator is not None:  # It is used again, and has taken its sampler already.
+                made.append(_Skipping(each._iterator._index_sampler, count))
+                each._iterator._index_sampler = made[-1]
     try:
-        yield
+        yield made
     finally:
         DataLoader._index_sampler = original
         for sampler in made:

@@ -87,7 +87,7 @@ class Follower:
         return self._samplers_at_iter, self.position.beginning()
 
     def resume(self, iterator: Any, saved: dict[str, Any]) -> bool:
-        """Change it in place, as a generator's loop may hold it. Return whether its samples are the same."""
+        """Change it in place, as a generator's loop may hold it. Return whether its batches are the same."""
         at_iter, now = saved["samplers"]
         is_indexed = not isinstance(self.loader_copy.dataset, IterableDataset)
         is_long = is_indexed and saved["position"]["fetched"] > _RELOADED_MAX
@@ -105,7 +105,7 @@ class Follower:
         match = self.position.resume(saved["position"], [self.loader_copy], begin, worst)
         self._become(iterator, made[0])
         self._write_samplers(now)
-        return match is not Match.DIFFERENT
+        return match is Match.EXACT
 
     def begin_again(self, iterator: Any, beginning: tuple[Any, ...]) -> None:
         """Go back to the start of an epoch, so that its batches come in the order that they once had."""
