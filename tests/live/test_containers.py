@@ -6,10 +6,12 @@ import pwd
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
+from phalanx_agent.supervisor import cgroups
 from tests.live.test_accounts import PYTHON
 from tests.live.test_isolation import OPENABLE, hold
 from tests.support import images
@@ -42,6 +44,19 @@ def test_a_job_runs_in_its_image_as_its_account_with_its_own_devices(site, root)
     assert site.cli("exec", job.id, "--", "sh", "-c", "cat /version; id -un").stdout == "unpacked\nnobody\n"
     site.cancel(job)
     assert sorted(os.listdir(root)) == ["bin", "version"]
+
+
+def test_the_cgroup_that_a_killed_runc_left_is_removed_but_not_one_in_use(site, root):
+    own = cgroups.own_directory("freezer") or cgroups.own_directory()
+    old, recent = (own / f"phalanx-runc-{time.time() - age_s:.0f}-{os.getpid()}" for age_s in (3600, 0))
+    for each in (old, recent):
+        each.mkdir()
+    try:
+        site.run("nobody", "true", image=root)
+        assert (old.exists(), recent.exists()) == (False, True)
+    finally:
+        for each in (old, recent):
+            cgroups.remove(str(each))
 
 
 def test_a_mount_gives_no_more_than_the_account_has(site, root):

@@ -6,27 +6,42 @@ having started. Ranks then join the namespace as the supervisor's own children, 
 need nothing new. Another runtime, such as Apptainer or enroot, would need only to give what `create` does.
 """
 
+import contextlib
 import json
 import os
 import subprocess
+import time
 from pathlib import Path
 
+from phalanx_agent.supervisor import cgroups
 from phalanx_agent.supervisor.plans import Containers
 
 NAME = "runc"
 HOST = "/.phalanx/host"  # The host's Python is below this, for Slurm's commands and for sessions.
 TIMEOUT_S = 120.0
+_PREFIX = "phalanx-runc-"  # The time follows this in the name of a container, and so of its cgroups.
 
 
 def create(bundle: Path, root: Path, plan: Containers) -> int:
     """Return a descriptor of the container's mount namespace. Raises OSError."""
     (bundle / "config.json").write_text(json.dumps(_config(root, plan)))
-    name, pid_file = f"phalanx-{os.urandom(6).hex()}", bundle / "pid"
+    _remove_old_cgroups()
+    name, pid_file = f"{_PREFIX}{time.time():.0f}-{os.urandom(6).hex()}", bundle / "pid"
     try:
         _run(bundle, "create", f"--bundle={bundle}", f"--pid-file={pid_file}", "--no-new-keyring", name)
         return os.open(f"/proc/{int(pid_file.read_text())}/ns/mnt", os.O_RDONLY)
     finally:
         _run(bundle, "delete", "--force", name)
+
+
+def _remove_old_cgroups() -> None:
+    """A task that is killed in `create` leaves runc's, below this process's own or beside them."""
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        if own := cgroups.own_directory(line.split(":")[1].partition(",")[0]):
+            for each in (*own.glob(f"{_PREFIX}*"), *own.parent.glob(f"{_PREFIX}*")):
+                with contextlib.suppress(ValueError):
+                    if time.time() - int(each.name.split("-")[2]) > 2 * TIMEOUT_S:
+                        cgroups.remove(str(each))
 
 
 def _run(bundle: Path, *arguments: str) -> None:
