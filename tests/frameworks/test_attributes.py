@@ -337,6 +337,76 @@ def test_an_edit_to_what_all_rows_share_is_saved_once():
     assert {each.settings["size"] for each in new.samples} == {64} and len(saved) < 24_000
 
 
+def test_a_new_label_for_one_row_leaves_the_rows_that_shared_its_old_one():
+    def make():
+        labels = [[0], [1]]
+        return [SimpleNamespace(label=labels[each % 2]) for each in range(3000)]
+
+    (old, saving), (new, restoring) = data_set(make), data_set(make)
+    old.samples[0].label, old.samples[2].label = old.samples[1].label, [5]
+    restoring.restore(pickle.loads(pickle.dumps(saving.capture())), str)
+
+    assert new.samples == old.samples and new.samples[0].label is new.samples[1].label
+
+
+def test_rows_keep_their_views_and_what_cannot_be_saved_through_two_restarts():
+    import torch
+
+    def make():
+        return [(each, threading.Lock(), 0) for each in torch.arange(30_000.0).view(-1, 10)]
+
+    attempts = [data_set(make) for _ in range(3)]
+    rows = attempts[0][0].samples
+    rows[7] = *rows[7][:2], 1
+    for (_, saving), (new, restoring) in itertools.pairwise(attempts):
+        view, saved = new.samples[7][0], pickle.dumps(saving.capture())
+        restoring.restore(pickle.loads(saved), str)
+
+        assert new.samples[7][0] is view and new.samples[7][2] == 1 and len(saved) < 30_000
+
+
+def test_an_edit_inside_a_row_is_undone_for_the_replay_of_its_epoch():
+    def make():
+        return [SimpleNamespace(labels=[0]) for _ in range(3000)]
+
+    (old, saving), (new, restoring) = data_set(make), data_set(make)
+    old.samples[7].labels[0] = old.samples[7].weight = 1
+    saved = pickle.loads(pickle.dumps(saving.capture()))
+    restoring.restore(saved, str)
+    next(restoring.starts_for_replay(saved, str))
+    assert new.samples == make()
+
+    restoring.restore(saved, str)
+    assert new.samples == old.samples
+
+
+@pytest.mark.parametrize("kind", [int, str, object])
+def test_a_new_subset_does_not_overwrite_the_array_that_the_first_was_cut_from(kind):
+    import numpy
+
+    def make():
+        pool = numpy.arange(6).astype(kind)
+        return {"pool": pool, "active": pool[:2]}
+
+    (old, saving), (new, restoring) = data_set(make), data_set(make)
+    old.samples["active"] = old.samples["pool"][[5, 4]]
+    restoring.restore(pickle.loads(pickle.dumps(saving.capture())), str)
+
+    assert [list(map(int, each)) for each in new.samples.values()] == [[0, 1, 2, 3, 4, 5], [5, 4]]
+
+
+def test_a_cell_that_cannot_be_saved_moves_with_its_row():
+    import numpy
+
+    (old, saving), (new, restoring) = (
+        data_set(lambda: numpy.array([[each, range(each)] for each in range(9)], object)) for _ in range(2)
+    )
+    old.samples[:] = old.samples[::-1].copy()
+    restoring.restore(pickle.loads(pickle.dumps(saving.capture())), str)
+
+    assert new.samples.tolist() == [[each, range(each)] for each in reversed(range(9))]
+
+
 def test_windows_on_one_series_are_read_as_that_series(monkeypatch):
     import numpy
 

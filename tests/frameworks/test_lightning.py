@@ -117,7 +117,7 @@ def test_persistent_workers_resume_at_the_right_samples_and_say_what_differs(ser
     in_first_epoch, last = job.attempt(stop_at=7), job.attempt()
 
     assert (in_first_epoch.steps + last.steps, in_first_epoch.reported("warning")) == (list(range(5, 25)), [])
-    assert "at the right samples" in last.reported("warning")[0]
+    assert "at its place in the data" in last.reported("warning")[0]
 
 
 def test_persistent_workers_resume_late_in_a_later_epoch(server, tmp_path):

@@ -6,6 +6,7 @@ say whose they are, and `values.py` says how each is saved.
 """
 
 import copy
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,6 +34,8 @@ _LATER = values.Limits(1_000_000, bulk_bytes=64 << 20)
 # A variable may be a cache of samples, so it has limits on its tensors too. They leave room for a copy of the
 # model with its optimizer's state.
 _TENSORS_MAX, _BYTES_MAX, _BYTES_PER_WEIGHT = 2_000, 256 << 20, 16
+
+_READING_SHARE = 0.01  # Reading large data as epochs begin may take this much of the time.
 
 _HOOKS, _NOTES = "hooks", ""  # The notes are no owner's.
 
@@ -71,9 +74,10 @@ class Attributes:
         self._loaders: list[Any] = []
         self._variables, self._position = Variables(self._roots), position
         self._data_at_epoch: dict[str, dict[Any, Any]] = {}
-        # An epoch may take less time than reading large data does. So it begins with a quick look, unless a
+        # An epoch may take less time than reading large data does. It then begins with a quick look, unless a
         # save has found an edit that this would miss.
         self._hides_edits = self._is_epoch_unchecked = False
+        self._quick_until_s, self._sampled_at_epoch = 0.0, dict[str, dict[Any, Any]]()
         self._has_started = False
         self._noted: dict[str, object] = {}  # These owners have had their first values taken.
         position.variables = self.replayed = Replayed(self._is_left_alone)
@@ -117,8 +121,9 @@ class Attributes:
         self._note(
             owners, {label: each for label, each in data.items() if self._noted.get(label) is not each.thing}
         )
-        self._is_epoch_unchecked = not self._hides_edits
-        self._data_at_epoch = copy.deepcopy(self._describe(owners, data, is_quick=not self._hides_edits)[0])
+        self._is_epoch_unchecked = is_quick = not self._hides_edits and time.monotonic() < self._quick_until_s
+        self._data_at_epoch = copy.deepcopy(self._describe(owners, data, is_quick=is_quick)[0])
+        self._sampled_at_epoch = {}
 
     def begin_step(self) -> None:
         self._note_start()
@@ -146,8 +151,10 @@ class Attributes:
             "blocks": {
                 place: set(each.changed) for place, each in self._first.blocks.items() if each.changed
             },
+            "replaced": set(self._first.replaced),
             "paths": self._paths.state(),
             "iterators": self.iterators.capture(describer, self._loaders),
+            "sampled at epoch": self._sampled_at_epoch,
             "data at epoch": {label: each for label, each in self._data_at_epoch.items() if label in data},
         }
         return saved
@@ -207,9 +214,13 @@ class Attributes:
 
         notes = {_NOTES: _without_clocks(saved)}
         self._data_at_epoch = notes[_NOTES].get("data at epoch", {})
+        self._sampled_at_epoch = notes[_NOTES].get("sampled at epoch", {})
         self._is_epoch_unchecked = False
         self._restore({**self._data_at_epoch, **notes}, relocated)
         yield True
+        if self._sampled_at_epoch:  # The edits that `_check_epoch` found may have come later.
+            self._restore({**self._sampled_at_epoch, **notes}, relocated)
+        yield bool(self._sampled_at_epoch)
         self.restore(saved, relocated)  # A callback may have changed the data since the epoch began.
         yield has_changed(Holds.DATA)
         # The loader itself may have used up a variable, such as a list of the files that are left.
@@ -239,8 +250,10 @@ class Attributes:
             if (label, name) in hidden and name in saved.get(label, {})
         }
         self._hides_edits |= bool(missed)
-        for (label, name), value in copy.deepcopy(missed).items() if self._is_epoch_unchecked else ():
-            self._data_at_epoch[label][name] = value
+        if missed and self._is_epoch_unchecked:
+            self._sampled_at_epoch = {label: dict(each) for label, each in self._data_at_epoch.items()}
+            for (label, name), value in copy.deepcopy(missed).items():
+                self._data_at_epoch[label][name] = value
         self._is_epoch_unchecked = False
 
     def _is_left_alone(self, name: object, value: object) -> bool:
@@ -272,10 +285,14 @@ class Attributes:
     def _restore(self, saved: Saved, relocated: Callable[[str], str]) -> tuple[list[str], dict[str, Owner]]:
         notes, lost = saved.get(_NOTES, {}), []
         self._has_started, self._hides_edits = True, self._hides_edits or notes.get("hides edits", False)
+        self._first.replaced |= notes.get("replaced", set())
         for where in notes.get("blocks", {}).keys() & self._first.blocks.keys():
             self._first.blocks[where].changed |= notes["blocks"][where]
         self._variables.search_again()
         self._variables.make_again(notes.get("functions", {}))
+        for where, rows in self._first.rows.items():
+            if where[1] in saved.get(str(where[0]), {}):
+                rows.undo()  # Later, this could undo the restoring of a part that an attribute shares.
         owners = self.owners()
         now, describer, restorer = self._look(owners, relocated)
         same = {(label, name) for label in saved for name, each in saved[label].items() if _is_same(each)}
@@ -324,6 +341,7 @@ class Attributes:
         describer.reads_tensors = reads_tensors
         limits = self._limits(is_first=is_first)
         saved: dict[str, dict[Any, Any]] = {label: {} for label in chosen}
+        began_s = time.monotonic()
         for label, owner in chosen.items():
             for name, value in owner.kept().items():
                 if (place := (label, name)) in self.caches.places:
@@ -340,6 +358,9 @@ class Attributes:
                 except Exception as error:
                     if not is_first and owner.holds is not Holds.DATA:
                         warn(f"could not save {values.spelt(place)}: {describe(error)}")
+        if not is_quick:
+            now_s = time.monotonic()
+            self._quick_until_s = max(self._quick_until_s, now_s + (now_s - began_s) / _READING_SHARE)
         return saved, describer
 
     def _limits(self, *, is_first: bool) -> dict[Holds, values.Limits]:

@@ -46,8 +46,8 @@ class Reader:
 
     def token(self, value: Any, *, is_cheap: bool = False) -> tuple[object, ...]:
         source = self.source_of(value, is_cheap=is_cheap)
-        place = None if source is _Source.MEMORY else address_of(value)
-        return _version_of(value), value.shape, _strides_of(value), place, *_checksums_of(value, source)
+        place = None if source in (_Source.MEMORY, _Source.DEVICE) else address_of(value)
+        return value.shape, _strides_of(value), place, *_checksums_of(value, source)
 
     def source_of(self, value: Any, *, is_cheap: bool) -> _Source:
         """One that is cheap to read counts as memory though it is a file's."""
@@ -215,10 +215,10 @@ def _strides_of(value: Any) -> tuple[int, ...]:
 
 
 def _glance(value: Any) -> str:
-    return repr((_version_of(value), sample_of(value)))
+    return repr((version_of(value), sample_of(value)))
 
 
-def _version_of(value: Any) -> int:
+def version_of(value: Any) -> int:
     """This shows a write that has left the values as they were."""
     return 0 if isinstance(value, np.ndarray) or value.is_inference() else int(value._version)
 

@@ -89,6 +89,13 @@ def write(thing: Any, name: Name, value: Any) -> None:
         vars(thing)[name] = in_this_process(name, value)
 
 
+def delete(thing: Any, name: Name) -> None:
+    if type(name) is tuple:
+        thing.pop(name[0], None)
+    else:
+        getattr(thing, "__dict__", {}).pop(name, None)
+
+
 def cells(function: FunctionType) -> dict[str, Any]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 

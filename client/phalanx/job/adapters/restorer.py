@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from operator import is_
+from operator import is_, setitem
 from types import MethodType
 from typing import Any
 
@@ -21,7 +21,7 @@ from torch.utils.hooks import RemovableHandle
 from .. import packing, randomness
 from . import blocks, blueprints, fields, hooks
 from .leaves import is_tensor
-from .rows import GONE
+from .rows import GONE, Rows
 from .values import BLUEPRINT, HOOKS, SCALARS, First, Live, Place, form, imported, name_of
 
 _ABSENT: Any = object()
@@ -40,6 +40,7 @@ class Restorer:
         self._live, self._first, self._unchanged, self._relocated = live, first, unchanged, relocated
         self._done: dict[int, Any] = {}
         self._filled: set[int] = set()
+        self._rows_at_hand: Rows | None = None  # Their edits are being restored.
         # An edit may have added a key. An earlier release did not mark the keys that training deleted.
         self.keeps_new_keys = True
         self.left_alone: Container[object] = ()  # These name settings that are not to be restored.
@@ -60,6 +61,10 @@ class Restorer:
             return
         current = now.get(name, _ABSENT)
         if form(saved) != "left" and (value := self._value(current, saved, place)) is not current:
+            is_new = current is _ABSENT
+            self._on_undo(
+                partial(fields.delete, thing, name) if is_new else partial(fields.write, thing, name, current)
+            )
             fields.write(thing, name, value)
 
     def _value(self, current: Any, saved: Any, place: Place) -> Any:
@@ -73,11 +78,20 @@ class Restorer:
             return self._as_at_first(current, saved[2] or place, saved[3])
         if id(saved) not in self._done:
             # What it holds now may also be a part of the model, or of an attribute that is already restored.
-            if self._live.holds(current) or id(current) in self._filled:
+            if (
+                self._live.holds(current)
+                or id(current) in self._filled
+                or self._is_replaced(current, saved, place)
+            ):
                 current = _ABSENT
             self._done[id(saved)] = restored = self._new_value(current, saved, place)
             self._filled.add(id(restored))
         return self._done[id(saved)]
+
+    def _is_replaced(self, current: Any, saved: Any, place: Place) -> bool:
+        """Whether it is the array from before training, and the saved one is another."""
+        first = self._first.arrays.get(place) if place in self._first.replaced else None
+        return first is not None and first() is current and form(saved) not in ("blocks", "objects")
 
     def _as_at_first(self, current: Any, origin: Place, as_saved: Any) -> Any:
         """A hook that begins training may have changed it in this attempt."""
@@ -96,8 +110,8 @@ class Restorer:
         if isinstance(saved, tuple):
             return tuple(self._items(current, saved, place))
         if isinstance(saved, set):
-            return _replaced(current, {self._value(_ABSENT, each, ()) for each in saved})
-        return _copied_into(current, saved)
+            return self._replaced(current, {self._value(_ABSENT, each, ()) for each in saved})
+        return self._copied_into(current, saved)
 
     def _marked(self, current: Any, saved: Any, place: Place) -> Any:
         _, kind, name, contents = saved
@@ -125,12 +139,16 @@ class Restorer:
             return current
         if kind == "objects":
             held = current.ravel().tolist() if type(current) is np.ndarray else _ABSENT
-            members = self._value(held, contents, (*place, "members"))
-            return _copied_into(current, np.fromiter(members, object, len(members)).reshape(name))
+            members = self._value(held, contents, place)
+            restored = np.fromiter(members, object, len(members)).reshape(name)
+            return restored if place in self._first.replaced else self._copied_into(current, restored)
+        if kind == "part":
+            assert self._rows_at_hand is not None
+            return self._rows_at_hand.parts[contents]
         if kind == "rows":
-            return _replaced(current, imported(name)(self._rows(current, contents, place)))
+            return self._replaced(current, imported(name)(self._rows(current, contents, place)))
         if kind == "pickled":
-            return _replaced(current, pickle.loads(contents))
+            return self._replaced(current, pickle.loads(contents))
         if kind == "named":
             return current if name_of(current) == name else imported(name)
         if kind == "defaultdict":
@@ -142,7 +160,7 @@ class Restorer:
             current.load_state_dict(self._value(_ABSENT, contents, (*place, "state")))
             return current
         if kind == "parameter":
-            tensor = _copied_into(current, contents[0])
+            tensor = self._copied_into(current, contents[0])
             parameter = tensor if type(tensor) is torch.nn.Parameter else torch.nn.Parameter(tensor, False)
             return parameter.requires_grad_(contents[1])
         if kind == "generator" and type(current) is type(contents):
@@ -151,13 +169,24 @@ class Restorer:
         return self._object(current, saved, place) if kind == "object" else copy.deepcopy(contents)
 
     def _rows(self, current: Any, saved: Any, place: Place) -> list[Any]:
-        origin, count, sources, numbers, changed = saved
+        origin, count, sources, numbers, changed, *rest = saved  # An earlier release had no shared parts.
         if origin not in self._first.rows or len(first := self._first.rows[origin]) != count:
             raise _LostError
         if type(current) not in (list, tuple, set, dict):
             current = self._unchanged.get(origin, [])
         rows = first.in_order(current, sources)
-        edited = self._value([rows[each] for each in numbers], changed, (*place, "changed"))
+        outer, self._rows_at_hand = self._rows_at_hand, first
+        try:
+            for number, part in rest[0].items() if rest else ():
+                first.parts[number] = self._value(
+                    first.parts.get(number, _ABSENT), part, (*place, "parts", number)
+                )
+            spared = set(map(id, first.parts.values() if rest else ())) - self._filled
+            self._filled |= spared
+            edited = self._value([rows[each] for each in numbers], changed, (*place, "changed"))
+            self._filled -= spared  # An attribute may hold one too.
+        finally:
+            self._rows_at_hand = outer
         for number, row in zip(numbers, edited, strict=True):
             rows[number] = row
         if any(each is GONE for each in rows):
@@ -209,6 +238,7 @@ class Restorer:
 
     def _refilled(self, target: Any, saved: Any, place: Place, current: Any) -> Any:
         self._done[id(saved)] = target
+        self._note_members(target)
         if isinstance(saved, dict):
             held, members = current if isinstance(current, dict) else {}, {}
             for saved_key, each in saved.items():
@@ -237,20 +267,47 @@ class Restorer:
         held = dict(enumerate(current)) if isinstance(current, list | tuple | deque) else {}
         return [self._value(held.get(at, _ABSENT), each, (*place, at)) for at, each in enumerate(saved)]
 
+    def _replaced(self, current: Any, collection: Any) -> Any:
+        if type(current) is not type(collection) or type(current) not in (list, set, dict):
+            return collection
+        self._note_members(current)
+        _fill(current, collection)
+        return current
 
-def _replaced(current: Any, collection: Any) -> Any:
-    if type(current) is not type(collection) or type(current) not in (list, set, dict):
-        return collection
-    current.clear()
-    (current.extend if type(current) is list else current.update)(collection)
-    return current
+    def _copied_into(self, current: Any, saved: Any) -> Any:
+        """A tensor or an array is restored in place if the one that is there can take it.
+
+        A row's view cannot, since other rows may see the same memory.
+        """
+        facts = ("shape", "dtype", "device")
+        if all(getattr(current, each, None) == getattr(saved, each, None) for each in facts):
+            with suppress(RuntimeError, TypeError, ValueError):
+                target = current.detach() if is_tensor(current) else current
+                if (
+                    self._rows_at_hand is not None
+                    and (current._base if is_tensor(current) else current.base) is not None
+                ):
+                    return current if (target == saved).all() else _copy_of(saved)
+                if self._rows_at_hand is not None:
+                    self._on_undo(partial(setitem, target, ..., _copy_of(target)))
+                target[...] = saved
+                return current
+        return _copy_of(saved)
+
+    def _note_members(self, collection: Any) -> None:
+        if self._rows_at_hand is not None:
+            self._on_undo(partial(_fill, collection, copy.copy(collection)))
+
+    def _on_undo(self, undo: Callable[[], object]) -> None:
+        """The next restore may want a row as it was before training, and no copy of that is kept."""
+        if self._rows_at_hand is not None:
+            self._rows_at_hand.undoing.append(undo)
 
 
-def _copied_into(current: Any, saved: Any) -> Any:
-    """A tensor or an array is restored in place if the one that is there can take it."""
-    facts = ("shape", "dtype", "device")
-    if all(getattr(current, each, None) == getattr(saved, each, None) for each in facts):
-        with suppress(RuntimeError, TypeError, ValueError):
-            (current.detach() if is_tensor(current) else current)[...] = saved
-            return current
-    return saved.clone() if is_tensor(saved) else saved.copy()
+def _fill(collection: Any, members: Any) -> None:
+    collection.clear()
+    (collection.update if isinstance(collection, set | dict) else collection.extend)(members)
+
+
+def _copy_of(numbers: Any) -> Any:
+    return numbers.clone() if is_tensor(numbers) else numbers.copy()

@@ -20,7 +20,7 @@ from . import blocks, fields, leaves
 PLAIN = frozenset((type(None), bool, int, float, str, bytes))
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
 _BATCH = 4_096
-_LONG = 64  # This counts the numbers in a list.
+_LONG = 64  # A longer list of numbers is marshalled, which is faster than looking at each.
 _DEPTH_MAX = 50  # A deeper part is treated as a shared one, which keeps the stack short.
 _BYTES_PER_VALUE = 1024  # It takes about as long to read these as to hash a value.
 _MINUS_ONE = hash("-1")  # Python gives -1 the hash of -2.
@@ -39,7 +39,7 @@ class Hasher:
     def __init__(self, sharing: Sharing, *, is_first: bool = False, shared_max: float = math.inf) -> None:
         """One serves for a single look. Once it has read `shared_max` values, it reads no shared part."""
         self.found = sharing._replace(parts=set(sharing.parts), bases=set(sharing.bases))
-        self.parts: dict[int, tuple[int, int]] = {}  # Each shared one has its hash, and a row that has it.
+        self.parts: dict[int, tuple[int, Any]] = {}  # The shared ones go by their ids, with their hashes.
         self.values = 0  # This counts those that it has read.
         self._sharing, self._shared_max, self._reader = sharing, shared_max, blocks.Reader()
         self._is_first = is_first  # This look finds what is shared.
@@ -47,31 +47,30 @@ class Hasher:
         self._viewed, self._bases = Counter[int](), dict[int, int]()
 
     def of(self, collection: Any, step: int = 1) -> Any:
-        hashes: Iterator[int] = self._of_rows(list(islice(collection, 0, None, step)))
+        hashes: Iterator[int] = self._of_rows(every(step, collection))
         if type(collection) is dict:
-            members = self._of_rows(list(islice(collection.values(), 0, None, step)))
-            hashes = map(hash, zip(hashes, members, strict=False))
+            hashes = map(hash, zip(hashes, self._of_rows(every(step, collection.values())), strict=False))
         return np.fromiter(hashes, np.int64)
 
     def _of_rows(self, rows: list[Any]) -> Iterator[int]:
         return chain.from_iterable(
-            self._of_batch(rows[at : at + _BATCH], at) for at in range(0, len(rows), _BATCH)
+            self._of_batch(rows[at : at + _BATCH]) for at in range(0, len(rows), _BATCH)
         )
 
-    def _of_batch(self, rows: list[Any], start: int) -> Iterator[int]:
+    def _of_batch(self, rows: list[Any]) -> Iterator[int]:
         """Python's own hash is much faster, and gives the same for plain rows."""
         members = list(chain.from_iterable(rows)) if set(map(type, rows)) == {tuple} else rows
         if not _are_plain(members):
-            return map(self._of_row, rows, range(start, start + len(rows)))
+            return map(self._of_row, rows)
         self.values += len(members)
         return map(hash, rows)
 
-    def _of_row(self, row: Any, number: int) -> int:
+    def _of_row(self, row: Any) -> int:
         result = self._of(row, 0)
         while self._waiting:
             part = self._waiting.pop()
             if self.values < self._shared_max:
-                self.parts[id(part)] = self._of(part, 0), number
+                self.parts[id(part)] = self._of(part, 0), part
         return result
 
     def _of(self, value: Any, depth: int) -> int:
@@ -106,7 +105,7 @@ class Hasher:
         if kind is dict:
             return *value, *value.values()
         if kind is list and len(value) > _LONG and type(value[0]) is type(value[-1]) in (int, float):
-            with suppress(ValueError):  # This is the fastest way through a list of tokens.
+            with suppress(ValueError):
                 self.values += len(value) // 8
                 return (marshal.dumps(value, 2),)  # Later versions depend on the counts of references.
         if issubclass(kind, _COLLECTIONS):
@@ -137,6 +136,13 @@ class Hasher:
     def _read(self, value: Any) -> int:
         self.values += 8 + value.nbytes // _BYTES_PER_VALUE
         return hash(self._reader.token(value))
+
+
+def every(step: int, members: Any) -> list[Any]:
+    """The rows of an array of objects are its cells."""
+    if type(members) is np.ndarray:
+        return list(members.flat[::step])
+    return members[::step] if type(members) is list else list(islice(members, 0, None, step))
 
 
 def _are_plain(values: Any) -> bool:

@@ -7,15 +7,16 @@ edited.
 
 import zlib
 from array import array
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .row_hashes import PLAIN, Hasher, Sharing
+from .row_hashes import PLAIN, Hasher, Sharing, every
 
 _SAMPLED = 2_000
-_CHEAP = 300_000  # A collection with no more values is always read in full.
+_CHEAP = 30_000  # A collection with no more values is always read in full.
 GONE: Any = object()
 _NEW = -1
 
@@ -24,7 +25,8 @@ class Edits(NamedTuple):
     sources: "array[int]"  # Each row has the number that it had before training, if it had one.
     numbers: "array[int]"  # These are where the rows that are new or edited stand now.
     changed: list[Any]
-    is_in_place: bool  # One of them stands for an edit to a part that other rows share, so no copy will do.
+    part_numbers: dict[int, int]  # Each part that rows share goes by its id.
+    changed_parts: dict[int, Any]  # These go by their numbers.
 
 
 class _Look(NamedTuple):
@@ -44,7 +46,11 @@ class Rows:
         if hasher.found != self._sharing:
             self._sharing = hasher.found
             self._hashes = (hasher := Hasher(self._sharing)).of(collection)
-        self._parts = {key: each for key, (each, _) in hasher.parts.items()}
+        self._part_hashes = [each for each, _ in hasher.parts.values()]
+        # The parts that rows share are numbered as they were met, which is the same in each attempt.
+        self._part_numbers = {key: number for number, key in enumerate(hasher.parts)}
+        self.parts: dict[int, Any] = {}  # A restore finds these, and they are kept for the next.
+        self.undoing: list[Callable[[], object]] = []  # These undo what the last restore did inside rows.
         self._is_cheap = len(self) + hasher.values <= _CHEAP
         self.has_hidden_edits = False  # A full look has found some that a quick one would miss.
         self._originals: list[Any] = []
@@ -56,37 +62,51 @@ class Rows:
     def edits(self, collection: Any, *, is_quick: bool = False) -> Edits | None:
         """A quick look takes it to be as it last was, if a sample is."""
         if is_quick and not self._is_cheap:
-            hasher = Hasher(self._sharing, shared_max=_CHEAP)
-            sample = hasher.of(collection, 1 + len(collection) // _SAMPLED)
-            if (len(collection), sample.tobytes()) == self._latest.glance and not self._sharers(hasher):
+            count = collection.size if type(collection) is np.ndarray else len(collection)
+            sample = (hasher := Hasher(self._sharing, shared_max=_CHEAP)).of(
+                collection, 1 + count // _SAMPLED
+            )
+            if (count, sample.tobytes()) == self._latest.glance and not self._changed_parts(hasher):
                 return self._latest.edits
-        hashes, edits = (hasher := Hasher(self._sharing)).of(collection), None
-        if (sharers := self._sharers(hasher)) or not np.array_equal(hashes, self._hashes):
-            edits = self._compared(hashes, sharers, collection)
+        return self._edits(collection, Hasher(self._sharing))
+
+    def _edits(self, collection: Any, hasher: Hasher) -> Edits | None:
+        hashes, edits = hasher.of(collection), None
+        if (parts := self._changed_parts(hasher)) or not np.array_equal(hashes, self._hashes):
+            numbers = {
+                key: self._part_numbers[key] for key in hasher.parts.keys() & self._part_numbers.keys()
+            }
+            edits = Edits(*self._compared(hashes, collection), numbers, parts)
         last, self._latest = self._latest, _Look(_glance(hashes), _checksum(hashes, hasher), edits)
         if last.glance == self._latest.glance and last.checksum != self._latest.checksum:
             self.has_hidden_edits = not self._is_cheap
         return edits
 
-    def _sharers(self, hasher: Hasher) -> list[int]:
-        """Return one row for each shared part that has changed."""
-        return [row for key, (each, row) in hasher.parts.items() if self._parts.get(key) != each]
+    def _changed_parts(self, hasher: Hasher) -> dict[int, Any]:
+        numbered = ((self._part_numbers.get(key), each) for key, each in hasher.parts.items())
+        return {
+            number: part
+            for number, (each, part) in numbered
+            if number is not None and each != self._part_hashes[number]
+        }
 
-    def _compared(self, hashes: Any, sharers: list[int], collection: Any) -> Edits:
+    def _compared(self, hashes: Any, collection: Any) -> tuple["array[int]", "array[int]", list[Any]]:
         sources = _places(hashes, self._hashes)
-        is_changed = sources == _NEW
-        if is_changed.any() and self._ids is not None and (ids := _ids_of(collection)) is not None:
-            sources[is_changed] = _places(ids, self._ids)[is_changed]
-        is_changed[sharers] = True
-        rows, numbers = _rows_of(collection), array("i", np.flatnonzero(is_changed).astype(np.intc).tobytes())
-        return Edits(array("i", sources.tobytes()), numbers, [rows[at] for at in numbers], bool(sharers))
+        new = np.flatnonzero(sources == _NEW).astype(np.intc)
+        if len(new) and self._ids is not None and (ids := _ids_of(collection)) is not None:
+            sources[new] = _places(ids, self._ids)[new]
+        rows, numbers = _rows_of(collection), array("i", new.tobytes())
+        return array("i", sources.tobytes()), numbers, [rows[at] for at in numbers]
 
     def in_order(self, collection: Any, sources: Iterable[int] | None) -> list[Any]:
         """Return the rows from before training that have these numbers, with GONE for each that is not there.
 
         A run restores its data several times, so a row that one leaves out is kept for the next.
         """
-        rows, edits = _rows_of(collection), self.edits(collection)
+        self.undo()
+        rows, edits = _rows_of(collection), self._edits(collection, hasher := Hasher(self._sharing))
+        for key in hasher.parts.keys() & self._part_numbers.keys():
+            self.parts.setdefault(self._part_numbers[key], hasher.parts[key][1])
         self._latest = _Look(None, 0, None)  # The rows are about to be changed.
         self._originals = originals = self._originals or [GONE] * len(self)
         for number, row in zip(edits.sources if edits else range(len(rows)), rows, strict=True):
@@ -101,8 +121,12 @@ class Rows:
             return originals.copy()
         return [GONE if each == _NEW else originals[each] for each in sources]
 
+    def undo(self) -> None:
+        while self.undoing:
+            self.undoing.pop()()
+
     def let_go(self) -> None:
-        self._originals = []
+        self._originals, self.parts, self.undoing = [], {}, []
 
 
 def _places(wanted: Any, among: Any) -> Any:
@@ -127,10 +151,19 @@ def _checksum(hashes: Any, hasher: Hasher) -> int:
 
 
 def _rows_of(collection: Any) -> list[Any]:
-    return list(collection.items() if type(collection) is dict else collection)
+    return every(1, collection.items() if type(collection) is dict else collection)
 
 
 def _ids_of(collection: Any) -> Any:
-    """Only rows that can be edited in place have any use for them."""
-    members = collection.values() if type(collection) is dict else collection
-    return None if set(map(type, members)) <= PLAIN | {tuple} else np.fromiter(map(id, members), np.uint64)
+    """An edited row is known by its id, and a tuple by those of its members. Plain rows need none."""
+
+    def id_of(row: Any) -> int:
+        return (
+            hash(tuple([id(each) for each in row if type(each) not in PLAIN]))
+            if type(row) is tuple
+            else id(row)
+        )
+
+    rows = every(1, collection.values() if type(collection) is dict else collection)
+    members = chain.from_iterable(rows) if set(map(type, rows)) == {tuple} else rows
+    return None if PLAIN.issuperset(map(type, members)) else np.fromiter(map(id_of, rows), np.int64)

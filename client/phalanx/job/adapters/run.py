@@ -182,7 +182,7 @@ class Run:
                 if match is not Match.DIFFERENT:
                     break
         if match is Match.SAME_SAMPLES:
-            warn("resumed at the right samples, but their augmentation uses a generator that cannot be saved")
+            warn("resumed at its place in the data, but its batches use a generator that cannot be saved")
         elif match is Match.DIFFERENT:
             self._begin_anew("its data does not come in the same order twice")
 

@@ -16,10 +16,10 @@ import hashlib
 import importlib
 import io
 import sys
+import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
-from itertools import islice
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ from .. import randomness
 from . import blocks, blueprints, fields, hooks, leaves, traits
 from .blocks import Blocks
 from .leaves import TooLargeError, is_tensor
+from .row_hashes import every
 from .rows import Rows
 
 _GLANCED = 32
@@ -73,13 +74,17 @@ class First:
     coarse: set[Place] = dataclasses.field(default_factory=set)
     blocks: dict[Place, Blocks] = dataclasses.field(default_factory=dict)  # These tensors are large.
 
+    arrays: dict[Place, weakref.ref[Any]] = dataclasses.field(default_factory=dict)  # These include tensors.
+    # Training has put other arrays here. The first ones may share their memory, so they must not be filled.
+    replaced: set[Place] = dataclasses.field(default_factory=set)
+
     def keys_at(self, place: Place) -> set[object]:
         saved: Any = self.saved.get(place)
         saved = saved[3] if form(saved) == "defaultdict" else saved
         return set(saved) if isinstance(saved, dict) else set()
 
     def forget(self, label: str) -> None:
-        for table in (self.tokens, self.saved, self.shared, self.rows, self.blocks):
+        for table in (self.tokens, self.saved, self.shared, self.rows, self.blocks, self.arrays):
             for place in [each for each in table if each[0] == label]:
                 del table[place]
 
@@ -122,6 +127,7 @@ class Describer:
         # What is shared stays shared. The values are kept, so that their ids stay theirs.
         self._done: dict[int, tuple[Any, Any, Place]] = {}
         self._tokens: list[object] = []
+        self._parts: dict[int, int] = {}  # The rows that are being described share these.
         self._reader, self._large_bytes = blocks.Reader(), 0
         self._limits, self._may_hold_data, self._is_coarse = Limits(0, 0), False, False
         self._values = self._tensors = self._bytes = 0
@@ -161,7 +167,7 @@ class Describer:
             return LEFT
         return self._compared(self._value(value, place), place, start)
 
-    def _value(self, value: Any, place: Place) -> Any:
+    def _value(self, value: Any, place: Place, *, may_be_part: bool = True) -> Any:
         self._values += 1
         if self._values > self._limits.values:
             raise TooLargeError(f"{self._limits.values:,} values")
@@ -169,6 +175,8 @@ class Describer:
         if type(value) in SCALARS:
             self._tokens.append(value)
             return value
+        if may_be_part and id(value) in self._parts:
+            return MARK, "part", "", self._parts[id(value)]
         was, origin = self._first.shared.get(place, (None, ()))
         if was == id(value) and was not in self._done and origin[0] in self.passed_over:
             self._value(value, origin)
@@ -206,17 +214,20 @@ class Describer:
         if reference := self._reference(value):
             self._tokens.append(reference)
             return reference
+        if place and kind in (torch.Tensor, np.ndarray):
+            if self._is_first:
+                self._first.arrays[place] = weakref.ref(value)
+            elif place in self._first.arrays and self._first.arrays[place]() is not value:
+                self._first.replaced.add(place)
         if is_tensor(value) or leaves.is_array(value):
             return self._tensor(value, place)
-        if (
-            kind is np.memmap and value.mode == "c"
-        ):  # One that training has opened is left to it, as a file is.
+        # A private mapping that training has opened is left to it, as a file is.
+        if kind is np.memmap and value.mode == "c":
             self._tokens.append(id(value))
             if self._is_first or self._first.tokens.get(place, [])[:2] == self._tokens[-2:]:
                 return self._tensor(value, place)
         if kind is np.ndarray and value.dtype == object:
-            self._tokens.append(value.shape)
-            return MARK, "objects", value.shape, self._value(value.ravel().tolist(), (*place, "members"))
+            return self._objects(value, place)
         if (kind in (list, tuple, set, dict) and (saved := self._collection(value, place))) or (
             leaves.is_simple_iterator(kind) and (saved := self._bulk(value, place))
         ):
@@ -288,30 +299,49 @@ class Describer:
             return saved
         return self._bulk(value, place) if len(value) > _BULK else None
 
+    def _objects(self, value: Any, place: Place) -> Any:
+        """It is a NumPy array of objects."""
+        if self._is_first and place:
+            self._first.rows[place] = Rows(value, self.live.names)
+        origin = self._first.shared.get(place, (None, place))[1]
+        saved = self._rows(value, place, origin) if origin in self._first.rows else None
+        saved = saved or self._bulk(value.ravel().tolist(), ())
+        return (MARK, "objects", value.shape, saved) if saved else LEFT
+
     def _rows(self, value: Any, place: Place, origin: Place) -> Any:
         """Return None if its edits do not describe it. A sample also shows a change to a table in a row."""
-        first, start, kind = self._first.rows[origin], len(self._tokens) - 1, name_of(type(value))
+        first, start, is_array = self._first.rows[origin], len(self._tokens) - 1, type(value) is np.ndarray
+        self._tokens += [value.shape] if is_array else []
+        kind = name_of(list if is_array else type(value))
         self._done[id(value)] = value, LEFT, place  # A row may refer to it.
         if not (edits := None if self._is_first else first.edits(value, is_quick=self.is_quick)):
             members = value.values() if type(value) is dict else value
-            sample = () if self._is_coarse else islice(members, 0, None, 1 + len(members) // _GLANCED)
-            for number, each in enumerate(sample):
+            for number, each in enumerate(
+                () if self._is_coarse else every(1 + len(first) // _GLANCED, members)
+            ):
                 self._value(each, (*place, "sample", number))
-            is_same = self._is_first or place != origin or self._is_unchanged(place, start)
-            return (MARK, "rows", kind, (origin, len(first), None, [], [])) if is_same else None
+            is_same = self._is_first or place != origin or is_array or self._is_unchanged(place, start)
+            return (MARK, "rows", kind, (origin, len(first), None, [], [], {})) if is_same else None
         if type(value) is set:  # Its order differs between processes.
             return None
         self._tokens.append(object())
         if first.has_hidden_edits:
             self.hidden.add(place)
-        changed = edits.changed
-        pickled = (
-            len(changed) > _BULK
-            and not edits.is_in_place
-            and leaves.pickled_if_plain(changed, _EDITS_BYTES_MAX)
-        )
-        saved = (MARK, "pickled", "", pickled) if pickled else self._filled(changed, [], (*place, "changed"))
-        return MARK, "rows", kind, (origin, len(first), edits.sources, edits.numbers, saved)
+        outer, self._parts = self._parts, edits.part_numbers
+        try:
+            parts = {
+                number: self._value(each, (*place, "parts", number), may_be_part=False)
+                for number, each in edits.changed_parts.items()
+            }
+            pickled = len(edits.changed) > _BULK and leaves.pickled_if_plain(edits.changed, _EDITS_BYTES_MAX)
+            saved = (
+                (MARK, "pickled", "", pickled)
+                if pickled
+                else self._filled(edits.changed, [], (*place, "changed"))
+            )
+        finally:
+            self._parts = outer
+        return MARK, "rows", kind, (origin, len(first), edits.sources, edits.numbers, saved, parts)
 
     def _reference(self, value: Any) -> Any:
         """Return the mark of a value that the new attempt has too, or None."""
@@ -358,14 +388,21 @@ class Describer:
     def _tensor(self, value: Any, place: Place) -> Any:
         is_parameter = type(value) is torch.nn.Parameter
         if not leaves.is_large(value):
-            self._add_token(place, lambda: (value.dtype, self._reader.token(value, is_cheap=True)))
+            self._add_token(
+                place,
+                lambda: (value.dtype, blocks.version_of(value), self._reader.token(value, is_cheap=True)),
+            )
         elif saved := self._edits_to_large(value, place):
             return saved
         if not (self._is_first and is_parameter):
             self._count(value.nbytes)
         if is_parameter:
             return MARK, "parameter", "", (value.detach(), value.requires_grad)
-        return value.detach() if is_tensor(value) else value
+        if not is_tensor(value):
+            return value
+        # A view would take all of its storage into the save.
+        is_cut = not self._is_first and value.untyped_storage().nbytes() > 2 * value.nbytes
+        return value.detach().clone() if is_cut else value.detach()
 
     def _edits_to_large(self, value: Any, place: Place) -> Any:
         """Return None if it is to be saved whole."""
