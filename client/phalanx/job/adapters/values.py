@@ -226,8 +226,8 @@ class Describer:
             self._tokens.append(id(value))
             if self._is_first or self._first.tokens.get(place, [])[:2] == self._tokens[-2:]:
                 return self._tensor(value, place)
-        if kind is np.ndarray and value.dtype == object:
-            return self._objects(value, place)
+        if kind is np.ndarray and value.dtype == object and (saved := self._objects(value, place)):
+            return saved
         if (kind in (list, tuple, set, dict) and (saved := self._collection(value, place))) or (
             leaves.is_simple_iterator(kind) and (saved := self._bulk(value, place))
         ):
@@ -300,13 +300,13 @@ class Describer:
         return self._bulk(value, place) if len(value) > _BULK else None
 
     def _objects(self, value: Any, place: Place) -> Any:
-        """It is a NumPy array of objects."""
+        """It is a NumPy array of objects. Return None if training has made it, and it is not plain data."""
         if self._is_first and place:
             self._first.rows[place] = Rows(value, self.live.names)
         origin = self._first.shared.get(place, (None, place))[1]
         saved = self._rows(value, place, origin) if origin in self._first.rows else None
         saved = saved or self._bulk(value.ravel().tolist(), ())
-        return (MARK, "objects", value.shape, saved) if saved else LEFT
+        return saved and (MARK, "objects", value.shape, saved)
 
     def _rows(self, value: Any, place: Place, origin: Place) -> Any:
         """Return None if its edits do not describe it. A sample also shows a change to a table in a row."""
@@ -316,9 +316,8 @@ class Describer:
         self._done[id(value)] = value, LEFT, place  # A row may refer to it.
         if not (edits := None if self._is_first else first.edits(value, is_quick=self.is_quick)):
             members = value.values() if type(value) is dict else value
-            for number, each in enumerate(
-                () if self._is_coarse else every(1 + len(first) // _GLANCED, members)
-            ):
+            sample = [] if self._is_coarse else every(1 + len(first) // _GLANCED, members)
+            for number, each in enumerate(sample):
                 self._value(each, (*place, "sample", number))
             is_same = self._is_first or place != origin or is_array or self._is_unchanged(place, start)
             return (MARK, "rows", kind, (origin, len(first), None, [], [], {})) if is_same else None
