@@ -90,7 +90,7 @@ class Position:
             self._generators = randomness.generators_of(self._loaders)  # The first batch may have made some.
         self.fetched += 1
         self._at_latest_fetches.append(before)
-        self._latest = [(each, _version(each)) for each in islice(tensors_in(batch), _TENSORS_MAX)]
+        self._latest = [(each, version_of(each)) for each in islice(tensors_in(batch), _TENSORS_MAX)]
         return batch
 
     def is_self_loading(self, data: object) -> bool:
@@ -100,7 +100,7 @@ class Position:
     def state(self) -> dict[str, Any]:
         """Return all that `resume` needs, with the generators as they are now."""
         # A training step may have changed a tensor in place, and then it says nothing about the loader.
-        digests = [_digest(each) if _version(each) == version else None for each, version in self._latest]
+        digests = [_digest(each) if version_of(each) == version else None for each, version in self._latest]
         now = self._capture()
         now.pop(_VARIABLES, None)
 
@@ -290,7 +290,8 @@ def tensors_in(batch: Any) -> Iterator[Any]:
             yield from tensors_in(each)
 
 
-def _version(tensor: Any) -> int:
+def version_of(tensor: Any) -> int:
+    """Count the writes to it, even those that have left its values as they were."""
     return 0 if tensor.is_inference() else int(tensor._version)
 
 

@@ -1,7 +1,7 @@
 """Finds what training has changed in a tensor or an array, by a checksum of each block of its memory.
 
-Nothing less shows every edit. NumPy counts none, PyTorch misses those that go through `.data`, and a sum is
-the same after a swap. Of a large one from before training, only the changed blocks need be saved.
+Only a checksum shows every edit. NumPy has no version counter, PyTorch's misses a write through `.data`, and
+a sum is the same after a swap. A large array from before training can be saved as its changed blocks.
 """
 
 import ctypes
@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import position
 from .leaves import is_tensor, sample_of
 
 _BLOCK_BYTES, _BLOCKS_PER_TASK, _THREADS_MAX = 64 << 10, 256, 8
@@ -219,8 +220,7 @@ def _glance(value: Any) -> str:
 
 
 def version_of(value: Any) -> int:
-    """This shows a write that has left the values as they were."""
-    return 0 if isinstance(value, np.ndarray) or value.is_inference() else int(value._version)
+    return 0 if isinstance(value, np.ndarray) else position.version_of(value)
 
 
 def address_of(value: Any) -> int:

@@ -8,7 +8,7 @@ its own. So each is read once, no hash depends on the rows' order, and one edit 
 import marshal
 import math
 from collections import Counter, deque
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -37,12 +37,12 @@ class Sharing(NamedTuple):
 
 class Hasher:
     def __init__(self, sharing: Sharing, *, is_first: bool = False, shared_max: float = math.inf) -> None:
-        """One serves for a single look. Once it has read `shared_max` values, it reads no shared part."""
-        self.found = sharing._replace(parts=set(sharing.parts), bases=set(sharing.bases))
+        """A hasher serves for one pass. Once it has read `shared_max` values, it reads no shared part."""
+        self.found = sharing._replace(parts=set(), bases=set())  # Only the first pass makes use of this.
         self.parts: dict[int, tuple[int, Any]] = {}  # The shared ones go by their ids, with their hashes.
         self.values = 0  # This counts those that it has read.
         self._sharing, self._shared_max, self._reader = sharing, shared_max, blocks.Reader()
-        self._is_first = is_first  # This look finds what is shared.
+        self._is_first = is_first  # The first pass finds what the rows share.
         self._seen, self._waiting = {sharing.collection: sharing.collection}, list[Any]()
         self._viewed, self._bases = Counter[int](), dict[int, int]()
 
@@ -59,8 +59,7 @@ class Hasher:
 
     def _of_batch(self, rows: list[Any]) -> Iterator[int]:
         """Python's own hash is much faster, and gives the same for plain rows."""
-        members = list(chain.from_iterable(rows)) if set(map(type, rows)) == {tuple} else rows
-        if not _are_plain(members):
+        if not _are_plain(members := list(flattened(rows))):
             return map(self._of_row, rows)
         self.values += len(members)
         return map(hash, rows)
@@ -127,7 +126,7 @@ class Hasher:
             self._viewed[key := id(base)] += value.nbytes
             if self._is_first and self._viewed[key] > 2 * base.nbytes:
                 self.found.bases.add(key)
-            if key in self.found.bases:
+            if key in self.found.bases or key in self._sharing.bases:
                 if key not in self._bases:
                     self._bases[key] = self._read(base)
                 return self._bases[key], blocks.address_of(value), *value.shape
@@ -139,10 +138,15 @@ class Hasher:
 
 
 def every(step: int, members: Any) -> list[Any]:
-    """The rows of an array of objects are its cells."""
+    """Return evenly spaced rows. Those of an array of objects are its cells."""
     if type(members) is np.ndarray:
         return list(members.flat[::step])
     return members[::step] if type(members) is list else list(islice(members, 0, None, step))
+
+
+def flattened(rows: list[Any]) -> Iterable[Any]:
+    """Return the rows' members if all are tuples, and otherwise the rows."""
+    return chain.from_iterable(rows) if set(map(type, rows)) == {tuple} else rows
 
 
 def _are_plain(values: Any) -> bool:

@@ -8,12 +8,11 @@ edited.
 import zlib
 from array import array
 from collections.abc import Callable, Container, Iterable
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .row_hashes import PLAIN, Hasher, Sharing, every
+from .row_hashes import PLAIN, Hasher, Sharing, every, flattened
 
 _SAMPLED = 2_000
 _CHEAP = 30_000  # A collection with no more values is always read in full.
@@ -60,7 +59,7 @@ class Rows:
         return len(self._hashes)
 
     def edits(self, collection: Any, *, is_quick: bool = False) -> Edits | None:
-        """A quick look takes it to be as it last was, if a sample is."""
+        """A quick look hashes only a sample of the rows. If that is unchanged, it returns the last result."""
         if is_quick and not self._is_cheap:
             count = collection.size if type(collection) is np.ndarray else len(collection)
             sample = (hasher := Hasher(self._sharing, shared_max=_CHEAP)).of(
@@ -165,5 +164,4 @@ def _ids_of(collection: Any) -> Any:
         )
 
     rows = every(1, collection.values() if type(collection) is dict else collection)
-    members = chain.from_iterable(rows) if set(map(type, rows)) == {tuple} else rows
-    return None if PLAIN.issuperset(map(type, members)) else np.fromiter(map(id_of, rows), np.int64)
+    return None if PLAIN.issuperset(map(type, flattened(rows))) else np.fromiter(map(id_of, rows), np.int64)
