@@ -17,16 +17,24 @@ from phalanx_slurm.pythonpath import mend_makefile, mend_script
 from tests.support.live import until
 from tests.support.needs import need
 
-# It speaks as an adapter does: it saves when it is told to stop, and then waits to be killed.
+# It speaks as an adapter does: after a step it saves if it has been told to stop, and waits to be killed.
 ADAPTED = """
     exec 3<>"$PHALANX_REPORTS"
     echo "adapter Trainer pid=1 same_size=1" >&3
     step=0
-    until grep -q 'stop 1' "$PHALANX_NOTICES"; do step=$((step + 1)); echo "step $step" >&3; sleep 0.02; done
+    until step=$((step + 1)); echo "step $step" >&3; grep -q 'stop 1' "$PHALANX_NOTICES"; do sleep 0.02; done
     [ -e finishes ] && exit 0
     printf 'saved %s\\nparked pid=1\\n' $step >&3
     sleep 600
 """
+
+
+def saved_and_paused(cluster, job):
+    """Unlike real ranks, those of `ADAPTED` take steps before the other nodes have started theirs."""
+    cluster.wait_for(job, lambda job: job.step and job.attempts[0].started_at)
+    cluster.client.pause(job.id)
+    assert cluster.wait_for(job, lambda job: job.state == "paused").checkpoint_step
+    return job
 
 
 def test_they_load_nothing_into_other_programs_and_another_sitecustomize_still_runs(cluster, tmp_path):
@@ -273,25 +281,21 @@ def test_an_elastic_job_keeps_the_size_on_which_its_saves_load(cluster):
 
 
 def test_a_new_size_on_which_a_job_would_begin_again_is_refused(cluster):
-    job = cluster.submit("sh", "-c", ADAPTED, nodes=2)
-    cluster.wait_for(job, lambda job: job.step)
-    cluster.client.pause(job.id)
-    cluster.wait_for(job, lambda job: job.state == "paused")
+    job = saved_and_paused(cluster, cluster.submit("sh", "-c", ADAPTED, nodes=2))
 
     assert cluster.client.update(job.id, nodes=2, priority=-1).priority == -1
     refused = [cluster.cli("update", job.id, "--nodes", 1)]
     cluster.wait(cluster.client.cancel(job.id))
     refused.append(cluster.cli("resubmit", job.id, "--nodes", 1))
 
-    assert all(each.returncode and "only on the same size" in each.stderr for each in refused)
+    for each in refused:
+        assert each.returncode and "only on the same size" in each.stderr, each
     cluster.wait(cluster.client.cancel(cluster.client.resubmit(job.id, nodes=1, fresh=True).id))
 
 
 def test_the_same_ranks_may_be_spread_over_other_nodes(cluster):
-    job = cluster.submit("sh", "-c", f"# It stands for torchrun.\n{ADAPTED}", nodes=2, gpus_per_node=1)
-    cluster.wait_for(job, lambda job: job.step)
-    cluster.client.pause(job.id)
-    cluster.wait_for(job, lambda job: job.state == "paused")
+    script = f"# It stands for torchrun.\n{ADAPTED}"
+    job = saved_and_paused(cluster, cluster.submit("sh", "-c", script, nodes=2, gpus_per_node=1))
 
     assert cluster.client.update(job.id, nodes=1, gpus_per_node=2).nodes == 1
 
