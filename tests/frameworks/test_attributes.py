@@ -770,3 +770,103 @@ def test_a_save_from_before_variables_were_saved_restores_its_rates_and_data_set
         assert vars(data) == {"loaders": 2, "_hparams": {"size": 3}}
     assert restoring.restore(saved["attributes"], str) == []
     assert (model[0].p, vars(data)) == (0.3, {"loaders": 3, "_hparams": {"size": 4}})
+
+
+def resumed(make, train):
+    """Train one data set, and restore a new one as a run does, several times over. Return both."""
+    (old, saving), (new, restoring) = data_set(make), data_set(make)
+    train(old, new)
+    saving.begin_epoch([old])
+    saved = pickle.loads(pickle.dumps(saving.capture()))
+    restoring.restore(saved, str)
+    new.at_first_restore = list(new.samples)  # A loader may be made of these.
+    next(restoring.starts_for_replay(saved, str))
+    restoring.resume(saved, str, None)
+    return old, new
+
+
+def test_two_names_of_one_list_keep_the_edits_to_its_rows_when_one_is_filtered():
+    def train(old, _):
+        old.samples[2].label = 1
+        old.alias = old.samples[::2]
+
+    _, new = resumed(lambda: [Callback(label=0) for _ in range(1100)], train)
+
+    assert (new.samples[2].label, len(new.samples), len(new.alias)) == (1, 1100, 550)
+    assert new.alias[1] is new.samples[2]
+
+
+def test_a_row_that_training_adds_stays_whole_through_later_restores():
+    def train(old, _):
+        old.samples += [Callback(label=1), {"tokens": [Callback(label=2)]}]
+
+    _, new = resumed(lambda: [Callback(label=0) for _ in range(1100)], train)
+
+    for rows in (new.samples, new.at_first_restore):
+        assert (rows[-2].label, rows[-1]["tokens"][0].label) == (1, 2)
+
+
+def test_many_edited_rows_still_share_their_settings():
+    def make():
+        settings = {"length": 8}
+        return [{"label": 0, "settings": settings, "more": Callback} for _ in range(1200)]
+
+    def train(old, _):
+        for row in old.samples[:1100]:
+            row.update(label=1, more=None)
+
+    _, new = resumed(make, train)
+
+    assert sum(row["label"] for row in new.samples) == 1100
+    assert len({id(row["settings"]) for row in new.samples}) == 1
+
+
+def test_rows_that_are_views_still_see_the_labels_that_they_were_cut_from():
+    import torch
+
+    def train(old, new):
+        old.labels, new.labels = (each.samples[0]._base for each in (old, new))
+        old.labels[5] += 1
+
+    _, new = resumed(lambda: list(torch.zeros(1100, 2)), train)
+    new.labels[5] += 1
+
+    assert new.samples[5].tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("is_cut_again", [False, True])
+def test_a_view_that_a_first_hook_cuts_is_not_written_through(is_cut_again):
+    import numpy
+
+    def train(old, new):
+        old.alias, new.alias = old.samples[:3], new.samples[:3]
+        old.samples[0] = 9
+        old.alias = old.samples[::-1].copy()[:3] if is_cut_again else old.alias
+
+    old, new = resumed(lambda: numpy.arange(8), train)
+
+    assert (new.samples.tolist(), new.alias.tolist()) == (old.samples.tolist(), old.alias.tolist())
+    assert numpy.shares_memory(new.alias, new.samples) != is_cut_again
+
+
+def test_a_tensor_that_training_replaces_or_makes_still_takes_gradients():
+    import torch
+
+    def train(old):
+        old.replaced, old.made = (old.replaced * 2).detach().requires_grad_(), torch.ones(1).requires_grad_()
+
+    new, lost, _ = carry_over(lambda _: Callback(replaced=torch.ones(1, requires_grad=True)), train)
+    (new.replaced * new.made).backward()
+
+    assert (lost, new.replaced.grad, new.made.grad) == ([], 1, 2)
+
+
+def test_a_ragged_array_that_training_makes_is_saved():
+    import numpy
+
+    def train(old):
+        old.neighbours = numpy.array([numpy.arange(1), numpy.arange(2)], object)
+
+    new, lost, _ = carry_over(lambda _: Callback(neighbours=None), train)
+
+    assert (lost, [each.tolist() for each in new.neighbours]) == ([], [[0], [0, 1]])

@@ -282,7 +282,9 @@ class Attributes:
         outside = {label: each for label, each in new.items() if not label.startswith("model.")}
         self.replayed.follow({label: each for label, each in outside.items() if each.holds is not Holds.DATA})
 
-    def _restore(self, saved: Saved, relocated: Callable[[str], str]) -> tuple[list[str], dict[str, Owner]]:
+    def _restore(
+        self, saved: Saved, relocated: Callable[[str], str], *, replaces_views: bool = False
+    ) -> tuple[list[str], dict[str, Owner]]:
         notes, lost = saved.get(_NOTES, {}), []
         self._has_started, self._hides_edits = True, self._hides_edits or notes.get("hides edits", False)
         self._first.replaced |= notes.get("replaced", set())
@@ -298,7 +300,7 @@ class Attributes:
         same = {(label, name) for label in saved for name, each in saved[label].items() if _is_same(each)}
         restorer.spare(each for each in describer.unchanged.values() if describer.origin_of(each)[:2] in same)
         missing = notes.get("unsaved", set()) - describer.unsaved - self.iterators.brought
-        restorer.keeps_new_keys = _NOTES in saved
+        restorer.keeps_new_keys, restorer.replaces_views = _NOTES in saved, replaces_views
         restorer.left_alone = self._misleading = assignments.guards_of(missing, self._variables.codes())
         for label in filter(saved.__contains__, owners):
             for name, value in saved[label].items():
@@ -312,7 +314,11 @@ class Attributes:
                 except Exception:
                     if owners[label].holds is not Holds.DATA:  # The digest of a batch speaks for the data.
                         lost.append(values.spelt(place))
-        return lost, owners
+        return (
+            self._restore(saved, relocated, replaces_views=True)
+            if restorer.has_left_a_view
+            else (lost, owners)
+        )
 
     def _look(
         self, owners: dict[str, Owner], relocated: Callable[[str], str]

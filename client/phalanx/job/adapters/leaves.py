@@ -4,7 +4,7 @@ import io
 import pickle
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -35,6 +35,11 @@ def is_array(value: Any) -> bool:
     """A copy of a `memmap` has its class, but no file."""
     is_in_memory = type(value) is np.ndarray or (type(value) is np.memmap and value.mode is None)
     return is_in_memory and not value.dtype.hasobject
+
+
+def base_of(numbers: Any) -> Any:
+    """Return what a view of a tensor or an array is a view of, or None."""
+    return numbers.base if isinstance(numbers, np.ndarray) else numbers._base
 
 
 def is_large(tensor: Any) -> bool:
@@ -86,14 +91,30 @@ def generator_token(generator: Any) -> object:
     return state.tolist() if is_tensor(state) else pickle.dumps(state)
 
 
-def pickled_if_plain(value: object, size_max: int, *, is_trusted: bool = False) -> bytes | None:
-    """Plain data is numbers, strings, and the built-in collections and iterators, or what is trusted."""
-    pickler = pickle.Pickler if is_trusted else _PlainPickler
+def pickled_if_plain(
+    value: object, size_max: int, parts: Mapping[int, int] | None = None, *, is_trusted: bool = False
+) -> bytes | None:
+    """Plain data is numbers, strings, and the built-in collections and iterators, or what is trusted.
+
+    `parts` has, by their ids, the numbers that stand for objects which are saved by other means.
+    """
+    kind = pickle.Pickler if is_trusted else _PlainPickler
+    pickler: Any = kind(file := _Limited(size_max), pickle.HIGHEST_PROTOCOL)
+    if parts:
+        pickler.persistent_id = lambda each: parts.get(id(each))
     try:
-        pickler(file := _Limited(size_max), pickle.HIGHEST_PROTOCOL).dump(value)
+        pickler.dump(value)
     except (pickle.PicklingError, TypeError, AttributeError):
         return None
     return file.getvalue()
+
+
+def unpickled(data: bytes, parts: Mapping[int, Any]) -> Any:
+    class WithParts(pickle.Unpickler):
+        def persistent_load(self, number: int) -> Any:
+            return parts[number]
+
+    return WithParts(io.BytesIO(data)).load()
 
 
 def is_table(value: Any) -> bool:

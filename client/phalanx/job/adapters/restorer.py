@@ -5,7 +5,6 @@ handed to the script, so one save can be restored several times.
 """
 
 import copy
-import pickle
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
@@ -20,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .. import packing, randomness
 from . import blocks, blueprints, fields, hooks
-from .leaves import is_tensor
+from .leaves import base_of, is_tensor, unpickled
 from .rows import GONE, Rows
 from .values import BLUEPRINT, HOOKS, SCALARS, First, Live, Place, form, imported, name_of
 
@@ -40,10 +39,14 @@ class Restorer:
         self._live, self._first, self._unchanged, self._relocated = live, first, unchanged, relocated
         self._done: dict[int, Any] = {}
         self._filled: set[int] = set()
+        self._made: set[int] = set()
+        self._undone: set[Place] = set()
         self._rows_at_hand: Rows | None = None  # Their edits are being restored.
         # An edit may have added a key. An earlier release did not mark the keys that training deleted.
         self.keeps_new_keys = True
         self.left_alone: Container[object] = ()  # These name settings that are not to be restored.
+        # A view with other values is replaced, or else left for a second restore: its base may yet be filled.
+        self.replaces_views, self.has_left_a_view = True, False
 
     def spare(self, things: Iterable[object]) -> None:
         """Let none of these be filled with another value, though a changed attribute referred to it."""
@@ -61,10 +64,10 @@ class Restorer:
             return
         current = now.get(name, _ABSENT)
         if form(saved) != "left" and (value := self._value(current, saved, place)) is not current:
-            is_new = current is _ABSENT
-            self._on_undo(
-                partial(fields.delete, thing, name) if is_new else partial(fields.write, thing, name, current)
-            )
+            if current is not _ABSENT:
+                self._on_undo(thing, partial(fields.write, thing, name, current))
+            else:
+                self._on_undo(thing, partial(fields.delete, thing, name))
             fields.write(thing, name, value)
 
     def _value(self, current: Any, saved: Any, place: Place) -> Any:
@@ -104,14 +107,13 @@ class Restorer:
         if form(saved):
             return self._marked(current, saved, place)
         if isinstance(saved, dict | list | deque):
-            return self._refilled(
-                current if type(current) is type(saved) else copy.copy(saved), saved, place, current
-            )
+            target = current if type(current) is type(saved) else self._own(copy.copy(saved))
+            return self._refilled(target, saved, place, current)
         if isinstance(saved, tuple):
             return tuple(self._items(current, saved, place))
         if isinstance(saved, set):
             return self._replaced(current, {self._value(_ABSENT, each, ()) for each in saved})
-        return self._copied_into(current, saved)
+        return self._copied_into(current, saved, is_shared=place not in self._first.arrays)
 
     def _marked(self, current: Any, saved: Any, place: Place) -> Any:
         _, kind, name, contents = saved
@@ -148,17 +150,19 @@ class Restorer:
         if kind == "rows":
             return self._replaced(current, imported(name)(self._rows(current, contents, place)))
         if kind == "pickled":
-            return self._replaced(current, pickle.loads(contents))
+            return self._replaced(current, unpickled(contents, getattr(self._rows_at_hand, "parts", {})))
         if kind == "named":
             return current if name_of(current) == name else imported(name)
         if kind == "defaultdict":
-            target = current if type(current) is defaultdict else defaultdict(imported(name))
+            target = current if type(current) is defaultdict else self._own(defaultdict(imported(name)))
             return target if form(contents) == "left" else self._refilled(target, contents, place, current)
         if kind == "namedtuple":
             return imported(name)._make(self._items(current, contents, place))
         if kind == "optimizer":
             current.load_state_dict(self._value(_ABSENT, contents, (*place, "state")))
             return current
+        if kind == "leaf":
+            return self._copied_into(current, contents).requires_grad_()
         if kind == "parameter":
             tensor = self._copied_into(current, contents[0])
             parameter = tensor if type(tensor) is torch.nn.Parameter else torch.nn.Parameter(tensor, False)
@@ -174,6 +178,9 @@ class Restorer:
             raise _LostError
         if type(current) not in (list, tuple, set, dict):
             current = self._unchanged.get(origin, [])
+        if origin not in self._undone:  # Several attributes may have these rows.
+            self._undone.add(origin)
+            first.undo()
         rows = first.in_order(current, sources)
         outer, self._rows_at_hand = self._rows_at_hand, first
         try:
@@ -203,7 +210,7 @@ class Restorer:
     def _object(self, current: Any, saved: Any, place: Place) -> Any:
         _, _, name, contents = saved
         is_new = name not in (name_of(type(current)), "")  # Without a name, it only adds to what is there.
-        self._done[id(saved)] = target = self._make(name, contents) if is_new else current
+        self._done[id(saved)] = target = self._own(self._make(name, contents)) if is_new else current
         now = fields.of(target)
         for each, value in contents.items():
             if each == BLUEPRINT:
@@ -274,33 +281,40 @@ class Restorer:
         _fill(current, collection)
         return current
 
-    def _copied_into(self, current: Any, saved: Any) -> Any:
+    def _copied_into(self, current: Any, saved: Any, *, is_shared: bool = False) -> Any:
         """A tensor or an array is restored in place if the one that is there can take it.
 
-        A row's view cannot, since other rows may see the same memory.
+        A view cannot if it is a row's or `is_shared`, since others may want the same memory as it is.
         """
         facts = ("shape", "dtype", "device")
         if all(getattr(current, each, None) == getattr(saved, each, None) for each in facts):
             with suppress(RuntimeError, TypeError, ValueError):
                 target = current.detach() if is_tensor(current) else current
-                if (
-                    self._rows_at_hand is not None
-                    and (current._base if is_tensor(current) else current.base) is not None
-                ):
-                    return current if (target == saved).all() else _copy_of(saved)
-                if self._rows_at_hand is not None:
-                    self._on_undo(partial(setitem, target, ..., _copy_of(target)))
+                is_row = self._rows_at_hand is not None
+                if (is_row or is_shared) and base_of(current) is not None:
+                    differs = not ((target == saved) | ((target != target) & (saved != saved))).all()
+                    self.has_left_a_view |= differs and not self.replaces_views
+                    return _copy_of(saved) if differs and self.replaces_views else current
+                if is_row:
+                    self._on_undo(current, partial(setitem, target, ..., _copy_of(target)))
                 target[...] = saved
                 return current
         return _copy_of(saved)
 
+    def _own(self, made: Any) -> Any:
+        self._made.add(id(made))
+        return made
+
     def _note_members(self, collection: Any) -> None:
         if self._rows_at_hand is not None:
-            self._on_undo(partial(_fill, collection, copy.copy(collection)))
+            self._on_undo(collection, partial(_fill, collection, copy.copy(collection)))
 
-    def _on_undo(self, undo: Callable[[], object]) -> None:
-        """The next restore may want a row as it was before training, and no copy of that is kept."""
-        if self._rows_at_hand is not None:
+    def _on_undo(self, thing: object, undo: Callable[[], object]) -> None:
+        """The next restore may want a row as it was before training, and no copy of that is kept.
+
+        What we have made stays whole, since a loader may have been made with it.
+        """
+        if self._rows_at_hand is not None and id(thing) not in self._made:
             self._rows_at_hand.undoing.append(undo)
 
 

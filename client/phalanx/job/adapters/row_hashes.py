@@ -121,7 +121,7 @@ class Hasher:
         return (str(value),) if leaves.is_self_contained(value) else items
 
     def _numbers(self, value: Any) -> tuple[Any, ...]:
-        base = value.base if isinstance(value, np.ndarray) else value._base
+        base = leaves.base_of(value)
         if base is not None and (leaves.is_tensor(base) or leaves.is_array(base)):
             self._viewed[key := id(base)] += value.nbytes
             if self._is_first and self._viewed[key] > 2 * base.nbytes:

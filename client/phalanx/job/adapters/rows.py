@@ -102,7 +102,6 @@ class Rows:
 
         A run restores its data several times, so a row that one leaves out is kept for the next.
         """
-        self.undo()
         rows, edits = _rows_of(collection), self._edits(collection, hasher := Hasher(self._sharing))
         for key in hasher.parts.keys() & self._part_numbers.keys():
             self.parts.setdefault(self._part_numbers[key], hasher.parts[key][1])

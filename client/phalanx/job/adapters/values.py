@@ -300,13 +300,13 @@ class Describer:
         return self._bulk(value, place) if len(value) > _BULK else None
 
     def _objects(self, value: Any, place: Place) -> Any:
-        """It is a NumPy array of objects. Return None if training has made it, and it is not plain data."""
+        """It is a NumPy array of objects. Return None if none of them can be saved."""
         if self._is_first and place:
             self._first.rows[place] = Rows(value, self.live.names)
         origin = self._first.shared.get(place, (None, place))[1]
         saved = self._rows(value, place, origin) if origin in self._first.rows else None
-        saved = saved or self._bulk(value.ravel().tolist(), ())
-        return saved and (MARK, "objects", value.shape, saved)
+        saved = saved or self._bulk(cells := value.ravel().tolist(), ()) or self._filled(cells, [], place)
+        return None if saved is LEFT else (MARK, "objects", value.shape, saved)
 
     def _rows(self, value: Any, place: Place, origin: Place) -> Any:
         """Return None if its edits do not describe it. A sample also shows a change to a table in a row."""
@@ -332,7 +332,8 @@ class Describer:
                 number: self._value(each, (*place, "parts", number), may_be_part=False)
                 for number, each in edits.changed_parts.items()
             }
-            pickled = len(edits.changed) > _BULK and leaves.pickled_if_plain(edits.changed, _EDITS_BYTES_MAX)
+            is_bulk = len(edits.changed) > _BULK
+            pickled = is_bulk and leaves.pickled_if_plain(edits.changed, _EDITS_BYTES_MAX, self._parts)
             saved = (
                 (MARK, "pickled", "", pickled)
                 if pickled
@@ -401,7 +402,8 @@ class Describer:
             return value
         # A view would take all of its storage into the save.
         is_cut = not self._is_first and value.untyped_storage().nbytes() > 2 * value.nbytes
-        return value.detach().clone() if is_cut else value.detach()
+        saved = value.detach().clone() if is_cut else value.detach()
+        return (MARK, "leaf", "", saved) if value.requires_grad and value.is_leaf else saved
 
     def _edits_to_large(self, value: Any, place: Place) -> Any:
         """Return None if it is to be saved whole."""
