@@ -82,7 +82,7 @@ trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(16000, 4), 8))
 
 def main() -> None:
     rows = {**dict.fromkeys(STORIES, story), "resharding": resharding, "cost": cost, "submission": submission}
-    rows["large-data"] = large_data
+    rows |= {"large-data": large_data, "replay": replay}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"Any of: {', '.join(rows)}.")
     chosen = parser.parse_args().rows or list(rows)
@@ -151,6 +151,32 @@ def large_data(*_: object) -> str:
         return statistics.median(timeit.repeat(own.capture, number=1, repeat=3))
 
     return "; ".join(f"{name} {look_s(make()):.2f} s" for name, make in LARGE_DATA.items())
+
+
+class Augmented:
+    def __len__(self) -> int:
+        return 16_000
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        time.sleep(0.002)  # It stands for reading and decoding an image.
+        return index + torch.rand(())
+
+
+def replay(*_: object) -> str:
+    def begin() -> Callable[[], object]:
+        return iter(loader).__next__
+
+    loader, position = torch.utils.data.DataLoader(Augmented(), 8, True, num_workers=2), Position()
+    position.begin_epoch([loader])
+    next_batch, began_s = begin(), time.perf_counter()
+    for _ in range(1900):
+        position.fetch(next_batch)
+    saved, saved_s = position.state(), time.perf_counter()
+    match = Position().resume(saved, [loader], begin, lambda match: match)
+    return (
+        f"1,900 augmented batches took {saved_s - began_s:.1f} s to load, and resuming after them "
+        f"{time.perf_counter() - saved_s:.2f} s; the match is {match.name.lower()}"
+    )
 
 
 def submission(cluster: LiveCluster, _: str) -> str:

@@ -103,32 +103,9 @@ def test_a_resubmitted_job_trains_its_second_stage_again_only_if_the_first_has_c
     assert steps == [8 + 24, 0, 16 + 24]
 
 
-def test_persistent_workers_resume_at_the_right_samples_and_say_what_differs(server, tmp_path):
-    job = Job(
-        server,
-        tmp_path,
-        SCRIPT,
-        "--random-targets",
-        "--loader",
-        {"num_workers": 1, "persistent_workers": True},
-    )
-    job.attempt(stop_at=4)
-
-    in_first_epoch, last = job.attempt(stop_at=7), job.attempt()
-
-    assert (in_first_epoch.steps + last.steps, in_first_epoch.reported("warning")) == (list(range(5, 25)), [])
-    assert "at its place in the data" in last.reported("warning")[0]
-
-
-def test_persistent_workers_resume_late_in_a_later_epoch(server, tmp_path):
-    arguments = SCRIPT, "--no-noise", "--loader", {"num_workers": 1, "persistent_workers": True}
-    calm = Job(server, tmp_path / "calm", *arguments).attempt(adapters=False)
-    job = Job(server, tmp_path / "stopped", *arguments)
-    job.attempt(stop_at=11)
-
-    last = job.attempt()
-
-    assert (last.said("weights"), last.reported("warning")) == (calm.said("weights"), [])
+def test_persistent_workers_that_augment_resume_early_and_late_in_any_epoch(server, tmp_path):
+    loader = {"num_workers": 1, "persistent_workers": True}
+    assert_stops_change_nothing(server, tmp_path, SCRIPT, "--random-targets", "--loader", loader, every=7)
 
 
 def test_a_run_that_stops_early_as_it_is_told_to_stop_has_finished(server, tmp_path):

@@ -2,11 +2,11 @@
 
 A plain DataLoader has no state to save. But its batches follow from the random generators: from their state
 when the iterator was made and when the first batch was fetched, which fixes the order and the workers' seeds,
-and from their state at the latest fetches, which fixes the augmentation of batches that were read ahead. So
-we record those, with the settings that change, and replay the epoch so far.
+and from their state at the latest fetches that drew from them, which fixes the batches that were read ahead.
+So we record those, with the workers' states and the settings that change, and replay the epoch so far.
 
 Most of the replay needs no data, so the first try skips indices instead of loading them. That is wrong for
-workers that draw random numbers. A digest of the last batch shows it, and the second try loads every batch.
+data with a state that we do not see. A digest of the last batch shows it, and the second try loads them all.
 """
 
 import hashlib
@@ -15,16 +15,19 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
-from itertools import islice, repeat
+from itertools import islice
 from typing import Any, Protocol
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from . import randomness
+from . import randomness, worker_states
 from .loader_settings import LoaderSettings
+from .loader_workers import Workers, persistent, with_starts
+from .worker_states import Place
 
 FETCHES_KEPT = 3  # No loader that we know reads further ahead in the main process.
+_RELOADED = FETCHES_KEPT + 1
 _SETTINGS, _VARIABLES = "settings", "variables"
 _TENSORS_MAX = 16
 _BYTES_MAX = 1 << 22
@@ -62,15 +65,17 @@ class Position:
         self.variables: Variables | None = None  # A replay leaves them as they were at the last fetch.
         self.epoch = -1
         self.fetched = 0
-        # These say which loaders started their persistent workers in this epoch, which draws a seed.
-        self.started_workers: list[bool] = []
+        self.workers = Workers(())
+        self._at_workers_start: randomness.States = {}  # Persistent ones keep the data set as it was then.
         self._loaders: Sequence[Any] = ()
         self._generators: randomness.Generators = {}
         self._settings = settings or LoaderSettings()
         self._at_iter: randomness.States = {}
         self._at_first_fetch: randomness.States = {}
         self._at_latest_fetches: deque[randomness.States] = deque(maxlen=FETCHES_KEPT)
+        self._at_latest_draws: list[tuple[int, randomness.States]] = []  # Each has its fetch's number.
         self._latest: list[tuple[Any, int]] = []  # The last batch's tensors, with their version counters.
+        worker_states.install()
 
     def begin_epoch(self, loaders: Sequence[Any]) -> None:
         """Call this just before the epoch's iterator is made."""
@@ -79,6 +84,7 @@ class Position:
 
     def fetch(self, next_batch: Callable[[], Any]) -> Any:
         before = self._capture()
+        worker_states.take_heard()
         _fetching.depth += 1
         try:
             batch = next_batch()
@@ -88,6 +94,10 @@ class Position:
         if not self._at_latest_fetches:
             self._at_first_fetch = before
             self._generators = randomness.generators_of(self._loaders)  # The first batch may have made some.
+        elif drawn_from := randomness.drawn_from(before, self._generators):
+            self._at_latest_draws.append((self.fetched, drawn_from))
+            del self._at_latest_draws[: -FETCHES_KEPT - self.workers.read_ahead]
+        self.workers.log = self.workers.log or worker_states.take_heard()
         self.fetched += 1
         self._at_latest_fetches.append(before)
         self._latest = [(each, version_of(each)) for each in islice(tensors_in(batch), _TENSORS_MAX)]
@@ -103,6 +113,8 @@ class Position:
         digests = [_digest(each) if version_of(each) == version else None for each, version in self._latest]
         now = self._capture()
         now.pop(_VARIABLES, None)
+        # If the sampler draws as it goes, the fetches in which it made the last batches must be replayed too.
+        reloaded = _RELOADED + (self.workers.read_ahead if self._at_latest_draws else 0)
 
         def trimmed(states: randomness.States) -> randomness.States:
             return states | {_SETTINGS: self._settings.worth_saving(states.get(_SETTINGS, {}))}
@@ -110,10 +122,13 @@ class Position:
         return {
             "epoch": self.epoch,
             "fetched": self.fetched,
-            "started_workers": self.started_workers,
+            "started_workers": self.workers.started,
+            "workers": self.workers.state(self.fetched - reloaded),
+            "settings_of_workers": trimmed(self._at_workers_start)[_SETTINGS],
             "at_iter": trimmed(self._at_iter),
             "at_first_fetch": trimmed(self._at_first_fetch),
             "at_latest_fetches": list(map(trimmed, self._at_latest_fetches)),
+            "at_latest_draws": list(self._at_latest_draws),
             "digests": digests,
             "now": trimmed(now),
             "device": randomness.capture_device(),
@@ -132,16 +147,18 @@ class Position:
         must give all the ranks the worst of their matches.
         """
         self.epoch = saved["epoch"]
+        self._at_workers_start = {_SETTINGS: saved.get("settings_of_workers", {})}
         if worst(Match.DIFFERENT if _needs_a_first_batch(saved, loaders) else Match.EXACT):
+            self._settings.write(self._at_workers_start[_SETTINGS], loaders)
             begin()()
         is_indexed = len(loaders) == 1 and not isinstance(getattr(loaders[0], "dataset", 0), IterableDataset)
-        skipped = max(0, saved["fetched"] - FETCHES_KEPT - 1)
+        place = Place(*saved.get("workers", {}).get("place", [max(0, saved["fetched"] - _RELOADED)]))
         can_skip = is_indexed and isinstance(loaders[0], DataLoader) and any(saved["digests"])
         match = Match.DIFFERENT
-        if worst(Match.EXACT if skipped and can_skip else Match.DIFFERENT) is Match.EXACT:
-            match = worst(self._replay(saved, loaders, begin, skipped))
-        if match is not Match.EXACT and match is not worst(_best_match(saved, loaders)):
-            match = worst(self._replay(saved, loaders, begin, 0))
+        if worst(Match.EXACT if place.number and can_skip else Match.DIFFERENT) is Match.EXACT:
+            match = worst(self._replay(saved, loaders, begin, place))
+        if match is not Match.EXACT:
+            match = worst(self._replay(saved, loaders, begin, Place()))
         self.restore_generators(saved)
         return match
 
@@ -175,8 +192,10 @@ class Position:
     def _rewind(self, loaders: Sequence[Any]) -> None:
         self._loaders, self._generators = loaders, randomness.generators_of(loaders)
         self._at_iter = self._capture()
-        self.started_workers = [each._iterator is None for each in _persistent(loaders)]
-        self.fetched, self._latest = 0, []
+        self.workers = Workers(loaders)
+        if any(self.workers.started):
+            self._at_workers_start = self._at_iter
+        self.fetched, self._latest, self._at_latest_draws = 0, [], []
         self._at_latest_fetches.clear()
 
     def _replay(
@@ -184,34 +203,39 @@ class Position:
         saved: Mapping[str, Any],
         loaders: Sequence[Any],
         begin: Callable[[], Callable[[], Any]],
-        skipped: int,
+        place: Place,
     ) -> Match:
-        count, latest = saved["fetched"], saved["at_latest_fetches"]
+        count, latest, skipped = saved["fetched"], saved["at_latest_fetches"], place.number
         states = dict(enumerate(latest, count - len(latest))) | {skipped: saved["at_first_fetch"]}
+        draws = dict(saved.get("at_latest_draws", ()))
         self._loaders, self._generators = loaders, randomness.generators_of(loaders)
-        for loader, was_started in _with_starts(saved, loaders):
+        for loader, was_started in with_starts(saved, loaders):
             if was_started:
                 loader._iterator = None
         self._restore(saved["at_iter"])
         self._rewind(loaders)
-        with _skipping(skipped, loaders) as samplers:
+        self.fetched = skipped
+        self.workers.rewind_to(saved.get("workers", {}))
+        with _skipping(skipped, loaders) as samplers, worker_states.starting_at(place):
             next_batch = begin()
             for number in range(skipped, count):
                 if number in states:  # A sampler may have counted the indices that were skipped.
                     self._restore(states[number], with_settings=number != skipped or not skipped)
+                elif number in draws:
+                    randomness.restore(randomness.capture() | draws[number], self._generators)
                 try:
                     self.fetch(next_batch)
                 except StopIteration:
                     return Match.DIFFERENT
         if skipped and not any(each.is_used for each in samplers):  # The loader has its own way to indices.
             return Match.DIFFERENT
-        self.fetched = count
+        self._at_latest_draws = list(draws.items())
         pairs = zip(saved["digests"], self._latest, strict=False)
         compared = [(digest == _digest(tensor), tensor) for digest, (tensor, _) in pairs if digest]
         if all(is_same for is_same, _ in compared):
             return Match.EXACT
         is_telling = any(is_same and _varies_by_sample(tensor) for is_same, tensor in compared)
-        return Match.SAME_SAMPLES if is_telling or _best_match(saved, loaders) else Match.DIFFERENT
+        return Match.SAME_SAMPLES if is_telling or _has_old_workers(saved, loaders) else Match.DIFFERENT
 
 
 def _needs_a_first_batch(saved: Mapping[str, Any], loaders: Sequence[Any]) -> bool:
@@ -219,30 +243,15 @@ def _needs_a_first_batch(saved: Mapping[str, Any], loaders: Sequence[Any]) -> bo
 
     A longer replay has made the generator before it reaches the batches that matter.
     """
-    if any(each._iterator is None and not was_started for each, was_started in _with_starts(saved, loaders)):
+    if any(each._iterator is None and not was_started for each, was_started in with_starts(saved, loaders)):
         return True
     is_short = saved["epoch"] > 0 and saved["fetched"] <= FETCHES_KEPT
     return is_short and randomness.lacks_any(saved["at_iter"], randomness.generators_of(loaders))
 
 
-def _best_match(saved: Mapping[str, Any], loaders: Sequence[Any]) -> Match:
-    """What workers from an earlier epoch draw at random cannot be drawn again, and may be all of a batch."""
-    has_old_workers = not all(was_started for _, was_started in _with_starts(saved, loaders))
-    return Match.SAME_SAMPLES if has_old_workers else Match.EXACT
-
-
-def _persistent(loaders: Sequence[Any]) -> list[Any]:
-    parts = randomness.parts_of(loaders)
-    return [
-        each
-        for each in parts
-        if getattr(each, "__dict__", {}).get("persistent_workers") and "_iterator" in vars(each)
-    ]
-
-
-def _with_starts(saved: Mapping[str, Any], loaders: Sequence[Any]) -> Iterator[tuple[Any, bool]]:
-    """An earlier release did not note which epoch started the workers, and it is most often the first."""
-    return zip(_persistent(loaders), saved.get("started_workers", repeat(saved["epoch"] == 0)), strict=False)
+def _has_old_workers(saved: Mapping[str, Any], loaders: Sequence[Any]) -> bool:
+    """No replay brings back what earlier epochs have left in them unseen, and it may fill a batch."""
+    return not all(was_started for _, was_started in with_starts(saved, loaders))
 
 
 class _Skipping:
@@ -270,7 +279,7 @@ def _skipping(count: int, loaders: Sequence[Any]) -> Iterator[list[_Skipping]]:
 
     if count:
         DataLoader._index_sampler = property(index_sampler)
-        for each in _persistent(loaders):
+        for each in persistent(loaders):
             if each._iterator is not None:  # It is used again, and has taken its sampler already.
                 made.append(_Skipping(each._iterator._index_sampler, count))
                 each._iterator._index_sampler = made[-1]

@@ -55,6 +55,22 @@ def left_unchanged(generators: Generators | None = None) -> Iterator[None]:
     restore_device(device)
 
 
+def drawn_from(before: States, generators: Generators) -> States:
+    """Return the earlier states of the generators that have changed since."""
+    now = capture(generators).items()
+    return {name: before[name] for name, each in now if name in before and not _is_same(before[name], each)}
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if isinstance(one, dict):
+        return all(_is_same(each, other[name]) for name, each in one.items())
+    if hasattr(one, "shape"):
+        return bool((one == other).all())
+    if isinstance(one, tuple) and isinstance(one[0], str):  # It is NumPy's, which has an array in it.
+        return all(map(_is_same, one, other))
+    return bool(one == other)
+
+
 def lacks_any(states: States | list[Any], generators: Generators) -> bool:
     """Whether one of the generators that were saved has not been made yet."""
     return isinstance(states, dict) and any("." in name and name not in generators for name in states)

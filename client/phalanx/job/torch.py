@@ -267,7 +267,7 @@ class _Data:
         if ranks == saved_ranks:
             self._position.restore_generators(position)
         else:  # A DistributedSampler deals out one order, so this many batches cover the same samples.
-            position |= {"fetched": position["fetched"] * saved_ranks // ranks, "digests": []}
+            position |= {"fetched": position["fetched"] * saved_ranks // ranks, "digests": [], "workers": {}}
         if self._is_stateful:
             self._loader.load_state_dict(saved["loader"])
         elif position["epoch"] >= 0:

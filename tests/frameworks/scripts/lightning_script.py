@@ -25,7 +25,6 @@ parser.add_argument("--stages", type=int, default=1)
 parser.add_argument("--unseeded", action="store_true")
 parser.add_argument("--best", action="store_true")
 parser.add_argument("--random-targets", action="store_true")
-parser.add_argument("--no-noise", action="store_true")
 parser.add_argument("--reloading", action="store_true")
 parser.add_argument("--early", action="store_true")
 parser.add_argument("--overwrite", action="store_true")
@@ -38,7 +37,7 @@ class Noisy(Dataset):
 
     def __getitem__(self, index):
         target = torch.rand(1) if options.random_targets else torch.tensor([index / 48])
-        return torch.arange(4.0).add(index).sin() + (0 if options.no_noise else 0.1) * torch.randn(4), target
+        return torch.arange(4.0).add(index).sin() + 0.1 * torch.randn(4), target
 
 
 class Model(lightning.LightningModule):

@@ -182,7 +182,7 @@ class Run:
                 if match is not Match.DIFFERENT:
                     break
         if match is Match.SAME_SAMPLES:
-            warn("resumed at its place in the data, but its batches use a generator that cannot be saved")
+            warn("resumed at its place in the data, but could not make all of its last batch as it had been")
         elif match is Match.DIFFERENT:
             self._begin_anew("its data does not come in the same order twice")
 

@@ -65,7 +65,7 @@ class Follower:
         self.position = Position(_settings.setdefault(loader, LoaderSettings()))
         self.position.begin_epoch([self.loader_copy])
         self.position.epoch, self._samplers_at_iter = epoch, self._read_samplers()
-        self.position.started_workers = [loader._iterator is None] if loader.persistent_workers else []
+        self.position.workers.note_earlier([loader._iterator] if loader.persistent_workers else [])
         self.random_state_after_iter: Any = None
 
     def facts(self) -> object:

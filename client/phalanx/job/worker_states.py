@@ -1,0 +1,254 @@
+"""The random state of a DataLoader's workers, which lives in other processes.
+
+A worker stamps the number of each batch that it sends with the state that the batch has left it in, and the
+iterator logs the stamps. A resumed loader hands those states to its new workers. So they need not load the
+epoch's earlier batches to draw the same numbers, and persistent ones go on where the old ones were.
+"""
+
+import pickle
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from inspect import signature
+from itertools import islice
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data._utils import worker as _torchs
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter as _Iterator
+
+from . import randomness
+from .loader_settings import defaults_of, is_plain
+
+_LOG = "_phalanx_worker_log"
+_OBJECTS_MAX, _MEMBERS_MAX = 1_000, 32  # These bound the search for a data set's own generators.
+_ROUNDS_SPARE = 8  # A log reaches back so many batches of each worker, besides those that are read ahead.
+
+_worker_loop, _reset, _get_data = _torchs._worker_loop, _Iterator._reset, _Iterator._get_data
+
+# There is one for each worker. It is empty if the worker has not told its state.
+States = list[bytes]
+_Found = dict[str, tuple[dict[str, Any], str]]  # Each path leads to an object's attributes, and one's name.
+
+
+class Place(NamedTuple):
+    """A replay begins with this batch. Each worker takes its state, if known, once it has loaded one batch.
+
+    That batch goes unused, and makes any generator that the data set does not have from the start.
+    """
+
+    number: int = 0
+    states: Sequence[bytes] = ()
+
+
+class Log:
+    """What an iterator's workers have told it in one epoch, which it began at the batch `first`."""
+
+    def __init__(self, latest: Sequence[bytes], first: int = 0, prefetch_factor: int = 0) -> None:
+        self.latest, self._first = list(latest), first
+        self._span = len(latest) * (2 * prefetch_factor + _ROUNDS_SPARE)
+        self._after: dict[int, bytes] = {}
+
+    def hear(self, stamp: "_Stamp") -> None:
+        number = self._first + stamp
+        self.latest[stamp.worker] = self._after[number] = stamp.state
+        self._after.pop(number - self._span, None)
+
+    def place_by(self, number: int) -> Place:
+        """Return the last place from which a replay has this batch right, and each worker has its own."""
+        count = len(self.latest)
+        first = max(0, number // count - 1) * count
+        states = [self._after.get(each, b"") for each in range(first, first + count)]
+        return Place(first, states if first and all(states) else ())
+
+
+class _ThisThread(threading.local):
+    heard: Log | None = None
+    start = Place()
+
+
+_this_thread = _ThisThread()
+
+
+def install() -> None:
+    """Another version of PyTorch may call its workers otherwise, and is then left alone."""
+    is_known = {"index_queue", "data_queue", "collate_fn"} <= signature(_worker_loop).parameters.keys()
+    if is_known and _Iterator._reset is _reset:
+        _torchs._worker_loop, _Iterator._reset, _Iterator._get_data = _serve, _begin_epoch, _hear
+
+
+def take_heard() -> Log | None:
+    """Return the log of the workers from which this thread has last had a batch, and forget it."""
+    log, _this_thread.heard = _this_thread.heard, None
+    return log
+
+
+def latest_of(iterator: object) -> States:
+    """The list goes on changing until the iterator has begun its next epoch."""
+    log = _log_of(iterator)
+    return log.latest if log else []
+
+
+def hand_over(iterator: Any, states: Sequence[bytes], *, after_a_batch: bool = False) -> None:
+    """Its workers first load what they have been asked for so far."""
+    if _log_of(iterator) and len(states) == iterator._num_workers:
+        for queue, state in zip(iterator._index_queues, states, strict=True):
+            queue.put(_Handed(state, after_a_batch))
+
+
+@contextmanager
+def starting_at(place: Place) -> Iterator[None]:
+    """The iterators that begin an epoch in this block have skipped to this place."""
+    _this_thread.start = place
+    try:
+        yield
+    finally:
+        _this_thread.start = Place()
+
+
+def _log_of(iterator: object) -> Log | None:
+    return getattr(iterator, "__dict__", {}).get(_LOG)
+
+
+def _begin_epoch(iterator: Any, loader: Any, first_iter: bool = False) -> None:
+    if first_iter and _torchs._worker_loop is _serve:
+        vars(iterator)[_LOG] = Log([b""] * iterator._num_workers)
+    hand_over(iterator, _this_thread.start.states, after_a_batch=True)
+    _reset(iterator, loader, first_iter)  # It hears the last epoch's unused batches, and drops them.
+    if old := _log_of(iterator):
+        vars(iterator)[_LOG] = Log(old.latest, _this_thread.start.number, iterator._prefetch_factor)
+
+
+def _hear(iterator: Any) -> Any:
+    reply = _get_data(iterator)
+    if (log := _log_of(iterator)) and isinstance(reply[0], _Stamp):
+        log.hear(reply[0])
+        _this_thread.heard = log
+    return reply
+
+
+# The rest runs in a worker.
+
+
+class _Stamp(int):
+    """PyTorch takes it for the batch's number."""
+
+    worker: int
+    state: bytes
+
+
+class _Handed(NamedTuple):
+    state: bytes
+    after_a_batch: bool
+
+
+def _serve(*arguments: Any) -> None:
+    call = signature(_worker_loop).bind(*arguments)
+    named, state = call.arguments, _OwnState(call.arguments["collate_fn"])
+    named["index_queue"] = _Orders(named["index_queue"], state)
+    named["data_queue"] = _Replies(named["data_queue"], state)
+    _worker_loop(*call.args)
+
+
+class _Queue:
+    def __init__(self, queue: Any, state: "_OwnState") -> None:
+        self._queue, self._state = queue, state
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._queue, name)
+
+
+class _Orders(_Queue):
+    def get(self, timeout: float) -> Any:
+        while isinstance(order := self._queue.get(timeout=timeout), _Handed):
+            self._state.handed = order.state
+            if not order.after_a_batch:
+                self._state.take_handed()
+        return order
+
+
+class _Replies(_Queue):
+    def put(self, reply: tuple[Any, Any]) -> None:
+        with suppress(Exception):  # The data set may be any library's, and the script must not fail over it.
+            if isinstance(reply[0], int):
+                self._state.take_handed()
+                stamp = _Stamp(reply[0])
+                stamp.worker, stamp.state = _torchs.get_worker_info().id, self._state.read()
+                reply = stamp, reply[1]
+        self._queue.put(reply)
+
+
+class _OwnState:
+    """These are the global generators, and the generators and counts of epochs in the worker's objects."""
+
+    def __init__(self, collate: object) -> None:
+        self._collate = collate
+        self._found: _Found | None = None
+        self.handed = b""
+
+    def read(self) -> bytes:
+        if self._found is None:  # The first batch may have made some.
+            self._found = _search(self._collate)
+        values = {path: members.get(name) for path, (members, name) in self._found.items()}
+        generators = {path: each for path, each in values.items() if randomness.is_generator(each)}
+        counts = {path: each for path, each in values.items() if type(each) is int}
+        # The queue's own pickling would put each tensor in shared memory.
+        return pickle.dumps((randomness.capture(generators), counts))
+
+    def take_handed(self) -> None:
+        state, self.handed = self.handed, b""
+        if state:
+            with suppress(Exception):  # The replay's check then finds that the batches differ.
+                self._write(state)
+
+    def _write(self, state: bytes) -> None:
+        (states, counts), generators = pickle.loads(state), {}
+        for path, (members, name) in _search(self._collate).items():
+            if path in counts:
+                members[name] = counts[path]
+            elif randomness.is_generator(members.get(name)):
+                generators[path] = members[name]
+        randomness.restore(states, generators)
+
+
+def _search(collate: object) -> _Found:
+    """Go through the objects nearest to the data set and the collator, with their classes and modules."""
+    objects = [("dataset", _torchs.get_worker_info().dataset), ("collate", collate)]
+    found, seen = {}, {id(torch.default_generator)}
+    for path, owner in islice(objects, _OBJECTS_MAX):
+        members, is_shallow = _members(owner), issubclass(type(owner), type | ModuleType)
+        named = {} if is_shallow else _named_by(owner)
+        for name, each in {**named, **members}.items():
+            if type(each) is int and "epoch" in str(name) and not is_shallow:
+                found[f"{path}.{name}"] = members, name
+            elif id(each) in seen or is_plain(each):
+                continue
+            elif randomness.is_generator(each):
+                seen.add(id(each))
+                found[f"{path}.{name}"] = members, name
+            elif not is_shallow:
+                seen.add(id(each))
+                objects.append((f"{path}.{name}", each))
+    return found
+
+
+def _members(owner: Any) -> Any:
+    if type(owner) in (list, tuple):
+        return dict(enumerate(owner[:_MEMBERS_MAX]))
+    if type(owner) is dict:
+        return dict(enumerate(islice(owner.values(), _MEMBERS_MAX)))
+    return vars(owner) if type(owner).__dictoffset__ else {}
+
+
+def _named_by(owner: Any) -> dict[str, object]:
+    """Return what it leads to besides its members. A count may begin as an attribute of its class."""
+    kind = type(owner)
+    if kind is MethodType:
+        return {"__self__": owner.__self__}
+    if kind is partial:
+        return {"func": owner.func, "args": owner.args, "keywords": owner.keywords}
+    module = sys.modules.get((owner if kind is FunctionType else kind).__module__)
+    return {**defaults_of(kind), "__class__": kind, "__module__": module}
