@@ -15,6 +15,7 @@ from tests.frameworks.attempts import (
 
 SCRIPT = "trainer_script.py"
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "load_best_model_at_end": True}
+PERSISTENT = {"num_workers": 1, "persistent_workers": True}
 PLATEAU = {"eval_strategy": "epoch", "lr_scheduler_type": "reduce_lr_on_plateau", "save_strategy": "epoch"}
 
 
@@ -34,10 +35,11 @@ def server(tmp_path_factory):
         (["--arguments", {"dataloader_num_workers": 2}], 5),
         (["--arguments", {"max_steps": 11}, "--stages", 2], 5),
         (["--arguments", {"max_steps": 20}, "--stream", "seeded"], 3),
+        (["--arguments", {"max_steps": 20}, "--stream", "seeded", "--own-loader", PERSISTENT], 8),
         (["--arguments", EVALUATING, "--patience", 3], 3),
         (["--arguments", PLATEAU], 4),
     ],
-    ids=["plain", "workers", "two-stages", "stream", "early-stopping", "plateau"],
+    ids=["plain", "workers", "two-stages", "stream", "own-loader", "early-stopping", "plateau"],
 )
 def test_stops_in_mid_epoch_change_no_weight(server, tmp_path, arguments, every):
     assert_stops_change_nothing(server, tmp_path, SCRIPT, *arguments, every=every)

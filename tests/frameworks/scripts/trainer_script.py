@@ -8,6 +8,7 @@ import gc
 import hashlib
 import os
 import time
+from functools import partial
 
 gc.disable()  # Otherwise each start and exit takes a second to look through the libraries.
 import torch
@@ -26,6 +27,7 @@ gc.enable()
 parser = argparse.ArgumentParser()
 parser.add_argument("--arguments", type=eval, default={})
 parser.add_argument("--stream", choices=["seeded", "unseeded"])
+parser.add_argument("--own-loader", type=eval)
 parser.add_argument("--stages", type=int, default=1)
 parser.add_argument("--patience", type=int)
 parser.add_argument("--resume")
@@ -71,6 +73,9 @@ for _ in range(options.stages):
         compute_metrics=lambda _: {"step": trainer.state.global_step},  # noqa: B023
         callbacks=[Watch(), *([EarlyStoppingCallback(options.patience, 10.0)] if options.patience else [])],
     )
+    if options.own_loader:
+        loader = partial(torch.utils.data.DataLoader, trainer.train_dataset, 2, collate_fn=mask)
+        trainer.get_train_dataloader = partial(loader, **options.own_loader)
     result = trainer.train(resume_from_checkpoint=options.resume)
 if trainer.is_world_process_zero():
     weights = b"".join(each.detach().numpy().tobytes() for each in model.parameters())

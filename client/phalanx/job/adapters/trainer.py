@@ -334,7 +334,8 @@ class _Training:
                 run.save_in_background(step, self._capture)
             elif is_due and self._save(None) and is_asked:
                 run.stop_if_told()
-        fetch = partial(run.fetch, (self._resumed_epoch or epoch_iterator).__next__)
+        iterator = epoch_iterator if self._resumed_epoch is None else self._resumed_epoch
+        fetch = partial(run.fetch, iterator.__next__)
         batches = self._get_batch_samples(
             _Fetching(partial(self._attributes.caches.watch, fetch)), *arguments, **keywords
         )
