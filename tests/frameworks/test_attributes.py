@@ -13,6 +13,9 @@ import signal
 import threading
 import weakref
 import zlib
+from array import array
+from decimal import Decimal
+from fractions import Fraction
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -870,3 +873,25 @@ def test_a_ragged_array_that_training_makes_is_saved():
     new, lost, _ = carry_over(lambda _: Callback(neighbours=None), train)
 
     assert (lost, [each.tolist() for each in new.neighbours]) == ([], [[0], [0, 1]])
+
+
+def test_the_plain_values_of_pythons_own_library_are_saved():
+    def values(count):
+        numbers = [range(count), slice(count), Fraction(count, 7), Decimal(count)]
+        return [*numbers, frozenset(range(count)), bytearray(count), array("i", range(count))]
+
+    def make(_):
+        return Callback(held=[*values(1), bytearray(9 << 20)])
+
+    def train(old):
+        old.held[:-1] = values(2)
+
+    new, lost, _ = carry_over(make, train)
+
+    assert (lost, new.held[:-1]) == ([], values(2))
+
+
+def test_so_is_an_edit_to_one_row_of_packed_numbers():
+    _, new = resumed(lambda: [array("i", [0]) for _ in range(1100)], lambda old, _: old.samples[7].append(1))
+
+    assert [number for number, row in enumerate(new.samples) if len(row) == 2] == [7]

@@ -1,11 +1,14 @@
 """The values that are not looked into: tensors, tables and plain data."""
 
+import array
 import io
 import pickle
 import sys
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -51,7 +54,12 @@ def is_self_contained(value: Any) -> bool:
     package = traits.package_of(type(value))
     if package == "numpy" and hasattr(value, "dtype"):
         return not value.shape and not value.dtype.hasobject
-    return package in ("pathlib", "datetime")
+    return package in ("pathlib", "datetime") or type(value) in (range, slice, Decimal, Fraction)
+
+
+def is_packed(kind: type) -> bool:
+    """These hold numbers and nothing else, and can be edited in place."""
+    return kind in (array.array, bytearray, np.matrix, np.ma.MaskedArray)
 
 
 def is_simple_iterator(kind: type) -> bool:

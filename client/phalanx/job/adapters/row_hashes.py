@@ -7,6 +7,7 @@ its own. So each is read once, no hash depends on the rows' order, and one edit 
 
 import marshal
 import math
+import pickle
 from collections import Counter, deque
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
@@ -113,6 +114,8 @@ class Hasher:
             return (value.tobytes(),)
         if leaves.is_array(value) or leaves.is_tensor(value):
             return self._numbers(value)
+        if leaves.is_packed(kind):
+            return (pickle.dumps(value),)
         if kind is np.ndarray:
             return tuple(value.flat) if value.dtype == object else ()
         items = (*dict.keys(value), *dict.values(value)) if issubclass(kind, dict) else ()

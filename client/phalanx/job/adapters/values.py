@@ -265,6 +265,12 @@ class Describer:
             return MARK, "copy", "", value
         if traits.package_of(kind) == "sklearn" and (saved := self._bulk(value, place, is_trusted=True)):
             return saved
+        with suppress(TooLargeError):  # The rest of the attribute is still worth saving.
+            is_trusted = leaves.is_packed(kind)
+            if (is_trusted or kind is frozenset) and (
+                saved := self._bulk(value, place, is_trusted=is_trusted)
+            ):
+                return saved
         if fields.is_open(kind) or (fields.is_configuration(kind) and self._was_there(kind, place)):
             return self._object(value, place)
         is_file = issubclass(kind, io.IOBase) or hasattr(kind, "write")
