@@ -895,3 +895,18 @@ def test_so_is_an_edit_to_one_row_of_packed_numbers():
     _, new = resumed(lambda: [array("i", [0]) for _ in range(1100)], lambda old, _: old.samples[7].append(1))
 
     assert [number for number, row in enumerate(new.samples) if len(row) == 2] == [7]
+
+
+def test_two_views_that_a_first_hook_makes_of_new_memory_still_share_it():
+    import torch
+
+    def train(old, new):
+        for each in (old, new):
+            each.grid = torch.zeros(6).view(2, 3)
+            each.row = each.grid[0]
+        old.grid += 1
+
+    _, new = resumed(list, train)
+    new.grid += 1
+
+    assert new.row.tolist() == [2, 2, 2]

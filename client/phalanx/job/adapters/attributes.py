@@ -316,7 +316,7 @@ class Attributes:
                         lost.append(values.spelt(place))
         return (
             self._restore(saved, relocated, replaces_views=True)
-            if restorer.has_left_a_view
+            if restorer.has_doubtful_views
             else (lost, owners)
         )
 

@@ -19,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .. import packing, randomness
 from . import blocks, blueprints, fields, hooks
-from .leaves import base_of, is_tensor, unpickled
+from .leaves import base_of, is_array, is_tensor, unpickled
 from .rows import GONE, Rows
 from .values import BLUEPRINT, HOOKS, SCALARS, First, Live, Place, form, imported, name_of
 
@@ -45,8 +45,8 @@ class Restorer:
         # An edit may have added a key. An earlier release did not mark the keys that training deleted.
         self.keeps_new_keys = True
         self.left_alone: Container[object] = ()  # These name settings that are not to be restored.
-        # A view with other values is replaced, or else left for a second restore: its base may yet be filled.
-        self.replaces_views, self.has_left_a_view = True, False
+        # A view with other values is replaced, or else checked by a second restore, when its base is right.
+        self.replaces_views, self.has_doubtful_views = True, False
 
     def spare(self, things: Iterable[object]) -> None:
         """Let none of these be filled with another value, though a changed attribute referred to it."""
@@ -113,7 +113,7 @@ class Restorer:
             return tuple(self._items(current, saved, place))
         if isinstance(saved, set):
             return self._replaced(current, {self._value(_ABSENT, each, ()) for each in saved})
-        return self._copied_into(current, saved, is_shared=place not in self._first.arrays)
+        return self._copied_into(current, saved, is_late=place not in self._first.arrays)
 
     def _marked(self, current: Any, saved: Any, place: Place) -> Any:
         _, kind, name, contents = saved
@@ -281,25 +281,38 @@ class Restorer:
         _fill(current, collection)
         return current
 
-    def _copied_into(self, current: Any, saved: Any, *, is_shared: bool = False) -> Any:
+    def _copied_into(self, current: Any, saved: Any, *, is_late: bool = False) -> Any:
         """A tensor or an array is restored in place if the one that is there can take it.
 
-        A view cannot if it is a row's or `is_shared`, since others may want the same memory as it is.
+        A view must not change what others see, as a row's may, or one that a hook has made, which `is_late`.
         """
         facts = ("shape", "dtype", "device")
         if all(getattr(current, each, None) == getattr(saved, each, None) for each in facts):
             with suppress(RuntimeError, TypeError, ValueError):
                 target = current.detach() if is_tensor(current) else current
                 is_row = self._rows_at_hand is not None
-                if (is_row or is_shared) and base_of(current) is not None:
-                    differs = not ((target == saved) | ((target != target) & (saved != saved))).all()
-                    self.has_left_a_view |= differs and not self.replaces_views
-                    return _copy_of(saved) if differs and self.replaces_views else current
+                if (is_row or is_late) and base_of(current) is not None:
+                    if ((target == saved) | ((target != target) & (saved != saved))).all():
+                        return current
+                    if self.replaces_views:
+                        return _copy_of(saved)
+                    self.has_doubtful_views = True
+                    if is_row or self._is_in_older_memory(current):
+                        return current
                 if is_row:
                     self._on_undo(current, partial(setitem, target, ..., _copy_of(target)))
                 target[...] = saved
                 return current
         return _copy_of(saved)
+
+    def _is_in_older_memory(self, view: Any) -> bool:
+        """What was there before training is not saved unless it has changed, so nothing would mend it."""
+        arrays = (each for reference in self._first.arrays.values() if (each := reference()) is not None)
+        wholes = (base if is_tensor(base := base_of(each)) or is_array(base) else each for each in arrays)
+        address = blocks.address_of(view)
+        return self._live.holds(base_of(view)) or any(
+            0 <= address - blocks.address_of(each) < each.nbytes for each in wholes
+        )
 
     def _own(self, made: Any) -> Any:
         self._made.add(id(made))
