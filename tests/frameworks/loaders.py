@@ -44,6 +44,22 @@ class Nested:
         return self.steps[0]["rng"].random() + GENERATOR.random()
 
 
+def enclosed():
+    generator = random.Random(0)
+    return lambda: generator.random() > 0.95
+
+
+class Counting:
+    """It picks a new size at every seventh sample."""
+
+    count = size = 0
+
+    def __call__(self):
+        self.count += 1
+        self.size = self.size if self.count % 7 else random.random()
+        return self.size + random.random()
+
+
 class MadeLate:
     rng = None
 

@@ -1,5 +1,7 @@
 """A loader that is resumed gives the batches that it would have given, whatever it draws from."""
 
+import subprocess
+import sys
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -43,10 +45,12 @@ def test_so_do_those_that_are_not_forked(data):
     data.assert_stops_change_nothing(make, 4, limit=3)
 
 
-@pytest.mark.parametrize("is_made_late", [False, True])
-def test_an_augmentation_that_the_last_batch_does_not_show_goes_on_too(data, is_made_late):
+@pytest.mark.parametrize(
+    "transform", ["data.rarely", "data.MadeLate()", "data.enclosed()", "data.Counting()"]
+)
+def test_an_augmentation_that_the_last_batch_may_not_show_goes_on_too(data, transform):
     def make():
-        return data.loader(data.Augmented(data.MadeLate() if is_made_late else data.rarely))
+        return data.loader(data.Augmented(eval(transform, {"data": data})))
 
     assert data.assert_stops_change_nothing(make, 15, epochs=1)[0] <= 2 * 11
 
@@ -76,3 +80,20 @@ def test_a_generator_that_is_out_of_sight_is_told_apart_from_other_samples(data)
     _, saves = data.train(make, epochs=1)
 
     data.train(make, saves[9], epochs=1, expected=data.Match.SAME_SAMPLES)
+
+
+def test_workers_end_when_their_script_is_killed_with_their_replies_unread(data):
+    script = """
+import os, time, torch
+from phalanx.job import position, worker_states
+worker_states._PIPE_BYTES_MAX = 4096
+position.Position()
+iterator = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
+while iterator._worker_result_queue.empty():
+    time.sleep(0.01)
+os.kill(os.getpid(), 9)
+"""
+    # The output ends only when the worker does.
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=90)
+
+    assert done.returncode == -9, done.stderr

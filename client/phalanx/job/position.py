@@ -225,8 +225,10 @@ class Position:
                     randomness.restore(randomness.capture() | draws[number], self._generators)
                 try:
                     self.fetch(next_batch)
-                except StopIteration:
-                    return Match.DIFFERENT
+                except Exception as error:
+                    if not (skipped or isinstance(error, StopIteration)):
+                        raise
+                    return Match.DIFFERENT  # The data may rely on what the skipped batches would have done.
         if skipped and not any(each.is_used for each in samplers):  # The loader has its own way to indices.
             return Match.DIFFERENT
         self._at_latest_draws = list(draws.items())

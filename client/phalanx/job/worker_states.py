@@ -5,6 +5,8 @@ iterator logs the stamps. A resumed loader hands those states to its new workers
 epoch's earlier batches to draw the same numbers, and persistent ones go on where the old ones were.
 """
 
+import fcntl
+import os
 import pickle
 import sys
 import threading
@@ -13,7 +15,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from inspect import signature
 from itertools import islice
-from types import FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -21,10 +23,11 @@ from torch.utils.data._utils import worker as _torchs
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter as _Iterator
 
 from . import randomness
-from .loader_settings import defaults_of, is_plain
+from .loader_settings import LoaderSettings, is_plain
 
 _LOG = "_phalanx_worker_log"
 _OBJECTS_MAX, _MEMBERS_MAX = 1_000, 32  # These bound the search for a data set's own generators.
+_STAMP_BYTES, _PIPE_BYTES_MAX = 16 << 10, 1 << 20
 _ROUNDS_SPARE = 8  # A log reaches back so many batches of each worker, besides those that are read ahead.
 
 _worker_loop, _reset, _get_data = _torchs._worker_loop, _Iterator._reset, _Iterator._get_data
@@ -116,10 +119,18 @@ def _log_of(iterator: object) -> Log | None:
 def _begin_epoch(iterator: Any, loader: Any, first_iter: bool = False) -> None:
     if first_iter and _torchs._worker_loop is _serve:
         vars(iterator)[_LOG] = Log([b""] * iterator._num_workers)
+        _make_room(iterator)
     hand_over(iterator, _this_thread.start.states, after_a_batch=True)
     _reset(iterator, loader, first_iter)  # It hears the last epoch's unused batches, and drops them.
     if old := _log_of(iterator):
         vars(iterator)[_LOG] = Log(old.latest, _this_thread.start.number, iterator._prefetch_factor)
+
+
+def _make_room(iterator: Any) -> None:
+    """The stamps must not fill the replies' pipe, as a worker cannot exit while it waits to write there."""
+    size = _STAMP_BYTES * (iterator._prefetch_factor * iterator._num_workers + 4)
+    with suppress(OSError, AttributeError):
+        fcntl.fcntl(iterator._worker_result_queue._reader, fcntl.F_SETPIPE_SZ, min(size, _PIPE_BYTES_MAX))
 
 
 def _hear(iterator: Any) -> Any:
@@ -150,7 +161,10 @@ def _serve(*arguments: Any) -> None:
     named, state = call.arguments, _OwnState(call.arguments["collate_fn"])
     named["index_queue"] = _Orders(named["index_queue"], state)
     named["data_queue"] = _Replies(named["data_queue"], state)
+    parent = os.getppid()
     _worker_loop(*call.args)
+    if os.getppid() != parent:  # Nobody will read the replies that are still to be written.
+        named["data_queue"].cancel_join_thread()
 
 
 class _Queue:
@@ -182,51 +196,51 @@ class _Replies(_Queue):
 
 
 class _OwnState:
-    """These are the global generators, and the generators and counts of epochs in the worker's objects."""
+    """These are the global generators, those in the worker's objects, and the settings that it changes."""
 
     def __init__(self, collate: object) -> None:
-        self._collate = collate
+        self._collate, self._settings = collate, LoaderSettings()
         self._found: _Found | None = None
         self.handed = b""
 
     def read(self) -> bytes:
-        if self._found is None:  # The first batch may have made some.
-            self._found = _search(self._collate)
-        values = {path: members.get(name) for path, (members, name) in self._found.items()}
-        generators = {path: each for path, each in values.items() if randomness.is_generator(each)}
-        counts = {path: each for path, each in values.items() if type(each) is int}
+        """The first call is after a batch, so what is made on first use, such as a handle, is no change."""
+        if self._found is None:
+            self._found = _search(self._loader())
+        values = self._settings.read([self._loader()])
+        epochs = {key: each for key, each in values.items() if "epoch" in key[1]}
         # The queue's own pickling would put each tensor in shared memory.
-        return pickle.dumps((randomness.capture(generators), counts))
+        states = randomness.capture(_generators(self._found))
+        return pickle.dumps((states, {**epochs, **self._settings.worth_saving(values)}))
 
     def take_handed(self) -> None:
         state, self.handed = self.handed, b""
         if state:
             with suppress(Exception):  # The replay's check then finds that the batches differ.
-                self._write(state)
+                (states, values), loader = pickle.loads(state), self._loader()
+                self._settings.write(values, [loader])
+                randomness.restore(states, _generators(_search(loader)))
 
-    def _write(self, state: bytes) -> None:
-        (states, counts), generators = pickle.loads(state), {}
-        for path, (members, name) in _search(self._collate).items():
-            if path in counts:
-                members[name] = counts[path]
-            elif randomness.is_generator(members.get(name)):
-                generators[path] = members[name]
-        randomness.restore(states, generators)
+    def _loader(self) -> object:
+        """It has those parts of the loader that a worker has."""
+        collate = self._collate.__self__ if type(self._collate) is MethodType else self._collate
+        return SimpleNamespace(dataset=_torchs.get_worker_info().dataset, collate_fn=collate)
 
 
-def _search(collate: object) -> _Found:
-    """Go through the objects nearest to the data set and the collator, with their classes and modules."""
-    objects = [("dataset", _torchs.get_worker_info().dataset), ("collate", collate)]
-    found, seen = {}, {id(torch.default_generator)}
+def _generators(found: _Found) -> randomness.Generators:
+    values = {path: members.get(name) for path, (members, name) in found.items()}
+    return {path: each for path, each in values.items() if randomness.is_generator(each)}
+
+
+def _search(loader: object) -> _Found:
+    """Find the generators in the objects nearest to it, and in their classes and modules."""
+    found, objects, seen = {}, [("", loader)], {id(torch.default_generator)}
     for path, owner in islice(objects, _OBJECTS_MAX):
         members, is_shallow = _members(owner), issubclass(type(owner), type | ModuleType)
-        named = {} if is_shallow else _named_by(owner)
-        for name, each in {**named, **members}.items():
-            if type(each) is int and "epoch" in str(name) and not is_shallow:
-                found[f"{path}.{name}"] = members, name
-            elif id(each) in seen or is_plain(each):
+        for name, each in {**({} if is_shallow else _named_by(owner)), **members}.items():
+            if id(each) in seen or is_plain(each):
                 continue
-            elif randomness.is_generator(each):
+            if randomness.is_generator(each):
                 seen.add(id(each))
                 found[f"{path}.{name}"] = members, name
             elif not is_shallow:
@@ -240,15 +254,20 @@ def _members(owner: Any) -> Any:
         return dict(enumerate(owner[:_MEMBERS_MAX]))
     if type(owner) is dict:
         return dict(enumerate(islice(owner.values(), _MEMBERS_MAX)))
+    if type(owner) is CellType:
+        with suppress(ValueError):  # It may be empty.
+            return {0: owner.cell_contents}
     return vars(owner) if type(owner).__dictoffset__ else {}
 
 
 def _named_by(owner: Any) -> dict[str, object]:
-    """Return what it leads to besides its members. A count may begin as an attribute of its class."""
+    """Return what it leads to besides its members."""
     kind = type(owner)
     if kind is MethodType:
-        return {"__self__": owner.__self__}
+        return {"self": owner.__self__}
     if kind is partial:
-        return {"func": owner.func, "args": owner.args, "keywords": owner.keywords}
-    module = sys.modules.get((owner if kind is FunctionType else kind).__module__)
-    return {**defaults_of(kind), "__class__": kind, "__module__": module}
+        return {"parts": (owner.func, owner.args, owner.keywords)}
+    if kind is FunctionType:
+        module = sys.modules.get(owner.__module__)
+        return {"cells": owner.__closure__, "defaults": owner.__defaults__, "module": module}
+    return {"class": kind, "module": sys.modules.get(kind.__module__)}
