@@ -108,6 +108,17 @@ def test_persistent_workers_that_augment_resume_early_and_late_in_any_epoch(serv
     assert_stops_change_nothing(server, tmp_path, SCRIPT, "--random-targets", "--loader", loader, every=7)
 
 
+def test_a_sampler_may_shuffle_its_list_in_place_as_the_workers_start(server, tmp_path):
+    arguments = SCRIPT, "--in-place", "--loader", {"num_workers": 1}
+    calm = Job(server, tmp_path / "calm", *arguments).attempt(adapters=False)
+    job = Job(server, tmp_path / "stopped", *arguments)
+    job.attempt(stop_at=5)
+
+    last = job.attempt()
+
+    assert (last.steps[0], last.said("weights"), last.reported("warning")) == (6, calm.said("weights"), [])
+
+
 def test_a_run_that_stops_early_as_it_is_told_to_stop_has_finished(server, tmp_path):
     calm = Job(server, tmp_path / "calm", SCRIPT, "--early").attempt(adapters=False)
 

@@ -140,23 +140,28 @@ class Position:
         loaders: Sequence[Any],
         begin: Callable[[], Callable[[], Any]],
         worst: Callable[[Match], Match],
+        rewind_data: Callable[[], object] = lambda: None,
     ) -> Match:
         """Replay the saved epoch, and restore the generators.
 
         `begin` makes a new iterator and returns its `__next__`. Making one may be a collective, so `worst`
-        must give all the ranks the worst of their matches.
+        must give all the ranks the worst of their matches. It may also shuffle a sampler's list in place,
+        which `rewind_data` must undo.
         """
         self.epoch = saved["epoch"]
         self._at_workers_start = {_SETTINGS: saved.get("settings_of_workers", {})}
         if worst(Match.DIFFERENT if _needs_a_first_batch(saved, loaders) else Match.EXACT):
             self._settings.write(self._at_workers_start[_SETTINGS], loaders)
             begin()()
+            rewind_data()
         is_indexed = len(loaders) == 1 and not isinstance(getattr(loaders[0], "dataset", 0), IterableDataset)
         place = Place(*saved.get("workers", {}).get("place", [max(0, saved["fetched"] - _RELOADED)]))
         can_skip = is_indexed and isinstance(loaders[0], DataLoader) and any(saved["digests"])
         match = Match.DIFFERENT
         if worst(Match.EXACT if place.number and can_skip else Match.DIFFERENT) is Match.EXACT:
             match = worst(self._replay(saved, loaders, begin, place))
+            if match is not Match.EXACT:
+                rewind_data()
         if match is not Match.EXACT:
             match = worst(self._replay(saved, loaders, begin, Place()))
         self.restore_generators(saved)

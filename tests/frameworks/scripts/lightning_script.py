@@ -7,6 +7,7 @@ import argparse
 import gc
 import hashlib
 import os
+import random
 import time
 from pathlib import Path
 
@@ -14,7 +15,7 @@ gc.disable()  # Otherwise each start and exit takes a second to look through the
 import lightning
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, random_split
+from torch.utils.data import DataLoader, Dataset, Sampler, default_collate, random_split
 
 gc.freeze()
 gc.enable()
@@ -25,6 +26,7 @@ parser.add_argument("--stages", type=int, default=1)
 parser.add_argument("--unseeded", action="store_true")
 parser.add_argument("--best", action="store_true")
 parser.add_argument("--random-targets", action="store_true")
+parser.add_argument("--in-place", action="store_true")
 parser.add_argument("--reloading", action="store_true")
 parser.add_argument("--early", action="store_true")
 parser.add_argument("--overwrite", action="store_true")
@@ -38,6 +40,25 @@ class Noisy(Dataset):
     def __getitem__(self, index):
         target = torch.rand(1) if options.random_targets else torch.tensor([index / 48])
         return torch.arange(4.0).add(index).sin() + 0.1 * torch.randn(4), target
+
+
+class InPlace(Sampler):
+    def __init__(self, data):
+        self.order = list(range(len(data)))
+
+    def __len__(self):
+        return len(self.order)
+
+    def __iter__(self):
+        random.shuffle(self.order)
+        return iter(self.order)
+
+
+def mixing(samples, history=[]):  # noqa: B006
+    """Only loading every batch again gives a worker this history."""
+    inputs, targets = default_collate(samples)
+    history.append(inputs)
+    return inputs + 0.1 * history[0], targets
 
 
 class Model(lightning.LightningModule):
@@ -94,7 +115,8 @@ for stage in range(options.stages):
     if trainer.is_global_zero:
         print("validates on", validation.indices, flush=True)
     validating = [] if options.reloading else [DataLoader(validation, 2)]
-    trainer.fit(model, DataLoader(training, 2, shuffle=True, **options.loader), *validating)
+    order = {"sampler": InPlace(training), "collate_fn": mixing} if options.in_place else {"shuffle": True}
+    trainer.fit(model, DataLoader(training, 2, **order, **options.loader), *validating)
 if options.best:
     trainer.validate(model, DataLoader(validation, 2), ckpt_path="best", verbose=False)
     assert "epoch=2" not in keeper.best_model_path

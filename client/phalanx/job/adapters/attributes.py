@@ -9,6 +9,7 @@ import copy
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -107,7 +108,9 @@ class Attributes:
         owners, new, named = self.owners(), {}, {}
         for label, each in owners.items():
             thing, names = before.get(label, (None, set()))
-            if thing is not each.thing and label != _HOOKS:
+            # The block may have begun an epoch, and a sampler may have shuffled its list since.
+            is_noted = each.holds is Holds.DATA and self._noted.get(label) is each.thing
+            if thing is not each.thing and label != _HOOKS and not is_noted:
                 new[label] = each
             elif type(thing) is Globals:  # The new code may name more of a module's variables.
                 named[label] = each._replace(keeps=(each.kept().keys() - names).__contains__)
@@ -205,30 +208,42 @@ class Attributes:
         }
         self._restore(chosen | {_NOTES: _without_clocks(saved)}, relocated)
 
-    def starts_for_replay(self, saved: Saved, relocated: Callable[[str], str]) -> Iterator[bool]:
-        """Go through the states that the epoch may have begun in, and yield whether each is worth a try."""
+    def starts_for_replay(
+        self, saved: Saved, relocated: Callable[[str], str]
+    ) -> Iterator[tuple[bool, Callable[[], object]]]:
+        """Go through the states that the epoch may have begun in.
+
+        Yield whether each is worth a try, and what brings the data back to it once an iterator has been made.
+        """
+
+        def held(holds: Holds) -> dict[str, Any]:
+            return {
+                label: saved.get(label, {}) for label, each in self.owners().items() if each.holds is holds
+            }
 
         def has_changed(holds: Holds) -> bool:
-            labels = (label for label, each in self.owners().items() if each.holds is holds)
-            return not all(_is_same(each) for label in labels for each in saved.get(label, {}).values())
+            return not all(_is_same(each) for kept in held(holds).values() for each in kept.values())
+
+        def rewinding(data: Saved) -> Callable[[], object]:
+            return partial(self._restore, {**data, **notes}, relocated)
 
         notes = {_NOTES: _without_clocks(saved)}
         self._data_at_epoch = notes[_NOTES].get("data at epoch", {})
         self._sampled_at_epoch = notes[_NOTES].get("sampled at epoch", {})
         self._is_epoch_unchecked = False
-        self._restore({**self._data_at_epoch, **notes}, relocated)
-        yield True
+        (rewind := rewinding(self._data_at_epoch))()
+        yield True, rewind
         if self._sampled_at_epoch:  # The edits that `_check_epoch` found may have come later.
-            self._restore({**self._sampled_at_epoch, **notes}, relocated)
-        yield bool(self._sampled_at_epoch)
+            (rewind := rewinding(self._sampled_at_epoch))()
+        yield bool(self._sampled_at_epoch), rewind
         self.restore(saved, relocated)  # A callback may have changed the data since the epoch began.
-        yield has_changed(Holds.DATA)
+        yield has_changed(Holds.DATA), (rewind := rewinding(held(Holds.DATA)))
         # The loader itself may have used up a variable, such as a list of the files that are left.
         variables = {label: each for label, each in self.owners().items() if each.holds is Holds.VARIABLES}
         self._restore(
             {label: dict.fromkeys(each.kept(), values.SAME) for label, each in variables.items()} | notes, str
         )
-        yield has_changed(Holds.VARIABLES)
+        yield has_changed(Holds.VARIABLES), rewind
 
     def moved_paths(self, saved: Saved) -> set[tuple[Path, Path]]:
         return self._paths.moved(saved.get(_NOTES, {}).get("paths"))

@@ -176,9 +176,9 @@ class Run:
         """The script's own state is restored before this, and must be again after it."""
         assert self.resuming is not None
         saved = self.resuming.state
-        for is_new in own.starts_for_replay(saved["attributes"], self.relocated):
+        for is_new, rewind in own.starts_for_replay(saved["attributes"], self.relocated):
             if self.peers.most(is_new):
-                match = self.position.resume(saved["position"], loaders, begin, self.peers.most)
+                match = self.position.resume(saved["position"], loaders, begin, self.peers.most, rewind)
                 if match is not Match.DIFFERENT:
                     break
         if match is Match.SAME_SAMPLES:
