@@ -231,13 +231,16 @@ class Attributes:
         self._data_at_epoch = notes[_NOTES].get("data at epoch", {})
         self._sampled_at_epoch = notes[_NOTES].get("sampled at epoch", {})
         self._is_epoch_unchecked = False
-        (rewind := rewinding(self._data_at_epoch))()
+        rewind = rewinding(self._data_at_epoch)
+        rewind()
         yield True, rewind
         if self._sampled_at_epoch:  # The edits that `_check_epoch` found may have come later.
-            (rewind := rewinding(self._sampled_at_epoch))()
+            rewind = rewinding(self._sampled_at_epoch)
+            rewind()
         yield bool(self._sampled_at_epoch), rewind
         self.restore(saved, relocated)  # A callback may have changed the data since the epoch began.
-        yield has_changed(Holds.DATA), (rewind := rewinding(held(Holds.DATA)))
+        rewind = rewinding(held(Holds.DATA))
+        yield has_changed(Holds.DATA), rewind
         # The loader itself may have used up a variable, such as a list of the files that are left.
         variables = {label: each for label, each in self.owners().items() if each.holds is Holds.VARIABLES}
         self._restore(
@@ -329,11 +332,9 @@ class Attributes:
                 except Exception:
                     if owners[label].holds is not Holds.DATA:  # The digest of a batch speaks for the data.
                         lost.append(values.spelt(place))
-        return (
-            self._restore(saved, relocated, replaces_views=True)
-            if restorer.has_doubtful_views
-            else (lost, owners)
-        )
+        if restorer.has_doubtful_views:
+            return self._restore(saved, relocated, replaces_views=True)
+        return lost, owners
 
     def _look(
         self, owners: dict[str, Owner], relocated: Callable[[str], str]
