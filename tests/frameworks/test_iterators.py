@@ -54,6 +54,10 @@ def loader(**settings):
     return DataLoader(Noisy(), 3, **{"shuffle": "sampler" not in settings} | settings)
 
 
+def persistent():
+    return loader(num_workers=1, persistent_workers=True)
+
+
 def forever(batches):
     while True:
         yield from batches
@@ -163,6 +167,12 @@ class Catching(Lazily):
             return next(self.iterator)
 
 
+class Prepared(Catching):
+    def __init__(self, make):
+        self.make = make().__iter__
+        self.iterator = self.make()
+
+
 class OnSchedule:
     def __init__(self, make):
         self.batches, self.step = make(), 0
@@ -229,13 +239,14 @@ class Previewing:
 
 
 class Validating:
-    def __init__(self, _):
-        from torch.utils.data import DataLoader
+    """It makes a pass over two like loaders in turn, and cuts one short."""
 
-        self.batches = DataLoader(range(2), 2, num_workers=1, persistent_workers=True)
+    def __init__(self, make):
+        self.loaders, self.step = [make(), make()], 0
 
     def draw(self):
-        return list(self.batches)
+        self.step += 1
+        return list(itertools.islice(self.loaders[self.step % 2], 2 if self.step % 2 else None))
 
 
 class StartAgain(BaseException):
@@ -294,7 +305,8 @@ def attempt(script, saved, count, failures=()):
         (Switching, loader),
         (Drawing, read_ahead),
         (Drawing, lambda: (row for _ in range(9) for row in [{"number": each} for each in range(5)])),
-        (Validating, None),
+        (Validating, persistent),
+        (Prepared, persistent),
         (Relabelling, loader),
         (Drawing, lambda: itertools.cycle(loader())),
         (Drawing, lambda: mixed([forever(loader()), permutations()])),

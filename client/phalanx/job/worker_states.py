@@ -10,6 +10,7 @@ import os
 import pickle
 import sys
 import threading
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -29,6 +30,7 @@ _LOG = "_phalanx_worker_log"
 _OBJECTS_MAX, _MEMBERS_MAX = 1_000, 32  # These bound the search for a data set's own generators.
 _STAMP_BYTES, _PIPE_BYTES_MAX = 16 << 10, 1 << 20
 _ROUNDS_SPARE = 8  # A log reaches back so many batches of each worker, besides those that are read ahead.
+_BATCH_WAIT_S = 2.0  # A stream may never send the batch that it was asked for.
 
 _worker_loop, _reset, _get_data = _torchs._worker_loop, _Iterator._reset, _Iterator._get_data
 
@@ -54,6 +56,8 @@ class Log:
         self.latest, self._first = list(latest), first
         self._span = len(latest) * (2 * prefetch_factor + _ROUNDS_SPARE)
         self._after: dict[int, bytes] = {}
+        self.unclaimed: deque[Any] = deque()  # These replies were taken before the iterator wanted them.
+        self.reader: int | None = None  # This thread has asked for a reply since `at_rest` last did.
 
     def hear(self, stamp: "_Stamp") -> None:
         number = self._first + stamp
@@ -95,6 +99,24 @@ def latest_of(iterator: object) -> States:
     return log.latest if log else []
 
 
+def at_rest(iterator: Any) -> States:
+    """Return the states that its next epoch will begin with, if it is not drawn from again before that.
+
+    The workers of an epoch that was cut short go on to load what they had been asked for.
+    """
+    if (log := _log_of(iterator)) and log.reader == threading.get_ident():
+        log.reader = None
+        asked = [task for task in iterator._task_info.values() if len(task) == 1]
+        for _ in range(sum(iterator._workers_status[worker] for (worker,) in asked) - len(log.unclaimed)):
+            has_come, reply = iterator._try_get_data(_BATCH_WAIT_S)
+            if not has_come:
+                break
+            log.unclaimed.append(reply)
+            if isinstance(reply[0], _Stamp):
+                log.hear(reply[0])
+    return list(latest_of(iterator))
+
+
 def hand_over(iterator: Any, states: Sequence[bytes], *, after_a_batch: bool = False) -> None:
     """Its workers first load what they have been asked for so far."""
     if _log_of(iterator) and len(states) == iterator._num_workers:
@@ -134,8 +156,11 @@ def _make_room(iterator: Any) -> None:
 
 
 def _hear(iterator: Any) -> Any:
-    reply = _get_data(iterator)
-    if (log := _log_of(iterator)) and isinstance(reply[0], _Stamp):
+    if not (log := _log_of(iterator)):
+        return _get_data(iterator)
+    log.reader = threading.get_ident()
+    reply = log.unclaimed.popleft() if log.unclaimed else _get_data(iterator)
+    if isinstance(reply[0], _Stamp):
         log.hear(reply[0])
         _this_thread.heard = log
     return reply

@@ -83,7 +83,8 @@ class Model(lightning.LightningModule):
             time.sleep(0.01)
 
     def on_train_epoch_end(self):
-        self.print("epoch", len(self.losses), float(self.trainer.callback_metrics["loss"]), flush=True)
+        losses = sorted((name, float(each)) for name, each in self.trainer.callback_metrics.items())
+        self.print("epoch", len(self.losses), losses, flush=True)
 
     def validation_step(self, batch, index):
         self.log("val_loss", nn.functional.mse_loss(self.layers(batch[0]), batch[1]), sync_dist=True)
@@ -114,7 +115,8 @@ for stage in range(options.stages):
     trainer = lightning.Trainer(**{**usual, "enable_model_summary": False, **options.arguments})
     if trainer.is_global_zero:
         print("validates on", validation.indices, flush=True)
-    validating = [] if options.reloading else [DataLoader(validation, 2)]
+    workers = options.loader if "persistent_workers" in options.loader else {}
+    validating = [] if options.reloading else [DataLoader(validation, 2, **workers)]
     order = {"sampler": InPlace(training), "collate_fn": mixing} if options.in_place else {"shuffle": True}
     trainer.fit(model, DataLoader(training, 2, **order, **options.loader), *validating)
 if options.best:

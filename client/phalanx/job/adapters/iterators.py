@@ -69,9 +69,11 @@ class Iterators:
             if self._set_up is not None and each not in self._set_up and each not in fed
         }
         found = {place: saved for place, (_, saved) in self._awaited.items()}
+        replayed = list(randomness.parts_of(fed))
         for place, iterator in list(describer.iterators.items()):
             saved = None
             with suppress(Exception):
+                replayed += [each.loader() for each in cursors.followers_in(iterator)]
                 recipe = writer.of_new(iterator) if place[-1] in describer.unsaved else None
                 saved = cursors.of(iterator).save(saving) | {"recipe": recipe}
             if saved and saved["place"] is not None and not self._has_failed(place):
@@ -82,6 +84,7 @@ class Iterators:
             "loaders": loaders,
             "places": found,
             "started": workers.started(other_than=map(describer.loaders.get, loaders)),
+            "workers": workers.states(other_than=replayed),
             "trained_s": saving.trained_s,
         }
 
@@ -101,7 +104,7 @@ class Iterators:
             lost = (
                 self._bring_all(saved["loaders"], places, made, codes) if places or saved["loaders"] else []
             )
-        workers.expect(saved["started"])
+        workers.expect(saved["started"], saved.get("workers", {}))
         return lost
 
     def _bring_all(
