@@ -14,6 +14,7 @@ import threading
 import weakref
 import zlib
 from array import array
+from datetime import date
 from decimal import Decimal
 from fractions import Fraction
 from importlib.util import find_spec
@@ -910,3 +911,109 @@ def test_two_views_that_a_first_hook_makes_of_new_memory_still_share_it():
     new.grid += 1
 
     assert new.row.tolist() == [2, 2, 2]
+
+
+class History(list):
+    def append(self, value):
+        self.best = min(value, getattr(self, "best", value))
+        super().append(value)
+
+
+class Recent(collections.deque):
+    def __init__(self, size):
+        super().__init__(maxlen=size)
+
+
+class Seen(set):
+    pass
+
+
+class Meters(collections.UserDict):
+    pass
+
+
+@pytest.mark.parametrize("is_made_in_training", [False, True])
+def test_a_scripts_own_kinds_of_collection_are_saved(is_made_in_training):
+    def collections_of():
+        plain = collections.UserList(), collections.ChainMap({}, {"rate": 1})
+        return [History(), Recent(2), Seen(), Meters(), *plain]
+
+    def train(old):
+        history, recent, seen, meters, listed, chained = old.held = old.held or collections_of()
+        for each in (3, 1, 2):
+            history.append(each), recent.append(each), seen.add(each), listed.append(each)
+            meters["loss"] = chained["rate"] = each
+
+    train(calm := Callback(held=None))
+
+    new, lost, _ = carry_over(lambda _: Callback(held=not is_made_in_training and collections_of()), train)
+
+    assert (lost, new.held, new.held[0].best, new.held[1].maxlen) == ([], calm.held, 1, 2)
+    assert list(map(type, new.held)) == list(map(type, calm.held))
+
+
+def test_only_the_edits_to_a_long_list_of_the_scripts_own_kind_are_saved():
+    def train(old, _):
+        old.samples[7].append(1)
+        old.samples.reverse()
+
+    old, new = resumed(lambda: History(History([number]) for number in range(1100)), train)
+
+    assert (new.samples, new.samples[-8].best, type(new.samples)) == (old.samples, 1, History)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", ["to_sparse", "to_sparse_csr"])
+def test_a_sparse_tensor_is_saved_only_once_it_has_changed(layout):
+    import torch
+
+    def graph(size):
+        return getattr(torch.ones(size, size), layout)()
+
+    def train(old):
+        old.replaced, old.added = graph(3), graph(4)
+        old.edited.mul_(2)
+
+    new, lost, size = carry_over(
+        lambda _: Callback(kept=graph(300), replaced=graph(2), edited=graph(2)), train
+    )
+
+    sums = [each.to_dense().sum() for each in (new.kept, new.replaced, new.added, new.edited)]
+    assert (lost, sums) == ([], [90_000, 9, 16, 8]) and size < 90_000
+
+
+def test_each_of_several_numpy_numbers_paths_and_dates_gets_its_own_value():
+    import numpy
+
+    held = {"loss": numpy.float64(1), "score": numpy.float32(2), "path": Path("a"), "day": date(2020, 1, 1)}
+
+    new, lost, _ = carry_over(lambda _: Callback(), lambda old: vars(old).update(held))
+
+    assert (lost, vars(new)) == ([], held)
+
+
+def test_a_holder_gets_the_value_that_has_replaced_one_which_it_shared():
+    import torch
+
+    def share(callback, size):
+        callback.centres = torch.ones(size)
+        callback.holder = [callback.centres]
+        return callback
+
+    new, _, _ = carry_over(lambda _: share(Callback(), 1), lambda old: share(old, 2))
+
+    assert len(new.centres) == 2 and new.holder[0] is new.centres
+
+
+def test_what_training_deletes_stays_deleted_and_what_an_edit_to_the_script_adds_is_kept():
+    extras = iter([{}, {"added": 1}])
+
+    def make(_):
+        return Callback(teacher=[], inner=Callback(warm=True, **(extra := next(extras))), **extra)
+
+    def train(old):
+        del old.teacher, old.inner.warm
+
+    new, _, _ = carry_over(make, train)
+
+    assert (set(vars(new)), vars(new.inner)) == ({"inner", "added"}, {"added": 1})

@@ -27,6 +27,7 @@ from .patching import describe, warn
 from .replayed import Replayed
 from .restorer import Restorer
 from .script_paths import ScriptPaths
+from .values import is_same
 from .variables import Globals, Variables, labelled
 
 # Of an attribute that passes its limits before training, only the edits are saved.
@@ -81,6 +82,7 @@ class Attributes:
         self._quick_until_s, self._sampled_at_epoch = 0.0, dict[str, dict[Any, Any]]()
         self._has_started = False
         self._noted: dict[str, object] = {}  # These owners have had their first values taken.
+        self._first_names: dict[str, set[fields.Name]] = {}  # Training may delete these of their attributes.
         position.variables = self.replayed = Replayed(self._is_left_alone)
         self.caches, self.iterators = (
             Caches(self.owners),
@@ -155,6 +157,7 @@ class Attributes:
                 place: set(each.changed) for place, each in self._first.blocks.items() if each.changed
             },
             "replaced": set(self._first.replaced),
+            "names": self._first.names,
             "paths": self._paths.state(),
             "iterators": self.iterators.capture(describer, self._loaders),
             "sampled at epoch": self._sampled_at_epoch,
@@ -202,7 +205,11 @@ class Attributes:
     def restore_collections(self, saved: Saved, relocated: Callable[[str], str]) -> None:
         """A loader may be made from these. A flag would tell the hooks that they had already run."""
         chosen = {
-            label: {name: each for name, each in saved[label].items() if type(each) not in values.SCALARS}
+            label: {
+                name: each
+                for name, each in saved[label].items()
+                if type(each) not in values.SCALARS and values.form(each) != "gone"
+            }
             for label, owner in self.owners().items()
             if label in saved and label != _HOOKS and (label == "model" or owner.holds is not Holds.STATE)
         }
@@ -222,7 +229,7 @@ class Attributes:
             }
 
         def has_changed(holds: Holds) -> bool:
-            return not all(_is_same(each) for kept in held(holds).values() for each in kept.values())
+            return not all(is_same(each) for kept in held(holds).values() for each in kept.values())
 
         def rewinding(data: Saved) -> Callable[[], object]:
             return partial(self._restore, {**data, **notes}, relocated)
@@ -296,6 +303,9 @@ class Attributes:
         for label in new.keys() & self._noted.keys():
             self._first.forget(label)
         self._noted |= {label: each.thing for label, each in new.items()}
+        self._first_names |= {
+            label: set(each.kept()) for label, each in new.items() if each.holds is not Holds.VARIABLES
+        }
         self._describe(owners, new, is_first=True)
         outside = {label: each for label, each in new.items() if not label.startswith("model.")}
         self.replayed.follow({label: each for label, each in outside.items() if each.holds is not Holds.DATA})
@@ -315,15 +325,17 @@ class Attributes:
                 rows.undo()  # Later, this could undo the restoring of a part that an attribute shares.
         owners = self.owners()
         now, describer, restorer = self._look(owners, relocated)
-        same = {(label, name) for label in saved for name, each in saved[label].items() if _is_same(each)}
-        restorer.spare(each for each in describer.unchanged.values() if describer.origin_of(each)[:2] in same)
+        same = values.same_places({label: each for label, each in saved.items() if label != _NOTES})
+        origins = (each for each, value in describer.unchanged.items() if describer.origin_of(value) == each)
+        restorer.spare(each for each in origins if any(each[: 1 + at] in same for at in range(len(each))))
         missing = notes.get("unsaved", set()) - describer.unsaved - self.iterators.brought
         restorer.keeps_new_keys, restorer.replaces_views = _NOTES in saved, replaces_views
+        restorer.first_names = notes.get("names", {})
         restorer.left_alone = self._misleading = assignments.guards_of(missing, self._variables.codes())
         for label in filter(saved.__contains__, owners):
             for name, value in saved[label].items():
                 place = label, name
-                if _is_same(value) and (_is_same(now[label].get(name)) or place not in self._first.saved):
+                if is_same(value) and (is_same(now[label].get(name)) or place not in self._first.saved):
                     continue
                 try:
                     if "clocks" in notes:
@@ -345,6 +357,8 @@ class Attributes:
     def _on_our_clock(self, value: Any, thing: object, place: values.Place, clocks: Mapping[str, Any]) -> Any:
         reading = value[-1] if values.form(value) == "copy" else value
         moved = self._clocks.moved_on(reading, fields.of(thing).get(place[-1]), place, clocks)
+        if moved is reading:
+            return value
         return moved if reading is value else (*value[:-1], moved)
 
     def _describe(
@@ -365,6 +379,8 @@ class Attributes:
         saved: dict[str, dict[Any, Any]] = {label: {} for label in chosen}
         began_s = time.monotonic()
         for label, owner in chosen.items():
+            if self._noted.get(label) is owner.thing and (names := self._first_names.get(label)):
+                saved[label] = dict.fromkeys(names - fields.of(owner.thing).keys(), values.DELETED)
             for name, value in owner.kept().items():
                 if (place := (label, name)) in self.caches.places:
                     continue
@@ -395,7 +411,3 @@ class Attributes:
 def _without_clocks(saved: Saved) -> dict[str, Any]:
     """A reading of a clock can be told only once the hooks that begin training have run."""
     return {name: each for name, each in saved.get(_NOTES, {}).items() if name != "clocks"}
-
-
-def _is_same(saved: Any) -> bool:
-    return values.form(saved) == "same" and not saved[2]

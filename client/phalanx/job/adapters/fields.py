@@ -7,7 +7,7 @@ import argparse
 import dataclasses
 import enum
 import inspect
-from collections import OrderedDict
+from collections import ChainMap, OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable
 from contextlib import suppress
 from types import FunctionType, SimpleNamespace
@@ -24,6 +24,8 @@ _OF_PLAIN_OBJECTS = (
     *("torchvision.transforms", "albumentations", "scipy.sparse", "torch.distributions", "omegaconf"),
     *("timm.data.mixup", "timm.data.auto_augment", "timm.data.transforms", "timm.data.random_erasing"),
 )
+# These bases keep nothing but fields.
+_BARE = frozenset((dict, ChainMap, *UserDict.__mro__, *UserList.__mro__))
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
 EVERY_MODULES = frozenset(vars(torch.nn.Module()))  # Every module has these attributes.
 
@@ -92,6 +94,8 @@ def write(thing: Any, name: Name, value: Any) -> None:
 def delete(thing: Any, name: Name) -> None:
     if type(name) is tuple:
         thing.pop(name[0], None)
+    elif name in _slots(type(thing)):
+        getattr(type(thing), name).__delete__(thing)
     else:
         getattr(thing, "__dict__", {}).pop(name, None)
 
@@ -109,10 +113,19 @@ def is_open(kind: type) -> bool:
         return True
     if str(kind.__module__).startswith(_OF_PLAIN_OBJECTS):
         return True
-    bases = (each for each in kind.__mro__ if each.__module__ not in ("abc", "typing"))
-    return all(traits.is_in_script(each) for each in bases if each not in (object, dict)) or (
-        hasattr(kind, "load_state_dict") and not hasattr(kind, "__iter__")
-    )
+    return not _others_bases(kind) or (hasattr(kind, "load_state_dict") and not hasattr(kind, "__iter__"))
+
+
+@per_class
+def collection_below(kind: type) -> Any:
+    """Return `list`, `deque` or `set` if it is a script's subclass of one of these."""
+    bases = _others_bases(kind)
+    return bases[0] if bases in ([list], [deque], [set]) and bases != [kind] else None
+
+
+def _others_bases(kind: type) -> list[type]:
+    bases = (each for each in kind.__mro__ if each.__module__ not in ("abc", "typing") and each not in _BARE)
+    return [each for each in bases if not traits.is_in_script(each)]
 
 
 @per_class

@@ -34,6 +34,10 @@ def is_tensor(value: Any) -> bool:
     )
 
 
+def is_sparse(value: Any) -> bool:
+    return type(value) is torch.Tensor and "sparse" in str(value.layout)
+
+
 def is_array(value: Any) -> bool:
     """A copy of a `memmap` has its class, but no file."""
     is_in_memory = type(value) is np.ndarray or (type(value) is np.memmap and value.mode is None)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from operator import is_, setitem
-from types import MethodType
+from types import BuiltinFunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,20 @@ from .. import packing, randomness
 from . import blocks, blueprints, fields, hooks
 from .leaves import base_of, is_array, is_tensor, unpickled
 from .rows import GONE, Rows
-from .values import BLUEPRINT, HOOKS, SCALARS, First, Live, Place, form, imported, name_of
+from .values import (
+    BLUEPRINT,
+    DELETED,
+    HOOKS,
+    MEMBERS,
+    SCALARS,
+    First,
+    Live,
+    Place,
+    form,
+    imported,
+    members_of,
+    name_of,
+)
 
 _ABSENT: Any = object()
 _SETTINGS = SCALARS - {type(None)}
@@ -38,19 +51,22 @@ class Restorer:
         """`unchanged` has this attempt's values that are still as they were before training."""
         self._live, self._first, self._unchanged, self._relocated = live, first, unchanged, relocated
         self._done: dict[int, Any] = {}
+        self._met: list[Any] = []  # The saved values are kept, so that their ids stay theirs.
         self._filled: set[int] = set()
         self._made: set[int] = set()
         self._undone: set[Place] = set()
         self._rows_at_hand: Rows | None = None  # Their edits are being restored.
         # An edit may have added a key. An earlier release did not mark the keys that training deleted.
         self.keeps_new_keys = True
+        self.first_names: Mapping[str, set[fields.Name]] = {}  # These are the saved attempt's, by class.
         self.left_alone: Container[object] = ()  # These name settings that are not to be restored.
         # A view with other values is replaced, or else checked by a second restore, when its base is right.
         self.replaces_views, self.has_doubtful_views = True, False
 
-    def spare(self, things: Iterable[object]) -> None:
-        """Let none of these be filled with another value, though a changed attribute referred to it."""
-        self._filled.update(map(id, things))
+    def spare(self, places: Iterable[Place]) -> None:
+        """Let none of these unchanged values be filled with another, though a changed one referred to it."""
+        for place in places:
+            self._begin(self._first.saved[place], self._unchanged[place])
 
     def attribute(self, thing: object, name: fields.Name, saved: Any, place: Place) -> None:
         self._field(thing, fields.of(thing), name, saved, place)
@@ -63,7 +79,11 @@ class Restorer:
         if name in self.left_alone and type(saved) in SCALARS:
             return
         current = now.get(name, _ABSENT)
-        if form(saved) != "left" and (value := self._value(current, saved, place)) is not current:
+        if form(saved) == "gone":
+            if current is not _ABSENT:
+                self._on_undo(thing, partial(fields.write, thing, name, current))
+                fields.delete(thing, name)
+        elif form(saved) != "left" and (value := self._value(current, saved, place)) is not current:
             if current is not _ABSENT:
                 self._on_undo(thing, partial(fields.write, thing, name, current))
             else:
@@ -80,6 +100,7 @@ class Restorer:
         if form(saved) == "same":
             return self._as_at_first(current, saved[2] or place, saved[3])
         if id(saved) not in self._done:
+            self._met.append(saved)
             # What it holds now may also be a part of the model, or of an attribute that is already restored.
             if (
                 self._live.holds(current)
@@ -87,9 +108,14 @@ class Restorer:
                 or self._is_replaced(current, saved, place)
             ):
                 current = _ABSENT
-            self._done[id(saved)] = restored = self._new_value(current, saved, place)
-            self._filled.add(id(restored))
+            self._begin(saved, self._new_value(current, saved, place))
         return self._done[id(saved)]
+
+    def _begin(self, saved: Any, restored: Any) -> Any:
+        """A collection or an object is noted before it is filled, as its parts may refer to it."""
+        self._done[id(saved)] = restored
+        self._filled.add(id(restored))
+        return restored
 
     def _is_replaced(self, current: Any, saved: Any, place: Place) -> bool:
         """Whether it is the array from before training, and the saved one is another."""
@@ -163,6 +189,8 @@ class Restorer:
             return current
         if kind == "leaf":
             return self._copied_into(current, contents).requires_grad_()
+        if kind == "sparse":
+            return contents[0].clone().requires_grad_(contents[1])
         if kind == "parameter":
             tensor = self._copied_into(current, contents[0])
             parameter = tensor if type(tensor) is torch.nn.Parameter else torch.nn.Parameter(tensor, False)
@@ -210,18 +238,28 @@ class Restorer:
     def _object(self, current: Any, saved: Any, place: Place) -> Any:
         _, _, name, contents = saved
         is_new = name not in (name_of(type(current)), "")  # Without a name, it only adds to what is there.
-        self._done[id(saved)] = target = self._own(self._make(name, contents)) if is_new else current
+        target = self._begin(saved, self._own(self._make(name, contents)) if is_new else current)
         now = fields.of(target)
         for each, value in contents.items():
-            if each == BLUEPRINT:
+            if each in (BLUEPRINT, MEMBERS):
                 continue
             if is_new and form(value) == "left" and each not in now:
                 raise _LostError
             self._field(target, now, each, value, (*place, each))
+        for each in (now.keys() - contents.keys()) & self.first_names.get(name, set()):
+            self._field(target, now, each, DELETED, (*place, each))
+        if MEMBERS in contents:
+            self._members(target, contents[MEMBERS], (*place, MEMBERS), is_new=is_new)
         if name and self._first.saved.get(place) is saved:
             for each in now.keys() - contents.keys() - HOOKS:  # These have been added since training began.
                 getattr(target, "__dict__", {}).pop(each, None)
         return target
+
+    def _members(self, target: Any, saved: Any, place: Place, *, is_new: bool) -> None:
+        base, (members, *maxlen) = fields.collection_below(type(target)), saved
+        fill = partial(base.__init__, target)
+        self._on_undo(target, partial(fill, members_of(target, base), *maxlen))
+        fill(self._value(_ABSENT if is_new else members_of(target, base), members, place), *maxlen)
 
     def _make(self, name: str, contents: Mapping[fields.Name, Any]) -> Any:
         """A module that is like a part of the model was most likely copied from it, and has its hooks."""
@@ -238,14 +276,14 @@ class Restorer:
         if blueprint := contents.get(BLUEPRINT):
             return blueprints.make(blueprint, {}, {}, packing.device_of(self._live.model))
         kind = imported(name)
-        made = dict.__new__(kind) if issubclass(kind, dict) else object.__new__(kind)
+        makers = (vars(each).get("__new__") for each in kind.__mro__)  # The script's own may want arguments.
+        made = next(each for each in makers if isinstance(each, BuiltinFunctionType))(kind)
         if issubclass(kind, torch.nn.Module):
             torch.nn.Module.__init__(made)
         return made
 
     def _refilled(self, target: Any, saved: Any, place: Place, current: Any) -> Any:
-        self._done[id(saved)] = target
-        self._note_members(target)
+        self._note_members(self._begin(saved, target))
         if isinstance(saved, dict):
             held, members = current if isinstance(current, dict) else {}, {}
             for saved_key, each in saved.items():
@@ -307,7 +345,8 @@ class Restorer:
 
     def _is_in_older_memory(self, view: Any) -> bool:
         """What was there before training is not saved unless it has changed, so nothing would mend it."""
-        arrays = (each for reference in self._first.arrays.values() if (each := reference()) is not None)
+        held: Iterable[Any] = (reference() for reference in self._first.arrays.values())
+        arrays = (each for each in held if is_tensor(each) or type(each) is np.ndarray)
         wholes = (base if is_tensor(base := base_of(each)) or is_array(base) else each for each in arrays)
         address = blocks.address_of(view)
         return self._live.holds(base_of(view)) or any(

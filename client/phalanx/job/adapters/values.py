@@ -18,7 +18,7 @@ import io
 import sys
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -45,8 +45,9 @@ HOOKS = fields.EVERY_MODULES - {"training", "_parameters", "_buffers", "_modules
 
 MARK = "phalanx.attribute"
 BLUEPRINT = ""  # A module that training has made has this field, by which it can be made again.
+MEMBERS = "[]"  # A script's own kind of list has this field, with its members and its greatest length.
 LEFT = (MARK, "left", "unsaved", None)  # This cannot be saved, and is left to the new attempt.
-GONE = (MARK, "gone", "", None)  # Training has deleted this key.
+DELETED = (MARK, "gone", "", None)  # Training has deleted this key or attribute.
 SAME = (MARK, "same", (), LEFT)  # No part of this attribute has changed.
 
 Place = tuple[object, ...]  # These names, keys and indices lead from an owner to a value.
@@ -77,6 +78,9 @@ class First:
     arrays: dict[Place, weakref.ref[Any]] = dataclasses.field(default_factory=dict)  # These include tensors.
     # Training has put other arrays here. The first ones may share their memory, so they must not be filled.
     replaced: set[Place] = dataclasses.field(default_factory=set)
+
+    # The objects of each class had these fields. An edit to the script may give them more.
+    names: dict[str, set[fields.Name]] = dataclasses.field(default_factory=dict)
 
     def keys_at(self, place: Place) -> set[object]:
         saved: Any = self.saved.get(place)
@@ -183,7 +187,8 @@ class Describer:
             del self._tokens[start:]
         if id(value) in self._done:
             _, saved, origin = self._done[id(value)]
-            self._tokens.append(origin)
+            is_another = was is not None and (was != id(value) or origin in self._first.replaced)
+            self._tokens.append(object() if is_another and not self._is_first else origin)
             if any(each[: len(origin)] == origin for each in self.hidden):
                 self.hidden.add(place)
             if self._is_first and place:
@@ -221,6 +226,8 @@ class Describer:
                 self._first.replaced.add(place)
         if is_tensor(value) or leaves.is_array(value):
             return self._tensor(value, place)
+        if leaves.is_sparse(value) and not value.grad_fn:
+            return self._sparse(value, place)
         # A private mapping that training has opened is left to it, as a file is.
         if kind is np.memmap and value.mode == "c":
             self._tokens.append(id(value))
@@ -271,7 +278,8 @@ class Describer:
                 saved := self._bulk(value, place, is_trusted=is_trusted)
             ):
                 return saved
-        if fields.is_open(kind) or (fields.is_configuration(kind) and self._was_there(kind, place)):
+        is_open = fields.is_open(kind) or fields.collection_below(kind)
+        if is_open or (fields.is_configuration(kind) and self._was_there(kind, place)):
             return self._object(value, place)
         is_file = issubclass(kind, io.IOBase) or hasattr(kind, "write")
         if place and issubclass(kind, Iterator) and (not is_file or leaves.is_file_being_read(value)):
@@ -368,6 +376,11 @@ class Describer:
             if name not in left_out:
                 self._tokens.append(name)
                 contents[name] = self._field(each, (*place, name))
+        if base := fields.collection_below(type(value)):
+            members = self._value(members_of(value, base), (*place, MEMBERS))
+            contents[MEMBERS] = members, *([value.maxlen] if base is deque else [])
+        if self._is_first:
+            self._first.names.setdefault(saved[2], set()).update(contents)
         return saved
 
     def _filled(self, value: Any, saved: Any, place: Place) -> Any:
@@ -377,7 +390,7 @@ class Describer:
                 key = self._key(key, (MARK, "key", "", number))
                 saved[key] = self._field(each, (*place, (key,)))
             for key in self._first.keys_at(place) - saved.keys():
-                saved[key] = GONE
+                saved[key] = DELETED
         else:
             saved.extend(self._value(each, (*place, number)) for number, each in enumerate(list(value)))
         self._tokens.append(len(saved))
@@ -410,6 +423,14 @@ class Describer:
         is_cut = not self._is_first and value.untyped_storage().nbytes() > 2 * value.nbytes
         saved = value.detach().clone() if is_cut else value.detach()
         return (MARK, "leaf", "", saved) if value.requires_grad and value.is_leaf else saved
+
+    def _sparse(self, tensor: Any, place: Place) -> Any:
+        """A graph may be large, so it counts as unchanged until it is replaced or written to."""
+        self._tokens.append(object() if place in self._first.replaced else tensor._version)
+        if self._is_first or self._is_unchanged(place, len(self._tokens) - 2):
+            return LEFT
+        self._count(tensor._nnz() * (tensor.element_size() + torch.int64.itemsize * tensor.dim()))
+        return MARK, "sparse", "", (tensor.detach(), tensor.requires_grad)
 
     def _edits_to_large(self, value: Any, place: Place) -> Any:
         """Return None if it is to be saved whole."""
@@ -475,9 +496,33 @@ def _is_own_method(method: MethodType) -> bool:
     return getattr(type(method.__self__), method.__name__, None) is method.__func__
 
 
+def members_of(collection: Any, base: Any) -> Any:
+    """This runs none of the script's code."""
+    return (set if base is set else list)(base.__iter__(collection))
+
+
 def form(saved: Any) -> str:
     is_marked = type(saved) is tuple and len(saved) == len(LEFT) and type(saved[0]) is str
     return saved[1] if is_marked and saved[0] == MARK else ""
+
+
+def is_same(attribute: Any) -> bool:
+    return form(attribute) == "same" and not attribute[2]
+
+
+def same_places(saved: Mapping[str, Mapping[Any, Any]]) -> set[Place]:
+    """Return those that a save has as they were at first, however deep they lie."""
+    found = set[Place](
+        (label, name) for label in saved for name, each in saved[label].items() if is_same(each)
+    )
+    waiting, seen = list[Any]([saved]), set()
+    for each in waiting:
+        if form(each) == "same":
+            found.add(each[2])
+        elif isinstance(each, dict | list | tuple | deque) and id(each) not in seen:
+            seen.add(id(each))
+            waiting += each.values() if isinstance(each, dict) else each
+    return found
 
 
 def spelt(place: Place) -> str:
