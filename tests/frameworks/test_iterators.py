@@ -55,7 +55,7 @@ def loader(**settings):
 
 
 def persistent():
-    return loader(num_workers=1, persistent_workers=True)
+    return loader(num_workers=1, persistent_workers=True, prefetch_factor=1)
 
 
 def forever(batches):
