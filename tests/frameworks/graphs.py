@@ -7,6 +7,7 @@ import pickle
 import random
 from datetime import date
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -38,11 +39,25 @@ class History(list):
     pass
 
 
+class Settings(dict):
+    pass
+
+
+class Recent(collections.OrderedDict):
+    pass
+
+
+class Sums(collections.defaultdict):
+    def __init__(self, items):
+        super().__init__(float, items)
+
+
 Pair = collections.namedtuple("Pair", "first second")
 
 LEAVES = (
     *(int, float, str, numpy.float64, numpy.int32, Fraction, range),
-    lambda _: None,
+    lambda number: (None, numpy.mean, numpy.dtype(int))[number % 3],
+    lambda number: torch.arange(1.0 + number).topk(1),
     lambda number: Phase(number % 2),
     lambda number: Path(str(number)),
     lambda number: date.fromordinal(1 + number),
@@ -52,14 +67,17 @@ LEAVES = (
     random.Random,
 )
 SEQUENCES = (list, list, tuple, History, collections.deque, lambda members: Pair(*[*members, 0, 0][:2]))
-MAPPINGS = (dict, dict, collections.OrderedDict, lambda items: collections.defaultdict(list, items))
+MAPPINGS = (
+    *(dict, dict, collections.OrderedDict, Settings, Recent, Sums),
+    partial(collections.defaultdict, list),
+)
 OBJECTS = (Meter, Record, SimpleNamespace)
 NAMES = ("loss", "count", "best", "rows")
 
 
 def members_of(value):
     if isinstance(value, dict):
-        return list(value.items())
+        return [*value.items(), ("factory", getattr(value, "default_factory", None))]
     if isinstance(value, list | tuple | collections.deque):
         return list(enumerate(value))
     return sorted(vars(value).items()) if isinstance(value, (*OBJECTS, Samples)) else None

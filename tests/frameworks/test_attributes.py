@@ -642,6 +642,24 @@ def test_only_the_changed_columns_of_a_large_table_are_saved():
     assert 400_000 < size < 450_000
 
 
+def test_a_table_keeps_the_index_that_training_gave_it():
+    need(find_spec("pandas"), "pandas is not installed")
+    import pandas
+
+    new, lost, _ = carry_over(
+        lambda _: Callback(rows=pandas.DataFrame({"label": [0, 1]})),
+        lambda old: setattr(old.rows, "index", [5, 9]),
+    )
+
+    assert (lost, new.rows.label.to_dict()) == ([], {5: 0, 9: 1})
+
+
+def test_a_generator_in_a_row_of_long_data_goes_on():
+    old, new = resumed(lambda: list(map(random.Random, range(1100))), lambda old, _: old.samples[7].random())
+
+    assert new.samples[7].random() == old.samples[7].random()
+
+
 def test_a_dictionary_may_have_the_scripts_objects_as_its_keys():
     def train(old):
         old.weights[list(old.weights)[1]] = 5

@@ -3,6 +3,7 @@
 import array
 import io
 import pickle
+import re
 import sys
 import zlib
 from collections.abc import Iterator, Mapping
@@ -10,6 +11,7 @@ from contextlib import suppress
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import torch
@@ -18,6 +20,7 @@ from .. import randomness
 from . import traits
 
 SEQUENCE_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())))
+_SELF_CONTAINED = (range, slice, Decimal, Fraction, UUID, re.Pattern, np.dtype)
 _LARGE, _LARGE_BYTES = 100_000, 2 << 20  # The first counts a tensor's elements.
 _SAMPLED = 256
 
@@ -58,7 +61,7 @@ def is_self_contained(value: Any) -> bool:
     package = traits.package_of(type(value))
     if package == "numpy" and hasattr(value, "dtype"):
         return not value.shape and not value.dtype.hasobject
-    return package in ("pathlib", "datetime") or type(value) in (range, slice, Decimal, Fraction)
+    return package in ("pathlib", "datetime") or issubclass(type(value), _SELF_CONTAINED)
 
 
 def is_packed(kind: type) -> bool:

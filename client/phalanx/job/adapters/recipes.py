@@ -106,7 +106,9 @@ def at(thing: Any, place: Place) -> Any:
     """Return what is at a place of this owner's, or None."""
     for step in place[1:]:
         try:
-            if type(thing) is partial:
+            if step == values.MEMBERS:
+                thing = fields.members_of(thing)
+            elif type(thing) is partial:
                 thing = [thing.func, thing.args, thing.keywords]
             elif type(step) is int or (type(step) is tuple and step[0] in thing):
                 thing = thing[step if type(step) is int else step[0]]  # type: ignore[index]

@@ -32,7 +32,6 @@ from .values import (
     Place,
     form,
     imported,
-    members_of,
     name_of,
 )
 
@@ -183,7 +182,7 @@ class Restorer:
             target = current if type(current) is defaultdict else self._own(defaultdict(imported(name)))
             return target if form(contents) == "left" else self._refilled(target, contents, place, current)
         if kind == "namedtuple":
-            return imported(name)._make(self._items(current, contents, place))
+            return getattr(made := imported(name), "_make", made)(self._items(current, contents, place))
         if kind == "optimizer":
             current.load_state_dict(self._value(_ABSENT, contents, (*place, "state")))
             return current
@@ -249,17 +248,13 @@ class Restorer:
         for each in (now.keys() - contents.keys()) & self.first_names.get(name, set()):
             self._field(target, now, each, DELETED, (*place, each))
         if MEMBERS in contents:
-            self._members(target, contents[MEMBERS], (*place, MEMBERS), is_new=is_new)
+            self._on_undo(target, partial(fields.write_members, target, fields.members_of(target)))
+            held = _ABSENT if is_new else fields.members_of(target)
+            fields.write_members(target, self._value(held, contents[MEMBERS], (*place, MEMBERS)))
         if name and self._first.saved.get(place) is saved:
             for each in now.keys() - contents.keys() - HOOKS:  # These have been added since training began.
                 getattr(target, "__dict__", {}).pop(each, None)
         return target
-
-    def _members(self, target: Any, saved: Any, place: Place, *, is_new: bool) -> None:
-        base, (members, *maxlen) = fields.collection_below(type(target)), saved
-        fill = partial(base.__init__, target)
-        self._on_undo(target, partial(fill, members_of(target, base), *maxlen))
-        fill(self._value(_ABSENT if is_new else members_of(target, base), members, place), *maxlen)
 
     def _make(self, name: str, contents: Mapping[fields.Name, Any]) -> Any:
         """A module that is like a part of the model was most likely copied from it, and has its hooks."""

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import randomness
 from . import blocks, fields, leaves
 
 PLAIN = frozenset((type(None), bool, int, float, str, bytes))
@@ -116,6 +117,8 @@ class Hasher:
             return self._numbers(value)
         if leaves.is_packed(kind):
             return (pickle.dumps(value),)
+        if randomness.is_generator(value):
+            return (pickle.dumps(leaves.generator_token(value)),)
         if kind is np.ndarray:
             return tuple(value.flat) if value.dtype == object else ()
         items = (*dict.keys(value), *dict.values(value)) if issubclass(kind, dict) else ()

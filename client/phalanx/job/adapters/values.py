@@ -41,11 +41,12 @@ _BULK = 1_000  # A plain collection with more members is pickled whole, which is
 
 SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.Size))
 _DICTS = (dict, OrderedDict, Counter)
+_FUNCTIONS = (FunctionType, BuiltinFunctionType, np.ufunc, type(np.mean))
 HOOKS = fields.EVERY_MODULES - {"training", "_parameters", "_buffers", "_modules"}
 
 MARK = "phalanx.attribute"
 BLUEPRINT = ""  # A module that training has made has this field, by which it can be made again.
-MEMBERS = "[]"  # A script's own kind of list has this field, with its members and its greatest length.
+MEMBERS = "[]"  # A collection of the script's own class has its members in this field.
 LEFT = (MARK, "left", "unsaved", None)  # This cannot be saved, and is left to the new attempt.
 DELETED = (MARK, "gone", "", None)  # Training has deleted this key or attribute.
 SAME = (MARK, "same", (), LEFT)  # No part of this attribute has changed.
@@ -247,7 +248,9 @@ class Describer:
             return MARK, "defaultdict", name_of(value.default_factory), self._filled(value, {}, place)
         if kind is set:
             return LEFT if LEFT in (saved := {self._key(each, LEFT) for each in value}) else saved
-        if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make")):
+        if kind is tuple or (
+            issubclass(kind, tuple) and (hasattr(kind, "_make") or hasattr(kind, "n_fields"))
+        ):
             members = tuple(self._value(each, place and (*place, at)) for at, each in enumerate(value))
             return members if kind is tuple else (MARK, "namedtuple", name_of(kind), members)
         if issubclass(kind, torch.optim.Optimizer):
@@ -372,13 +375,14 @@ class Describer:
         left_out = HOOKS if issubclass(type(value), torch.nn.Module) else ()
         if left_out and not self._was_there(type(value), place) and "_modules" not in place:
             contents[BLUEPRINT] = blueprints.of_loose(value)
-        for name, each in fields.of(value).items():
+        held = fields.of(value)
+        if fields.collection_below(type(value)):
+            held = {name: each for name, each in held.items() if type(name) is not tuple}
+            held[MEMBERS] = fields.members_of(value)
+        for name, each in held.items():
             if name not in left_out:
                 self._tokens.append(name)
                 contents[name] = self._field(each, (*place, name))
-        if base := fields.collection_below(type(value)):
-            members = self._value(members_of(value, base), (*place, MEMBERS))
-            contents[MEMBERS] = members, *([value.maxlen] if base is deque else [])
         if self._is_first:
             self._first.names.setdefault(saved[2], set()).update(contents)
         return saved
@@ -465,8 +469,8 @@ class Describer:
     def _table(self, table: Any, place: Place) -> Any:
         """If a pandas table has kept its rows and columns, only the columns that have changed are saved."""
         columns = {name: leaves.column_token(each) for name, each in leaves.as_frame(table).items()}
-        self._tokens += [len(table), columns]
-        if self._is_first or self._is_unchanged(place, len(self._tokens) - 3):
+        self._tokens += [len(table), columns, id(table.index)]  # An index cannot be edited in place.
+        if self._is_first or self._is_unchanged(place, len(self._tokens) - 4):
             return LEFT
         first: Any = self._first.tokens.get(place, [])
         is_whole = table.ndim == 1 or first[:2] != [type(table), len(table)] or first[2].keys() - columns
@@ -494,11 +498,6 @@ class Describer:
 
 def _is_own_method(method: MethodType) -> bool:
     return getattr(type(method.__self__), method.__name__, None) is method.__func__
-
-
-def members_of(collection: Any, base: Any) -> Any:
-    """This runs none of the script's code."""
-    return (set if base is set else list)(base.__iter__(collection))
 
 
 def form(saved: Any) -> str:
@@ -538,9 +537,7 @@ def name_of(value: Any) -> str:
         if issubclass(kind, enum.Enum):
             name = f"{name_of(kind)}.{value.name}"
         else:
-            name = (
-                f"{value.__module__}:{value.__name__}" if kind in (FunctionType, BuiltinFunctionType) else ""
-            )
+            name = f"{value.__module__}:{value.__name__}" if kind in _FUNCTIONS else ""
         return name if name and find(name) is value else ""
     return ""
 
