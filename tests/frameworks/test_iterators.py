@@ -58,6 +58,16 @@ def persistent():
     return loader(num_workers=1, persistent_workers=True, prefetch_factor=1)
 
 
+def stream():
+    from torch.utils.data import DataLoader, IterableDataset
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return (each + random.random() for each in range(11))
+
+    return DataLoader(Stream(), 2)
+
+
 def forever(batches):
     while True:
         yield from batches
@@ -307,6 +317,10 @@ def attempt(script, saved, count, failures=()):
         (Drawing, lambda: (row for _ in range(9) for row in [{"number": each} for each in range(5)])),
         (Validating, persistent),
         (Prepared, persistent),
+        (Prepared, stream),
+        (Drawing, lambda: forever(stream())),
+        (Lazily, lambda: shuffled(list(range(5)))),
+        (Drawing, lambda: enumerate(itertools.cycle(loader()))),
         (Relabelling, loader),
         (Drawing, lambda: itertools.cycle(loader())),
         (Drawing, lambda: mixed([forever(loader()), permutations()])),

@@ -142,6 +142,11 @@ class Cursor:
         is_file = issubclass(type(self.iterator), io.IOBase)
         return {"identity": self.identity(), "place": self.place(), "parts": parts, "is_file": is_file}
 
+    def prepare(self, saved: Saved) -> None:
+        """This comes before anything draws from it, as an iterator around it may."""
+        for part, was in self._fitting_parts(saved):
+            part.prepare(was)
+
     def bring(self, saved: Saved, way: Way) -> None:
         while saved["place"] is not None and of(self.iterator).place() != saved["place"]:
             way.draw(self.iterator)
@@ -157,9 +162,13 @@ class Cursor:
             each.exhaust()
 
     def _bring_parts(self, saved: Saved, way: Way) -> None:
-        for key, each in of(self.iterator).parts().items():
-            if (was := saved["parts"].get(key)) and each.fits(was):
-                each.bring({"lines": saved.get("lines", ())} | was, way)
+        for part, was in self._fitting_parts(saved):
+            part.bring({"lines": saved.get("lines", ())} | was, way)
+
+    def _fitting_parts(self, saved: Saved) -> "Iterator[tuple[Cursor, Saved]]":
+        for key, part in of(self.iterator).parts().items():
+            if (was := saved["parts"].get(key)) and part.fits(was):
+                yield part, was
 
 
 class _Ended(Cursor):
@@ -369,8 +378,16 @@ class _Cycle(Cursor):
             }
         return saved
 
+    def prepare(self, saved: Saved) -> None:
+        if saved.get("beginning") and (follower := side_loaders.follower_of(self._source)):
+            self._kept.clear()
+            follower.begin_again(self._source, saved["beginning"])
+
     def bring(self, saved: Saved, way: Way) -> None:
-        if saved.get("kept") and side_loaders.follower_of(self._source):
+        if saved.get("kept") and self._source is None and not saved["source"]:
+            self._kept[:] = way.restore(saved["kept"], None)
+            side_loaders.note_beginning(self._kept[:1], saved["beginning"])
+        elif saved.get("kept") and side_loaders.follower_of(self._source):
             self._kept[:] = way.restore(saved["kept"], None)
             side_loaders.note_beginning(self._kept[:1], saved["beginning"])
             if saved["source"]:
@@ -379,9 +396,8 @@ class _Cycle(Cursor):
                 _Loader(self._source).exhaust()
                 deque(itertools.islice(self.iterator, len(self._kept)), maxlen=0)
                 self._source = None
-        elif saved["beginning"] and (follower := side_loaders.follower_of(self._source)):
-            self._kept.clear()
-            follower.begin_again(self._source, saved["beginning"])
+        else:
+            self.prepare(saved)
         count = saved["place"] - self.place()
         for _ in range(count % len(self._kept) if self._source is None and self._kept else count):
             way.draw(self.iterator)

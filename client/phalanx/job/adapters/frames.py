@@ -22,8 +22,8 @@ class Frame:
         if type(found) is dict:  # Before Python 3.13 it is a copy, which would keep a batch alive.
             found.clear()
         self.loops = self._iterators_on_stack(generator)  # The outermost comes first.
-        self._innermost = None if generator.gi_yieldfrom else self._innermost_statement()
         self._is_delegating = generator.gi_yieldfrom is not None
+        self._innermost = None if self._is_delegating else self._innermost_statement()
 
     @property
     def outer_loops(self) -> list[Any]:

@@ -4,6 +4,7 @@
 it already. Otherwise `recipes.py` makes it, or else we wait for the script to do so.
 """
 
+import copy
 import sys
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -124,7 +125,8 @@ class Iterators:
 
         describer, restorer = self._look()
         owners: dict[Any, Any] = describer.live.named
-        maker = recipes.Maker(owners, partial(_restored, restorer))
+        # A generator may edit its arguments as it starts, so they must not count as restored.
+        maker = recipes.Maker(owners, lambda saved: _restored(restorer, copy.deepcopy(saved)))
         # The script must make these itself, as it makes something else along with them.
         guards = assignments.guards_of(
             set(made) - describer.unsaved - {each[-1] for each in (*loaders, *places)}, codes
@@ -205,6 +207,7 @@ class Iterators:
                 warn(f"found another iterator in {spelt(place[:2])} than it had saved, and began it again")
             return
         try:
+            cursor.prepare(saved)
             cursor.bring(saved, way.within(time.monotonic() - self._began_s))
         except Exception:
             self._failures.start_again(spelt(place))

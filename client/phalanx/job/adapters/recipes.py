@@ -43,7 +43,8 @@ class Writer:
     def of_new(self, thing: Any) -> Recipe:
         kind = type(thing)
         if follower := side_loaders.follower_of(thing):
-            return "iter", self.of(follower.loader() or follower.loader_copy)
+            loader = follower.loader()  # One that reads a stream has no length, and so no truth value.
+            return "iter", self.of(follower.loader_copy if loader is None else loader)
         if kind is GeneratorType and thing.gi_frame:
             frame = Frame(thing)
             arguments = {name: self.of(frame.variables.get(name)) for name in frame.arguments()}
