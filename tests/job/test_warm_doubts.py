@@ -1,6 +1,7 @@
 """A warm parent gives way to a cold start whenever its fork could differ from one."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -27,6 +28,8 @@ else:
     [
         ("import os", {"RANK": "3", "MASTER_PORT": "1"}, "warm"),
         ("import os; os.getenv('RANK')", {"RANK": "3"}, "library reads RANK as it is imported, and that"),
+        ("import os; dict(os.environ), {**os.environ}, os.environ.copy()", {"RANK": "3"}, "warm"),
+        ("import os; dict(os.environ), os.environ['RANK']", {"RANK": "3"}, "library reads RANK"),
         ("import os", {"OMP_NUM_THREADS": "7"}, "OMP_NUM_THREADS has changed"),
         ("import random; random.random()", {}, "left to the fork"),
         ("raise RuntimeError", {}, "left to the fork"),
@@ -76,4 +79,6 @@ def judge(folder, source, changes, before=(), is_touched=False):
     (path := folder / "library.py").write_text(source)
     orders = json.dumps([[*before, ["library", str(path), "import"]], changes, [str(path)] * is_touched])
     script = f"import sys; sys.path.append({str(folder)!r})\n{PARENT}"
-    return subprocess.check_output([sys.executable, "-Bc", script, orders], text=True).strip()
+    return subprocess.check_output(
+        [sys.executable, "-Bc", script, orders], text=True, env=os.environ | {"RANK": "0"}
+    ).strip()

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import KeysView, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -38,6 +39,7 @@ class Preloader:
         self._unknown: set[str] = set()  # The script has changed these, to what may differ each time.
         self._readers: dict[str, str] = {}
         self._has_read_unknown = False
+        self._copying: object = None  # This instruction last asked for all the names, as `dict()` does.
         self._files: dict[str, int] = {}
         self._constants = _constant_variables()
         self._set("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # The other check would spoil CUDA for every fork.
@@ -48,6 +50,7 @@ class Preloader:
         environ_type = type(os.environ)
         get, path = environ_type.__getitem__, sys.path[:]
         environ_type.__getitem__ = lambda env, name: get(env, self._note_read(name))  # type: ignore[method-assign]
+        environ_type.keys = lambda env: self._note_listing(env)  # type: ignore[assignment, method-assign]
         sys.path.insert(
             0,
             folder := os.getcwd() if sys.argv[0] == "-m" else os.path.dirname(os.path.realpath(sys.argv[0])),
@@ -61,6 +64,7 @@ class Preloader:
                 self.done += 1
         finally:
             environ_type.__getitem__ = get  # type: ignore[method-assign]
+            del environ_type.keys
             if sys.path.count(folder) > path.count(folder):
                 sys.path.remove(folder)
         files = filter(None, map(recording.file_of, list(sys.modules)))
@@ -141,8 +145,15 @@ class Preloader:
         if is_another or has_drawn or self._has_read_unknown:
             raise StopError
 
+    def _note_listing(self, env: Mapping[str, str]) -> KeysView[str]:
+        frame = sys._getframe(2)
+        self._copying = frame.f_code, frame.f_lasti
+        return KeysView(env)
+
     def _note_read(self, name: str) -> str:
         frame = sys._getframe(2)
+        if self._copying == (frame.f_code, frame.f_lasti):
+            return name
         while frame.f_back and frame.f_globals.get("__name__") in (
             "os",
             "collections.abc",
