@@ -65,6 +65,25 @@ async def test_a_submission_runs_no_sql_on_the_loop(sim):
     await asyncio.wait([running])
 
 
+async def test_calls_that_outlast_the_driver_are_cancelled_so_that_clients_repeat_them():
+    async def read():
+        async with stopping.settled():
+            is_reading.set()
+            await asyncio.wait([running])
+            await stopping.on_disk(stopping.store.load)
+
+    stopping, is_reading = new_driver(), asyncio.Event()
+    running, early = asyncio.create_task(stopping.run()), asyncio.create_task(read())
+    await is_reading.wait()
+
+    running.cancel()
+    await asyncio.wait([running])
+
+    late = read(), stopping.ask(events.Tick(), lambda _: None)
+    ends = await asyncio.gather(early, *late, return_exceptions=True)
+    assert list(map(type, ends)) == [asyncio.CancelledError] * 3
+
+
 def test_submissions_count_as_open_calls_until_they_are_answered(tmp_path):
     limited = new_driver(limits=Limits(open_calls=50))
     guard = Guard(limited, Keyring(limited.store, tmp_path, 0))

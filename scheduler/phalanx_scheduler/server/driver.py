@@ -7,7 +7,8 @@ the old core has to stay. New calls are then refused for `is_ahead_of_disk`, and
 wait in `settled()` until the store is back.
 
 Once another scheduler may be leading, `run` raises DeposedError, which ends everything that uses the driver.
-Whoever asks in the meantime is cancelled at once, and so gets no answer, not even a refusal.
+Whoever asks in the meantime is cancelled at once, and so gets no answer, not even a refusal. So is whoever
+asks once `run` has ended for another reason, and a client then repeats its call to the next scheduler.
 """
 
 import asyncio
@@ -101,9 +102,10 @@ class Driver:
         self._held_s = 0.0  # The last batch held the loop for this long.
         self._turn = asyncio.Lock()
         self._disk = ThreadPoolExecutor(1, thread_name_prefix="store")
+        self._has_ended = False
 
     async def run(self) -> None:
-        with self._disk:
+        try:
             while True:
                 batch = await self._next_batch()
                 try:
@@ -114,6 +116,9 @@ class Driver:
                     raise
                 except StoreError:
                     await self._wait_for_store()
+        finally:
+            self._has_ended = True
+            self._disk.shutdown()
 
     async def post(self, event: Event) -> None:
         """Queue an event without waiting for its commit. It is dropped while the store has failed."""
@@ -133,7 +138,7 @@ class Driver:
         while self._waiting.qsize() >= BATCH_MAX:  # No beat is to wait behind more than one batch of calls.
             self._taken.clear()
             await self._taken.wait()
-        self._cancel_if_deposed()
+        self._cancel_if_ended()
         if self.failure:
             raise StoreError(str(self.failure))
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
@@ -168,19 +173,23 @@ class Driver:
         while True:
             await self._agrees_with_disk.wait()
             async with self._turn:
-                self._cancel_if_deposed()
+                self._cancel_if_ended()
                 if not self.is_ahead_of_disk:
                     yield self._cluster.state
                     return
 
     async def on_disk(self, work: Callable[..., T], *arguments: Any) -> T:
         """Use the store, off the loop. The caller must be inside `settled()`."""
+        if self._has_ended:
+            raise asyncio.CancelledError
         try:
             return await self._on_disk(work, *arguments)
         except DeposedError:
             raise asyncio.CancelledError from None
 
-    def _cancel_if_deposed(self) -> None:
+    def _cancel_if_ended(self) -> None:
+        if self._has_ended:
+            raise asyncio.CancelledError
         try:
             self.store.confirm()
         except DeposedError:
