@@ -137,6 +137,19 @@ def test_a_node_on_probation_gets_small_jobs_and_large_ones_only_if_they_need_it
     assert sim.member("n1").node.probation_until is None
 
 
+def test_a_spare_that_is_on_probation_makes_way_for_one_that_a_restart_would_take():
+    sim = World()
+    relapse(sim)
+    busy = [sim.start(nodes=1, gpus_per_node=8, nodelist=(name,)) for name in ("n4", "n5", "n6")]
+    gang = sim.start(nodes=2, gpus_per_node=8, spares=1)
+    assert sim.job(gang).status.spares == ("n1",)
+
+    sim.cancel(busy[0])
+    sim.run(3)
+
+    assert sim.job(gang).status.spares == ("n4",)
+
+
 def relapse(sim):
     sim.nodes["n1"].find("overheating", "warning")
     sim.run(2)

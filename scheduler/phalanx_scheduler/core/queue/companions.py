@@ -89,7 +89,11 @@ def _warm_idle_node(state: State, job: Job) -> str | None:
         and not job.spec.spares
         and (option := state.option_of(attempt))
     ):
-        taken = {*state.reservations.by_node, *companions.warm_idle.values()}
+        taken = {
+            *state.reservations.by_node,
+            *companions.warm_idle.values(),
+            *spares.doubtful_for(state, attempt),
+        }
         for name in spares.nearest(state, job, attempt, option, taken, LARGE_GANG_NODES):
             if not (state.fleet.members[name].attempts or state.is_rented(name)):
                 return companions.warm_idle.setdefault(job.id, name)

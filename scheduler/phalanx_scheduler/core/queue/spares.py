@@ -35,34 +35,30 @@ def keep(state: State, reservations: Reservations, job_ids: Iterable[int]) -> No
 
 
 def top_up(state: State, job: Job, reservations: Reservations, also_taken: Reservations) -> None:
-    """Give a running job more spares, until it has as many as it asked for."""
+    """Give a running job as many spares as it asked for, and trusted ones in place of doubtful ones."""
     attempt, have = state.attempts.get(job.id), job.status.spares
-    if (
-        attempt
-        and attempt.intent is Intent.RUN
-        and len(have) < job.spec.spares
-        and (option := state.option_of(attempt))
+    if not attempt or attempt.intent is not Intent.RUN:
+        return
+    doubtful = doubtful_for(state, attempt)
+    if len(set(have) - doubtful) >= job.spec.spares or not (option := state.option_of(attempt)):
+        return
+    taken = {*reservations.by_node, *also_taken.taken_from(job.id)}
+    wanted = len(state.fleet.members) if option.fabric.rigid else job.spec.spares + len(doubtful)
+    idle = sorted([*have, *nearest(state, job, attempt, option, taken, wanted)], key=doubtful.__contains__)
+    nodes = list(dict.fromkeys([*_replacements(state, attempt, option, idle), *idle]))[: job.spec.spares]
+    while len(nodes) > len(have) and not quotas.status(
+        state, job, replace(option.shape, nodes=len(nodes)), reservations, is_spare=True
     ):
-        taken = {*reservations.by_node, *also_taken.taken_from(job.id)}
-        idle = [
-            *have,
-            *nearest(
-                state,
-                job,
-                attempt,
-                option,
-                taken,
-                len(state.fleet.members) if option.fabric.rigid else job.spec.spares,
-            ),
-        ]
-        nodes = list(dict.fromkeys([*_replacements(state, attempt, option, idle), *idle]))[: job.spec.spares]
-        while len(nodes) > len(have) and not quotas.status(
-            state, job, replace(option.shape, nodes=len(nodes)), reservations, is_spare=True
-        ):
-            nodes.pop()
-        if not set(nodes).issuperset(have):
-            reservations.remove(job.id)
-        _set(state, job, nodes, reservations)
+        nodes.pop()
+    if not set(nodes).issuperset(have):
+        reservations.remove(job.id)
+    _set(state, job, nodes, reservations)
+
+
+def doubtful_for(state: State, attempt: Attempt) -> set[str]:
+    """A restart would take any other free node before one of these, and so find it cold."""
+    is_choosy = len(attempt.tasks) > 1 and not state.settings.health.observe_only
+    return state.fleet.avoided_by_gangs if is_choosy else set()
 
 
 def _replacements(state: State, attempt: Attempt, option: PoolOption, idle: list[str]) -> list[str]:
