@@ -94,14 +94,16 @@ def test_a_damaged_part_is_never_used(bed, damaged, from_memory):
     assert bed.wait(job).attempts[1].recovery.from_memory is from_memory
 
 
-def test_a_silent_node_is_given_up_long_before_its_next_beat_is_missed(start_cluster):
+@pytest.mark.parametrize("fault", ["power-off", "kill"])
+def test_a_silent_node_is_given_up_long_before_its_next_beat_is_missed(start_cluster, fault):
     slow = start_cluster(nodes=3, gpus_per_node=2, scheduler_settings=("beat=40s",))
     job = train(slow, f"--steps={100 * STEPS}")
     nodes = with_snapshot(slow, job).nodes
 
-    slow.bed.fault(nodes[1], "power-off")
+    with keepers.frozen_ranks(slow, nodes[:1]):  # Under `srun`, no rank's failure tells of the loss either.
+        slow.bed.fault(nodes[1], fault)
+        lost = slow.wait_for(job, lambda job: job.attempts[0].ended_at).attempts[0]
 
-    lost = slow.wait_for(job, lambda job: job.attempts[0].ended_at).attempts[0]
     assert (lost.cause, lost.blame) == ("node-lost", "node")
     assert "answers neither its partner nor a probe" in [
         each.text for each in slow.client.events(node=nodes[1])

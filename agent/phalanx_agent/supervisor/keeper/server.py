@@ -35,6 +35,7 @@ class _Run:
     reports: str = ""
     first: Address | None = None
     partner: Address | None = None
+    answering: Address | None = None  # This partner has answered, and has not failed to since.
     began_at: float = 0.0
     ranks_connected: int = 0
 
@@ -156,6 +157,7 @@ class Keeper:
                     _ask(link, {"verb": "put", **request})
                     link.sendall(part.buffer.view[: label.size])
                     _ask(link, None)
+                run.answering = partner
             except (RefusedError, OSError) as error:
                 failure = f"a copy to {partner.node} failed: {error}"
         self._tell_first(series, run, label, failure)
@@ -243,7 +245,7 @@ class Keeper:
         messages.send(link, answer)
 
     def _watch_partners(self) -> None:
-        """Report only silence, since a partner that refuses or drops a connection is on a live node."""
+        """A partner that refuses may be yet to start, so that is reported only if it had answered before."""
         while True:
             time.sleep(PING_EVERY_S)
             for run in list(self._runs.values()):
@@ -251,10 +253,13 @@ class Keeper:
                     try:
                         with self._peers.to(partner, SILENCE_S) as link:
                             _ask(link, {"verb": "ping"})
-                    except (ConnectionError, RefusedError):
+                        run.answering = partner
+                    except RefusedError:
                         continue
-                    except OSError:
-                        _report(run, f"silent {partner.node}")
+                    except OSError as error:
+                        if partner == run.answering or not isinstance(error, ConnectionError):
+                            _report(run, f"silent {partner.node}")
+                        run.answering = None
 
 
 def _ask(link: socket.socket, request: Message | None) -> Message:
