@@ -1,6 +1,7 @@
 """The iterators that a script draws from by hand go on after a restart from where they were."""
 
 import csv
+import functools
 import io
 import itertools
 import json
@@ -26,10 +27,10 @@ def _torch(tmp_path, monkeypatch):
 
 @pytest.fixture
 def warnings(monkeypatch):
-    from phalanx.job.adapters import attributes, iterators
+    from phalanx.job.adapters import attributes, iterators, workers
 
     said = []
-    for module in (attributes, iterators):
+    for module in (attributes, iterators, workers):
         monkeypatch.setattr(module, "warn", said.append)
     return said
 
@@ -54,8 +55,8 @@ def loader(**settings):
     return DataLoader(Noisy(), 3, **{"shuffle": "sampler" not in settings} | settings)
 
 
-def persistent():
-    return loader(num_workers=1, persistent_workers=True, prefetch_factor=1)
+def persistent(**settings):
+    return loader(num_workers=1, persistent_workers=True, prefetch_factor=1, **settings)
 
 
 def stream():
@@ -206,6 +207,24 @@ class Switching:
         return drawn
 
 
+@functools.cache  # A restore can find only a class that is alive.
+def labelled_class():
+    import torch
+    from torch.utils.data import Dataset
+
+    class Labelled(Dataset):
+        def __init__(self, samples):
+            self.samples, self.labels = samples, torch.rand(6)
+
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            return self.samples[index], self.labels[index]
+
+    return Labelled
+
+
 class Relabelling:
     def __init__(self, make):
         self.data, self.step = Noisy(), 0
@@ -214,21 +233,11 @@ class Relabelling:
 
     def draw(self):
         import torch
-        from torch.utils.data import DataLoader, Dataset, Subset
-
-        class Labelled(Dataset):
-            def __init__(self, samples):
-                self.samples, self.labels = samples, torch.rand(6)
-
-            def __len__(self):
-                return 6
-
-            def __getitem__(self, index):
-                return self.samples[index], self.labels[index]
+        from torch.utils.data import DataLoader, Subset
 
         if (step := self.step) % 8 == 2:
             self.batches = DataLoader(
-                Labelled(Subset(self.data, torch.randperm(15)[:6].tolist())), 3, shuffle=True
+                labelled_class()(Subset(self.data, torch.randperm(15)[:6].tolist())), 3, shuffle=True
             )
         if step % 2 == 0:
             self.iterator = iter(self.batches)
@@ -257,6 +266,25 @@ class Validating:
     def draw(self):
         self.step += 1
         return list(itertools.islice(self.loaders[self.step % 2], 2 if self.step % 2 else None))
+
+
+class Scaling:
+    def __init__(self, holder):
+        self.rate, self.holder = 1.0, holder
+
+    def __call__(self, samples):
+        return [each * self.rate * self.holder.step for each in samples]
+
+
+class Raising(Validating):
+    """Its workers keep the rate and the step that they were forked with."""
+
+    def __init__(self, make):
+        self.loaders, self.step = [make(collate_fn=Scaling(self))] * 2, 0
+
+    def draw(self):
+        self.loaders[0].collate_fn.rate = 2.0 + self.step
+        return super().draw()
 
 
 class StartAgain(BaseException):
@@ -316,6 +344,7 @@ def attempt(script, saved, count, failures=()):
         (Drawing, read_ahead),
         (Drawing, lambda: (row for _ in range(9) for row in [{"number": each} for each in range(5)])),
         (Validating, persistent),
+        (Raising, persistent),
         (Prepared, persistent),
         (Prepared, stream),
         (Drawing, lambda: forever(stream())),
@@ -391,3 +420,16 @@ def test_an_endless_stream_that_is_never_the_same_is_given_up_early(monkeypatch)
         cursors.of(stream()).bring(saved, cursors.Way(None, None).within(5000))
 
     assert 100 < count_load.call_count < 110
+
+
+def test_persistent_workers_that_had_an_older_copy_of_their_data_are_named(warnings):
+    class Replacing(Raising):
+        def draw(self):
+            drawn, self.loaders[0].dataset.labels = super().draw(), [self.step]
+            return drawn
+
+    _, saved = attempt(lambda: Replacing(persistent), None, 2)
+
+    attempt(lambda: Replacing(persistent), saved, 1)
+
+    assert ["the old ones had an older copy" in each for each in warnings] == [True]

@@ -31,6 +31,11 @@ class LoaderSettings:
         self._opaque: set[int] = set()
         self.self_loading: set[int] = set()  # These are the ids of objects that replace their own contents.
 
+    @property
+    def has_replacements(self) -> bool:
+        """Whether anything but a plain value has been replaced between two reads."""
+        return bool(self._opaque)
+
     def read(self, loaders: Iterable[Any]) -> Values:
         """Return all the plain values, and note which attributes have changed since the last call."""
         values: dict[tuple[int, str], object] = {}

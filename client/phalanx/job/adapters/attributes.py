@@ -17,7 +17,7 @@ import torch
 
 from .. import randomness
 from ..position import Position
-from . import assignments, fields, hooks, layers, traits, values
+from . import assignments, fields, hooks, layers, traits, values, workers
 from .caches import Caches
 from .clocks import Clocks
 from .fields import Holds, Owner
@@ -84,6 +84,7 @@ class Attributes:
         self._noted: dict[str, object] = {}  # These owners have had their first values taken.
         self._first_names: dict[str, set[fields.Name]] = {}  # Training may delete these of their attributes.
         position.variables = self.replayed = Replayed(self._is_left_alone)
+        workers.begin_run(self.replayed)
         self.caches, self.iterators = (
             Caches(self.owners),
             Iterators(lambda: self._look(self.owners(), str)[1:]),

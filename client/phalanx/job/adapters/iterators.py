@@ -40,7 +40,6 @@ class Failures(NamedTuple):
 class Iterators:
     def __init__(self, look: Callable[[], tuple[Describer, Restorer]]) -> None:
         """`look` describes the script's state as it is now."""
-        workers.begin_run()
         self._look, self._began_s = look, time.monotonic()
         self._failures: Failures | None = None
         self._awaited: dict[Place, tuple[object, Any]] = {}  # Each has its owner, and what was saved.

@@ -62,6 +62,9 @@ class Replayed:
     def changes(self) -> dict[Place, Any]:
         return {place: each for place, each in self.read().items() if place[-1] != _GENERATOR}
 
+    def generators(self) -> dict[Place, Any]:
+        return {place: each for place, each in self.read().items() if place[-1] == _GENERATOR}
+
     def write(self, values: Values) -> None:
         for place, thing, first in self._holders:
             now = fields.of(thing)

@@ -1,28 +1,55 @@
-"""Keeps the random numbers in step when a restart starts a loader's persistent workers again.
+"""Has a loader's persistent workers go on as before when a restart starts them again, as for validation.
 
-A loader draws a seed for them only once, so a validation loader would draw one more in each attempt. The
-new workers also take the old ones' random state, before the loader's next pass.
+A loader draws a seed for them only once, so it would draw one more in each attempt. They keep the settings
+and variables that they were forked with, whatever a callback changes later. And they have a random state.
 """
 
+import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import randomness, worker_states
-from ..worker_states import States
+from ..loader_settings import LoaderSettings
+from .patching import warn
+from .replayed import Replayed
+
+Saved = Mapping[str, Any]  # It is of one loader's workers.
 
 _used = WeakIdKeyDictionary()  # Each loader has the facts by which another attempt knows it.
 _starts, _expected = Counter[object](), Counter[object]()
 _passed = WeakIdKeyDictionary()  # Training has begun a pass over these, and we have not only started them.
-_owed: dict[object, list[States]] = {}  # Loaders with the same facts take turns, the longest unused first.
+_forks = WeakIdKeyDictionary()  # Each loader has the moment at which its workers started.
+_owed: dict[object, list[Saved]] = {}  # Loaders with the same facts take turns, the longest unused first.
+_variables: weakref.WeakSet[Replayed] = weakref.WeakSet()  # It has the run's, while that lasts.
 
 
-def begin_run() -> None:
-    for each in (_used, _starts, _expected, _passed, _owed):
+class _Fork:
+    def __init__(self, loader: Any) -> None:
+        self._settings = LoaderSettings()
+        self._values = self._settings.read(_copied_parts(loader))
+        self._variables = next((each.changes() for each in _variables), None)
+
+    def state(self, loader: Any) -> Saved:
+        """A rate may yet change before the next pass, but a number that has not changed may be a port."""
+        now = self._settings.read(_copied_parts(loader))
+        kept = {
+            key: each for key, each in self._values.items() if each != now.get(key) or type(each) is float
+        }
+        return {
+            "settings": kept,
+            "variables": self._variables,
+            "is_outdated": self._settings.has_replacements,
+        }
+
+
+def begin_run(variables: Replayed) -> None:
+    for each in (_used, _starts, _expected, _passed, _owed, _variables):
         each.clear()
+    _variables.add(variables)
 
 
 def have_started(loader: Any) -> bool:
@@ -43,17 +70,18 @@ def started(other_than: Iterable[object]) -> Counter[object]:
     return Counter({facts: count for facts, count in alive.items() if _starts[facts] <= count}) + _expected
 
 
-def states(other_than: Iterable[object]) -> dict[object, list[States]]:
-    """Return those of the workers that wait for a pass, leaving out the loaders that a replay brings back."""
-    left_out, found = set(map(id, other_than)), dict[object, list[States]]()
+def states(other_than: Iterable[object]) -> dict[object, list[Saved]]:
+    """Describe the workers that wait for a pass, leaving out the loaders that a replay brings back."""
+    left_out, found = set(map(id, other_than)), dict[object, list[Saved]]()
     for loader, facts in _passed.items():
         with suppress(Exception):  # A worker may have died, and the script need not use its loader again.
             if id(loader) not in left_out:
-                found.setdefault(facts, []).append(worker_states.at_rest(loader._iterator))
+                saved = {**_forks[loader].state(loader), "states": worker_states.at_rest(loader._iterator)}
+                found.setdefault(facts, []).append(saved)
     return {facts: _owed.get(facts, []) + found.get(facts, []) for facts in found | _owed}
 
 
-def expect(saved: Counter[object], their_states: Mapping[object, list[States]]) -> None:
+def expect(saved: Counter[object], their_states: Mapping[object, list[Saved]]) -> None:
     _expected.update(saved - Counter(_used.values()))
     _owed.update({facts: list(each) for facts, each in their_states.items()})
 
@@ -64,11 +92,38 @@ def expect_none() -> None:
 
 def before_iter(loader: Any, facts: object, begin: Callable[[], object]) -> None:
     _used[loader] = facts
+    is_resumed = not _passed.pop(loader, None) and (have_started(loader) or _expected[facts] > 0)
+    saved = _owed[facts].pop(0) if is_resumed and _owed.get(facts) else None
     if loader._iterator is None:
         _starts[facts] += 1
-        if _expected[facts] > 0:
-            _expected[facts] -= 1
-            start(loader, begin)
-    if not _passed.pop(loader, None) and have_started(loader) and _owed.get(facts):
-        worker_states.hand_over(loader._iterator, _owed[facts].pop(0))
+        with _as_at_fork(loader, saved) if saved else nullcontext():
+            _forks[loader] = _Fork(loader)
+            if _expected[facts] > 0:
+                _expected[facts] -= 1
+                start(loader, begin)
+    if saved:
+        worker_states.hand_over(loader._iterator, saved["states"])
     _passed[loader] = facts
+
+
+@contextmanager
+def _as_at_fork(loader: Any, saved: Saved) -> Iterator[None]:
+    if saved["is_outdated"]:
+        warn(
+            "gave a loader's new persistent workers its data as it is now, and the old ones had an older copy"
+        )
+    settings, parts = LoaderSettings(), _copied_parts(loader)
+    now = settings.read(parts)
+    older = {key: each for key, each in saved["settings"].items() if key in now and each != now[key]}
+    variables = None if saved["variables"] is None else next(iter(_variables), None)
+    with variables.for_a_while(variables.generators() | saved["variables"]) if variables else nullcontext():
+        settings.write(older, parts)
+        try:
+            yield
+        finally:
+            settings.write({key: now[key] for key in older}, parts)
+
+
+def _copied_parts(loader: Any) -> list[Any]:
+    """A sampler is not among them, as it runs in the script's own process."""
+    return [loader.dataset, loader.collate_fn]
