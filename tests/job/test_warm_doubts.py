@@ -28,8 +28,7 @@ else:
     [
         ("import os", {"RANK": "3", "MASTER_PORT": "1"}, "warm"),
         ("import os; os.getenv('RANK')", {"RANK": "3"}, "library reads RANK as it is imported, and that"),
-        ("import os; dict(os.environ), {**os.environ}, os.environ.copy()", {"RANK": "3"}, "warm"),
-        ("import os; dict(os.environ), os.environ['RANK']", {"RANK": "3"}, "library reads RANK"),
+        ("import os; dict(os.environ)['RANK']", {"RANK": "3"}, "library reads RANK"),
         ("import os", {"OMP_NUM_THREADS": "7"}, "OMP_NUM_THREADS has changed"),
         ("import random; random.random()", {}, "left to the fork"),
         ("raise RuntimeError", {}, "left to the fork"),
@@ -42,6 +41,12 @@ else:
 )
 def test_an_import_that_depends_on_its_process_is_not_shared(tmp_path, source, changes, verdict):
     assert verdict in judge(tmp_path / "site-packages", source, changes)
+
+
+def test_fsspec_may_look_through_the_variables_for_its_own(tmp_path):
+    pytest.importorskip("fsspec")
+
+    assert judge(tmp_path / "site-packages", "import fsspec", {"RANK": "3"}) == "warm"
 
 
 def test_the_jobs_own_code_is_never_loaded_ahead(tmp_path):

@@ -9,7 +9,6 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import KeysView, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -22,7 +21,8 @@ _NATIVE = re.compile(
 )
 _RANK_ZERO = ("lightning.fabric.utilities.rank_zero", "lightning_fabric.utilities.rank_zero")
 # These read a rank's variables only to label their logs or errors, or have them put right after the fork.
-_HARMLESS_READERS = (*_RANK_ZERO, "torch._logging._internal")
+# fsspec, which `datasets` imports, reads them all to find its own.
+_HARMLESS_READERS = (*_RANK_ZERO, "torch._logging._internal", "fsspec.config")
 
 
 class StopError(Exception):
@@ -39,7 +39,6 @@ class Preloader:
         self._unknown: set[str] = set()  # The script has changed these, to what may differ each time.
         self._readers: dict[str, str] = {}
         self._has_read_unknown = False
-        self._copying: object = None  # This instruction last asked for all the names, as `dict()` does.
         self._files: dict[str, int] = {}
         self._constants = _constant_variables()
         self._set("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # The other check would spoil CUDA for every fork.
@@ -50,7 +49,6 @@ class Preloader:
         environ_type = type(os.environ)
         get, path = environ_type.__getitem__, sys.path[:]
         environ_type.__getitem__ = lambda env, name: get(env, self._note_read(name))  # type: ignore[method-assign]
-        environ_type.keys = lambda env: self._note_listing(env)  # type: ignore[assignment, method-assign]
         sys.path.insert(
             0,
             folder := os.getcwd() if sys.argv[0] == "-m" else os.path.dirname(os.path.realpath(sys.argv[0])),
@@ -64,7 +62,6 @@ class Preloader:
                 self.done += 1
         finally:
             environ_type.__getitem__ = get  # type: ignore[method-assign]
-            del environ_type.keys
             if sys.path.count(folder) > path.count(folder):
                 sys.path.remove(folder)
         files = filter(None, map(recording.file_of, list(sys.modules)))
@@ -145,15 +142,8 @@ class Preloader:
         if is_another or has_drawn or self._has_read_unknown:
             raise StopError
 
-    def _note_listing(self, env: Mapping[str, str]) -> KeysView[str]:
-        frame = sys._getframe(2)
-        self._copying = frame.f_code, frame.f_lasti
-        return KeysView(env)
-
     def _note_read(self, name: str) -> str:
         frame = sys._getframe(2)
-        if self._copying == (frame.f_code, frame.f_lasti):
-            return name
         while frame.f_back and frame.f_globals.get("__name__") in (
             "os",
             "collections.abc",
