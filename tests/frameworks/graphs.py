@@ -43,15 +43,6 @@ class Settings(dict):
     pass
 
 
-class Recent(collections.OrderedDict):
-    pass
-
-
-class Sums(collections.defaultdict):
-    def __init__(self, items):
-        super().__init__(float, items)
-
-
 Pair = collections.namedtuple("Pair", "first second")
 
 LEAVES = (
@@ -67,17 +58,14 @@ LEAVES = (
     random.Random,
 )
 SEQUENCES = (list, list, tuple, History, collections.deque, lambda members: Pair(*[*members, 0, 0][:2]))
-MAPPINGS = (
-    *(dict, dict, collections.OrderedDict, Settings, Recent, Sums),
-    partial(collections.defaultdict, list),
-)
+MAPPINGS = (dict, dict, collections.OrderedDict, Settings, partial(collections.defaultdict, list))
 OBJECTS = (Meter, Record, SimpleNamespace)
 NAMES = ("loss", "count", "best", "rows")
 
 
 def members_of(value):
     if isinstance(value, dict):
-        return [*value.items(), ("factory", getattr(value, "default_factory", None))]
+        return sorted(value.items()) if type(value) is Settings else list(value.items())
     if isinstance(value, list | tuple | collections.deque):
         return list(enumerate(value))
     return sorted(vars(value).items()) if isinstance(value, (*OBJECTS, Samples)) else None

@@ -9,7 +9,7 @@ class Callback:
         vars(self).update(values)
 
 
-def carry_over(make, train):
+def carry_over(make, train, *, is_last=False):
     """Train one callback, and restore a new one from it. Return that, what was lost, and the save's size."""
     import torch
 
@@ -27,7 +27,10 @@ def carry_over(make, train):
     train(old)
     torch.save(saving.capture(), file := io.BytesIO())
     file.seek(0)
-    return new, restoring.restore(torch.load(file, weights_only=False), str), len(file.getvalue())
+    lost = restoring.restore(saved := torch.load(file, weights_only=False), str)
+    if is_last:
+        restoring.resume(saved, str, None)
+    return new, lost, len(file.getvalue())
 
 
 def data_set(make):

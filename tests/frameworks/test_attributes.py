@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import itertools
 import signal
 import threading
 import weakref
@@ -390,14 +391,28 @@ def test_a_holder_gets_the_value_that_has_replaced_one_which_it_shared():
 
 
 def test_what_training_deletes_stays_deleted_and_what_an_edit_to_the_script_adds_is_kept():
-    extras = iter([{}, {"added": 1}])
+    extras = itertools.cycle([{}, {"added": 1}])
 
     def make(_):
-        return Callback(teacher=[], inner=Callback(warm=True, **(extra := next(extras))), **extra)
+        extra = next(extras)
+        return Callback(teacher=[], inner=Callback(warm=True, **extra), other=Callback(added=2), **extra)
 
     def train(old):
         del old.teacher, old.inner.warm
 
-    new, _, _ = carry_over(make, train)
+    early, new = (carry_over(make, train, is_last=each)[0] for each in (False, True))
 
-    assert (set(vars(new)), vars(new.inner)) == ({"inner", "added"}, {"added": 1})
+    assert (early.teacher, early.inner.warm) == ([], True)  # A hook that runs again may delete them.
+    assert (set(vars(new)), vars(new.inner)) == ({"inner", "other", "added"}, {"added": 1})
+
+
+def test_a_list_of_files_or_a_sparse_tensor_from_inference_does_not_cost_its_holder_the_rest():
+    import torch
+
+    def train(old):
+        with torch.inference_mode():
+            old.held.update(locks=History([threading.Lock()]), graph=torch.eye(2).to_sparse(), count=4)
+
+    new, lost, _ = carry_over(lambda _: Callback(held={"locks": None, "count": 0}), train)
+
+    assert (lost, new.held["count"], new.held["graph"].sum()) == ([], 4, 2)

@@ -287,6 +287,18 @@ class Raising(Validating):
         return super().draw()
 
 
+class Uneven:
+    """Its two loaders differ only in a rate, and one is used less often."""
+
+    def __init__(self, make):
+        self.loaders, self.step = [make(collate_fn=Scaling(self)) for _ in range(2)], 0
+        self.loaders[1].collate_fn.rate = 5.0
+
+    def draw(self):
+        self.step += 1
+        return list(self.loaders[self.step % 3 == 2])
+
+
 class StartAgain(BaseException):
     pass
 
@@ -345,6 +357,7 @@ def attempt(script, saved, count, failures=()):
         (Drawing, lambda: (row for _ in range(9) for row in [{"number": each} for each in range(5)])),
         (Validating, persistent),
         (Raising, persistent),
+        (Uneven, persistent),
         (Prepared, persistent),
         (Prepared, stream),
         (Drawing, lambda: forever(stream())),
@@ -424,6 +437,10 @@ def test_an_endless_stream_that_is_never_the_same_is_given_up_early(monkeypatch)
 
 def test_persistent_workers_that_had_an_older_copy_of_their_data_are_named(warnings):
     class Replacing(Raising):
+        def __init__(self, make):
+            super().__init__(make)
+            self.loaders[0].dataset.labels = []
+
         def draw(self):
             drawn, self.loaders[0].dataset.labels = super().draw(), [self.step]
             return drawn

@@ -9,6 +9,7 @@ import re
 import threading
 import zlib
 from array import array
+from collections import UserDict
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -456,7 +457,8 @@ def test_a_generator_in_a_row_of_long_data_goes_on():
     assert new.samples[7].random() == old.samples[7].random()
 
 
-def test_neither_a_cache_of_samples_nor_what_a_new_loader_was_made_with_is_saved():
+@pytest.mark.parametrize("kind", [dict, UserDict])
+def test_neither_a_cache_of_samples_nor_what_a_new_loader_was_made_with_is_saved(kind):
     import torch
 
     from phalanx.job.adapters import attributes
@@ -464,7 +466,7 @@ def test_neither_a_cache_of_samples_nor_what_a_new_loader_was_made_with_is_saved
 
     class Caching(torch.utils.data.Dataset):
         def __init__(self):
-            self.cache = {}
+            self.cache = kind()
 
         def __getitem__(self, index):
             return self.cache.setdefault(index, torch.rand(5000))
@@ -586,3 +588,15 @@ def test_only_the_edits_to_a_long_list_of_the_scripts_own_kind_are_saved():
     old, new = resumed(lambda: History(History([number]) for number in range(1100)), train)
 
     assert (new.samples, new.samples[-8].best, type(new.samples)) == (old.samples, 1, History)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_data_sets_new_sparse_graph_is_kept_as_its_epoch_begins():
+    import torch
+
+    def train(old, _):
+        old.graph = torch.eye(3).to_sparse_csr()
+
+    _, new = resumed(list, train)
+
+    assert new.graph.to_dense().trace() == 3

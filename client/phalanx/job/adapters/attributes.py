@@ -80,7 +80,7 @@ class Attributes:
         # save has found an edit that this would miss.
         self._hides_edits = self._is_epoch_unchecked = False
         self._quick_until_s, self._sampled_at_epoch = 0.0, dict[str, dict[Any, Any]]()
-        self._has_started = False
+        self._has_started = self._is_last_restore = False
         self._noted: dict[str, object] = {}  # These owners have had their first values taken.
         self._first_names: dict[str, set[fields.Name]] = {}  # Training may delete these of their attributes.
         position.variables = self.replayed = Replayed(self._is_left_alone)
@@ -158,7 +158,6 @@ class Attributes:
                 place: set(each.changed) for place, each in self._first.blocks.items() if each.changed
             },
             "replaced": set(self._first.replaced),
-            "names": self._first.names,
             "paths": self._paths.state(),
             "iterators": self.iterators.capture(describer, self._loaders),
             "sampled at epoch": self._sampled_at_epoch,
@@ -188,7 +187,7 @@ class Attributes:
                 )
 
         notes, lost, lost_attributes = saved.get(_NOTES, {}), set(), {}
-        unsaved = notes.get("unsaved", set())
+        unsaved, self._is_last_restore = notes.get("unsaved", set()), True
         if "iterators" in notes:
             codes = list(self._variables.codes())
             places = self.iterators.restore(notes["iterators"], unsaved, codes, failures, restore_arrival)
@@ -206,11 +205,7 @@ class Attributes:
     def restore_collections(self, saved: Saved, relocated: Callable[[str], str]) -> None:
         """A loader may be made from these. A flag would tell the hooks that they had already run."""
         chosen = {
-            label: {
-                name: each
-                for name, each in saved[label].items()
-                if type(each) not in values.SCALARS and values.form(each) != "gone"
-            }
+            label: {name: each for name, each in saved[label].items() if type(each) not in values.SCALARS}
             for label, owner in self.owners().items()
             if label in saved and label != _HOOKS and (label == "model" or owner.holds is not Holds.STATE)
         }
@@ -331,7 +326,7 @@ class Attributes:
         restorer.spare(each for each in origins if any(each[: 1 + at] in same for at in range(len(each))))
         missing = notes.get("unsaved", set()) - describer.unsaved - self.iterators.brought
         restorer.keeps_new_keys, restorer.replaces_views = _NOTES in saved, replaces_views
-        restorer.first_names = notes.get("names", {})
+        restorer.deletes = self._is_last_restore
         restorer.left_alone = self._misleading = assignments.guards_of(missing, self._variables.codes())
         for label in filter(saved.__contains__, owners):
             for name, value in saved[label].items():

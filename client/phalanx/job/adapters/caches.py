@@ -3,7 +3,7 @@
 A cache may be large, and one that was restored would hide that the data has been edited.
 """
 
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, UserDict, UserList, defaultdict
 from collections.abc import Callable, Mapping
 from itertools import repeat
 from operator import is_
@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils.data import Sampler
 
-from .fields import Holds, Name, Owner
+from .fields import Holds, Name, Owner, collection_below, members_of
 from .leaves import is_array, is_tensor
 
 _FETCHES_WATCHED = 2
@@ -36,9 +36,15 @@ class Caches:
             (label, name): _size(each)
             for label, owner in self._owners().items()
             if owner.holds is not Holds.STATE and not issubclass(type(owner.thing), Sampler)
-            for name, each in owner.kept().items()
-            if type(each) in _COLLECTIONS or _is_flags(each)
+            for name, value in owner.kept().items()
+            if type(each := _unwrapped(value)) in _COLLECTIONS or _is_flags(each)
         }
+
+
+def _unwrapped(value: Any) -> Any:
+    if issubclass(type(value), UserDict | UserList):
+        return vars(value).get("data")
+    return members_of(value) if collection_below(type(value)) else value
 
 
 def _size(collection: Any) -> int:

@@ -143,11 +143,12 @@ class Cursor:
         return {"identity": self.identity(), "place": self.place(), "parts": parts, "is_file": is_file}
 
     def prepare(self, saved: Saved) -> None:
-        """This comes before anything draws from it, as an iterator around it may."""
+        """Call this before drawing from it, which draws from its parts before they are brought."""
         for part, was in self._fitting_parts(saved):
             part.prepare(was)
 
     def bring(self, saved: Saved, way: Way) -> None:
+        self.prepare(saved)
         while saved["place"] is not None and of(self.iterator).place() != saved["place"]:
             way.draw(self.iterator)
         self._bring_parts(saved, way)
@@ -210,6 +211,7 @@ class _Counted(Cursor):
         return getattr(self.iterator, "line_num", -operator.length_hint(self.iterator))
 
     def bring(self, saved: Saved, way: Way) -> None:
+        self.prepare(saved)
         self._draw_to(saved["place"], way)
         if not any(isinstance(each, _File) for each in self.parts().values()):
             self._bring_parts(saved, way)
@@ -384,15 +386,13 @@ class _Cycle(Cursor):
             follower.begin_again(self._source, saved["beginning"])
 
     def bring(self, saved: Saved, way: Way) -> None:
-        if saved.get("kept") and self._source is None and not saved["source"]:
-            self._kept[:] = way.restore(saved["kept"], None)
-            side_loaders.note_beginning(self._kept[:1], saved["beginning"])
-        elif saved.get("kept") and side_loaders.follower_of(self._source):
+        is_loading = side_loaders.follower_of(self._source) is not None
+        if saved.get("kept") and (is_loading or (self._source is None and not saved["source"])):
             self._kept[:] = way.restore(saved["kept"], None)
             side_loaders.note_beginning(self._kept[:1], saved["beginning"])
             if saved["source"]:
                 _Loader(self._source).bring(saved["source"], way)
-            else:
+            elif is_loading:
                 _Loader(self._source).exhaust()
                 deque(itertools.islice(self.iterator, len(self._kept)), maxlen=0)
                 self._source = None

@@ -7,7 +7,7 @@ import argparse
 import dataclasses
 import enum
 import inspect
-from collections import ChainMap, Counter, OrderedDict, UserDict, UserList, defaultdict, deque
+from collections import ChainMap, OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable
 from contextlib import suppress
 from types import FunctionType, SimpleNamespace
@@ -26,7 +26,6 @@ _OF_PLAIN_OBJECTS = (
 )
 # These bases keep nothing but fields.
 _BARE = frozenset((dict, ChainMap, *UserDict.__mro__, *UserList.__mro__))
-_COLLECTIONS = (defaultdict, OrderedDict, dict, list, deque, set)
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
 EVERY_MODULES = frozenset(vars(torch.nn.Module()))  # Every module has these attributes.
 
@@ -104,22 +103,15 @@ def delete(thing: Any, name: Name) -> None:
 def members_of(thing: Any) -> Any:
     """Copy a collection of the script's own class into a built-in one."""
     base = collection_below(type(thing))
-    members = base.items(thing) if issubclass(base, dict) else base.__iter__(thing)
-    if base is defaultdict:
-        return defaultdict(thing.default_factory, members)
-    return deque(members, thing.maxlen) if base is deque else base(members)
+    return base(base.__iter__(thing), *_maxlen(thing))
 
 
 def write_members(thing: Any, members: Any) -> None:
-    base = type(members)
-    if not issubclass(base, dict):
-        base.__init__(thing, members, *([members.maxlen] if base is deque else []))
-        return
-    base.clear(thing)
-    for key, each in members.items():
-        base.__setitem__(thing, key, each)
-    if base is defaultdict:
-        defaultdict.__init__(thing, members.default_factory)
+    type(members).__init__(thing, members, *_maxlen(members))
+
+
+def _maxlen(collection: Any) -> list[int | None]:
+    return [collection.maxlen] if issubclass(type(collection), deque) else []
 
 
 def cells(function: FunctionType) -> dict[str, Any]:
@@ -140,9 +132,9 @@ def is_open(kind: type) -> bool:
 
 @per_class
 def collection_below(kind: type) -> Any:
-    """Return the built-in collection on which a class of the script's is built, or None."""
-    base = next((each for each in _COLLECTIONS if issubclass(kind, each)), None)
-    return base if traits.is_in_script(kind) and set(_others_bases(kind)) <= {base, Counter} else None
+    """Return `list`, `deque` or `set` for a script's subclass of one. A dictionary's items are fields."""
+    bases = _others_bases(kind)
+    return bases[0] if bases in ([list], [deque], [set]) and bases != [kind] else None
 
 
 def _others_bases(kind: type) -> list[type]:

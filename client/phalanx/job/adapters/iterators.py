@@ -206,7 +206,6 @@ class Iterators:
                 warn(f"found another iterator in {spelt(place[:2])} than it had saved, and began it again")
             return
         try:
-            cursor.prepare(saved)
             cursor.bring(saved, way.within(time.monotonic() - self._began_s))
         except Exception:
             self._failures.start_again(spelt(place))

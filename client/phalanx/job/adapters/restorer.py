@@ -23,7 +23,6 @@ from .leaves import base_of, is_array, is_tensor, unpickled
 from .rows import GONE, Rows
 from .values import (
     BLUEPRINT,
-    DELETED,
     HOOKS,
     MEMBERS,
     SCALARS,
@@ -57,7 +56,7 @@ class Restorer:
         self._rows_at_hand: Rows | None = None  # Their edits are being restored.
         # An edit may have added a key. An earlier release did not mark the keys that training deleted.
         self.keeps_new_keys = True
-        self.first_names: Mapping[str, set[fields.Name]] = {}  # These are the saved attempt's, by class.
+        self.deletes = True  # A hook that is yet to run again may delete an attribute itself.
         self.left_alone: Container[object] = ()  # These name settings that are not to be restored.
         # A view with other values is replaced, or else checked by a second restore, when its base is right.
         self.replaces_views, self.has_doubtful_views = True, False
@@ -79,7 +78,7 @@ class Restorer:
             return
         current = now.get(name, _ABSENT)
         if form(saved) == "gone":
-            if current is not _ABSENT:
+            if current is not _ABSENT and self.deletes:
                 self._on_undo(thing, partial(fields.write, thing, name, current))
                 fields.delete(thing, name)
         elif form(saved) != "left" and (value := self._value(current, saved, place)) is not current:
@@ -188,8 +187,6 @@ class Restorer:
             return current
         if kind == "leaf":
             return self._copied_into(current, contents).requires_grad_()
-        if kind == "sparse":
-            return contents[0].clone().requires_grad_(contents[1])
         if kind == "parameter":
             tensor = self._copied_into(current, contents[0])
             parameter = tensor if type(tensor) is torch.nn.Parameter else torch.nn.Parameter(tensor, False)
@@ -245,8 +242,6 @@ class Restorer:
             if is_new and form(value) == "left" and each not in now:
                 raise _LostError
             self._field(target, now, each, value, (*place, each))
-        for each in (now.keys() - contents.keys()) & self.first_names.get(name, set()):
-            self._field(target, now, each, DELETED, (*place, each))
         if MEMBERS in contents:
             self._on_undo(target, partial(fields.write_members, target, fields.members_of(target)))
             held = _ABSENT if is_new else fields.members_of(target)

@@ -79,9 +79,8 @@ class First:
     arrays: dict[Place, weakref.ref[Any]] = dataclasses.field(default_factory=dict)  # These include tensors.
     # Training has put other arrays here. The first ones may share their memory, so they must not be filled.
     replaced: set[Place] = dataclasses.field(default_factory=set)
-
-    # The objects of each class had these fields. An edit to the script may give them more.
-    names: dict[str, set[fields.Name]] = dataclasses.field(default_factory=dict)
+    # Each object had these fields, by its id. Training may delete one, and move the object.
+    contents: dict[int, Mapping[fields.Name, Any]] = dataclasses.field(default_factory=dict)
 
     def keys_at(self, place: Place) -> set[object]:
         saved: Any = self.saved.get(place)
@@ -377,15 +376,18 @@ class Describer:
             contents[BLUEPRINT] = blueprints.of_loose(value)
         held = fields.of(value)
         if fields.collection_below(type(value)):
-            held = {name: each for name, each in held.items() if type(name) is not tuple}
             held[MEMBERS] = fields.members_of(value)
         for name, each in held.items():
             if name not in left_out:
                 self._tokens.append(name)
                 contents[name] = self._field(each, (*place, name))
         if self._is_first:
-            self._first.names.setdefault(saved[2], set()).update(contents)
-        return saved
+            self._first.contents[id(value)] = contents
+        first: Any = self._first.saved.get(place)
+        replaced = first[3] if form(first) == "object" and first[2] == saved[2] else {}
+        for name in {*replaced, *self._first.contents.get(id(value), ())} - {*contents, BLUEPRINT, MEMBERS}:
+            contents[name] = DELETED
+        return LEFT if contents.get(MEMBERS) is LEFT and not self._was_there(type(value), place) else saved
 
     def _filled(self, value: Any, saved: Any, place: Place) -> Any:
         self._done[id(value)] = value, saved, place
@@ -430,11 +432,10 @@ class Describer:
 
     def _sparse(self, tensor: Any, place: Place) -> Any:
         """A graph may be large, so it counts as unchanged until it is replaced or written to."""
-        self._tokens.append(object() if place in self._first.replaced else tensor._version)
+        self._tokens.append(object() if place in self._first.replaced else blocks.version_of(tensor))
         if self._is_first or self._is_unchanged(place, len(self._tokens) - 2):
             return LEFT
-        self._count(tensor._nnz() * (tensor.element_size() + torch.int64.itemsize * tensor.dim()))
-        return MARK, "sparse", "", (tensor.detach(), tensor.requires_grad)
+        return MARK, "pickled", "", leaves.pickled_if_plain(tensor, _EDITS_BYTES_MAX, is_trusted=True)
 
     def _edits_to_large(self, value: Any, place: Place) -> Any:
         """Return None if it is to be saved whole."""

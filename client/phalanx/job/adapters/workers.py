@@ -23,7 +23,7 @@ _used = WeakIdKeyDictionary()  # Each loader has the facts by which another atte
 _starts, _expected = Counter[object](), Counter[object]()
 _passed = WeakIdKeyDictionary()  # Training has begun a pass over these, and we have not only started them.
 _forks = WeakIdKeyDictionary()  # Each loader has the moment at which its workers started.
-_owed: dict[object, list[Saved]] = {}  # Loaders with the same facts take turns, the longest unused first.
+_owed: dict[object, list[Saved]] = {}  # Among those with the same facts, the longest unused comes first.
 _variables: weakref.WeakSet[Replayed] = weakref.WeakSet()  # It has the run's, while that lasts.
 
 
@@ -34,13 +34,10 @@ class _Fork:
         self._variables = next((each.changes() for each in _variables), None)
 
     def state(self, loader: Any) -> Saved:
-        """A rate may yet change before the next pass, but a number that has not changed may be a port."""
         now = self._settings.read(_copied_parts(loader))
-        kept = {
-            key: each for key, each in self._values.items() if each != now.get(key) or type(each) is float
-        }
         return {
-            "settings": kept,
+            "now": now,
+            "older": {key: each for key, each in self._values.items() if each != now.get(key)},
             "variables": self._variables,
             "is_outdated": self._settings.has_replacements,
         }
@@ -93,7 +90,7 @@ def expect_none() -> None:
 def before_iter(loader: Any, facts: object, begin: Callable[[], object]) -> None:
     _used[loader] = facts
     is_resumed = not _passed.pop(loader, None) and (have_started(loader) or _expected[facts] > 0)
-    saved = _owed[facts].pop(0) if is_resumed and _owed.get(facts) else None
+    saved = _take_likest(_owed[facts], loader) if is_resumed and _owed.get(facts) else None
     if loader._iterator is None:
         _starts[facts] += 1
         with _as_at_fork(loader, saved) if saved else nullcontext():
@@ -106,6 +103,12 @@ def before_iter(loader: Any, facts: object, begin: Callable[[], object]) -> None
     _passed[loader] = facts
 
 
+def _take_likest(owed: list[Saved], loader: Any) -> Saved:
+    settings = LoaderSettings().read(_copied_parts(loader)).items()
+    likeness = [len(settings & each["now"].items()) for each in owed]
+    return owed.pop(likeness.index(max(likeness)))
+
+
 @contextmanager
 def _as_at_fork(loader: Any, saved: Saved) -> Iterator[None]:
     if saved["is_outdated"]:
@@ -114,7 +117,7 @@ def _as_at_fork(loader: Any, saved: Saved) -> Iterator[None]:
         )
     settings, parts = LoaderSettings(), _copied_parts(loader)
     now = settings.read(parts)
-    older = {key: each for key, each in saved["settings"].items() if key in now and each != now[key]}
+    older = {key: each for key, each in saved["older"].items() if key in now and each != now[key]}
     variables = None if saved["variables"] is None else next(iter(_variables), None)
     with variables.for_a_while(variables.generators() | saved["variables"]) if variables else nullcontext():
         settings.write(older, parts)
