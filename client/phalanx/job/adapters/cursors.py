@@ -102,10 +102,6 @@ def is_spent(saved: Saved) -> bool:
     return saved.get("is_spent", False) or any(map(is_spent, saved["parts"].values()))
 
 
-def followers_in(iterator: Any) -> list[side_loaders.Follower]:
-    return [each.follower for each in of(iterator).walk() if isinstance(each, _Loader)]
-
-
 class Cursor:
     """This kind is known only by the iterators that it draws from."""
 
@@ -125,6 +121,9 @@ class Cursor:
         for each in self.parts().values():
             yield from each.walk()
 
+    def followers(self) -> list[side_loaders.Follower]:
+        return [each.follower for each in self.walk() if isinstance(each, _Loader)]
+
     def place(self) -> Any:
         """Return None if nothing shows how far it has got."""
         places = [each.place() for each in self.parts().values()]
@@ -143,7 +142,7 @@ class Cursor:
         return {"identity": self.identity(), "place": self.place(), "parts": parts, "is_file": is_file}
 
     def prepare(self, saved: Saved) -> None:
-        """Call this before drawing from it, which draws from its parts before they are brought."""
+        """Give its parts their saved order. To draw from it also draws from them, so this comes first."""
         for part, was in self._fitting_parts(saved):
             part.prepare(was)
 

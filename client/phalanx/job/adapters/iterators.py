@@ -73,9 +73,10 @@ class Iterators:
         for place, iterator in list(describer.iterators.items()):
             saved = None
             with suppress(Exception):
-                replayed += [each.loader() for each in cursors.followers_in(iterator)]
+                cursor = cursors.of(iterator)
+                replayed += [each.loader() for each in cursor.followers()]
                 recipe = writer.of_new(iterator) if place[-1] in describer.unsaved else None
-                saved = cursors.of(iterator).save(saving) | {"recipe": recipe}
+                saved = cursor.save(saving) | {"recipe": recipe}
             if saved and saved["place"] is not None and not self._has_failed(place):
                 found[place] = saved
             else:
@@ -239,7 +240,7 @@ def _restored(restorer: Restorer, variable: Any, into: Any = None) -> Any:
 
 def _take_back_seeds(iterators: list[Any]) -> None:
     """Making a loader's iterator draws a seed, which an undisturbed run does not draw at this point."""
-    followers = [each for one in iterators for each in cursors.followers_in(one)]
+    followers = [each for one in iterators for each in cursors.of(one).followers()]
     while latest := [each for each in followers if each.has_drawn_last()]:
         followers.remove(latest[0])
         torch.set_rng_state(latest[0].position.beginning()[0]["torch"])

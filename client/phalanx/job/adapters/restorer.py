@@ -21,18 +21,7 @@ from .. import packing, randomness
 from . import blocks, blueprints, fields, hooks
 from .leaves import base_of, is_array, is_tensor, unpickled
 from .rows import GONE, Rows
-from .values import (
-    BLUEPRINT,
-    HOOKS,
-    MEMBERS,
-    SCALARS,
-    First,
-    Live,
-    Place,
-    form,
-    imported,
-    name_of,
-)
+from .values import BLUEPRINT, HOOKS, MEMBERS, SCALARS, First, Live, Place, form, imported, name_of
 
 _ABSENT: Any = object()
 _SETTINGS = SCALARS - {type(None)}
@@ -48,8 +37,8 @@ class Restorer:
     ) -> None:
         """`unchanged` has this attempt's values that are still as they were before training."""
         self._live, self._first, self._unchanged, self._relocated = live, first, unchanged, relocated
-        self._done: dict[int, Any] = {}
-        self._met: list[Any] = []  # The saved values are kept, so that their ids stay theirs.
+        # Each saved value is kept beside the restored one, so that its id stays its own.
+        self._done: dict[int, tuple[Any, Any]] = {}
         self._filled: set[int] = set()
         self._made: set[int] = set()
         self._undone: set[Place] = set()
@@ -98,7 +87,6 @@ class Restorer:
         if form(saved) == "same":
             return self._as_at_first(current, saved[2] or place, saved[3])
         if id(saved) not in self._done:
-            self._met.append(saved)
             # What it holds now may also be a part of the model, or of an attribute that is already restored.
             if (
                 self._live.holds(current)
@@ -107,11 +95,11 @@ class Restorer:
             ):
                 current = _ABSENT
             self._begin(saved, self._new_value(current, saved, place))
-        return self._done[id(saved)]
+        return self._done[id(saved)][1]
 
     def _begin(self, saved: Any, restored: Any) -> Any:
         """A collection or an object is noted before it is filled, as its parts may refer to it."""
-        self._done[id(saved)] = restored
+        self._done[id(saved)] = saved, restored
         self._filled.add(id(restored))
         return restored
 

@@ -87,6 +87,12 @@ class First:
         saved = saved[3] if form(saved) == "defaultdict" else saved
         return set(saved) if isinstance(saved, dict) else set()
 
+    def fields_of(self, thing: object, place: Place) -> set[fields.Name]:
+        """Return the fields that it had, and those of any object of its class that it has replaced."""
+        saved: Any = self.saved.get(place)
+        replaced = saved[3] if form(saved) == "object" and saved[2] == name_of(type(thing)) else {}
+        return {*replaced, *self.contents.get(id(thing), ())} - {BLUEPRINT, MEMBERS}
+
     def forget(self, label: str) -> None:
         for table in (self.tokens, self.saved, self.shared, self.rows, self.blocks, self.arrays):
             for place in [each for each in table if each[0] == label]:
@@ -383,10 +389,7 @@ class Describer:
                 contents[name] = self._field(each, (*place, name))
         if self._is_first:
             self._first.contents[id(value)] = contents
-        first: Any = self._first.saved.get(place)
-        replaced = first[3] if form(first) == "object" and first[2] == saved[2] else {}
-        for name in {*replaced, *self._first.contents.get(id(value), ())} - {*contents, BLUEPRINT, MEMBERS}:
-            contents[name] = DELETED
+        contents |= dict.fromkeys(self._first.fields_of(value, place) - contents.keys(), DELETED)
         return LEFT if contents.get(MEMBERS) is LEFT and not self._was_there(type(value), place) else saved
 
     def _filled(self, value: Any, saved: Any, place: Place) -> Any:

@@ -17,14 +17,14 @@ from ..loader_settings import LoaderSettings
 from .patching import warn
 from .replayed import Replayed
 
-Saved = Mapping[str, Any]  # It is of one loader's workers.
+Saved = Mapping[str, Any]  # This describes one loader's workers.
 
 _used = WeakIdKeyDictionary()  # Each loader has the facts by which another attempt knows it.
 _starts, _expected = Counter[object](), Counter[object]()
 _passed = WeakIdKeyDictionary()  # Training has begun a pass over these, and we have not only started them.
 _forks = WeakIdKeyDictionary()  # Each loader has the moment at which its workers started.
 _owed: dict[object, list[Saved]] = {}  # Among those with the same facts, the longest unused comes first.
-_variables: weakref.WeakSet[Replayed] = weakref.WeakSet()  # It has the run's, while that lasts.
+_variables: weakref.WeakSet[Replayed] = weakref.WeakSet()  # It holds the run's variables while the run lasts.
 
 
 class _Fork:
@@ -90,7 +90,7 @@ def expect_none() -> None:
 def before_iter(loader: Any, facts: object, begin: Callable[[], object]) -> None:
     _used[loader] = facts
     is_resumed = not _passed.pop(loader, None) and (have_started(loader) or _expected[facts] > 0)
-    saved = _take_likest(_owed[facts], loader) if is_resumed and _owed.get(facts) else None
+    saved = _take_closest(_owed[facts], loader) if is_resumed and _owed.get(facts) else None
     if loader._iterator is None:
         _starts[facts] += 1
         with _as_at_fork(loader, saved) if saved else nullcontext():
@@ -103,7 +103,7 @@ def before_iter(loader: Any, facts: object, begin: Callable[[], object]) -> None
     _passed[loader] = facts
 
 
-def _take_likest(owed: list[Saved], loader: Any) -> Saved:
+def _take_closest(owed: list[Saved], loader: Any) -> Saved:
     settings = LoaderSettings().read(_copied_parts(loader)).items()
     likeness = [len(settings & each["now"].items()) for each in owed]
     return owed.pop(likeness.index(max(likeness)))
