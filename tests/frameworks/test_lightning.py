@@ -42,6 +42,19 @@ def test_a_script_that_changes_its_data_layers_and_metrics_comes_through(server,
     assert_stops_change_nothing(server, tmp_path, "changing_lightning_script.py", *arguments, every=4)
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--arguments", {}],
+        ["--arguments", {"reload_dataloaders_every_n_epochs": 2, "val_check_interval": 2}],
+        ["--arguments", {"check_val_every_n_epoch": 2, "num_sanity_val_steps": 0}],
+    ],
+    ids=["plain", "reloading", "validating-late"],
+)
+def test_edits_to_the_data_for_training_and_validation_come_through(server, tmp_path, arguments):
+    assert_stops_change_nothing(server, tmp_path, "edited_data_script.py", "lightning", *arguments, every=5)
+
+
 def test_global_variables_closures_hooks_and_changed_data_come_through(server, tmp_path):
     assert_stops_change_nothing(server, tmp_path, "variables_lightning_script.py", every=3)
 

@@ -33,11 +33,11 @@ class Signals:
         for handler in _handlers():
             if (code := handler.__code__) not in self._seen:
                 self._seen.add(code)
-                self._assigned.update(_stored_by(code))
+                self._assigned.update(stored_by(code))
                 words = list(_words(code.co_consts))
                 self._flags.update(words, ((each,) for each in words))
                 for helper in _called_by(handler, codes()):
-                    self._flags.update(_stored_by(helper))
+                    self._flags.update(stored_by(helper))
 
     def sets(self, name: object, value: object) -> bool:
         """A handler may also set a flag in a dictionary, with `setattr`, or through another function."""
@@ -88,6 +88,19 @@ def signature(code: CodeType) -> object:
     """This tells two lambdas of one function apart, and holds when lines are added above them."""
     constants = [each for each in code.co_consts if type(each) in (int, float, str)]
     return code.co_name, code.co_code, code.co_names, code.co_freevars, constants
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for each in code.co_consts:
+        if type(each) is CodeType:
+            yield from nested(each)
+
+
+@functools.lru_cache(maxsize=4096)
+def stored_by(code: CodeType) -> frozenset[str]:
+    """Return the attributes that it sets, and the variables other than its local ones."""
+    return frozenset(each.argval for each in dis.get_instructions(code) if each.opname in _STORES)
 
 
 def variables_set_by(code: CodeType) -> set[str]:
@@ -172,10 +185,6 @@ def _walk(body: list[ast.stmt]) -> Iterator[ast.AST]:
 
 def _name(node: ast.AST) -> str:
     return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
-
-
-def _stored_by(code: CodeType) -> set[str]:
-    return {each.argval for each in dis.get_instructions(code) if each.opname in _STORES}
 
 
 def _handlers() -> Iterator[Any]:

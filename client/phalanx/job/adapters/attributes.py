@@ -17,7 +17,7 @@ import torch
 
 from .. import randomness
 from ..position import Position
-from . import assignments, fields, hooks, layers, traits, values, workers
+from . import assignments, data_owners, fields, hooks, layers, side_loaders, traits, values, workers
 from .caches import Caches
 from .clocks import Clocks
 from .fields import Holds, Owner
@@ -74,6 +74,7 @@ class Attributes:
         self._too_large: dict[values.Place, str] = {}  # Each has the limit that training took it past.
         self._misleading: set[str] = set()  # These were set with something that this attempt lacks.
         self._loaders: list[Any] = []
+        self.validation: list[Any] = []  # These are the framework's other loaders.
         self._variables, self._position = Variables(self._roots), position
         self._data_at_epoch: dict[str, dict[Any, Any]] = {}
         # An epoch may take less time than reading large data does. It then begins with a quick look, unless a
@@ -89,12 +90,13 @@ class Attributes:
             Caches(self.owners),
             Iterators(lambda: self._look(self.owners(), str)[1:]),
         )
+        side_loaders.look_for(self.caches)
         self._note(first := self.owners(), first)
         self._paths = ScriptPaths(self._first)
 
     def owners(self) -> dict[str, Owner]:
         """A value that is shared is known by the first place where it is met, so new owners come last."""
-        owners = self._variables.owners(self._loaders) | self._own_owners()
+        owners = self._variables.owners(self._loaders, self.validation) | self._own_owners()
         owners[_HOOKS] = Owner(hooks.of(self._model), holds=Holds.VARIABLES)
         return {label: owners[label] for label in self._noted if label in owners} | owners
 
@@ -139,10 +141,13 @@ class Attributes:
         """The tensors are not copies, so the result must be written before training goes on."""
         self._variables.search_again()
         data = self._training_data(owners := self.owners())
-        chosen = {
-            label: each for label, each in owners.items() if each.holds is not Holds.DATA or label in data
-        }
-        saved, describer = self._describe(owners, chosen)
+        saved, describer = self._describe(owners, self._worth_saving(owners))
+        for label in saved.keys() - data.keys():
+            if owners[label].holds is Holds.DATA:  # No digest of a batch would show that a part is missing.
+                tied = data_owners.tied_to(
+                    describer.unsaved & fields.of(owners[label].thing).keys(), self._variables.codes
+                )
+                saved[label] = {name: each for name, each in saved[label].items() if name not in tied}
         self._check_epoch(saved, {each[:2] for each in describer.hidden})
         for place, limit in self._too_large.items():
             if limit and place not in self.caches.places:
@@ -282,18 +287,29 @@ class Attributes:
 
     def _roots(self) -> list[Any]:
         things = (each.thing for each in self._own_owners().values())
-        return [*things, hooks.of(self._model), *self._loaders, *self._saved_elsewhere()]
+        return [*things, hooks.of(self._model), *self._loaders, *self._saved_elsewhere(), *self.validation]
 
     def _training_data(self, owners: dict[str, Owner]) -> dict[str, Owner]:
+        parts = set(map(id, data_owners.parts_of(self._loaders)))
+        return self._worth_saving(
+            {
+                label: each
+                for label, each in owners.items()
+                if each.holds is Holds.DATA and id(each.thing) in parts
+            }
+        )
+
+    def _worth_saving(self, owners: dict[str, Owner]) -> dict[str, Owner]:
         """A data set that loads its own contents, such as one shard at a time, is left to do so."""
-        parts = set(map(id, randomness.parts_of(self._loaders)))
-        return {
-            label: each
-            for label, each in owners.items()
-            if each.holds is Holds.DATA
-            and id(each.thing) in parts
-            and not (hasattr(type(each.thing), "__getitem__") and self._position.is_self_loading(each.thing))
-        }
+        watched, chosen = set(map(id, randomness.parts_of(self._loaders))), {}
+        for label, each in owners.items():
+            if each.holds is not Holds.DATA or not hasattr(type(each.thing), "__getitem__"):
+                chosen[label] = each
+            elif id(each.thing) not in watched:
+                chosen[label] = data_owners.without_what_it_loads(each)
+            elif not self._position.is_self_loading(each.thing):
+                chosen[label] = each
+        return chosen
 
     def _note(self, owners: dict[str, Owner], new: dict[str, Owner]) -> None:
         for label in new.keys() & self._noted.keys():
@@ -328,7 +344,9 @@ class Attributes:
         restorer.keeps_new_keys, restorer.replaces_views = _NOTES in saved, replaces_views
         restorer.deletes = self._is_last_restore
         restorer.left_alone = self._misleading = assignments.guards_of(missing, self._variables.codes())
-        for label in filter(saved.__contains__, owners):
+        for label in filter(
+            saved.__contains__, owners if self._is_last_restore else self._before_replays(owners)
+        ):
             for name, value in saved[label].items():
                 place = label, name
                 if is_same(value) and (is_same(now[label].get(name)) or place not in self._first.saved):
@@ -343,6 +361,15 @@ class Attributes:
         if restorer.has_doubtful_views:
             return self._restore(saved, relocated, replaces_views=True)
         return lost, owners
+
+    def _before_replays(self, owners: dict[str, Owner]) -> list[str]:
+        """Another loader's sampler must wait, as its replay may shuffle its list once more."""
+        parts = set(map(id, data_owners.parts_of(self._loaders)))
+        return [
+            label
+            for label, each in owners.items()
+            if id(each.thing) in parts or not data_owners.is_sampler(each.thing)
+        ]
 
     def _look(
         self, owners: dict[str, Owner], relocated: Callable[[str], str]

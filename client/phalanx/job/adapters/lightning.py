@@ -69,6 +69,8 @@ def install(package: ModuleType) -> None:
     wrap(package.Trainer, "save_checkpoint", _during_fit(_Fit.note_own_save, lambda trainer: trainer))
     wrap(fit_loop, "run", _during_fit(_Fit.run_loop, lambda loop: loop.trainer))
     wrap(fit_loop, "setup_data", _during_fit(_Fit.make_loader, lambda loop: loop.trainer))
+    evaluation_loop = find("loops.evaluation_loop", "_EvaluationLoop")
+    wrap(evaluation_loop, "setup_data", _during_fit(_Fit.make_validation_loader, _trainer_validated_by))
     wrap(fit_loop, "on_advance_start", _during_fit(_Fit.run_epoch_hooks, lambda loop: loop.trainer))
     wrap(epoch_loop, "advance", _during_fit(_Fit.advance, lambda loop: loop.trainer))
     wrap(fetcher, "__iter__", _during_fit(_Fit.begin_epoch, _trainer_fed_by))
@@ -112,6 +114,10 @@ def _during_fit(method: Callable[..., Any], trainer_of: Callable[[Any], Any]) ->
 
 def _trainer_fed_by(fetcher: Any) -> Any:
     return next((trainer for trainer in _fits if trainer.fit_loop._data_fetcher is fetcher), None)
+
+
+def _trainer_validated_by(loop: Any) -> Any:
+    return loop.trainer if loop is loop.trainer.fit_loop.epoch_loop.val_loop else None
 
 
 def _fit(fit: Callable[..., Any], trainer: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -279,6 +285,9 @@ class _Fit:
         is_due = loop._combined_loader is None or loop._should_reload_train_dl
         with self._state.attributes.noting_what_is_made() if is_due else contextlib.nullcontext():
             self._state.data.follow(make_if_due)
+
+    def make_validation_loader(self, make_if_due: Callable[[], None]) -> None:
+        self._state.validation.follow(make_if_due)
 
     def make_optimizers(self, make: Callable[[], None], *_: Any) -> None:
         with self._state.attributes.noting_what_is_made():

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from . import attributes, earlier_saves, fields, layers, loggers, traits
-from .data_source import DataSource
+from .data_source import DataSource, ValidationSource
 from .fields import Holds, Owner
 from .run import Run
 from .structure import Structure
@@ -29,9 +29,10 @@ class LeftOutState:
             trainer.lightning_module, self._owners, self._saved_elsewhere, run.position
         )
         self.data = DataSource(trainer, self.attributes.replayed)
+        self.validation = ValidationSource(trainer, self.attributes)
 
     def follow_epoch_hooks(self, run_hooks: Callable[[], None]) -> None:
-        before = self._objects()
+        before, self.validation.has_training_begun = self._objects(), True
         run_hooks()
         self._made_each_epoch |= {key for key, each in self._objects().items() if each is not before.get(key)}
 
@@ -56,7 +57,7 @@ class LeftOutState:
             "limits": (trainer.max_epochs, trainer.max_steps),
             "groups": [layers.groups_of(each, module) for each in trainer.optimizers],
             "data": self.data.state(),
-            "validation": self.data.validation_state(),
+            **self.validation.state(),
             "logged": {key: each.metric_state for key, each in results.items() if each.is_tensor},
             "callback_metrics": dict(trainer.callback_metrics),
             "accumulate": trainer.accumulate_grad_batches,
@@ -83,6 +84,7 @@ class LeftOutState:
         if "data" in saved:
             collections = partial(self.attributes.restore_collections, saved["attributes"], self._relocated)
             self.data.make_again(saved["data"], collections)
+        self.validation.make_again(saved)
 
     def restore_in_epoch(self, saved: dict[str, Any]) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
@@ -94,6 +96,8 @@ class LeftOutState:
                 callback.on_train_epoch_start(trainer, module)
         self._restore_structure(saved)
         self._restore_attributes(saved)
+        if self.validation.make_again(saved):
+            self._restore_attributes(saved)
         if self._make_what_is_missing(saved):
             self._restore_attributes(saved)
         self._restore_the_rest(saved)
@@ -101,8 +105,7 @@ class LeftOutState:
 
     def restore_after_data(self, saved: dict[str, Any]) -> None:
         self._run.resume_attributes(self.attributes)
-        if "validation" in saved:
-            self.data.restore_validation(saved["validation"])
+        self.validation.start_workers(saved)
 
     def restore_finished(self, saved: dict[str, Any]) -> None:
         """A finished run needs only this."""

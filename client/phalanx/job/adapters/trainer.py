@@ -20,7 +20,7 @@ from typing import Any
 
 from .. import files, formats, peers
 from . import attributes, earlier_saves, fields, identity, layers, patching, side_loaders, traits
-from .fields import Owner
+from .fields import Holds, Owner
 from .patching import NotUnderstoodError, overriding
 from .run import Run, step_aside
 from .structure import Structure
@@ -421,6 +421,7 @@ class _Training:
         owners = attributes.of_callbacks(
             each for each in callbacks if not traits.is_frameworks(type(each)) or hasattr(each, "from_state")
         )
+        owners["evaluation"] = Owner(trainer, ("eval_dataset",).__contains__, Holds.VARIABLES)
         if traits.is_in_script(type(trainer)):
             owners["trainer"] = Owner(trainer, fields.other_than(self._libraries_names))
         if self._allocator:

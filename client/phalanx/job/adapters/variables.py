@@ -15,11 +15,8 @@ from types import CellType, CodeType, FrameType, FunctionType, MethodType, Modul
 from typing import Any
 
 import torch
-from torch.utils import data
 
-from .. import randomness
-from ..loader_settings import is_plain
-from . import assignments, fields, traits
+from . import assignments, data_owners, fields, traits
 from .fields import Holds, Owner
 
 OBJECTS_MAX = 200_000  # The search goes by breadth, so it gives up only deep in some data.
@@ -57,7 +54,8 @@ class Variables:
             if id(each) not in known:
                 self._code[next(label for label in labels if label not in self._code)] = each
 
-    def owners(self, loaders: Iterable[Any]) -> dict[str, Owner]:
+    def owners(self, loaders: Iterable[Any], validation: Iterable[Any]) -> dict[str, Owner]:
+        """The framework has these loaders, for training and for validation."""
         owners = {}
         for name, variables in (self._first.modules | self._now.modules).items():
             named = self._first.names.get(name, set()) | self._now.names.get(name, set())
@@ -70,13 +68,11 @@ class Variables:
         for label, each in self._code.items():
             owners[label] = Owner(each, fields.other_than(shared[label]), Holds.VARIABLES)
         owners["object"] = Owner(self._held, holds=Holds.VARIABLES)
-        known = set(map(id, self._data.values()))
-        parts = enumerate(randomness.parts_of(loaders))
-        made = {f"data[{number}]": each for number, each in parts if _is_data(each) and id(each) not in known}
-        return owners | {label: _of_data(each) for label, each in (self._data | made).items()}
+        made = data_owners.made_for(loaders, validation, known=[*self._data.values(), *self._held.values()])
+        return owners | {label: data_owners.of(each) for label, each in (self._data | made).items()}
 
     def codes(self) -> Iterator[CodeType]:
-        return (code for each in self._functions().values() for code in _nested(each.__code__))
+        return (code for each in self._functions().values() for code in assignments.nested(each.__code__))
 
     def made_in_training(self) -> dict[str, tuple[object, dict[str, str]]]:
         """Describe the functions that are new, each by its code and by whose variables it shares."""
@@ -93,7 +89,7 @@ class Variables:
             known = self._functions()
             if label in known and assignments.signature(known[label].__code__) == signature:
                 continue
-            alike = ((code, each) for each in known.values() for code in _nested(each.__code__))
+            alike = ((code, each) for each in known.values() for code in assignments.nested(each.__code__))
             for code, outer in alike:
                 if assignments.signature(code) == signature and known.keys() >= set(shared.values()):
                     cells = {name: fields.cells(known[owner])[name] for name, owner in shared.items()}
@@ -154,7 +150,7 @@ class _Search:
             self.held.append(thing.__self__)
         elif callable(thing) and _is_loose(thing):
             self.held.append(thing)
-        elif _is_data(thing):
+        elif data_owners.is_data(thing):
             self.data.append(thing)
         elif traits.is_a(thing, "PreTrainedTokenizerBase"):
             self.tokenizers.append(thing)
@@ -165,7 +161,7 @@ class _Search:
         if not traits.is_scripts_function(function):
             return
         self.code[id(function)] = function
-        names = sorted({name for code in _nested(function.__code__) for name in code.co_names})
+        names = sorted({name for code in assignments.nested(function.__code__) for name in code.co_names})
         modules = [function.__globals__]
         for variables in modules:
             if self.modules.setdefault(module := variables["__name__"], variables) is variables:
@@ -201,28 +197,3 @@ def _qualified(code: Any) -> str:
 
 def _is_loose(thing: object) -> bool:
     return not issubclass(type(thing), type) and traits.is_in_script(type(thing))
-
-
-def _is_data(thing: object) -> bool:
-    """An iterable data set is brought to its place by reading it again."""
-    kind = type(thing)
-    return data.IterableDataset not in kind.__mro__ and issubclass(kind, data.Dataset | data.Sampler)
-
-
-def _of_data(thing: object) -> Owner:
-    """A sampler's numbers, flags, words and generators are a part of the loader's position."""
-    if issubclass(type(thing), data.Dataset):
-        return Owner(thing, holds=Holds.DATA)
-    in_position = {
-        name
-        for name, each in fields.of(thing).items()
-        if is_plain(each) or type(each) is str or randomness.is_generator(each)
-    }
-    return Owner(thing, fields.other_than(in_position), Holds.DATA)
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for each in code.co_consts:
-        if type(each) is CodeType:
-            yield from _nested(each)
