@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import random
 
 
 class Callback:
@@ -67,3 +68,38 @@ class History(list):
     def append(self, value):
         self.best = min(value, getattr(self, "best", value))
         super().append(value)
+
+
+class StartAgain(BaseException):
+    pass
+
+
+def attempt(script, saved, count, failures=()):
+    """Resume a new script, and return what it draws and its next save."""
+    import torch
+
+    from phalanx.job import randomness
+    from phalanx.job.adapters import attributes, iterators, side_loaders
+    from phalanx.job.position import Position
+
+    def start_again(name):
+        raise StartAgain(name)
+
+    side_loaders.install()
+    torch.manual_seed(0)
+    random.seed(0)
+    callback = script()
+    own = attributes.Attributes(
+        torch.nn.Linear(2, 2), lambda: attributes.of_callbacks([callback]), list, Position()
+    )
+    if saved:
+        state, generators = torch.load(io.BytesIO(saved), weights_only=False)
+        own.restore(state, str)
+        randomness.restore(generators)
+        own.resume(state, str, iterators.Failures(failures, start_again))
+    own.begin_step()
+    drawn = [(repr(callback.draw()), torch.rand(()).item()) for _ in range(count)]
+    torch.save((own.capture(), randomness.capture()), file := io.BytesIO())
+    own.iterators.close()
+    vars(callback).clear()  # A loader's workers are slow to stop if the collector has to free them.
+    return drawn, file.getvalue()

@@ -2,7 +2,6 @@
 
 import csv
 import functools
-import io
 import itertools
 import json
 import random
@@ -12,6 +11,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from tests.frameworks.restoring import StartAgain, attempt
 from tests.support.needs import need
 
 
@@ -27,10 +27,10 @@ def _torch(tmp_path, monkeypatch):
 
 @pytest.fixture
 def warnings(monkeypatch):
-    from phalanx.job.adapters import attributes, iterators, workers
+    from phalanx.job.adapters import attributes, iterators
 
     said = []
-    for module in (attributes, iterators, workers):
+    for module in (attributes, iterators):
         monkeypatch.setattr(module, "warn", said.append)
     return said
 
@@ -299,41 +299,6 @@ class Uneven:
         return list(self.loaders[self.step % 3 == 2])
 
 
-class StartAgain(BaseException):
-    pass
-
-
-def attempt(script, saved, count, failures=()):
-    """Resume a new script, and return what it draws and its next save."""
-    import torch
-
-    from phalanx.job import randomness
-    from phalanx.job.adapters import attributes, iterators, side_loaders
-    from phalanx.job.position import Position
-
-    def start_again(name):
-        raise StartAgain(name)
-
-    side_loaders.install()
-    torch.manual_seed(0)
-    random.seed(0)
-    callback = script()
-    own = attributes.Attributes(
-        torch.nn.Linear(2, 2), lambda: attributes.of_callbacks([callback]), list, Position()
-    )
-    if saved:
-        state, generators = torch.load(io.BytesIO(saved), weights_only=False)
-        own.restore(state, str)
-        randomness.restore(generators)
-        own.resume(state, str, iterators.Failures(failures, start_again))
-    own.begin_step()
-    drawn = [(repr(callback.draw()), torch.rand(()).item()) for _ in range(count)]
-    torch.save((own.capture(), randomness.capture()), file := io.BytesIO())
-    own.iterators.close()
-    vars(callback).clear()  # A loader's workers are slow to stop if the collector has to free them.
-    return drawn, file.getvalue()
-
-
 @pytest.mark.parametrize(
     ("script", "make"),
     [
@@ -433,20 +398,3 @@ def test_an_endless_stream_that_is_never_the_same_is_given_up_early(monkeypatch)
         cursors.of(stream()).bring(saved, cursors.Way(None, None).within(5000))
 
     assert 100 < count_load.call_count < 110
-
-
-def test_persistent_workers_that_had_an_older_copy_of_their_data_are_named(warnings):
-    class Replacing(Raising):
-        def __init__(self, make):
-            super().__init__(make)
-            self.loaders[0].dataset.labels = []
-
-        def draw(self):
-            drawn, self.loaders[0].dataset.labels = super().draw(), [self.step]
-            return drawn
-
-    _, saved = attempt(lambda: Replacing(persistent), None, 2)
-
-    attempt(lambda: Replacing(persistent), saved, 1)
-
-    assert ["the old ones had an older copy" in each for each in warnings] == [True]

@@ -63,8 +63,9 @@ def test_closures_masks_and_a_changed_configuration_come_through(server, tmp_pat
     assert_stops_change_nothing(server, tmp_path, "variables_trainer_script.py", every=4)
 
 
-def test_edits_to_the_data_for_training_and_evaluation_come_through(server, tmp_path):
-    assert_stops_change_nothing(server, tmp_path, "edited_data_script.py", "trainer", every=3)
+@pytest.mark.parametrize("arguments", [[], ["--persistent"]], ids=["plain", "persistent"])
+def test_edits_to_the_data_for_training_and_evaluation_come_through(server, tmp_path, arguments):
+    assert_stops_change_nothing(server, tmp_path, "edited_data_script.py", "trainer", *arguments, every=3)
 
 
 def test_a_run_goes_on_in_an_output_folder_that_is_named_at_random(server, tmp_path):

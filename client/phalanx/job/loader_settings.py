@@ -29,7 +29,6 @@ class LoaderSettings:
         self._latest: dict[int, tuple[int, dict[str, object]]] = {}
         self._changing: set[tuple[int, str]] = set()
         self._opaque: set[int] = set()
-        self.has_replacements = False  # An object has taken another's place, and not only that of None.
         self.self_loading: set[int] = set()  # These are the ids of objects that replace their own contents.
 
     def read(self, loaders: Iterable[Any]) -> Values:
@@ -45,7 +44,6 @@ class LoaderSettings:
                         self._changing.add((place, name))
                     elif not randomness.is_generator(vars(part)[name]):
                         self._opaque.add(place)
-                        self.has_replacements |= not is_plain(before.get(name))
             self._latest[place] = id(part), now
             values.update(((place, name), each) for name, each in now.items() if is_plain(each))
         return values

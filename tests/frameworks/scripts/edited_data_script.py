@@ -38,11 +38,12 @@ class Samples(Dataset):
 
 
 class Collator:
-    def __init__(self):
-        self.rates = {"inputs": 1.0}
+    def __init__(self, progress):
+        self.rates, self.progress = {"inputs": 1.0}, progress
 
     def __call__(self, samples):
-        return {name: each * self.rates.get(name, 1) for name, each in default_collate(samples).items()}
+        batch = default_collate(samples).items()
+        return {name: each * self.rates.get(name, 1) + self.progress() / 100 for name, each in batch}
 
 
 def edit(epoch, data, collator):
@@ -101,8 +102,8 @@ def with_trainer():
         dataloader_persistent_workers=options.persistent,
         report_to=[],
     )
-    harder = data(2, 3.0)
-    trainer = Trainer(Model(), arguments, Collator(), data(4), data(2), callbacks=[Editing()])
+    harder, collator = data(2, 3.0), Collator(lambda: trainer.state.global_step + trainer.state.epoch)
+    trainer = Trainer(Model(), arguments, collator, data(4), data(2), callbacks=[Editing()])
     trainer.train()
     return trainer.model
 
@@ -117,12 +118,15 @@ def with_lightning():
             super().__init__()
             self.layer, self.size = torch.nn.Linear(4, 1), 1.0
 
+        def progress(self):
+            return self.global_step + self.current_epoch
+
         def train_dataloader(self):
-            return DataLoader(data(4), 2, shuffle=True, collate_fn=Collator(), **workers)
+            return DataLoader(data(4), 2, shuffle=True, collate_fn=Collator(self.progress), **workers)
 
         def val_dataloader(self):
             self.validation = data(2, self.size)
-            return DataLoader(self.validation, 4, collate_fn=Collator(), **workers)
+            return DataLoader(self.validation, 4, collate_fn=Collator(self.progress), **workers)
 
         def training_step(self, batch, index):
             print("took step", self.global_step + 1, flush=True)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +18,29 @@ import torch
 
 from .. import randomness
 from ..position import Position
-from . import assignments, data_owners, fields, hooks, layers, side_loaders, traits, values, workers
+from . import (
+    assignments,
+    data_owners,
+    fields,
+    hooks,
+    inheritance,
+    layers,
+    side_loaders,
+    traits,
+    values,
+    workers,
+)
 from .caches import Caches
 from .clocks import Clocks
 from .fields import Holds, Owner
 from .iterators import Failures, Iterators
 from .leaves import TooLargeError
 from .patching import describe, warn
-from .replayed import Replayed
+from .replayed import Counters, Replayed
 from .restorer import Restorer
 from .script_paths import ScriptPaths
 from .values import is_same
-from .variables import Globals, Variables, labelled
+from .variables import Globals, Reach, Variables, labelled
 
 # Of an attribute that passes its limits before training, only the edits are saved.
 _FIRST = values.Limits(100_000, bulk_bytes=8 << 20)
@@ -67,6 +79,7 @@ class Attributes:
         owners: Callable[[], dict[str, Owner]],
         saved_elsewhere: Callable[[], list[Any]],
         position: Position,
+        counters: Counters = list,
     ) -> None:
         """Call this before any hook of training has run. `saved_elsewhere` includes the trainer."""
         self._model, self._own_owners, self._saved_elsewhere = model, owners, saved_elsewhere
@@ -81,11 +94,11 @@ class Attributes:
         # save has found an edit that this would miss.
         self._hides_edits = self._is_epoch_unchecked = False
         self._quick_until_s, self._sampled_at_epoch = 0.0, dict[str, dict[Any, Any]]()
-        self._has_started = self._is_last_restore = False
+        self._has_started = self._is_last_restore = self._is_making = False
         self._noted: dict[str, object] = {}  # These owners have had their first values taken.
         self._first_names: dict[str, set[fields.Name]] = {}  # Training may delete these of their attributes.
-        position.variables = self.replayed = Replayed(self._is_left_alone)
-        workers.begin_run(self.replayed)
+        position.variables = self.replayed = Replayed(self._is_left_alone, counters)
+        workers.begin_run(self)
         self.caches, self.iterators = (
             Caches(self.owners),
             Iterators(lambda: self._look(self.owners(), str)[1:]),
@@ -108,7 +121,9 @@ class Attributes:
         """
         self._variables.search_again()
         before = {label: (each.thing, set(each.kept())) for label, each in self.owners().items()}
+        self._is_making = True
         yield
+        self._is_making = False
         self._variables.search_again()
         owners, new, named = self.owners(), {}, {}
         for label, each in owners.items():
@@ -129,7 +144,7 @@ class Attributes:
         self._note(
             owners, {label: each for label, each in data.items() if self._noted.get(label) is not each.thing}
         )
-        self._is_epoch_unchecked = is_quick = not self._hides_edits and time.monotonic() < self._quick_until_s
+        self._is_epoch_unchecked = is_quick = self._may_look_quickly()
         self._data_at_epoch = copy.deepcopy(self._describe(owners, data, is_quick=is_quick)[0])
         self._sampled_at_epoch = {}
 
@@ -155,14 +170,12 @@ class Attributes:
         for label, name in self.caches.places:
             self._data_at_epoch.get(label, {}).pop(name, None)
         saved[_NOTES] = {
+            **self._notes(describer),
             "clocks": self._clocks.state(),
-            "functions": self._variables.made_in_training(),
-            "unsaved": set(describer.unsaved),
             "hides edits": self._hides_edits,
             "blocks": {
                 place: set(each.changed) for place, each in self._first.blocks.items() if each.changed
             },
-            "replaced": set(self._first.replaced),
             "paths": self._paths.state(),
             "iterators": self.iterators.capture(describer, self._loaders),
             "sampled at epoch": self._sampled_at_epoch,
@@ -170,16 +183,49 @@ class Attributes:
         }
         return saved
 
+    def describe_inheritance(self, parts: list[Any], *, is_repeated: bool) -> inheritance.Described:
+        """Describe what a worker with these parts of a loader has, if it is forked now."""
+        self._variables.search_again()
+        chosen, too_large = self._within_reach(parts, owners := self.owners()), dict(self._too_large)
+        if self._is_making:  # What is new is about to be noted as it is.
+            chosen = {label: self._noted_part(label, each) for label, each in chosen.items()}
+        saved, describer = self._describe(owners, chosen, is_quick=is_repeated and self._may_look_quickly())
+        self._too_large = too_large
+        return inheritance.described(owners, saved, self._notes(describer))
+
+    def describe_first_inheritance(self, parts: list[Any]) -> inheritance.Described:
+        chosen = self._within_reach(parts, owners := self.owners())
+        saved = {label: dict.fromkeys(each.kept(), values.SAME) for label, each in chosen.items()}
+        return inheritance.described(owners, saved, {})
+
+    def prepare_workers(self, saved: Saved, relocated: Callable[[str], str]) -> None:
+        """Call this before any hook of a resumed run can edit the data, and when loaders have been made."""
+
+        def look() -> tuple[dict[str, Owner], values.Live]:
+            return (owners := self.owners()), values.Live(self._model, owners, self._saved_elsewhere())
+
+        def restore(attributes: Saved, notes: Mapping[str, Any]) -> set[values.Place]:
+            failed, _ = self._restore({**attributes, _NOTES: notes}, relocated)
+            return {*failed, *product(attributes, self._misleading)}
+
+        notes, arrays = saved.get(_NOTES, {}), self._first.arrays
+        blocks = {
+            id(arrays[place]()): each for place, each in notes.get("blocks", {}).items() if place in arrays
+        }
+        run = inheritance.Resuming(look, restore, saved, blocks, list(randomness.parts_of(self._loaders)))
+        workers.prepare(notes.get("iterators", {}).get("workers", {}), run)
+
     def restore(self, saved: Saved, relocated: Callable[[str], str]) -> list[str]:
-        """Return the attributes that could not be restored."""
+        """Return the attributes that could not be restored. The digest of a batch speaks for the data."""
+        self.prepare_workers(saved, relocated)
         layers.grow_trackers(self._model, saved)
         lost, owners = self._restore(saved, relocated)
         wanted = {
             name: each for name, each in owners[_HOOKS].thing.items() if (name,) in saved.get(_HOOKS, {})
         }
         if _HOOKS in saved and hooks.install(self._model, wanted):
-            lost, _ = self._restore(saved, relocated)  # An attribute may be the handle of a new one.
-        return lost
+            lost, owners = self._restore(saved, relocated)  # An attribute may be the handle of a new one.
+        return [values.spelt(each) for each in lost if owners[str(each[0])].holds is not Holds.DATA]
 
     def resume(self, saved: Saved, relocated: Callable[[str], str], failures: Failures) -> None:
         """This is a run's last restore. The iterators come first, as drawing from one may change the rest."""
@@ -282,6 +328,25 @@ class Attributes:
                 self._data_at_epoch[label][name] = value
         self._is_epoch_unchecked = False
 
+    def _may_look_quickly(self) -> bool:
+        return not self._hides_edits and time.monotonic() < self._quick_until_s
+
+    def _notes(self, describer: values.Describer) -> dict[str, Any]:
+        """Any restore needs these."""
+        return {
+            "functions": self._variables.made_in_training(),
+            "unsaved": set(describer.unsaved),
+            "replaced": set(self._first.replaced),
+        }
+
+    def _within_reach(self, parts: list[Any], owners: dict[str, Owner]) -> dict[str, Owner]:
+        reach = Reach(parts, hubs=(each.thing for each in self._own_owners().values()))
+        narrowed = {label: reach.part_of(label, each) for label, each in self._worth_saving(owners).items()}
+        return {label: each for label, each in narrowed.items() if each.kept()}
+
+    def _noted_part(self, label: str, owner: Owner) -> Owner:
+        return owner._replace(keeps=lambda name: owner.keeps(name) and (label, name) in self._first.saved)
+
     def _is_left_alone(self, name: object, value: object) -> bool:
         return name in self._misleading or self._signals.sets(name, value)
 
@@ -324,8 +389,8 @@ class Attributes:
 
     def _restore(
         self, saved: Saved, relocated: Callable[[str], str], *, replaces_views: bool = False
-    ) -> tuple[list[str], dict[str, Owner]]:
-        notes, lost = saved.get(_NOTES, {}), []
+    ) -> tuple[list[values.Place], dict[str, Owner]]:
+        notes, lost = saved.get(_NOTES, {}), list[values.Place]()
         self._has_started, self._hides_edits = True, self._hides_edits or notes.get("hides edits", False)
         self._first.replaced |= notes.get("replaced", set())
         for where in notes.get("blocks", {}).keys() & self._first.blocks.keys():
@@ -356,8 +421,7 @@ class Attributes:
                         value = self._on_our_clock(value, owners[label].thing, place, notes["clocks"])
                     restorer.attribute(owners[label].thing, name, value, place)
                 except Exception:
-                    if owners[label].holds is not Holds.DATA:  # The digest of a batch speaks for the data.
-                        lost.append(values.spelt(place))
+                    lost.append(place)
         if restorer.has_doubtful_views:
             return self._restore(saved, relocated, replaces_views=True)
         return lost, owners

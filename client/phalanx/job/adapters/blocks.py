@@ -99,6 +99,11 @@ class Blocks:
             self.changed.update(np.flatnonzero(np.asarray(now) != np.asarray(self._checksums)).tolist())
 
 
+def count_in(value: Any) -> int:
+    memory = _memory_of(value)
+    return math.ceil(len(memory) / _step_of(memory))
+
+
 def size_of(value: Any, numbers: Collection[int]) -> int:
     memory = _memory_of(value)
     return len(numbers) * int(memory[: _step_of(memory)].nbytes)

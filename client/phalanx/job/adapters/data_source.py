@@ -5,7 +5,6 @@ must make each loader in the epoch, with the values and from the random state th
 """
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from itertools import compress
 from typing import Any
 
@@ -44,7 +43,7 @@ class DataSource:
             restore_collections()
         with self._variables.for_a_while(variables):
             randomness.restore(generators)
-            with _in_epoch(self._loop, epoch):
+            with overriding(self._loop.epoch_progress.current, processed=epoch, completed=epoch):
                 self._loop.setup_data()
         self._at_making, self._set_at_first = (variables, generators), saved.get("set_at_first", {})
         self._variables.write({**self._set_at_first, **self._variables.read()})
@@ -68,7 +67,6 @@ class ValidationSource:
         making = {
             "variables": attributes.replayed.read(),
             "generators": randomness.capture(),
-            "epoch": self._trainer.current_epoch,
             "stage": self._trainer.state.stage.value,
             "is_early": not self.has_training_begun,
         }
@@ -99,7 +97,6 @@ class ValidationSource:
             with (
                 self._attributes.replayed.for_a_while(making["variables"]),
                 randomness.left_unchanged(),
-                _in_epoch(self._trainer.fit_loop, making["epoch"]),
                 overriding(self._trainer.state, stage=type(self._trainer.state.stage)(making["stage"])),
             ):
                 randomness.restore(making["generators"])
@@ -118,7 +115,3 @@ class ValidationSource:
 
 def loaders_of(loop: Any) -> list[Any]:
     return [] if loop._combined_loader is None else list(loop._combined_loader.flattened)
-
-
-def _in_epoch(fit_loop: Any, epoch: int) -> AbstractContextManager[None]:
-    return overriding(fit_loop.epoch_progress.current, processed=epoch, completed=epoch)

@@ -94,10 +94,17 @@ def write(thing: Any, name: Name, value: Any) -> None:
 def delete(thing: Any, name: Name) -> None:
     if type(name) is tuple:
         thing.pop(name[0], None)
+    elif issubclass(type(thing), type):
+        type.__delattr__(thing, name)
     elif name in _slots(type(thing)):
         getattr(type(thing), name).__delete__(thing)
     else:
         getattr(thing, "__dict__", {}).pop(name, None)
+
+
+def fill(collection: Any, members: Any) -> None:
+    collection.clear()
+    (collection.update if isinstance(collection, set | dict) else collection.extend)(members)
 
 
 def members_of(thing: Any) -> Any:

@@ -57,6 +57,7 @@ class Iterators:
                 each for each in held if type(each) is DataLoader and each not in self._rebuilt
             )
         self.bring_arrivals()
+        workers.begin_step()
 
     def capture(self, describer: Describer, fed: Collection[object]) -> dict[str, Any]:
         """Call this once all else has been described. `fed` are the loaders that the framework has."""
@@ -85,7 +86,7 @@ class Iterators:
             "loaders": loaders,
             "places": found,
             "started": workers.started(other_than=map(describer.loaders.get, loaders)),
-            "workers": workers.states(other_than=replayed),
+            "workers": workers.states(replayed),
             "trained_s": saving.trained_s,
         }
 
@@ -105,7 +106,7 @@ class Iterators:
             lost = (
                 self._bring_all(saved["loaders"], places, made, codes) if places or saved["loaders"] else []
             )
-        workers.expect(saved["started"], saved.get("workers", {}))
+        workers.expect(saved["started"])
         return lost
 
     def _bring_all(

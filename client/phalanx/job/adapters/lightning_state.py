@@ -26,7 +26,7 @@ class LeftOutState:
         self._structure = Structure(trainer.lightning_module, is_followed=is_replicated)
         self._made_each_epoch: set[tuple[str, str]] = set()  # These are attributes, with their owners.
         self.attributes = attributes.Attributes(
-            trainer.lightning_module, self._owners, self._saved_elsewhere, run.position
+            trainer.lightning_module, self._owners, self._saved_elsewhere, run.position, self._counters
         )
         self.data = DataSource(trainer, self.attributes.replayed)
         self.validation = ValidationSource(trainer, self.attributes)
@@ -81,10 +81,12 @@ class LeftOutState:
 
     def restore_loader(self, saved: dict[str, Any]) -> None:
         self._structure.note_loaded()
+        self.attributes.prepare_workers(saved["attributes"], self._relocated)
         if "data" in saved:
             collections = partial(self.attributes.restore_collections, saved["attributes"], self._relocated)
             self.data.make_again(saved["data"], collections)
         self.validation.make_again(saved)
+        self.attributes.prepare_workers(saved["attributes"], self._relocated)
 
     def restore_in_epoch(self, saved: dict[str, Any]) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
@@ -204,6 +206,16 @@ class LeftOutState:
             for name, value in owner.kept().items()
             if value is not None
         }
+
+    def _counters(self) -> list[tuple[object, str]]:
+        """These are behind `current_epoch` and `global_step`."""
+        loop = self._trainer.fit_loop
+        return [
+            (loop.epoch_progress.current, "processed"),
+            (loop.epoch_progress.current, "completed"),
+            (loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total, "completed"),
+            (loop.epoch_loop.manual_optimization.optim_step_progress.total, "completed"),
+        ]
 
     def _saved_elsewhere(self) -> list[Any]:
         trainer = self._trainer

@@ -3,6 +3,7 @@
 A collator may read a sequence length that a callback raises, and a data set may draw from a global generator.
 A resumed run gets the same batches only if it makes them with the values that those had then. This is read
 before every batch, so it has only numbers, flags, words and generators, in a limited number of places.
+The framework's counts of steps and epochs are among them.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -21,13 +22,16 @@ _FIELDS_MAX = 500  # A dictionary with more is data.
 _DEPTH_MAX = 5
 _GENERATOR = "random state"  # This stands as a generator's first value, and ends the place of its state.
 
+_COUNTER = "counter"  # The place of each begins with this.
+
 Values = Mapping[Place, Any]
+Counters = Callable[[], list[tuple[object, str]]]  # Each is an attribute of one of the framework's objects.
 
 
 class Replayed:
-    def __init__(self, is_left_alone: Callable[[object, object], bool]) -> None:
+    def __init__(self, is_left_alone: Callable[[object, object], bool], counters: Counters) -> None:
         """`is_left_alone` takes a name and a value."""
-        self._is_left_alone = is_left_alone
+        self._is_left_alone, self._counters = is_left_alone, counters
         # Each has its place, and its first values.
         self._holders: list[tuple[Place, object, dict[fields.Name, object]]] = []
 
@@ -48,8 +52,8 @@ class Replayed:
                     queue.append(((*place, name), fields.Owner(each)))
 
     def read(self) -> dict[Place, Any]:
-        """Return the values that training has changed, and the generators' states."""
-        values = {}
+        """Return the counters, the values that training has changed, and the generators' states."""
+        values = self.counts()
         for place, thing, first in self._holders:
             now = fields.of(thing)
             for name, was in first.items():
@@ -62,10 +66,16 @@ class Replayed:
     def changes(self) -> dict[Place, Any]:
         return {place: each for place, each in self.read().items() if place[-1] != _GENERATOR}
 
-    def generators(self) -> dict[Place, Any]:
-        return {place: each for place, each in self.read().items() if place[-1] == _GENERATOR}
+    def counts(self) -> dict[Place, Any]:
+        return {(_COUNTER, number): getattr(*each) for number, each in enumerate(self._counters())}
+
+    def write_counts(self, values: Values) -> None:
+        for number, (thing, name) in enumerate(self._counters()):
+            if (_COUNTER, number) in values:
+                setattr(thing, name, values[_COUNTER, number])
 
     def write(self, values: Values) -> None:
+        self.write_counts(values)
         for place, thing, first in self._holders:
             now = fields.of(thing)
             for name in filter(now.__contains__, first):

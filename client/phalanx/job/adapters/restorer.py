@@ -300,7 +300,7 @@ class Restorer:
         if type(current) is not type(collection) or type(current) not in (list, set, dict):
             return collection
         self._note_members(current)
-        _fill(current, collection)
+        fields.fill(current, collection)
         return current
 
     def _copied_into(self, current: Any, saved: Any, *, is_late: bool = False) -> Any:
@@ -343,7 +343,7 @@ class Restorer:
 
     def _note_members(self, collection: Any) -> None:
         if self._rows_at_hand is not None:
-            self._on_undo(collection, partial(_fill, collection, copy.copy(collection)))
+            self._on_undo(collection, partial(fields.fill, collection, copy.copy(collection)))
 
     def _on_undo(self, thing: object, undo: Callable[[], object]) -> None:
         """The next restore may want a row as it was before training, and no copy of that is kept.
@@ -352,11 +352,6 @@ class Restorer:
         """
         if self._rows_at_hand is not None and id(thing) not in self._made:
             self._rows_at_hand.undoing.append(undo)
-
-
-def _fill(collection: Any, members: Any) -> None:
-    collection.clear()
-    (collection.update if isinstance(collection, set | dict) else collection.extend)(members)
 
 
 def _copy_of(numbers: Any) -> Any:

@@ -175,12 +175,13 @@ class Run:
     ) -> None:
         """The script's own state is restored before this, and must be again after it."""
         assert self.resuming is not None
-        saved = self.resuming.state
+        saved, counts = self.resuming.state, own.replayed.counts()
         for is_new, rewind in own.starts_for_replay(saved["attributes"], self.relocated):
             if self.peers.most(is_new):
                 match = self.position.resume(saved["position"], loaders, begin, self.peers.most, rewind)
                 if match is not Match.DIFFERENT:
                     break
+        own.replayed.write_counts(counts)
         if match is Match.SAME_SAMPLES:
             warn("resumed at its place in the data, but could not make all of its last batch as it had been")
         elif match is Match.DIFFERENT:

@@ -8,7 +8,7 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -125,7 +125,10 @@ class Follower:
     def _new_iterator(self, samplers: list[Any]) -> Any:
         self._write_samplers(samplers)
         self._samplers_at_iter = samplers
-        return DataLoader.__iter__.__wrapped__(self.loader_copy)
+        loader, copy = self.loader(), self.loader_copy
+        is_forking = loader is not None and copy.persistent_workers and not workers.have_started(copy)
+        with workers.replaying(loader, self.facts()) if is_forking else nullcontext():
+            return DataLoader.__iter__.__wrapped__(copy)
 
     def _become(self, iterator: Any, new: Any) -> None:
         """The new object gets the old workers, and stops them as it is freed."""
@@ -159,11 +162,12 @@ def _facts(loader: Any) -> object:
 
 def _begin(begin: Callable[[Any], Any], loader: Any) -> Any:
     follower = None
-    with suppress(Exception):  # It may be any library's loader, and the script must not fail over it.
-        if loader.persistent_workers:
-            workers.before_iter(loader, _facts(loader), lambda: begin(loader))
-        follower = None if is_fetching() else Follower(loader)
-    iterator = begin(loader)
+    with ExitStack() as forking:
+        with suppress(Exception):  # It may be any library's loader, and the script must not fail over it.
+            if loader.persistent_workers:
+                workers.begin_pass(loader, _facts(loader), lambda: begin(loader), forking)
+            follower = None if is_fetching() else Follower(loader)
+        iterator = begin(loader)
     if issubclass(type(iterator), _BaseDataLoaderIter):
         vars(iterator)[_FOLLOWER] = follower
         if follower:

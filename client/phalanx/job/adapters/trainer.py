@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from .. import files, formats, peers
@@ -227,10 +227,12 @@ class _Training:
         self._latest_save: str | None = None
         self._logs: dict[str, Any] = {}
         self._totals, self._libraries_names = Totals(trainer), _libraries_names(type(trainer))
+        # With persistent workers, Trainer keeps its first loader and takes no notice of another data set.
+        self._kept_loader = SimpleNamespace(eval_dataset=None)
         self._allocator = _rank_allocator(trainer)
         self._structure = Structure(trainer.model, is_followed=_is_replicated(trainer))
         self._attributes = attributes.Attributes(
-            trainer.model, self._owners, self._saved_elsewhere, run.position
+            trainer.model, self._owners, self._saved_elsewhere, run.position, self._counters
         )
 
     def train(self, train: Callable[[], Any]) -> Any:
@@ -264,6 +266,8 @@ class _Training:
             run.end_work(state.global_step)
         elif event == "on_log":
             self._logs = keywords["logs"]
+        elif event == "on_evaluate" and "eval" in (kept := vars(self._trainer).get("_eval_dataloaders", {})):
+            self._kept_loader.eval_dataset = kept["eval"].dataset
         elif event == "on_train_begin" and run.resuming:
             self._structure.note_loaded()
             # Trainer forgets a best checkpoint that is not where it was.
@@ -274,6 +278,8 @@ class _Training:
         if event == "on_train_begin":
             self._attributes.begin_epoch([self._loader])  # No callback has changed its sampler yet.
             self._setting_up.close()
+            if run.resuming:
+                self._attributes.prepare_workers(run.resuming.state["attributes"], run.relocated)
         control = self._call_event(event, args, state, control, **keywords)
         if event == "on_train_begin" and run.resuming and run.resuming.state["output"]:
             raise _AlreadyFinished
@@ -422,12 +428,16 @@ class _Training:
             each for each in callbacks if not traits.is_frameworks(type(each)) or hasattr(each, "from_state")
         )
         owners["evaluation"] = Owner(trainer, ("eval_dataset",).__contains__, Holds.VARIABLES)
+        owners["kept loader"] = Owner(self._kept_loader, holds=Holds.VARIABLES)
         if traits.is_in_script(type(trainer)):
             owners["trainer"] = Owner(trainer, fields.other_than(self._libraries_names))
         if self._allocator:
             owners["allocator"] = Owner(self._allocator)
         owners["args"] = Owner(trainer.args, lambda name: not name.startswith("_"))
         return owners | layers.owners(trainer.model) | attributes.of_optimizers([_own_optimizer(trainer)])
+
+    def _counters(self) -> list[tuple[object, str]]:
+        return [(self._trainer.state, "global_step"), (self._trainer.state, "epoch")]
 
     def _saved_elsewhere(self) -> list[Any]:
         trainer = self._trainer
@@ -447,6 +457,8 @@ class _Training:
         self._trainer.current_flos = saved.get("flos", 0)
         self._run.resume_data([self._loader], begin, self._attributes)
         self._run.resume_attributes(self._attributes)
+        if self._kept_loader.eval_dataset is not None:
+            self._trainer.get_eval_dataloader(self._kept_loader.eval_dataset)
         self._has_resumed = True
 
     def _set_epoch(self) -> None:

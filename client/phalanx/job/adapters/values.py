@@ -518,14 +518,22 @@ def same_places(saved: Mapping[str, Mapping[Any, Any]]) -> set[Place]:
     found = set[Place](
         (label, name) for label in saved for name, each in saved[label].items() if is_same(each)
     )
-    waiting, seen = list[Any]([saved]), set()
+    return found | {each[2] for each in _parts_of(saved) if form(each) == "same"}
+
+
+def lacks_a_part(saved: Any) -> bool:
+    """Whether training has put something in it that cannot be saved."""
+    return any(form(each) == "left" for each in _parts_of(saved))
+
+
+def _parts_of(saved: Any) -> Iterator[Any]:
+    """What is the same as at first is not looked into."""
+    waiting, seen = [saved], set()
     for each in waiting:
-        if form(each) == "same":
-            found.add(each[2])
-        elif isinstance(each, dict | list | tuple | deque) and id(each) not in seen:
+        yield each
+        if form(each) != "same" and isinstance(each, dict | list | tuple | deque) and id(each) not in seen:
             seen.add(id(each))
             waiting += each.values() if isinstance(each, dict) else each
-    return found
 
 
 def spelt(place: Place) -> str:

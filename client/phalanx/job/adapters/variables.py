@@ -7,6 +7,7 @@ search begins at the framework's own objects, and takes only the globals that th
 
 import functools
 import gc
+import inspect
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,6 +17,7 @@ from typing import Any
 
 import torch
 
+from ..loader_settings import is_plain
 from . import assignments, data_owners, fields, traits
 from .fields import Holds, Owner
 
@@ -119,8 +121,12 @@ class _Search:
         self.held: list[object] = []
         self.data: list[object] = []
         self.tokenizers: list[object] = []
-        queue = list(roots)
-        seen = set(map(id, queue))
+        self._seen: set[int] = set()
+        self._search(roots)
+
+    def _search(self, roots: Iterable[object]) -> None:
+        queue, seen = list(roots), self._seen
+        seen.update(map(id, queue))
         for thing in queue:
             try:
                 found = list(filter(gc.is_tracked, self._visit(thing)))
@@ -181,6 +187,54 @@ class _Search:
         # The script may have replaced a method of a library's layer, or a function that it calls.
         near = [*vars(kind).values(), *getattr(sys.modules.get(kind.__module__), "__dict__", {}).values()]
         return [*kind.__bases__, *filter(traits.is_scripts_function, near)]
+
+
+class Reach(_Search):
+    """What the code of some objects can get to, such as a data set's in a worker.
+
+    A callback or the trainer leads to everything, so of those it takes only the attributes that it names.
+    """
+
+    def __init__(self, roots: Iterable[object], hubs: Iterable[object]) -> None:
+        self._hubs, self._met = set(map(id, hubs)), list[object]()
+        self._found: dict[int, object] = {}
+        super().__init__(roots)
+        while new := [each for each in self._named_in_hubs() if id(each) not in self._found]:
+            self._found |= {id(each): each for each in new}
+            self._search(new)
+
+    def part_of(self, label: str, owner: Owner) -> Owner:
+        """Narrow an owner to the attributes that are within reach."""
+        key, kind = id(owner.thing), type(owner.thing)
+        if key in self._found and key not in self._hubs:
+            return owner
+        # Several functions may share a variable, which only the first of them owns.
+        is_hub, is_closure = key in self._found, kind is FunctionType
+        named = self._all_names() if is_hub or is_closure else self.names.get(label, ())
+        names = {
+            name
+            for name, each in owner.kept().items()
+            if name in named or (is_hub if is_plain(each) else id(each) in self._found)
+        }
+        return owner._replace(keeps=names.__contains__)
+
+    def _visit(self, thing: Any) -> Iterable[Any]:
+        self._found[id(thing)] = thing
+        if id(thing) in self._hubs:
+            self._met.append(thing)
+            return ()
+        found = list(super()._visit(thing))
+        self._found |= {id(each): each for each in found if not gc.is_tracked(each)}
+        return found
+
+    def _named_in_hubs(self) -> list[Any]:
+        return [inspect.getattr_static(hub, name, None) for name in self._all_names() for hub in self._met]
+
+    def _all_names(self) -> set[str]:
+        """A library's property, such as `hparams`, most often stands for the same name with an underscore."""
+        functions = (each for each in self.code.values() if type(each) is FunctionType)
+        names = set[str]().union(*self.names.values(), *(each.__code__.co_freevars for each in functions))
+        return names | {f"_{each}" for each in names}
 
 
 def labelled(things: Iterable[Any], name_of: Callable[[Any], str]) -> dict[str, Any]:
