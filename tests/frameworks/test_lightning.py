@@ -50,8 +50,18 @@ def test_a_script_that_changes_its_data_layers_and_metrics_comes_through(server,
         ["--arguments", {"check_val_every_n_epoch": 2, "num_sanity_val_steps": 0}],
         ["--persistent", "--arguments", {"num_sanity_val_steps": 0}],
         ["--persistent", "--arguments", {"reload_dataloaders_every_n_epochs": 2}],
+        ["--kind", "stream"],
+        ["--kind", "plain"],
     ],
-    ids=["plain", "reloading", "validating-late", "persistent", "persistent-and-reloading"],
+    ids=[
+        "concat",
+        "reloading",
+        "validating-late",
+        "persistent",
+        "persistent-and-reloading",
+        "stream",
+        "plain-object",
+    ],
 )
 def test_edits_to_the_data_for_training_and_validation_come_through(server, tmp_path, arguments):
     assert_stops_change_nothing(server, tmp_path, "edited_data_script.py", "lightning", *arguments, every=5)

@@ -63,7 +63,11 @@ def test_closures_masks_and_a_changed_configuration_come_through(server, tmp_pat
     assert_stops_change_nothing(server, tmp_path, "variables_trainer_script.py", every=4)
 
 
-@pytest.mark.parametrize("arguments", [[], ["--persistent"]], ids=["plain", "persistent"])
+@pytest.mark.parametrize(
+    "arguments",
+    [[], ["--persistent"], ["--kind", "stream"], ["--kind", "plain"]],
+    ids=["concat", "persistent", "stream", "plain-object"],
+)
 def test_edits_to_the_data_for_training_and_evaluation_come_through(server, tmp_path, arguments):
     assert_stops_change_nothing(server, tmp_path, "edited_data_script.py", "trainer", *arguments, every=3)
 

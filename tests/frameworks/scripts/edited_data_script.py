@@ -5,11 +5,19 @@ import hashlib
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, default_collate
+from torch.utils.data import (
+    ChainDataset,
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    default_collate,
+)
 
 parser = argparse.ArgumentParser()
 parser.add_argument("framework")
 parser.add_argument("--persistent", action="store_true")
+parser.add_argument("--kind", default="concat")
 parser.add_argument("--arguments", type=eval, default={})
 options = parser.parse_args()
 OFFSETS = [0.0]
@@ -37,6 +45,25 @@ class Samples(Dataset):
         return {"inputs": inputs + self.generator.random(), "labels": label}
 
 
+class Stream(Samples, IterableDataset):
+    def __iter__(self):
+        self.order = torch.randperm(len(self)).tolist()
+        return map(self.__getitem__, self.order)
+
+
+class Joined:
+    """A loader takes it for a data set, though it does not say that it is one."""
+
+    def __init__(self, parts):
+        self.datasets = parts
+
+    def __len__(self):
+        return sum(map(len, self.datasets))
+
+    def __getitem__(self, index):
+        return self.datasets[index % 2][index // 2]
+
+
 class Collator:
     def __init__(self, progress):
         self.rates, self.progress = {"inputs": 1.0}, progress
@@ -61,7 +88,9 @@ def edit(epoch, data, collator):
 
 
 def data(count, size=1.0):
-    return ConcatDataset([Samples(count, size), Samples(count)])
+    kinds = {"concat": (ConcatDataset, Samples), "stream": (ChainDataset, Stream), "plain": (Joined, Samples)}
+    whole, part = kinds[options.kind]
+    return whole([part(count, size), part(count)])
 
 
 def loss_of(model, inputs, labels):
@@ -87,7 +116,7 @@ def with_trainer():
             if state.global_step % 4 == 0:
                 for each in (trainer.train_dataset, trainer.eval_dataset):
                     edit(state.global_step // 4 - 1, each, trainer.data_collator)
-            if state.global_step == 10:
+            if state.global_step == 10 and options.kind != "stream":
                 trainer.eval_dataset = harder
 
     arguments = TrainingArguments(
@@ -122,7 +151,9 @@ def with_lightning():
             return self.global_step + self.current_epoch
 
         def train_dataloader(self):
-            return DataLoader(data(4), 2, shuffle=True, collate_fn=Collator(self.progress), **workers)
+            return DataLoader(
+                data(4), 2, shuffle=options.kind != "stream", collate_fn=Collator(self.progress), **workers
+            )
 
         def val_dataloader(self):
             self.validation = data(2, self.size)

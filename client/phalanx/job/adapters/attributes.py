@@ -87,7 +87,7 @@ class Attributes:
         self._too_large: dict[values.Place, str] = {}  # Each has the limit that training took it past.
         self._misleading: set[str] = set()  # These were set with something that this attempt lacks.
         self._loaders: list[Any] = []
-        self.validation: list[Any] = []  # These are the framework's other loaders.
+        self.validation: list[Any] = []  # The framework validates on these loaders or data sets.
         self._variables, self._position = Variables(self._roots), position
         self._data_at_epoch: dict[str, dict[Any, Any]] = {}
         # An epoch may take less time than reading large data does. It then begins with a quick look, unless a
@@ -109,7 +109,9 @@ class Attributes:
 
     def owners(self) -> dict[str, Owner]:
         """A value that is shared is known by the first place where it is met, so new owners come last."""
-        owners = self._variables.owners(self._loaders, self.validation) | self._own_owners()
+        owners = (
+            self._variables.owners(self._loaders, self.validation, self._first.contents) | self._own_owners()
+        )
         owners[_HOOKS] = Owner(hooks.of(self._model), holds=Holds.VARIABLES)
         return {label: owners[label] for label in self._noted if label in owners} | owners
 
@@ -366,14 +368,13 @@ class Attributes:
 
     def _worth_saving(self, owners: dict[str, Owner]) -> dict[str, Owner]:
         """A data set that loads its own contents, such as one shard at a time, is left to do so."""
-        watched, chosen = set(map(id, randomness.parts_of(self._loaders))), {}
+        chosen = {}
         for label, each in owners.items():
-            if each.holds is not Holds.DATA or not hasattr(type(each.thing), "__getitem__"):
-                chosen[label] = each
-            elif id(each.thing) not in watched:
-                chosen[label] = data_owners.without_what_it_loads(each)
-            elif not self._position.is_self_loading(each.thing):
-                chosen[label] = each
+            is_data_set = each.holds is Holds.DATA and not data_owners.is_sampler(each.thing)
+            part = data_owners.without_what_it_loads(each) if is_data_set else each
+            is_unexplained = part is each and is_data_set and hasattr(type(each.thing), "__getitem__")
+            if not (is_unexplained and self._position.is_self_loading(each.thing)):
+                chosen[label] = part
         return chosen
 
     def _note(self, owners: dict[str, Owner], new: dict[str, Owner]) -> None:

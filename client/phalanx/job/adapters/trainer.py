@@ -254,6 +254,8 @@ class _Training:
                         overriding(trainer.args, ignore_data_skip=False, eval_on_start=False)
                     )
                 patches.enter_context(self._setting_up).enter_context(self._attributes.noting_what_is_made())
+                data = trainer.eval_dataset
+                self._attributes.validation = list(data.values()) if isinstance(data, dict) else [data]
                 output = train()
         except _AlreadyFinished:
             return self._skip_to_end()

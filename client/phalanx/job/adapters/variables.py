@@ -10,7 +10,7 @@ import gc
 import inspect
 import sys
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from itertools import count, islice
 from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -56,8 +56,10 @@ class Variables:
             if id(each) not in known:
                 self._code[next(label for label in labels if label not in self._code)] = each
 
-    def owners(self, loaders: Iterable[Any], validation: Iterable[Any]) -> dict[str, Owner]:
-        """The framework has these loaders, for training and for validation."""
+    def owners(
+        self, loaders: Iterable[Any], validation: Iterable[Any], described: Container[int]
+    ) -> dict[str, Owner]:
+        """The arguments are as for `data_owners.made_for`."""
         owners = {}
         for name, variables in (self._first.modules | self._now.modules).items():
             named = self._first.names.get(name, set()) | self._now.names.get(name, set())
@@ -70,7 +72,8 @@ class Variables:
         for label, each in self._code.items():
             owners[label] = Owner(each, fields.other_than(shared[label]), Holds.VARIABLES)
         owners["object"] = Owner(self._held, holds=Holds.VARIABLES)
-        made = data_owners.made_for(loaders, validation, known=[*self._data.values(), *self._held.values()])
+        known = [*self._data.values(), *self._held.values()]
+        made = data_owners.made_for(loaders, validation, known, described)
         return owners | {label: data_owners.of(each) for label, each in (self._data | made).items()}
 
     def codes(self) -> Iterator[CodeType]:
