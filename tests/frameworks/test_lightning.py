@@ -67,6 +67,15 @@ def test_edits_to_the_data_for_training_and_validation_come_through(server, tmp_
     assert_stops_change_nothing(server, tmp_path, "edited_data_script.py", "lightning", *arguments, every=5)
 
 
+def test_a_finished_run_has_the_data_that_its_loaders_were_made_with(server, tmp_path):
+    job = Job(server, tmp_path, "edited_data_script.py", "lightning")
+    job.attempt()
+
+    again = job.attempt()
+
+    assert (again.steps, again.said("validated on"), again.reported("warning")) == ([], ["4"], [])
+
+
 def test_global_variables_closures_hooks_and_changed_data_come_through(server, tmp_path):
     assert_stops_change_nothing(server, tmp_path, "variables_lightning_script.py", every=3)
 

@@ -1,12 +1,11 @@
-"""What is saved of the data sets that the framework does not train on, such as those for validation."""
+"""What is saved of the data sets whose fetches are not watched, such as those for validation."""
 
 import io
-import pickle
 from importlib.util import find_spec
 
 import pytest
 
-from tests.frameworks.restoring import Callback, carry_over
+from tests.frameworks.restoring import carry_over
 from tests.support.needs import need
 
 
@@ -15,75 +14,89 @@ def _torch():
     need(find_spec("torch"), "torch is not installed")
 
 
-def sharded():
+class Editing:
+    def __init__(self, data):
+        self.data = data
+
+    def on_epoch_end(self):
+        self.data.size = 5
+        self.data.forget()
+
+
+def restored(kind, then):
+    """Edit a data set of a script's, and return it as a new attempt has it, with the size of the save."""
     from torch.utils.data import Dataset
 
-    class Sharded(Dataset):
-        def __init__(self):
-            self.size, self.number, self.shard = 1, None, None
-
-        def __getitem__(self, index):
-            if index // 2 != self.number:
-                self.number = index // 2
-                self.load()
-            return self.shard.getvalue()[index % 2] * self.size
-
-        def load(self):
-            self.shard = io.BytesIO(bytes([self.number] * 2))
-
-    return Sharded()
-
-
-def test_a_setting_is_restored_but_not_the_number_of_a_shard_that_is_not_loaded():
     def train(old):
-        old.data.size = 5
-        assert old.data[4] == 10
+        old.on_epoch_end()
+        then(old.data)
 
-    new, lost, _ = carry_over(lambda _: Callback(data=sharded()), train, is_last=True)
+    class Samples(kind, Dataset):
+        size = 1
 
-    assert (lost, new.data.number, new.data[4]) == ([], None, 10)
+    new, lost, size = carry_over(lambda _: Editing(Samples()), train, is_last=True)
+    assert lost == []
+    return new.data, size
+
+
+class InFile:
+    def __init__(self):
+        self.forget()
+
+    def forget(self):
+        self.number = self.shard = None
+
+    def __getitem__(self, index):
+        if index // 2 != self.number:
+            self.number = index // 2
+            self.load()
+        return self.shard.getvalue()[index % 2] * self.size
+
+    def load(self):
+        self.shard = io.BytesIO(bytes([self.number] * 2))
+
+
+class InPlace:
+    def __init__(self):
+        self.is_loaded, self.columns = False, {}
+
+    def forget(self):
+        self.is_loaded = False
+        self.columns.clear()
+
+    def __getitem__(self, index):
+        if not self.is_loaded:
+            self.columns["numbers"], self.is_loaded = bytes([2] * 100_000), True
+        return self.columns["numbers"][index] * self.size
+
+
+class InRecords:
+    def __init__(self):
+        self.records = [{} for _ in range(5)]
+
+    def forget(self):
+        pass
+
+    def __getitem__(self, index):
+        record = self.records[index]
+        return record.setdefault("image", bytes([2] * 100_000))[0] * self.size
+
+
+@pytest.mark.parametrize("kind", [InFile, InPlace, InRecords])
+def test_a_setting_is_saved_and_what_a_fetch_has_loaded_is_not(kind):
+    data, size = restored(kind, lambda data: data[4])
+
+    assert (data[4], size < 10_000) == (10, True)
 
 
 def test_a_length_is_not_restored_without_the_file_that_it_describes():
-    from torch.utils.data import Dataset
-
-    class Opened(Dataset):
+    class Opened:
         def __init__(self):
-            self.size = 1
-            self.open(b"ab")
+            self.file, self.length = io.BytesIO(b"ab"), 2
 
-        def open(self, text):
-            self.file, self.length = io.BytesIO(text), len(text)
+        def forget(self):
+            self.file, self.length = io.BytesIO(), 0
 
-    def train(old):
-        old.data.size = 5
-        old.data.open(b"abcd")
+    data, _ = restored(Opened, lambda _: None)
 
-    new, _, _ = carry_over(lambda _: Callback(data=Opened()), train, is_last=True)
-
-    assert (new.data.size, new.data.length) == (5, 2)
-
-
-def test_the_caches_that_a_validation_fills_are_not_saved():
-    import torch
-    from torch.utils.data import ConcatDataset, DataLoader, Dataset
-
-    from phalanx.job.adapters import attributes, side_loaders
-    from phalanx.job.position import Position
-
-    class Caching(Dataset):
-        def __init__(self):
-            self.cache = {}
-
-        def __len__(self):
-            return 6
-
-        def __getitem__(self, index):
-            return self.cache.setdefault(index, torch.rand(5000))
-
-    side_loaders.install()
-    data = ConcatDataset([Caching(), Caching()])
-    saving = attributes.Attributes(torch.nn.Linear(2, 2), dict, lambda: [data], Position())
-
-    assert len(list(DataLoader(data, 2))) == 6
-    assert len(pickle.dumps(saving.capture())) < 4000
+    assert (data.size, data.length) == (5, 2)

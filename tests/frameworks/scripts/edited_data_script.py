@@ -2,6 +2,7 @@
 
 import argparse
 import hashlib
+import multiprocessing
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch.utils.data import (
     DataLoader,
     Dataset,
     IterableDataset,
+    Subset,
     default_collate,
 )
 
@@ -35,13 +37,14 @@ class Samples(Dataset):
     def __init__(self, count, size=1.0):
         self.size, self.transform, self.labels = size, Scale(1.0), torch.rand(count)
         self.weights, self.generator = np.ones(count, np.float32), np.random.default_rng(0)
+        self.stage = multiprocessing.Value("i", 0)
 
     def __len__(self):
         return len(self.labels)
 
     def __getitem__(self, index):
         inputs = self.transform(torch.arange(4.0).add(index).sin()) * self.size + OFFSETS[-1]
-        label = self.labels[index : index + 1] * float(self.weights[index])
+        label = self.labels[index : index + 1] * float(self.weights[index]) + self.stage.value
         return {"inputs": inputs + self.generator.random(), "labels": label}
 
 
@@ -66,11 +69,13 @@ class Joined:
 
 class Collator:
     def __init__(self, progress):
-        self.rates, self.progress = {"inputs": 1.0}, progress
+        self.rates, self.progress, self.vocabulary = {"inputs": 1.0}, progress, {}
 
     def __call__(self, samples):
-        batch = default_collate(samples).items()
-        return {name: each * self.rates.get(name, 1) + self.progress() / 100 for name, each in batch}
+        offset, batch = self.progress() / 100, default_collate(samples).items()
+        if not options.persistent:
+            offset += self.vocabulary.setdefault(offset, len(self.vocabulary)) / 100
+        return {name: each * self.rates.get(name, 1) + offset for name, each in batch}
 
 
 def edit(epoch, data, collator):
@@ -80,7 +85,7 @@ def edit(epoch, data, collator):
         collator.rates["labels"] = 0.5
     elif epoch == 1:
         samples.size, samples.transform = 2.0, Scale(0.3)
-        samples.weights[0] = 3
+        samples.weights[0] = samples.stage.value = 3
         OFFSETS.append(0.1)
     elif epoch == 2:
         samples.transform.rate = collator.rates["inputs"] = 0.7
@@ -113,11 +118,13 @@ def with_trainer():
     class Editing(TrainerCallback):
         def on_step_end(self, args, state, control, **_):
             print("took step", state.global_step, flush=True)
-            if state.global_step % 4 == 0:
+            if state.global_step in (4, 8, 12):
                 for each in (trainer.train_dataset, trainer.eval_dataset):
                     edit(state.global_step // 4 - 1, each, trainer.data_collator)
             if state.global_step == 10 and options.kind != "stream":
                 trainer.eval_dataset = harder
+            if state.global_step == 14 and options.kind == "concat":
+                trainer.eval_dataset = Subset(harder, [3, 1])
 
     arguments = TrainingArguments(
         "out",
@@ -145,7 +152,8 @@ def with_lightning():
     class Model(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.layer, self.size = torch.nn.Linear(4, 1), 1.0
+            self.layer, self.sizes = torch.nn.Linear(4, 1), [1.0]
+            self.counts = {"validation": 2}
 
         def progress(self):
             return self.global_step + self.current_epoch
@@ -156,7 +164,8 @@ def with_lightning():
             )
 
         def val_dataloader(self):
-            self.validation = data(2, self.size)
+            take = self.counts.get if self.trainer.reload_dataloaders_every_n_epochs else self.counts.pop
+            self.validation = data(take("validation"), self.sizes[-1])
             return DataLoader(self.validation, 4, collate_fn=Collator(self.progress), **workers)
 
         def training_step(self, batch, index):
@@ -168,7 +177,7 @@ def with_lightning():
                 loss_of(self, **batch)
 
         def on_train_epoch_end(self):
-            self.size += 1
+            self.sizes.append(self.sizes[-1] + 1)
             for loader in filter(None, [self.trainer.train_dataloader, self.trainer.val_dataloaders]):
                 edit(self.current_epoch, loader.dataset, loader.collate_fn)
 
@@ -177,6 +186,7 @@ def with_lightning():
 
     quiet = dict.fromkeys(["enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False)
     lightning.Trainer(max_epochs=4, logger=False, **quiet, **options.arguments).fit(model := Model())
+    print("validated on", len(model.validation))
     return model
 
 

@@ -19,6 +19,7 @@ from . import fields, traits
 _STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
 # What these calls set up may end with the attempt, and it is harmless to make them again.
 _SETTING_UP = re.compile(r"(.*\.)?(makedirs|mkdir|start_run)|wandb\.(init|login|watch)")
+_FILLING = ("append", "extend", "insert", "add", "update", "setdefault", "pop", "popitem", "clear")
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 
 
@@ -103,6 +104,20 @@ def stored_by(code: CodeType) -> frozenset[str]:
     return frozenset(each.argval for each in dis.get_instructions(code) if each.opname in _STORES)
 
 
+def written_by(code: CodeType) -> set[str]:
+    """Return the attributes that it sets, or whose members it sets, adds or takes out."""
+    found = set(stored_by(code))
+    functions = (each for each in _functions_in(code.co_filename) if each.name == code.co_name)
+    for node in _walk([each for each in functions if _first_line(each) == code.co_firstlineno]):
+        is_set = isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load)
+        if is_set or _name(node) in _FILLING:
+            holder = getattr(node, "value", node)
+            while isinstance(holder, ast.Subscript):
+                holder = holder.value
+            found.add(getattr(holder, "attr", ""))
+    return found
+
+
 def variables_set_by(code: CodeType) -> set[str]:
     """Python 3.13 has instructions that name two variables."""
     stores = (
@@ -130,6 +145,10 @@ def _functions_near(codes: Iterable[CodeType]) -> tuple[list[ast.FunctionDef], d
 def _functions_in(path: str) -> list[ast.FunctionDef]:
     """A resumed run restores its variables several times, and parses each file only once."""
     return [each for each in _nodes_in(path) if isinstance(each, ast.FunctionDef)]
+
+
+def _first_line(function: ast.FunctionDef) -> int:
+    return min([function.lineno, *(each.lineno for each in function.decorator_list)])
 
 
 def _nodes_in(path: str) -> Iterable[ast.AST]:

@@ -25,7 +25,6 @@ from . import (
     hooks,
     inheritance,
     layers,
-    side_loaders,
     traits,
     values,
     workers,
@@ -103,7 +102,6 @@ class Attributes:
             Caches(self.owners),
             Iterators(lambda: self._look(self.owners(), str)[1:]),
         )
-        side_loaders.look_for(self.caches)
         self._note(first := self.owners(), first)
         self._paths = ScriptPaths(self._first)
 
@@ -124,8 +122,10 @@ class Attributes:
         self._variables.search_again()
         before = {label: (each.thing, set(each.kept())) for label, each in self.owners().items()}
         self._is_making = True
-        yield
-        self._is_making = False
+        try:
+            yield
+        finally:
+            self._is_making = False
         self._variables.search_again()
         owners, new, named = self.owners(), {}, {}
         for label, each in owners.items():
@@ -161,9 +161,8 @@ class Attributes:
         saved, describer = self._describe(owners, self._worth_saving(owners))
         for label in saved.keys() - data.keys():
             if owners[label].holds is Holds.DATA:  # No digest of a batch would show that a part is missing.
-                tied = data_owners.tied_to(
-                    describer.unsaved & fields.of(owners[label].thing).keys(), self._variables.codes
-                )
+                unsaved = describer.unsaved & fields.of(owners[label].thing).keys()
+                tied = self._variables.outside_edits.tied_to(unsaved)
                 saved[label] = {name: each for name, each in saved[label].items() if name not in tied}
         self._check_epoch(saved, {each[:2] for each in describer.hidden})
         for place, limit in self._too_large.items():
@@ -186,7 +185,7 @@ class Attributes:
         return saved
 
     def describe_inheritance(self, parts: list[Any], *, is_repeated: bool) -> inheritance.Described:
-        """Describe what a worker with these parts of a loader has, if it is forked now."""
+        """Describe what some objects can reach now, such as those of a worker that is being forked."""
         self._variables.search_again()
         chosen, too_large = self._within_reach(parts, owners := self.owners()), dict(self._too_large)
         if self._is_making:  # What is new is about to be noted as it is.
@@ -194,6 +193,9 @@ class Attributes:
         saved, describer = self._describe(owners, chosen, is_quick=is_repeated and self._may_look_quickly())
         self._too_large = too_large
         return inheritance.described(owners, saved, self._notes(describer))
+
+    def restore_inheritance(self, described: inheritance.Described, relocated: Callable[[str], str]) -> None:
+        self._restore({**described["attributes"], _NOTES: described["notes"]}, relocated)
 
     def describe_first_inheritance(self, parts: list[Any]) -> inheritance.Described:
         chosen = self._within_reach(parts, owners := self.owners())
@@ -367,15 +369,16 @@ class Attributes:
         )
 
     def _worth_saving(self, owners: dict[str, Owner]) -> dict[str, Owner]:
-        """A data set that loads its own contents, such as one shard at a time, is left to do so."""
-        chosen = {}
-        for label, each in owners.items():
-            is_data_set = each.holds is Holds.DATA and not data_owners.is_sampler(each.thing)
-            part = data_owners.without_what_it_loads(each) if is_data_set else each
-            is_unexplained = part is each and is_data_set and hasattr(type(each.thing), "__getitem__")
-            if not (is_unexplained and self._position.is_self_loading(each.thing)):
-                chosen[label] = part
-        return chosen
+        def may_load(data: object) -> bool:
+            return id(data) not in watched or self._position.is_self_loading(data)
+
+        watched = data_owners.watched_in(self._loaders)
+        return {
+            label: self._variables.outside_edits.part_of(each)
+            if data_owners.is_data_set(each) and may_load(each.thing)
+            else each
+            for label, each in owners.items()
+        }
 
     def _note(self, owners: dict[str, Owner], new: dict[str, Owner]) -> None:
         for label in new.keys() & self._noted.keys():
@@ -429,11 +432,11 @@ class Attributes:
 
     def _before_replays(self, owners: dict[str, Owner]) -> list[str]:
         """Another loader's sampler must wait, as its replay may shuffle its list once more."""
-        parts = set(map(id, data_owners.parts_of(self._loaders)))
+        training = self._training_data(owners)
         return [
             label
             for label, each in owners.items()
-            if id(each.thing) in parts or not data_owners.is_sampler(each.thing)
+            if label in training or not data_owners.is_sampler(each.thing)
         ]
 
     def _look(
@@ -461,8 +464,10 @@ class Attributes:
         self._signals.look(self._variables.codes)
         live = values.Live(self._model, owners, self._saved_elsewhere())
         describer = values.Describer(live, self._first, self._signals.sets, is_first=is_first)
-        describer.passed_over, describer.is_quick = owners.keys() - chosen.keys(), is_quick
-        describer.reads_tensors = reads_tensors
+        describer.is_passed_over = lambda label, name: (
+            not chosen[label].keeps(name) if label in chosen else label in owners
+        )
+        describer.is_quick, describer.reads_tensors = is_quick, reads_tensors
         limits = self._limits(is_first=is_first)
         saved: dict[str, dict[Any, Any]] = {label: {} for label in chosen}
         began_s = time.monotonic()

@@ -3,14 +3,13 @@
 A cache may be large, and one that was restored would hide that the data has been edited.
 """
 
-from collections import Counter, OrderedDict, UserDict, UserList, defaultdict
-from collections.abc import Callable, Container, Mapping
+from collections import OrderedDict, UserDict, UserList, defaultdict
+from collections.abc import Callable, Mapping
 from itertools import repeat
 from operator import is_
 from typing import Any
 
-from torch.utils.data import Sampler
-
+from .data_owners import is_data_set
 from .fields import Holds, Name, Owner, collection_below, members_of
 from .leaves import is_array, is_tensor
 
@@ -21,36 +20,24 @@ _COLLECTIONS = (list, set, dict, OrderedDict, defaultdict)
 class Caches:
     def __init__(self, owners: Callable[[], Mapping[str, Owner]]) -> None:
         self.places: set[tuple[str, Name]] = set()
-        self._owners, self._fetches = owners, Counter[object]()
+        self._owners, self._fetches = owners, 0
 
-    def watch(self, next_batch: Callable[[], Any], loader: object = None) -> Any:
-        """`loader` tells one loader from another. Only data is watched for any but the training loader."""
-        self._fetches[loader] += 1
-        if self._fetches[loader] > _FETCHES_WATCHED:
+    def watch(self, next_batch: Callable[[], Any]) -> Any:
+        self._fetches += 1
+        if self._fetches > _FETCHES_WATCHED:
             return next_batch()
-        watched = (Holds.DATA, Holds.VARIABLES) if loader is None else (Holds.DATA,)
-        before, batch = _sizes(self._owners(), watched), next_batch()
-        for (label, name), size in _sizes(owners := self._owners(), watched).items():
-            if size > before.get((label, name), 0):
-                self.places.update((each, name) for each in _alike(owners, label))
+        before, batch = self._sizes(), next_batch()
+        self.places.update(place for place, size in self._sizes().items() if size > before.get(place, 0))
         return batch
 
-
-def _alike(owners: Mapping[str, Owner], label: str) -> list[str]:
-    """The first batches may all come from one of several data sets of a class."""
-    if owners[label].holds is not Holds.DATA:
-        return [label]
-    return [other for other, each in owners.items() if type(each.thing) is type(owners[label].thing)]
-
-
-def _sizes(owners: Mapping[str, Owner], watched: Container[Holds]) -> dict[tuple[str, Name], int]:
-    return {
-        (label, name): _size(each)
-        for label, owner in owners.items()
-        if owner.holds in watched and not issubclass(type(owner.thing), Sampler)
-        for name, value in owner.kept().items()
-        if type(each := _unwrapped(value)) in _COLLECTIONS or _is_flags(each)
-    }
+    def _sizes(self) -> dict[tuple[str, Name], int]:
+        return {
+            (label, name): _size(each)
+            for label, owner in self._owners().items()
+            if owner.holds is Holds.VARIABLES or is_data_set(owner)
+            for name, value in owner.kept().items()
+            if type(each := _unwrapped(value)) in _COLLECTIONS or _is_flags(each)
+        }
 
 
 def _unwrapped(value: Any) -> Any:

@@ -1,21 +1,15 @@
-"""The data sets, samplers and collators that loaders are made of, and which of their attributes are saved.
+"""The data sets, samplers and collators that the framework's loaders are made of."""
 
-What a data set loads by itself, such as the shard in memory, is left to the new attempt. So is the number of
-that shard, which would otherwise stand beside another's samples.
-"""
-
-import functools
-from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable
 from itertools import islice
-from types import CodeType, FunctionType
 from typing import Any
 
 from torch.utils import data
 
 from .. import randomness
-from ..loader_settings import is_plain, per_class
-from . import assignments, fields, traits
-from .fields import Holds, Name, Owner
+from ..loader_settings import is_plain
+from . import fields, traits
+from .fields import Holds, Owner
 from .frames import is_iterator
 
 _MEMBERS_MAX = 256  # No more of the data sets in one collection are followed.
@@ -38,6 +32,15 @@ def of(thing: object) -> Owner:
 
     held = fields.of(thing) if is_sampler(thing) or _is_stream(thing) else {}
     return Owner(thing, fields.other_than({name for name in held if is_in_position(held[name])}), Holds.DATA)
+
+
+def is_data_set(owner: Owner) -> bool:
+    return owner.holds is Holds.DATA and hasattr(type(owner.thing), "__getitem__")
+
+
+def watched_in(loaders: Iterable[Any]) -> set[int]:
+    """Return the ids of the parts in which these loaders' position sees what a fetch changes."""
+    return {id(each) for each in randomness.parts_of(loaders) if not _is_stream(each)}
 
 
 def is_sampler(thing: object) -> bool:
@@ -81,43 +84,6 @@ def made_for(
 
 def is_made_with_a_loader(label: str) -> bool:
     return label.startswith(_MADE)
-
-
-def without_what_it_loads(owner: Owner) -> Owner:
-    """Counters alone are worth saving, and so is a count of epochs beside anything."""
-    names, held = _set_by_fetching(type(owner.thing)), fields.of(owner.thing)
-    if all(is_plain(each) or randomness.is_generator(each) for each in map(held.get, names)):
-        return owner
-    left_out = {each for each in names if "epoch" not in each or not is_plain(held.get(each))}
-    return owner._replace(keeps=lambda name: owner.keeps(name) and name not in left_out)
-
-
-def tied_to(unsaved: Collection[Name], codes: Callable[[], Iterable[CodeType]]) -> Container[Name]:
-    """Return the attributes that are set along with one of these, such as the length of a file's samples."""
-    together = (assignments.stored_by(each) for each in codes() if each.co_name != "__init__")
-    return {name for each in together if not each.isdisjoint(unsaved) for name in each} if unsaved else ()
-
-
-@per_class
-def _set_by_fetching(kind: type) -> set[str]:
-    names, found = ["__getitem__", "__getitems__", "__iter__", "__next__", "__len__"], set()
-    for name in names:
-        for member in (vars(base)[name] for base in kind.__mro__ if name in vars(base)):
-            if type(member) is functools.cached_property:
-                found.add(name)
-            for code in _codes_of(member):
-                found |= assignments.stored_by(code)
-                names += set(code.co_names).difference(names, ["__init__"])
-    return found
-
-
-def _codes_of(member: Any) -> Iterator[CodeType]:
-    """It may be a method, a decorated one or a property."""
-    if type(member) is FunctionType:
-        yield from assignments.nested(member.__code__)
-    for link in ("__wrapped__", "fget", "func"):
-        if callable(inner := getattr(member, link, None)):
-            yield from _codes_of(inner)
 
 
 def _members_of(value: Any, is_wanted: Callable[[Any], bool]) -> list[Any]:

@@ -5,6 +5,7 @@ must make each loader in the epoch, with the values and from the random state th
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -56,53 +57,65 @@ class ValidationSource:
             trainer.fit_loop.epoch_loop.val_loop,
             attributes,
         )
-        self._making: Saved | None = None  # It describes the moment at which the loaders were made.
+        # These describe the moments at which the loaders were made before training, and last during it.
+        self._early: Saved | None = None
+        self._late: Saved | None = None
+        self._may_make_early = True
         self.has_training_begun = False
 
     def follow(self, make_if_due: Callable[[], None]) -> None:
         loop, attributes = self._loop, self._attributes
-        if loop._combined_loader is not None and not loop._should_reload_val_dl:
+        is_due = loop._combined_loader is None or loop._should_reload_val_dl
+        if not (is_due and self._trainer.enable_validation):
             make_if_due()
-            return
-        making = {
-            "variables": attributes.replayed.read(),
-            "generators": randomness.capture(),
-            "stage": self._trainer.state.stage.value,
-            "is_early": not self.has_training_begun,
-        }
-        with attributes.noting_what_is_made():
-            make_if_due()
-            attributes.validation = loaders_of(loop)
-        self._making = making if attributes.validation else None
+        elif self.has_training_begun:
+            source, is_repeated = loop._data_source, loop._combined_loader is not None
+            hooks = [getattr(source.instance, source.name)] if source.is_module() else []
+            inherited = attributes.describe_inheritance(hooks, is_repeated=is_repeated)
+            self._late = {**self._make(make_if_due), "inherited": inherited}
+        elif self._may_make_early:
+            self._early = self._make(make_if_due)
 
     def state(self) -> dict[str, Any]:
         started = list(map(workers.have_started, loaders_of(self._loop)))
         return {
             "validation": (self._loop._last_val_dl_reload_epoch, started),
-            "validation_made": self._making,
+            "validation_made": (self._early, self._late),
         }
 
-    def make_again(self, saved: Saved) -> bool:
-        """Call this before the hooks that begin training, and again after them. Return whether it made any.
+    def make_early_again(self, saved: Saved) -> None:
+        """If the run made none before training, Lightning must not now, as a hook may work only once."""
+        if "validation_made" in saved:  # An earlier release did not note it.
+            self._early, self._may_make_early = saved["validation_made"][0], False
+            if self._early:
+                self._make_as(self._early, saved)
 
-        By then Lightning may have made loaders too soon, or from the values that the script began with.
-        """
-        if "validation_made" not in saved:  # An earlier release did not note it.
-            return False
-        making = saved["validation_made"]
-        if bool(making and making["is_early"]) == self.has_training_begun:
-            return False
-        self._loop._combined_loader, self._attributes.validation = None, []
-        if making:
-            with (
-                self._attributes.replayed.for_a_while(making["variables"]),
-                randomness.left_unchanged(),
-                overriding(self._trainer.state, stage=type(self._trainer.state.stage)(making["stage"])),
-            ):
-                randomness.restore(making["generators"])
-                self._loop.setup_data()
-        self._making, self._loop._last_val_dl_reload_epoch = making, saved["validation"][0]
-        return bool(making)
+    def make_late_again(self, saved: Saved, relocated: Callable[[str], str]) -> None:
+        """Call this after the hooks that begin training, and before the rest is restored."""
+        self._late = saved.get("validation_made", (None, None))[1]
+        if self._late:
+            self._attributes.restore_inheritance(self._late["inherited"], relocated)
+            self._make_as(self._late, saved)
+
+    def _make(self, make: Callable[[], None]) -> Saved:
+        """Return the moment before it."""
+        variables, generators = self._attributes.replayed.read(), randomness.capture()
+        with self._attributes.noting_what_is_made():
+            make()
+            self._attributes.validation = loaders_of(self._loop)
+        return {"variables": variables, "generators": generators, "stage": self._trainer.state.stage.value}
+
+    def _make_as(self, moment: Saved, saved: Saved) -> None:
+        state, loop = self._trainer.state, self._loop
+        loop._combined_loader = None
+        with (
+            self._attributes.replayed.for_a_while(moment["variables"]),
+            randomness.left_unchanged(),
+            overriding(state, stage=type(state.stage)(moment["stage"])),
+        ):
+            randomness.restore(moment["generators"])
+            self._make(partial(type(loop).setup_data.__wrapped__, loop))
+        loop._last_val_dl_reload_epoch = saved["validation"][0]
 
     def start_workers(self, saved: Saved) -> None:
         """If the loaders are reloaded, only those that are there now had started their workers."""

@@ -70,7 +70,7 @@ class Inheritance:
             if id(each) not in self._parts and not live.names.get(id(each))
         }
         self._parts |= new
-        self.copy.add([(_settings_of(each), ()) for each in new.values()], live.holds, {})
+        self.copy.add([(_plain_part_of(each), ()) for each in new.values()], live.holds, {})
 
     def _add(self, target: Copy, run: Resuming, wanted: Saved, failed: Container[Place]) -> None:
         def keeps(label: str, name: Name) -> bool:
@@ -93,5 +93,5 @@ def _changed_in(attributes: Mapping[Name, Any]) -> set[Name]:
     return {name for name, each in attributes.items() if not values.is_same(each)}
 
 
-def _settings_of(part: object) -> Owner:
+def _plain_part_of(part: object) -> Owner:
     return Owner(part, {name for name, each in fields.of(part).items() if is_plain(each)}.__contains__)

@@ -67,7 +67,8 @@ class Iterators:
         loaders = {
             place: (writer.of_new(each), workers.have_started(each))
             for place, each in describer.loaders.items()
-            if self._set_up is not None and each not in self._set_up and each not in fed
+            if self._set_up is not None
+            and (type(each) is not DataLoader or not (each in self._set_up or each in fed))
         }
         found = {place: saved for place, (_, saved) in self._awaited.items()}
         replayed = list(randomness.parts_of(fed))
@@ -135,12 +136,12 @@ class Iterators:
         lost = []
         for place, (recipe, has_workers) in loaders.items():
             is_made, loader = make(place, recipe), at(owners.get(place[0]), place)
-            if is_made:
+            if is_made and type(loader) is DataLoader:
                 self._rebuilt.add(loader)
                 if has_workers:
                     workers.start(loader)
-            elif loader is not None and place in describer.unchanged:  # It would be used as if it were new.
-                lost.append(place)
+            elif not is_made and loader is not None and place in describer.unchanged:
+                lost.append(place)  # It would be used as if it were new.
         for place, each in places.items():
             make(place, each["recipe"])  # The one that is there may be of another loader.
             if is_iterator(iterator := at(owner := owners.get(place[0]), place)):

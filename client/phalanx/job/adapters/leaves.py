@@ -1,6 +1,7 @@
 """The values that are not looked into: tensors, tables and plain data."""
 
 import array
+import ctypes
 import io
 import pickle
 import re
@@ -67,6 +68,17 @@ def is_self_contained(value: Any) -> bool:
 def is_packed(kind: type) -> bool:
     """These hold numbers and nothing else, and can be edited in place."""
     return kind in (array.array, bytearray, np.matrix, np.ma.MaskedArray)
+
+
+def is_shared_value(value: Any) -> bool:
+    """It is a `Value` or an `Array` of `multiprocessing`, by which a script tells its workers the epoch."""
+    is_raw = issubclass(type(value), ctypes.Array | ctypes._SimpleCData) and "_wrapper" in vars(value)
+    return is_raw or type(value).__module__ == "multiprocessing.sharedctypes"
+
+
+def shared_bytes(value: Any) -> memoryview:
+    raw = getattr(value, "_obj", value)
+    return memoryview((ctypes.c_ubyte * ctypes.sizeof(raw)).from_buffer(raw)).cast("B")
 
 
 def is_simple_iterator(kind: type) -> bool:

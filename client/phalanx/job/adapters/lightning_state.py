@@ -1,12 +1,13 @@
 """What Lightning's checkpoint leaves out of a run, other than its place in the data."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 
-from . import attributes, earlier_saves, fields, layers, loggers, traits
+from . import attributes, data_owners, earlier_saves, fields, layers, loggers, traits
 from .data_source import DataSource, ValidationSource
 from .fields import Holds, Owner
 from .run import Run
@@ -81,12 +82,7 @@ class LeftOutState:
 
     def restore_loader(self, saved: dict[str, Any]) -> None:
         self._structure.note_loaded()
-        self.attributes.prepare_workers(saved["attributes"], self._relocated)
-        if "data" in saved:
-            collections = partial(self.attributes.restore_collections, saved["attributes"], self._relocated)
-            self.data.make_again(saved["data"], collections)
-        self.validation.make_again(saved)
-        self.attributes.prepare_workers(saved["attributes"], self._relocated)
+        self._make_first_loaders(saved)
 
     def restore_in_epoch(self, saved: dict[str, Any]) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
@@ -97,9 +93,8 @@ class LeftOutState:
             if traits.is_a(callback, "StochasticWeightAveraging"):
                 callback.on_train_epoch_start(trainer, module)
         self._restore_structure(saved)
+        self.validation.make_late_again(saved, self._relocated)
         self._restore_attributes(saved)
-        if self.validation.make_again(saved):
-            self._restore_attributes(saved)
         if self._make_what_is_missing(saved):
             self._restore_attributes(saved)
         self._restore_the_rest(saved)
@@ -110,12 +105,24 @@ class LeftOutState:
         self.validation.start_workers(saved)
 
     def restore_finished(self, saved: dict[str, Any]) -> None:
-        """A finished run needs only this."""
+        """A finished run needs only this. A test after it may use what its loaders were made with."""
         self._structure.note_loaded()
+        if any(map(data_owners.is_made_with_a_loader, saved["attributes"])):
+            with suppress(Exception):  # A hook may need one that runs only in training.
+                self._make_first_loaders(saved)
+                self.validation.make_late_again(saved, self._relocated)
         self._restore_structure(saved)
         self._restore_attributes(saved)
         self._run.resume_attributes(self.attributes)
         self._restore_the_rest(saved)
+
+    def _make_first_loaders(self, saved: dict[str, Any]) -> None:
+        self.attributes.prepare_workers(saved["attributes"], self._relocated)
+        if "data" in saved:
+            collections = partial(self.attributes.restore_collections, saved["attributes"], self._relocated)
+            self.data.make_again(saved["data"], collections)
+        self.validation.make_early_again(saved)
+        self.attributes.prepare_workers(saved["attributes"], self._relocated)
 
     def _make_what_is_missing(self, saved: dict[str, Any]) -> bool:
         """Run the hooks again that began the epoch by making what cannot be saved, such as a progress bar."""

@@ -18,8 +18,8 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from .. import packing, randomness
-from . import blocks, blueprints, data_owners, fields, hooks
-from .leaves import base_of, is_array, is_tensor, unpickled
+from . import blocks, blueprints, fields, hooks
+from .leaves import base_of, is_array, is_tensor, shared_bytes, unpickled
 from .rows import GONE, Rows
 from .values import BLUEPRINT, HOOKS, MEMBERS, SCALARS, First, Live, Place, form, imported, name_of
 
@@ -65,12 +65,6 @@ class Restorer:
             saved = self._first.saved[place]  # An earlier release marked an unchanged setting so.
         if name in self.left_alone and type(saved) in SCALARS:
             return
-        if (
-            form(saved) == "live"
-            and data_owners.is_made_with_a_loader(saved[2])
-            and saved[2] not in self._live.named
-        ):
-            return  # A finished run makes no loaders.
         current = now.get(name, _ABSENT)
         if form(saved) == "gone":
             if current is not _ABSENT and self.deletes:
@@ -153,6 +147,9 @@ class Restorer:
             current.index = contents.index
             for column in contents:
                 current[column] = contents[column].copy()
+            return current
+        if kind == "shared":
+            shared_bytes(current)[:] = contents
             return current
         if kind == "blocks":
             blocks.put_back(current, *contents)

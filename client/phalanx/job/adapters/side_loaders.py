@@ -5,11 +5,9 @@ random state when its iterator was made, so that must be noted before anybody kn
 """
 
 import operator
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext, suppress
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -22,7 +20,6 @@ from .. import randomness
 from ..loader_settings import LoaderSettings
 from ..position import Match, Position, is_fetching, tensors_in
 from . import workers
-from .caches import Caches
 from .patching import wrap
 
 # An endless sampler's epoch is the whole run. Past this, its workers' augmentation is not worth the wait.
@@ -32,7 +29,6 @@ _FOLLOWER = "_phalanx_follower"
 
 _settings = WeakIdKeyDictionary()  # A loader that has been iterated over has these.
 _beginnings = WeakIdKeyDictionary()  # They go by the first batch's first tensor, which a cycle keeps.
-_caches: weakref.WeakSet[Caches] = weakref.WeakSet()  # It holds the latest run's while that lasts.
 before_first_fetch: list[Callable[[], None]] = []
 
 
@@ -41,11 +37,6 @@ def install() -> None:
         setattr(DataLoader, _FOLLOWER, None)
         wrap(DataLoader, "__iter__", torch._disable_dynamo(_begin))
         wrap(_BaseDataLoaderIter, "__next__", torch._disable_dynamo(_fetch))
-
-
-def look_for(caches: Caches) -> None:
-    _caches.clear()
-    _caches.add(caches)
 
 
 def follower_of(iterator: object) -> "Follower | None":
@@ -70,7 +61,6 @@ class Follower:
             (name, None if isinstance(each, Iterator) and name not in _SOURCES else each)
             for name, each in vars(loader).items()
         )
-        self.kinds = tuple(map(type, randomness.parts_of([loader])))
         epoch = int(loader in _settings)
         self.position = Position(_settings.setdefault(loader, LoaderSettings()))
         self.position.begin_epoch([self.loader_copy])
@@ -182,10 +172,7 @@ def _fetch(fetch: Callable[[Any], Any], iterator: Any) -> Any:
         return fetch(iterator)
     for each in () if follower.position.fetched else list(before_first_fetch):
         each()
-    next_batch = partial(follower.position.fetch, partial(fetch, iterator))
-    is_here = not follower.loader_copy.num_workers and threading.current_thread() is threading.main_thread()
-    caches = next(iter(_caches), None) if is_here else None
-    batch = caches.watch(next_batch, follower.kinds) if caches else next_batch()
+    batch = follower.position.fetch(lambda: fetch(iterator))
     if follower.position.fetched == 1:
         note_beginning(batch, follower.beginning())
     return batch

@@ -458,10 +458,13 @@ class _Training:
             self._totals.restore(saved["totals"])
         self._trainer.current_flos = saved.get("flos", 0)
         self._run.resume_data([self._loader], begin, self._attributes)
+        self._resume_attributes()
+        self._has_resumed = True
+
+    def _resume_attributes(self) -> None:
         self._run.resume_attributes(self._attributes)
         if self._kept_loader.eval_dataset is not None:
             self._trainer.get_eval_dataloader(self._kept_loader.eval_dataset)
-        self._has_resumed = True
 
     def _set_epoch(self) -> None:
         if hasattr(self._loader, "set_epoch"):
@@ -476,7 +479,7 @@ class _Training:
         trainer, saved = self._trainer, self._run.resuming
         assert saved is not None
         self._restore_model(saved.state)
-        self._run.resume_attributes(self._attributes)
+        self._resume_attributes()
         self._run.position.restore_generators(saved.state["position"])
         trainer.control = trainer.callback_handler.on_train_end(trainer.args, trainer.state, trainer.control)
         if hook := getattr(trainer, "neftune_hook_handle", None):

@@ -18,7 +18,7 @@ import io
 import sys
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -35,6 +35,7 @@ from .row_hashes import every
 from .rows import Rows
 
 _GLANCED = 32
+_SHARED_BYTES_MAX = 1 << 20
 _EDITS_BYTES_MAX = 256 << 20
 _CHEAP_BYTES = 256 << 20  # Even a quick look reads this much of the large tensors.
 _BULK = 1_000  # A plain collection with more members is pickled whole, which is much faster.
@@ -126,24 +127,26 @@ class Describer:
         self, live: Live, first: First, is_signalled: Callable[[object, object], bool], *, is_first: bool
     ) -> None:
         self.live, self._first, self._is_signalled, self._is_first = live, first, is_signalled, is_first
-        self.passed_over: Container[object] = ()  # These label the owners that are not being described.
+        self.is_passed_over: Callable[[Any, Any], bool] = lambda _label, _name: False
         self.is_quick = False  # Large data is then taken to be as it last was, if a sample is.
         self.reads_tensors = False  # A quick look then still reads all of the large ones.
         self.hidden: set[Place] = set()  # These have edits that a quick look would miss.
         self.unchanged: dict[Place, Any] = {}
         self.unsaved: set[object] = set()  # These name what training has made, and we cannot save.
         self.iterators: dict[Place, Any] = {}  # `iterators.py` saves these.
-        self.loaders: dict[Place, Any] = {}  # It also saves these, which training has made.
+        self.loaders: dict[
+            Place, Any
+        ] = {}  # It also saves these, which training has made, and a new `eval_dataset`.
         # What is shared stays shared. The values are kept, so that their ids stay theirs.
         self._done: dict[int, tuple[Any, Any, Place]] = {}
         self._tokens: list[object] = []
         self._parts: dict[int, int] = {}  # The rows that are being described share these.
         self._reader, self._large_bytes = blocks.Reader(), 0
-        self._limits, self._may_hold_data, self._is_coarse = Limits(0, 0), False, False
+        self._limits, self._holds, self._is_coarse = Limits(0, 0), fields.Holds.STATE, False
         self._values = self._tensors = self._bytes = 0
 
     def attribute(self, value: Any, place: Place, limits: Limits, holds: fields.Holds) -> Any:
-        self._tokens, self._limits, self._may_hold_data = [], limits, holds is not fields.Holds.STATE
+        self._tokens, self._limits, self._holds = [], limits, holds
         self._values = self._tensors = self._bytes = 0
         done, self._is_coarse = len(self._done), place in self._first.coarse
         try:
@@ -158,6 +161,10 @@ class Describer:
                 raise TooLargeError("Python's limit on how deep values may nest") from None
             raise
         return SAME if form(saved) == "same" and saved[2] == place else saved
+
+    @property
+    def _may_hold_data(self) -> bool:
+        return self._holds is not fields.Holds.STATE
 
     def origin_of(self, value: object) -> Place:
         """Return the place where it was first met."""
@@ -188,7 +195,7 @@ class Describer:
         if may_be_part and id(value) in self._parts:
             return MARK, "part", "", self._parts[id(value)]
         was, origin = self._first.shared.get(place, (None, ()))
-        if was == id(value) and was not in self._done and origin[0] in self.passed_over:
+        if was == id(value) and was not in self._done and self.is_passed_over(*origin[:2]):
             self._value(value, origin)
             del self._tokens[start:]
         if id(value) in self._done:
@@ -273,6 +280,13 @@ class Describer:
         if randomness.is_generator(value):
             self._add_token(place, lambda: leaves.generator_token(value))
             return MARK, "generator", "", copy.deepcopy(value) if self._is_first else value
+        # Elsewhere it may be a flag that stops this attempt's helpers.
+        if (
+            self._holds is fields.Holds.DATA
+            and leaves.is_shared_value(value)
+            and self._was_there(kind, place)
+        ):
+            return self._shared(leaves.shared_bytes(value))
         if leaves.is_table(value):
             return self._table(value, place)
         if leaves.is_self_contained(value):
@@ -295,7 +309,7 @@ class Describer:
         self._tokens.append(id(value))
         if place and not self._is_unchanged(place, len(self._tokens) - 2):
             self.unsaved.add(place[-1])
-            if kind is torch.utils.data.DataLoader:
+            if kind is torch.utils.data.DataLoader or place[1:] == ("eval_dataset",):
                 self.loaders[place] = value
         return LEFT
 
@@ -432,6 +446,13 @@ class Describer:
         is_cut = not self._is_first and value.untyped_storage().nbytes() > 2 * value.nbytes
         saved = value.detach().clone() if is_cut else value.detach()
         return (MARK, "leaf", "", saved) if value.requires_grad and value.is_leaf else saved
+
+    def _shared(self, memory: memoryview) -> Any:
+        """A large one is a cache of samples."""
+        if len(memory) > _SHARED_BYTES_MAX:
+            return LEFT
+        self._tokens.append(contents := bytes(memory))
+        return MARK, "shared", "", contents
 
     def _sparse(self, tensor: Any, place: Place) -> Any:
         """A graph may be large, so it counts as unchanged until it is replaced or written to."""

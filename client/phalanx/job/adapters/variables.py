@@ -20,6 +20,7 @@ import torch
 from ..loader_settings import is_plain
 from . import assignments, data_owners, fields, traits
 from .fields import Holds, Owner
+from .outside_edits import OutsideEdits
 
 OBJECTS_MAX = 200_000  # The search goes by breadth, so it gives up only deep in some data.
 _MEMBERS_MAX = 256  # It looks at no more of a collection's members.
@@ -45,6 +46,7 @@ class Variables:
         self._data = labelled(self._first.data, lambda each: f"data.{type(each).__name__}")
         # A function or a class keeps its label, whatever training adds.
         self._code = labelled(self._first.code.values(), _qualified)
+        self.outside_edits = OutsideEdits(self.codes())
 
     def search_again(self) -> None:
         self._now = _Search(self._roots())
@@ -55,6 +57,7 @@ class Variables:
             labels = (f"{_qualified(each)}[{number}]".removesuffix("[1]") for number in count(1))
             if id(each) not in known:
                 self._code[next(label for label in labels if label not in self._code)] = each
+        self.outside_edits = OutsideEdits(self.codes())
 
     def owners(
         self, loaders: Iterable[Any], validation: Iterable[Any], described: Container[int]
@@ -74,7 +77,13 @@ class Variables:
         owners["object"] = Owner(self._held, holds=Holds.VARIABLES)
         known = [*self._data.values(), *self._held.values()]
         made = data_owners.made_for(loaders, validation, known, described)
-        return owners | {label: data_owners.of(each) for label, each in (self._data | made).items()}
+        watched = data_owners.watched_in(loaders)
+        for label, each in (self._data | made).items():
+            owners[label] = owner = data_owners.of(each)
+            # It may be made anew in each epoch, and reading all of it would then take long.
+            if label in made and data_owners.is_data_set(owner) and id(each) not in watched:
+                owners[label] = self.outside_edits.part_of(owner)
+        return owners
 
     def codes(self) -> Iterator[CodeType]:
         return (code for each in self._functions().values() for code in assignments.nested(each.__code__))
