@@ -27,10 +27,10 @@ def _torch(tmp_path, monkeypatch):
 
 @pytest.fixture
 def warnings(monkeypatch):
-    from phalanx.job.adapters import attributes, iterators
+    from phalanx.job.adapters import attributes, iterators, script_state
 
     said = []
-    for module in (attributes, iterators):
+    for module in (attributes, iterators, script_state):
         monkeypatch.setattr(module, "warn", said.append)
     return said
 

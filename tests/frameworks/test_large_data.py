@@ -253,7 +253,7 @@ def test_another_view_or_another_part_of_a_mapped_file_is_a_change(tmp_path):
 def test_a_block_that_a_first_hook_changes_and_training_puts_back_is_restored(monkeypatch):
     import numpy
 
-    monkeypatch.setattr("phalanx.job.adapters.attributes._BYTES_MAX", 1 << 20)
+    monkeypatch.setattr("phalanx.job.adapters.script_state._BYTES_MAX", 1 << 20)
     monkeypatch.setattr("phalanx.job.adapters.values._CHEAP_BYTES", 0)
     attempts = [data_set(lambda: numpy.ones(500_000)) for _ in range(3)]
     for data, _ in attempts:
@@ -317,7 +317,7 @@ def test_only_the_changed_blocks_of_an_array_past_the_limit_are_saved(view, monk
         table = numpy.zeros((30_000, 400), numpy.int16)
         return eval(VIEWS[view], {"table": table, "numpy": numpy, "torch": torch, "path": tmp_path / "a.npy"})
 
-    monkeypatch.setattr("phalanx.job.adapters.attributes._BYTES_MAX", 1 << 20)
+    monkeypatch.setattr("phalanx.job.adapters.script_state._BYTES_MAX", 1 << 20)
     numpy.save(tmp_path / "a.npy", numpy.zeros((30_000, 400), numpy.int16))
     (old, saving), (new, restoring) = data_set(make), data_set(make)
     assert len(pickle.dumps(saving.capture())) < 4000

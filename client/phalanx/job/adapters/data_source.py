@@ -10,10 +10,10 @@ from itertools import compress
 from typing import Any
 
 from .. import randomness
-from . import workers
-from .attributes import Attributes
+from . import inheritance, workers
 from .patching import overriding
 from .replayed import Replayed, Values
+from .script_state import ScriptState
 
 Saved = Mapping[str, Any]
 
@@ -51,7 +51,7 @@ class DataSource:
 
 
 class ValidationSource:
-    def __init__(self, trainer: Any, attributes: Attributes) -> None:
+    def __init__(self, trainer: Any, attributes: ScriptState) -> None:
         self._trainer, self._loop, self._attributes = (
             trainer,
             trainer.fit_loop.epoch_loop.val_loop,
@@ -71,7 +71,7 @@ class ValidationSource:
         elif self.has_training_begun:
             source, is_repeated = loop._data_source, loop._combined_loader is not None
             hooks = [getattr(source.instance, source.name)] if source.is_module() else []
-            inherited = attributes.describe_inheritance(hooks, is_repeated=is_repeated)
+            inherited = inheritance.describe(attributes, hooks, is_repeated=is_repeated)
             self._late = {**self._make(make_if_due), "inherited": inherited}
         elif self._may_make_early:
             self._early = self._make(make_if_due)
@@ -94,7 +94,7 @@ class ValidationSource:
         """Call this after the hooks that begin training, and before the rest is restored."""
         self._late = saved.get("validation_made", (None, None))[1]
         if self._late:
-            self._attributes.restore_inheritance(self._late["inherited"], relocated)
+            inheritance.restore(self._attributes, self._late["inherited"], relocated)
             self._make_as(self._late, saved)
 
     def _make(self, make: Callable[[], None]) -> Saved:

@@ -50,6 +50,9 @@ class Owner(NamedTuple):
     def kept(self) -> dict[Name, Any]:
         return {name: each for name, each in of(self.thing).items() if self.keeps(name)}
 
+    def narrowed(self, keeps: Callable[[Name], bool]) -> "Owner":
+        return self._replace(keeps=lambda name: keeps(name) and self.keeps(name))
+
 
 def other_than(names: Any) -> Callable[[Name], bool]:
     return lambda name: name not in names

@@ -57,7 +57,7 @@ class Iterators:
                 each for each in held if type(each) is DataLoader and each not in self._rebuilt
             )
         self.bring_arrivals()
-        workers.begin_step()
+        workers.end_replays()
 
     def capture(self, describer: Describer, fed: Collection[object]) -> dict[str, Any]:
         """Call this once all else has been described. `fed` are the loaders that the framework has."""

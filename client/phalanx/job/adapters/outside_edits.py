@@ -41,7 +41,7 @@ class OutsideEdits:
             for name, each in fields.of(owner.thing).items()
             if randomness.is_generator(each) or ("epoch" in name and is_plain(each))
         }
-        return owner._replace(keeps=lambda name: name in names and owner.keeps(name))
+        return owner.narrowed(names.__contains__)
 
     def tied_to(self, unsaved: Collection[Name]) -> Container[Name]:
         """Return the attributes that are set along with one of these, such as the length of a file."""

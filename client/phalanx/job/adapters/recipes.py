@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils import data
 
-from . import assignments, fields, leaves, side_loaders, traits, values
+from . import assignments, fields, leaves, names, side_loaders, traits, values
 from .frames import Frame
 from .values import Describer, Place
 
@@ -53,7 +53,7 @@ class Writer:
             return "enumerate" if kind is enumerate else "iter", self.of(thing.__reduce__()[1][0])
         if kind in _REBUILT or _is_scripts_data(kind):
             held = vars(thing) | ({"_iterator": None} if kind is data.DataLoader else {})
-            return "object", (values.name_of(kind), {name: self.of(each) for name, each in held.items()})
+            return "object", (names.name_of(kind), {name: self.of(each) for name, each in held.items()})
         if kind is list and thing and isinstance(thing[0], data.Dataset | data.DataLoader):
             return "list", list(map(self.of, thing))
         return "value", self._describe(thing)
@@ -84,7 +84,7 @@ class Maker:
             return (iter if how == "iter" else enumerate)(self.make(what))
         parts = {name: self.make(each) for name, each in what[1].items()}
         if how == "object":
-            vars(made := object.__new__(values.imported(what[0]))).update(parts)
+            vars(made := object.__new__(names.imported(what[0]))).update(parts)
             return made
         methods = (inspect.getattr_static(each, "__iter__", None) for each in parts.values())
         for function in (*self._named.values(), *methods):

@@ -20,8 +20,9 @@ from torch.utils.hooks import RemovableHandle
 from .. import packing, randomness
 from . import blocks, blueprints, fields, hooks
 from .leaves import base_of, is_array, is_tensor, shared_bytes, unpickled
+from .names import imported, name_of
 from .rows import GONE, Rows
-from .values import BLUEPRINT, HOOKS, MEMBERS, SCALARS, First, Live, Place, form, imported, name_of
+from .values import BLUEPRINT, HOOKS, MEMBERS, SCALARS, First, Live, Place, form
 
 _ABSENT: Any = object()
 _SETTINGS = SCALARS - {type(None)}

@@ -32,7 +32,7 @@ from ..position import Match, Position
 from ..protocol import read_notices
 from ..saving import Saver
 from ..snapshots import Order, Snapshots
-from . import identity, patching, traits, turns
+from . import identity, patching, traits, turns, workers
 from .attributes import Attributes
 from .iterators import Failures
 from .outputs import Outputs
@@ -432,6 +432,7 @@ class Run:
         if self._snapshots:
             self._snapshots.close()
         self.resuming = None
+        workers.end_replays()  # A run that had already finished has taken no step.
 
     def close(self) -> None:
         self._exits.close()

@@ -15,12 +15,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 from .. import files, formats, peers
 from . import attributes, earlier_saves, fields, identity, layers, patching, side_loaders, traits
-from .fields import Holds, Owner
+from .evaluation import Evaluation
+from .fields import Owner
 from .patching import NotUnderstoodError, overriding
 from .run import Run, step_aside
 from .structure import Structure
@@ -227,8 +228,7 @@ class _Training:
         self._latest_save: str | None = None
         self._logs: dict[str, Any] = {}
         self._totals, self._libraries_names = Totals(trainer), _libraries_names(type(trainer))
-        # With persistent workers, Trainer keeps its first loader and takes no notice of another data set.
-        self._kept_loader = SimpleNamespace(eval_dataset=None)
+        self._evaluation = Evaluation(trainer)
         self._allocator = _rank_allocator(trainer)
         self._structure = Structure(trainer.model, is_followed=_is_replicated(trainer))
         self._attributes = attributes.Attributes(
@@ -254,8 +254,7 @@ class _Training:
                         overriding(trainer.args, ignore_data_skip=False, eval_on_start=False)
                     )
                 patches.enter_context(self._setting_up).enter_context(self._attributes.noting_what_is_made())
-                data = trainer.eval_dataset
-                self._attributes.validation = list(data.values()) if isinstance(data, dict) else [data]
+                self._attributes.validation = self._evaluation.data_sets()
                 output = train()
         except _AlreadyFinished:
             return self._skip_to_end()
@@ -268,8 +267,8 @@ class _Training:
             run.end_work(state.global_step)
         elif event == "on_log":
             self._logs = keywords["logs"]
-        elif event == "on_evaluate" and "eval" in (kept := vars(self._trainer).get("_eval_dataloaders", {})):
-            self._kept_loader.eval_dataset = kept["eval"].dataset
+        elif event == "on_evaluate":
+            self._evaluation.note_kept_loader()
         elif event == "on_train_begin" and run.resuming:
             self._structure.note_loaded()
             # Trainer forgets a best checkpoint that is not where it was.
@@ -429,8 +428,7 @@ class _Training:
         owners = attributes.of_callbacks(
             each for each in callbacks if not traits.is_frameworks(type(each)) or hasattr(each, "from_state")
         )
-        owners["evaluation"] = Owner(trainer, ("eval_dataset",).__contains__, Holds.VARIABLES)
-        owners["kept loader"] = Owner(self._kept_loader, holds=Holds.VARIABLES)
+        owners |= self._evaluation.owners()
         if traits.is_in_script(type(trainer)):
             owners["trainer"] = Owner(trainer, fields.other_than(self._libraries_names))
         if self._allocator:
@@ -463,8 +461,7 @@ class _Training:
 
     def _resume_attributes(self) -> None:
         self._run.resume_attributes(self._attributes)
-        if self._kept_loader.eval_dataset is not None:
-            self._trainer.get_eval_dataloader(self._kept_loader.eval_dataset)
+        self._evaluation.make_kept_loader()
 
     def _set_epoch(self) -> None:
         if hasattr(self._loader, "set_epoch"):

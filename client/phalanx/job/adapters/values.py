@@ -10,17 +10,14 @@ To tell, each value adds some tokens to a list, which is compared with the list 
 
 import copy
 import dataclasses
-import enum
 import functools
 import hashlib
-import importlib
 import io
-import sys
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +28,7 @@ from .. import randomness
 from . import blocks, blueprints, fields, hooks, leaves, traits
 from .blocks import Blocks
 from .leaves import TooLargeError, is_tensor
+from .names import name_of
 from .row_hashes import every
 from .rows import Rows
 
@@ -42,7 +40,6 @@ _BULK = 1_000  # A plain collection with more members is pickled whole, which is
 
 SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.Size))
 _DICTS = (dict, OrderedDict, Counter)
-_FUNCTIONS = (FunctionType, BuiltinFunctionType, np.ufunc, type(np.mean))
 HOOKS = fields.EVERY_MODULES - {"training", "_parameters", "_buffers", "_modules"}
 
 MARK = "phalanx.attribute"
@@ -559,31 +556,3 @@ def _parts_of(saved: Any) -> Iterator[Any]:
 
 def spelt(place: Place) -> str:
     return ".".join(str(each[0] if type(each) is tuple else each) for each in place)
-
-
-def name_of(value: Any) -> str:
-    """Name a class, or a function or a member of an enumeration that `find` would find. Others have none."""
-    kind = type(value)
-    if issubclass(kind, type):
-        return f"{value.__module__}:{value.__qualname__}"
-    with suppress(AttributeError, KeyError):
-        if issubclass(kind, enum.Enum):
-            name = f"{name_of(kind)}.{value.name}"
-        else:
-            name = f"{value.__module__}:{value.__name__}" if kind in _FUNCTIONS else ""
-        return name if name and find(name) is value else ""
-    return ""
-
-
-def find(name: str) -> Any:
-    module, _, names = name.partition(":")
-    return functools.reduce(getattr, names.split("."), sys.modules[module])
-
-
-def imported(name: str) -> Any:
-    """Like `find`, but the script may have imported or defined it in the middle of training."""
-    if "<locals>" in name:
-        return blueprints.local_class(name)
-    if (module := name.partition(":")[0]) not in sys.modules:
-        importlib.import_module(module)
-    return find(name)

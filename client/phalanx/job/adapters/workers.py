@@ -10,23 +10,18 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from itertools import chain
+from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import randomness, worker_states
 from ..loader_settings import LoaderSettings, Values
-from .inheritance import Described, Inheritance, Resuming
-from .replayed import Replayed
+from . import inheritance
+from .inheritance import Described, Inheritance
+from .script_state import ScriptState
 
 Saved = Mapping[str, Any]  # This describes one loader's workers.
-
-
-class Script(Protocol):
-    replayed: Replayed
-
-    def describe_inheritance(self, parts: list[Any], *, is_repeated: bool) -> Described: ...
-    def describe_first_inheritance(self, parts: list[Any]) -> Described: ...
 
 
 @dataclass(eq=False)
@@ -48,8 +43,8 @@ class _Record:
 
 
 class _Run:
-    def __init__(self, script: Script | None = None) -> None:
-        self.script: Callable[[], Script | None] = weakref.ref(script) if script else lambda: None
+    def __init__(self, script: ScriptState | None = None) -> None:
+        self.script: Callable[[], ScriptState | None] = weakref.ref(script) if script else lambda: None
         self.starts, self.expected = Counter[object](), Counter[object]()
         self.owed: dict[object, list[_Owed]] | None = None  # The longest unused of like ones comes first.
         self.is_resuming = False
@@ -59,7 +54,7 @@ _run = _Run()
 _records = WeakIdKeyDictionary()  # Each loader has one, and the longest unused comes first.
 
 
-def begin_run(script: Script) -> None:
+def begin_run(script: ScriptState) -> None:
     global _run
     _run = _Run(script)
     for loader, record in list(_records.items()):
@@ -104,7 +99,7 @@ def states(replayed: Iterable[object]) -> dict[object, list[Saved]]:
 
 def _state(loader: Any, record: _Record, *, is_replayed: bool) -> Saved:
     if record.inherited is None and (script := _run.script()):
-        record.inherited = script.describe_first_inheritance(_roots(loader))
+        record.inherited = inheritance.describe_first(script, _roots(loader))
     now = _settings_of(loader)
     resting = record.owed.saved["states"] if record.owed else None
     return {
@@ -120,16 +115,13 @@ def _state(loader: Any, record: _Record, *, is_replayed: bool) -> Saved:
 # Resuming.
 
 
-def prepare(saved: Mapping[object, list[Saved]], run: Resuming) -> None:
-    """Call this before each restore."""
+def owe(saved: Mapping[object, list[Saved]]) -> list[Inheritance]:
+    """Take note of the earlier attempt's workers, and return what new ones are yet to inherit."""
     if _run.owed is None:
         _run.owed = {facts: list(map(_owed_for, each)) for facts, each in saved.items()}
         _run.is_resuming = True
-    waiting = [each for owed in _run.owed.values() for each in owed]
-    for each in waiting + [record.owed for record in _records.values() if record.owed]:
-        with suppress(Exception):  # The save is worth more than the workers' copy of the data.
-            if each.inheritance:
-                each.inheritance.prepare(run)
+    owed = [*chain(*_run.owed.values()), *(each.owed for each in _records.values())]
+    return [each.inheritance for each in owed if each and each.inheritance]
 
 
 def _owed_for(saved: Saved) -> _Owed:
@@ -144,8 +136,8 @@ def expect_none() -> None:
     _run.expected.clear()
 
 
-def begin_step() -> None:
-    """The replays are over, so the workers that have started will not be forked again."""
+def end_replays() -> None:
+    """The workers that have started will not be forked again, and each next pass is the script's."""
     _run.is_resuming = False
     for loader, record in list(_records.items()) if _run.owed else ():
         if record.owed and have_started(loader):
@@ -200,7 +192,7 @@ def _note_fork(loader: Any, record: _Record) -> None:
         with suppress(Exception):
             if threading.current_thread() is threading.main_thread():
                 is_repeated = _run.starts[record.facts] > 1
-                record.inherited = script.describe_inheritance(_roots(loader), is_repeated=is_repeated)
+                record.inherited = inheritance.describe(script, _roots(loader), is_repeated=is_repeated)
 
 
 @contextmanager
