@@ -1,7 +1,10 @@
 """What is saved of the data sets whose fetches are not watched, such as those for validation."""
 
 import io
+import multiprocessing
+import random
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 
@@ -82,21 +85,102 @@ class InRecords:
         return record.setdefault("image", bytes([2] * 100_000))[0] * self.size
 
 
-@pytest.mark.parametrize("kind", [InFile, InPlace, InRecords])
+class ForEachEpoch(InRecords):
+    def __init__(self):
+        self.built_epoch, self.epoch, self.order = None, 0, None
+
+    def __getitem__(self, index):
+        if self.built_epoch != self.epoch:
+            self.order, self.built_epoch = [2] * 5, self.epoch
+        return self.order[index] * self.size
+
+
+class WithGenerator(InRecords):
+    def __init__(self):
+        self.generator = self.file = None
+
+    def __getitem__(self, index):
+        if self.generator is None:
+            self.generator, self.file = random.Random(0), io.BytesIO(bytes([2] * 5))
+        return self.file.getvalue()[index] * self.size
+
+
+class WithNestedNumber:
+    def __init__(self):
+        self.state, self.rows = SimpleNamespace(shard=None), None
+
+    def forget(self):
+        self.state.shard = None
+
+    def __getitem__(self, index):
+        state = self.state
+        if state.shard != 1:
+            self.rows, state.shard = [2] * 5, 1
+        return self.rows[index] * self.size
+
+
+def retrying(fetch):
+    return lambda *arguments: fetch(*arguments)
+
+
+class Decorated:
+    __init__ = forget = InFile.forget
+    load, __getitem__ = InFile.load, retrying(InFile.__getitem__)
+
+
+class Opened:
+    """The script opens it, in each attempt."""
+
+    def __init__(self):
+        self.is_open, self.files = False, {}
+
+    def forget(self):
+        if not self.is_open:
+            self.files["numbers"], self.is_open = io.BytesIO(bytes([2] * 5)), True
+
+    def __getitem__(self, index):
+        return self.files["numbers"].getvalue()[index] * self.size
+
+
+class InSharedMemory:
+    def __init__(self):
+        self.is_filled, self.samples = multiprocessing.Value("b"), multiprocessing.Array("b", 100_000)
+
+    def forget(self):
+        self.is_filled.value = False
+
+    def __getitem__(self, index):
+        if not self.is_filled.value:
+            self.samples[index], self.is_filled.value = 2, True
+        return self.samples[index] * self.size
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [InFile, InPlace, InRecords, ForEachEpoch, WithGenerator, WithNestedNumber, InSharedMemory, Decorated],
+)
 def test_a_setting_is_saved_and_what_a_fetch_has_loaded_is_not(kind):
     data, size = restored(kind, lambda data: data[4])
 
     assert (data[4], size < 10_000) == (10, True)
 
 
+def test_a_flag_is_not_restored_without_the_files_that_it_stands_for():
+    data, _ = restored(Opened, lambda _: None)
+
+    data.forget()
+
+    assert data[4] == 10
+
+
 def test_a_length_is_not_restored_without_the_file_that_it_describes():
-    class Opened:
+    class Measured:
         def __init__(self):
             self.file, self.length = io.BytesIO(b"ab"), 2
 
         def forget(self):
             self.file, self.length = io.BytesIO(), 0
 
-    data, _ = restored(Opened, lambda _: None)
+    data, _ = restored(Measured, lambda _: None)
 
     assert (data.size, data.length) == (5, 2)

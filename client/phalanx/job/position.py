@@ -152,7 +152,9 @@ class Position:
         self._at_workers_start = {_SETTINGS: saved.get("settings_of_workers", {})}
         if worst(Match.DIFFERENT if _needs_a_first_batch(saved, loaders) else Match.EXACT):
             self._settings.write(self._at_workers_start[_SETTINGS], loaders)
+            self._settings.read(loaders)
             begin()()
+            self._settings.note_fetch(loaders)
             rewind_data()
         is_indexed = len(loaders) == 1 and not isinstance(getattr(loaders[0], "dataset", 0), IterableDataset)
         place = Place(*saved.get("workers", {}).get("place", [max(0, saved["fetched"] - _RELOADED)]))

@@ -50,9 +50,11 @@ def restore(states: States | list[Any], generators: Generators | None = None) ->
 def left_unchanged(generators: Generators | None = None) -> Iterator[None]:
     """Undo whatever the block draws from the global generators, and from those given."""
     host, device = capture(generators), capture_device()
-    yield
-    restore(host, generators)
-    restore_device(device)
+    try:
+        yield
+    finally:
+        restore(host, generators)
+        restore_device(device)
 
 
 def drawn_from(before: States, generators: Generators) -> States:

@@ -153,6 +153,7 @@ def with_lightning():
         def __init__(self):
             super().__init__()
             self.layer, self.sizes = torch.nn.Linear(4, 1), [1.0]
+            self.norm = torch.nn.BatchNorm1d(1)
             self.counts = {"validation": 2}
 
         def progress(self):
@@ -165,6 +166,7 @@ def with_lightning():
 
         def val_dataloader(self):
             take = self.counts.get if self.trainer.reload_dataloaders_every_n_epochs else self.counts.pop
+            self.norm(torch.rand(3, 1))
             self.validation = data(take("validation"), self.sizes[-1])
             return DataLoader(self.validation, 4, collate_fn=Collator(self.progress), **workers)
 

@@ -19,7 +19,9 @@ from . import fields, traits
 _STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
 # What these calls set up may end with the attempt, and it is harmless to make them again.
 _SETTING_UP = re.compile(r"(.*\.)?(makedirs|mkdir|start_run)|wandb\.(init|login|watch)")
-_FILLING = ("append", "extend", "insert", "add", "update", "setdefault", "pop", "popitem", "clear")
+_FILLING = re.compile(
+    r"(append|extend|pop)(left)?|insert|add|update|setdefault|popitem|clear|remove|discard|move_to_end"
+)
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 
 
@@ -104,18 +106,32 @@ def stored_by(code: CodeType) -> frozenset[str]:
     return frozenset(each.argval for each in dis.get_instructions(code) if each.opname in _STORES)
 
 
-def written_by(code: CodeType) -> set[str]:
-    """Return the attributes that it sets, or whose members it sets, adds or takes out."""
-    found = set(stored_by(code))
-    functions = (each for each in _functions_in(code.co_filename) if each.name == code.co_name)
-    for node in _walk([each for each in functions if _first_line(each) == code.co_firstlineno]):
-        is_set = isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load)
-        if is_set or _name(node) in _FILLING:
-            holder = getattr(node, "value", node)
-            while isinstance(holder, ast.Subscript):
+@functools.lru_cache(maxsize=4096)
+def written_by(code: CodeType) -> frozenset[str]:
+    """Return the attributes that it sets, or in which it sets, adds or takes out anything."""
+    nodes, found = _nodes_of(code), set(stored_by(code))
+    copies = (
+        each for each in nodes if isinstance(each, ast.Assign) and isinstance(each.value, ast.Attribute)
+    )
+    aliases = {each.targets[0].id: each.value for each in copies if isinstance(each.targets[0], ast.Name)}
+    for node in nodes:
+        if isinstance(node, ast.Attribute | ast.Subscript) and (
+            not isinstance(node.ctx, ast.Load) or _FILLING.fullmatch(_name(node))
+        ):
+            holder = node.value
+            while isinstance(holder, ast.Attribute | ast.Subscript):
+                found.add(_name(holder))
                 holder = holder.value
-            found.add(getattr(holder, "attr", ""))
-    return found
+            found.update(
+                _attributes_in(aliases.get(_name(holder), holder)) if isinstance(holder, ast.Name) else ()
+            )
+    return frozenset(found - {""})
+
+
+def tested_by(code: CodeType) -> set[str]:
+    """Return the attributes that its conditions look at."""
+    tests = (each.test for each in _nodes_of(code) if isinstance(each, ast.If | ast.IfExp | ast.While))
+    return {name for each in tests for name in _attributes_in(each)}
 
 
 def variables_set_by(code: CodeType) -> set[str]:
@@ -147,8 +163,16 @@ def _functions_in(path: str) -> list[ast.FunctionDef]:
     return [each for each in _nodes_in(path) if isinstance(each, ast.FunctionDef)]
 
 
-def _first_line(function: ast.FunctionDef) -> int:
-    return min([function.lineno, *(each.lineno for each in function.decorator_list)])
+def _nodes_of(code: CodeType) -> list[ast.AST]:
+    def first_line(function: ast.FunctionDef) -> int:
+        return min([function.lineno, *(each.lineno for each in function.decorator_list)])
+
+    functions = _functions_in(code.co_filename)
+    return list(_walk([each for each in functions if first_line(each) == code.co_firstlineno]))
+
+
+def _attributes_in(node: ast.AST) -> Iterator[str]:
+    return (each.attr for each in ast.walk(node) if isinstance(each, ast.Attribute))
 
 
 def _nodes_in(path: str) -> Iterable[ast.AST]:

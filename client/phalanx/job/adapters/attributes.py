@@ -13,7 +13,6 @@ from typing import Any
 
 from ..position import Position
 from . import (
-    fields,
     hooks,
     layers,
     traits,
@@ -86,7 +85,8 @@ class Attributes(ScriptState):
         saved, describer = self.describe(owners, self.worth_saving(owners))
         for label in saved.keys() - data.keys():
             if owners[label].holds is Holds.DATA:  # No digest of a batch would show that a part is missing.
-                unsaved = describer.unsaved & fields.of(owners[label].thing).keys()
+                unsaved = {name for name, each in saved[label].items() if values.lacks_a_part(each)}
+                unsaved |= describer.unsaved & owners[label].kept().keys()
                 tied = self.variables.outside_edits.tied_to(unsaved)
                 saved[label] = {name: each for name, each in saved[label].items() if name not in tied}
         self._check_epoch(saved, {each[:2] for each in describer.hidden})

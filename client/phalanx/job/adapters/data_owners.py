@@ -1,6 +1,6 @@
 """The data sets, samplers and collators that the framework's loaders are made of."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from itertools import islice
 from typing import Any
 
@@ -8,11 +8,13 @@ from torch.utils import data
 
 from .. import randomness
 from ..loader_settings import is_plain
-from . import fields, traits
-from .fields import Holds, Owner
+from . import fields, leaves, traits
+from .fields import Holds, Name, Owner
 from .frames import is_iterator
+from .outside_edits import written_by_fetching
 
 _MEMBERS_MAX = 256  # No more of the data sets in one collection are followed.
+_SHARED_BYTES_MAX = 64 << 10
 _LINKS = ("dataset", "collate_fn")
 _MADE = "data["
 
@@ -28,10 +30,11 @@ def of(thing: object) -> Owner:
     def is_in_position(value: object) -> bool:
         if is_sampler(thing):
             return is_plain(value) or type(value) is str or randomness.is_generator(value)
-        return bool(_members_of(value, is_iterator))
+        return _is_stream(thing) and bool(_members_of(value, is_iterator))
 
-    held = fields.of(thing) if is_sampler(thing) or _is_stream(thing) else {}
-    return Owner(thing, fields.other_than({name for name in held if is_in_position(held[name])}), Holds.DATA)
+    held = fields.of(thing)
+    left_out = {name for name, each in held.items() if is_in_position(each)} | _shared_cache_in(thing, held)
+    return Owner(thing, fields.other_than(left_out), Holds.DATA)
 
 
 def is_data_set(owner: Owner) -> bool:
@@ -84,6 +87,16 @@ def made_for(
 
 def is_made_with_a_loader(label: str) -> bool:
     return label.startswith(_MADE)
+
+
+def _shared_cache_in(thing: object, held: Mapping[Name, Any]) -> set[Name]:
+    """Name its shared values if they are samples that the workers fill in, with their flags."""
+    shared = {name: each for name, each in held.items() if leaves.is_shared_value(each)}
+    is_cache = any(
+        len(leaves.shared_bytes(each)) > _SHARED_BYTES_MAX or name in written_by_fetching(type(thing))
+        for name, each in shared.items()
+    )
+    return set(shared) if is_cache else set()
 
 
 def _members_of(value: Any, is_wanted: Callable[[Any], bool]) -> list[Any]:

@@ -4,13 +4,16 @@ A callback may raise a data module's image size, and `train_dataloader` may draw
 must make each loader in the epoch, with the values and from the random state that the interrupted one did.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import compress
 from typing import Any
 
+import torch
+
 from .. import randomness
-from . import inheritance, workers
+from . import inheritance, leaves, workers
 from .patching import overriding
 from .replayed import Replayed, Values
 from .script_state import ScriptState
@@ -42,7 +45,7 @@ class DataSource:
         epoch = saved["made_in"]
         if epoch > 0:
             restore_collections()
-        with self._variables.for_a_while(variables):
+        with self._variables.for_a_while(variables), _sparing_buffers(self._loop.trainer.lightning_module):
             randomness.restore(generators)
             with overriding(self._loop.epoch_progress.current, processed=epoch, completed=epoch):
                 self._loop.setup_data()
@@ -95,23 +98,35 @@ class ValidationSource:
         self._late = saved.get("validation_made", (None, None))[1]
         if self._late:
             inheritance.restore(self._attributes, self._late["inherited"], relocated)
-            self._make_as(self._late, saved)
+            with suppress(
+                Exception
+            ):  # The hook may need what has gone. Lightning then calls it when it validates.
+                self._make_as(self._late, saved)
 
     def _make(self, make: Callable[[], None]) -> Saved:
         """Return the moment before it."""
-        variables, generators = self._attributes.replayed.read(), randomness.capture()
+        moment = {
+            "variables": self._attributes.replayed.read(),
+            "generators": randomness.capture(),
+            "stage": self._trainer.state.stage.value,
+            "metrics": dict(self._trainer.callback_metrics),
+            "has_gradients": torch.is_grad_enabled(),
+        }
         with self._attributes.noting_what_is_made():
             make()
             self._attributes.validation = loaders_of(self._loop)
-        return {"variables": variables, "generators": generators, "stage": self._trainer.state.stage.value}
+        return moment
 
     def _make_as(self, moment: Saved, saved: Saved) -> None:
-        state, loop = self._trainer.state, self._loop
+        trainer, loop = self._trainer, self._loop
         loop._combined_loader = None
         with (
             self._attributes.replayed.for_a_while(moment["variables"]),
             randomness.left_unchanged(),
-            overriding(state, stage=type(state.stage)(moment["stage"])),
+            _sparing_buffers(trainer.lightning_module),
+            overriding(trainer.state, stage=type(trainer.state.stage)(moment["stage"])),
+            overriding(trainer._logger_connector, _callback_metrics=dict(moment["metrics"])),
+            torch.set_grad_enabled(moment["has_gradients"]),
         ):
             randomness.restore(moment["generators"])
             self._make(partial(type(loop).setup_data.__wrapped__, loop))
@@ -128,3 +143,15 @@ class ValidationSource:
 
 def loaders_of(loop: Any) -> list[Any]:
     return [] if loop._combined_loader is None else list(loop._combined_loader.flattened)
+
+
+@contextmanager
+def _sparing_buffers(model: Any) -> Iterator[None]:
+    """A hook may run the model, which has the statistics from the first time already."""
+    before = [(each, each.detach().clone()) for each in model.buffers() if leaves.is_tensor(each)]
+    try:
+        yield
+    finally:
+        for buffer, values in before:
+            if buffer.shape == values.shape and not torch.equal(buffer, values):
+                buffer.detach().copy_(values)

@@ -72,8 +72,8 @@ def is_packed(kind: type) -> bool:
 
 def is_shared_value(value: Any) -> bool:
     """It is a `Value` or an `Array` of `multiprocessing`, by which a script tells its workers the epoch."""
-    is_raw = issubclass(type(value), ctypes.Array | ctypes._SimpleCData) and "_wrapper" in vars(value)
-    return is_raw or type(value).__module__ == "multiprocessing.sharedctypes"
+    raw = vars(value).get("_obj") if type(value).__module__ == "multiprocessing.sharedctypes" else value
+    return issubclass(type(raw), ctypes.Array | ctypes._SimpleCData) and "_wrapper" in vars(raw)
 
 
 def shared_bytes(value: Any) -> memoryview:

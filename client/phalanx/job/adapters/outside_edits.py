@@ -18,6 +18,7 @@ from . import assignments, fields
 from .fields import Name, Owner
 
 _FETCHING = ("__getitem__", "__getitems__", "__iter__", "__next__", "__len__")
+_LINKS = ("__wrapped__", "fget", "fset", "func")
 _SETTING_UP = re.compile(
     r"__init__|__post_init__|setup|prepare_data|\w+_dataloader"
 )  # Each attempt runs them.
@@ -32,37 +33,49 @@ class OutsideEdits:
         self._editable: dict[type, set[str]] = {}
 
     def part_of(self, owner: Owner) -> Owner:
-        """Its generators and its count of epochs are saved too, though it is a fetch that moves them on."""
-        kind = type(owner.thing)
+        """A generator that a fetch only draws from is saved too, and so is a count of epochs."""
+        kind, held = type(owner.thing), fields.of(owner.thing)
+        written, guards = written_by_fetching(kind), _guards_in(kind)
         if kind not in self._editable:
-            self._editable[kind] = self._named_from_outside(kind) - _written_by_fetching(kind)
-        names = self._editable[kind] | {
-            name
-            for name, each in fields.of(owner.thing).items()
-            if randomness.is_generator(each) or ("epoch" in name and is_plain(each))
+            self._editable[kind] = self._named_from_outside(kind) - written
+        names = self._editable[kind] - {name for name in guards if type(held.get(name)) is bool}
+        names |= {name for name in held.keys() - written if randomness.is_generator(held[name])}
+        names |= {
+            name for name in held.keys() - (written & guards) if "epoch" in name and is_plain(held[name])
         }
         return owner.narrowed(names.__contains__)
 
     def tied_to(self, unsaved: Collection[Name]) -> Container[Name]:
         """Return the attributes that are set along with one of these, such as the length of a file."""
-        together = map(assignments.stored_by, self._codes if unsaved else ())
-        return {name for each in together if not each.isdisjoint(unsaved) for name in each}
+        return _written_along(unsaved, self._codes) if unsaved else ()
 
     def _named_from_outside(self, kind: type) -> set[str]:
-        own = _called(kind, [name for base in kind.__mro__ for name in vars(base)])
-        named = {"set_epoch"} | _named_by(self._codes - own)
+        named = {"set_epoch"} | _named_by(self._codes - _methods_of(kind))
         return named | _named_by(_called(kind, named) - _called(kind, _FETCHING))
 
 
 @per_class
-def _written_by_fetching(kind: type) -> set[str]:
-    cached = {
-        name
-        for base in kind.__mro__
-        for name, each in vars(base).items()
-        if type(each) is functools.cached_property
-    }
+def written_by_fetching(kind: type) -> set[str]:
+    members = (each for base in kind.__mro__ for each in vars(base).items())
+    cached = {name for name, each in members if type(each) is functools.cached_property}
     return cached.union(*map(assignments.written_by, _called(kind, _FETCHING)))
+
+
+@per_class
+def _guards_in(kind: type) -> set[str]:
+    """Return the flags and numbers by which it knows what it has loaded."""
+    methods = {each for each in _methods_of(kind) if not _SETTING_UP.fullmatch(each.co_name)}
+    tested = set[str]().union(*map(assignments.tested_by, methods))
+    return tested & _written_along(written_by_fetching(kind), methods)
+
+
+def _written_along(names: Collection[Name], codes: Iterable[CodeType]) -> set[str]:
+    together = map(assignments.written_by, codes)
+    return {name for each in together if not each.isdisjoint(names) for name in each}
+
+
+def _methods_of(kind: type) -> set[CodeType]:
+    return _called(kind, [name for base in kind.__mro__ for name in vars(base)])
 
 
 def _named_by(codes: Iterable[CodeType]) -> set[str]:
@@ -85,9 +98,11 @@ def _called(kind: type, methods: Iterable[str]) -> set[CodeType]:
 
 
 def _codes_of(member: Any) -> Iterator[CodeType]:
-    """It may be a method, a decorated one or a property."""
-    if type(member) is FunctionType:
-        yield from assignments.nested(member.__code__)
-    for link in ("__wrapped__", "fget", "fset", "func"):
-        if callable(inner := inspect.getattr_static(member, link, None) and getattr(member, link)):
-            yield from _codes_of(inner)
+    """It may be a method, a property, or a decorator's wrapper, which may have the method in its closure."""
+    found = [member]
+    for each in found:
+        inner = [getattr(each, link) for link in _LINKS if inspect.getattr_static(each, link, None)]
+        if type(each) is FunctionType:
+            yield from assignments.nested(each.__code__)
+            inner += [held for held in fields.of(each).values() if type(held) is FunctionType]
+        found += [one for one in inner if callable(one) and all(one is not known for known in found)]

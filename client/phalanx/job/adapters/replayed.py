@@ -94,8 +94,10 @@ class Replayed:
         before = self.read()
         self.write(values)
         written = self.changes()
-        yield
-        self.write(before | dict(self.changes().items() - written.items()))
+        try:
+            yield
+        finally:
+            self.write(before | dict(self.changes().items() - written.items()))
 
 
 def _first_values(owner: fields.Owner) -> dict[fields.Name, object]:

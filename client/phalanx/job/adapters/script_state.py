@@ -22,6 +22,7 @@ from .caches import Caches
 from .clocks import Clocks
 from .fields import Holds, Owner
 from .leaves import TooLargeError
+from .outside_edits import written_by_fetching
 from .patching import describe, warn
 from .replayed import Counters, Replayed
 from .restorer import Restorer
@@ -105,16 +106,15 @@ class ScriptState:
         self.describe(owners, named, is_first=True)
 
     def worth_saving(self, owners: dict[str, Owner]) -> dict[str, Owner]:
-        def may_load(data: object) -> bool:
-            return id(data) not in watched or self._position.is_self_loading(data)
-
-        watched = data_owners.watched_in(self.loaders)
-        return {
-            label: self.variables.outside_edits.part_of(each)
-            if data_owners.is_data_set(each) and may_load(each.thing)
-            else each
-            for label, each in owners.items()
-        }
+        """Leave out what data sets load by themselves. Where the code does not show what, that is all."""
+        watched, chosen = data_owners.watched_in(self.loaders), {}
+        for label, each in owners.items():
+            is_loading = self._position.is_self_loading(each.thing)
+            if not data_owners.is_data_set(each) or (id(each.thing) in watched and not is_loading):
+                chosen[label] = each
+            elif not is_loading or written_by_fetching(type(each.thing)):
+                chosen[label] = self.variables.outside_edits.part_of(each)
+        return chosen
 
     def may_look_quickly(self) -> bool:
         return not self._hides_edits and time.monotonic() < self._quick_until_s

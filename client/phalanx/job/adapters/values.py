@@ -33,7 +33,6 @@ from .row_hashes import every
 from .rows import Rows
 
 _GLANCED = 32
-_SHARED_BYTES_MAX = 1 << 20
 _EDITS_BYTES_MAX = 256 << 20
 _CHEAP_BYTES = 256 << 20  # Even a quick look reads this much of the large tensors.
 _BULK = 1_000  # A plain collection with more members is pickled whole, which is much faster.
@@ -278,12 +277,10 @@ class Describer:
             self._add_token(place, lambda: leaves.generator_token(value))
             return MARK, "generator", "", copy.deepcopy(value) if self._is_first else value
         # Elsewhere it may be a flag that stops this attempt's helpers.
-        if (
-            self._holds is fields.Holds.DATA
-            and leaves.is_shared_value(value)
-            and self._was_there(kind, place)
-        ):
-            return self._shared(leaves.shared_bytes(value))
+        is_of_data = self._holds is fields.Holds.DATA and len(place) == 2
+        if is_of_data and leaves.is_shared_value(value) and self._was_there(kind, place):
+            self._tokens.append(contents := bytes(leaves.shared_bytes(value)))
+            return MARK, "shared", "", contents
         if leaves.is_table(value):
             return self._table(value, place)
         if leaves.is_self_contained(value):
@@ -443,13 +440,6 @@ class Describer:
         is_cut = not self._is_first and value.untyped_storage().nbytes() > 2 * value.nbytes
         saved = value.detach().clone() if is_cut else value.detach()
         return (MARK, "leaf", "", saved) if value.requires_grad and value.is_leaf else saved
-
-    def _shared(self, memory: memoryview) -> Any:
-        """A large one is a cache of samples."""
-        if len(memory) > _SHARED_BYTES_MAX:
-            return LEFT
-        self._tokens.append(contents := bytes(memory))
-        return MARK, "shared", "", contents
 
     def _sparse(self, tensor: Any, place: Place) -> Any:
         """A graph may be large, so it counts as unchanged until it is replaced or written to."""
