@@ -55,11 +55,8 @@ class DataSource:
 
 class ValidationSource:
     def __init__(self, trainer: Any, attributes: ScriptState) -> None:
-        self._trainer, self._loop, self._attributes = (
-            trainer,
-            trainer.fit_loop.epoch_loop.val_loop,
-            attributes,
-        )
+        self._trainer, self._attributes = trainer, attributes
+        self._loop = trainer.fit_loop.epoch_loop.val_loop
         # These describe the moments at which the loaders were made before training, and last during it.
         self._early: Saved | None = None
         self._late: Saved | None = None
@@ -97,10 +94,10 @@ class ValidationSource:
         """Call this after the hooks that begin training, and before the rest is restored."""
         self._late = saved.get("validation_made", (None, None))[1]
         if self._late:
-            inheritance.restore(self._attributes, self._late["inherited"], relocated)
-            with suppress(
-                Exception
-            ):  # The hook may need what has gone. Lightning then calls it when it validates.
+            if inherited := self._late["inherited"]:
+                inheritance.restore(self._attributes, inherited, relocated)
+            # The hook may need something that has gone. Lightning then calls it when it next validates.
+            with suppress(Exception):
                 self._make_as(self._late, saved)
 
     def _make(self, make: Callable[[], None]) -> Saved:
@@ -147,8 +144,14 @@ def loaders_of(loop: Any) -> list[Any]:
 
 @contextmanager
 def _sparing_buffers(model: Any) -> Iterator[None]:
-    """A hook may run the model, which has the statistics from the first time already."""
-    before = [(each, each.detach().clone()) for each in model.buffers() if leaves.is_tensor(each)]
+    """A hook may run the model, whose checkpoint already has the statistics from the first time."""
+    loaded = (
+        each
+        for layer in model.modules()
+        for name, each in layer._buffers.items()
+        if name not in layer._non_persistent_buffers_set and leaves.is_tensor(each)
+    )
+    before = [(each, each.detach().clone()) for each in loaded]
     try:
         yield
     finally:

@@ -7,6 +7,7 @@ keeps a copy of the result. That copy is written back for the moment in which th
 
 import copy
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import product
 from typing import Any
@@ -24,18 +25,22 @@ Described = Mapping[str, Any]
 
 
 def describe(state: ScriptState, roots: Iterable[object], *, is_repeated: bool) -> Described:
-    """Describe what the code of these objects can reach now."""
+    """Describe what the code of these objects can reach now. The result is empty if that cannot be done."""
 
     def is_noted(label: str, name: Name) -> bool:
         return (label, name) in state.first.saved
 
-    state.variables.search_again()
-    chosen, too_large = _within_reach(state, roots, owners := state.owners()), dict(state.too_large)
-    if state.is_making:  # What is new is about to be noted as it is.
-        chosen = {label: each.narrowed(partial(is_noted, label)) for label, each in chosen.items()}
-    saved, describer = state.describe(owners, chosen, is_quick=is_repeated and state.may_look_quickly())
+    described: Described = {}
+    too_large = dict(state.too_large)
+    with suppress(Exception):  # The script must not fail over it.
+        state.variables.search_again()
+        chosen = _within_reach(state, roots, owners := state.owners())
+        if state.is_making:  # What is new is about to be noted as it is.
+            chosen = {label: each.narrowed(partial(is_noted, label)) for label, each in chosen.items()}
+        saved, describer = state.describe(owners, chosen, is_quick=is_repeated and state.may_look_quickly())
+        described = _described(owners, saved, state.notes(describer))
     state.too_large = too_large
-    return _described(owners, saved, state.notes(describer))
+    return described
 
 
 def describe_first(state: ScriptState, roots: Iterable[object]) -> Described:

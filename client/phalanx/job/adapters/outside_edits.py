@@ -6,7 +6,6 @@ set, an attribute is saved if the rest of the script names it, and its own fetch
 """
 
 import functools
-import inspect
 import re
 from collections.abc import Collection, Container, Iterable, Iterator
 from types import CodeType, FunctionType
@@ -18,10 +17,10 @@ from . import assignments, fields
 from .fields import Name, Owner
 
 _FETCHING = ("__getitem__", "__getitems__", "__iter__", "__next__", "__len__")
+_WRAPPERS = (property, staticmethod, classmethod, functools.cached_property, type(functools.cache(id)))
 _LINKS = ("__wrapped__", "fget", "fset", "func")
-_SETTING_UP = re.compile(
-    r"__init__|__post_init__|setup|prepare_data|\w+_dataloader"
-)  # Each attempt runs them.
+# Each attempt runs these functions, so what they do to the data is no edit.
+_SETTING_UP = re.compile(r"__init__|__post_init__|setup|prepare_data|\w+_dataloader")
 
 
 class OutsideEdits:
@@ -101,7 +100,7 @@ def _codes_of(member: Any) -> Iterator[CodeType]:
     """It may be a method, a property, or a decorator's wrapper, which may have the method in its closure."""
     found = [member]
     for each in found:
-        inner = [getattr(each, link) for link in _LINKS if inspect.getattr_static(each, link, None)]
+        inner = [getattr(each, link, None) for link in _LINKS if type(each) in _WRAPPERS]
         if type(each) is FunctionType:
             yield from assignments.nested(each.__code__)
             inner += [held for held in fields.of(each).values() if type(held) is FunctionType]

@@ -187,12 +187,11 @@ def _note_fork(loader: Any, record: _Record) -> None:
     record.counts = script.replayed.counts()
     if record.owed and record.owed.inheritance:
         record.inherited = record.owed.inheritance.at_fork
+    elif threading.current_thread() is threading.main_thread():
+        is_repeated = _run.starts[record.facts] > 1
+        record.inherited = inheritance.describe(script, _roots(loader), is_repeated=is_repeated)
     else:
         record.inherited = {}
-        with suppress(Exception):
-            if threading.current_thread() is threading.main_thread():
-                is_repeated = _run.starts[record.facts] > 1
-                record.inherited = inheritance.describe(script, _roots(loader), is_repeated=is_repeated)
 
 
 @contextmanager
