@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.frameworks.restoring import carry_over
+from tests.frameworks.restoring import Callback, carry_over
 from tests.support.needs import need
 
 
@@ -184,3 +184,28 @@ def test_a_length_is_not_restored_without_the_file_that_it_describes():
     data, _ = restored(Measured, lambda _: None)
 
     assert (data.size, data.length) == (5, 2)
+
+
+def test_a_new_collator_is_saved_though_it_has_the_id_of_an_object_that_has_gone():
+    import torch
+
+    from phalanx.job.adapters import attributes
+    from phalanx.job.position import Position
+
+    class Collator:
+        pass
+
+    callback = Callback(old=[Collator() for _ in range(900)])
+    own = attributes.Attributes(
+        torch.nn.Linear(2, 2), lambda: attributes.of_callbacks([callback]), list, Position()
+    )
+    ids, made = set(map(id, callback.old[::2])), []
+    del callback.old[::2]  # The others keep the memory in use for objects of this size.
+    while id(collator := Collator()) not in ids:
+        made.append(collator)
+        assert len(made) < 10_000_000
+    own.begin_epoch([torch.utils.data.DataLoader(range(4), collate_fn=collator)])
+
+    collator.rates = [0.125]
+
+    assert any(each.get("rates") == [0.125] for each in own.capture().values())

@@ -10,8 +10,9 @@ object has replaced anything but a plain value, only its counts of epochs are ke
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from . import randomness
 
@@ -29,7 +30,8 @@ class LoaderSettings:
         self._latest: dict[int, tuple[int, dict[str, object]]] = {}
         self._changing: set[tuple[int, str]] = set()
         self._opaque: set[int] = set()
-        self.self_loading: set[int] = set()  # These are the ids of objects that replace their own contents.
+        # These objects replace their own contents. They go by their ids.
+        self.self_loading: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
     def read(self, loaders: Iterable[Any]) -> Values:
         """Return all the plain values, and note which attributes have changed since the last call."""
@@ -56,7 +58,8 @@ class LoaderSettings:
                 if not (
                     is_plain(each) or randomness.is_generator(each) or before.get(name) == _stand_in(each)
                 ):
-                    self.self_loading.add(id(part))
+                    with suppress(TypeError):  # Its class may have slots.
+                        self.self_loading[id(part)] = part
 
     def worth_saving(self, values: Values) -> Values:
         return {

@@ -72,7 +72,7 @@ class ScriptState:
 
     def owners(self) -> dict[str, Owner]:
         """A value that is shared is known by the first place where it is met, so new owners come last."""
-        owners = self.variables.owners(self.loaders, self.validation, self.first.contents) | self.own_owners()
+        owners = self.variables.owners(self.loaders, self.validation, self.first.objects) | self.own_owners()
         owners[HOOKS] = Owner(hooks.of(self._model), holds=Holds.VARIABLES)
         return {label: owners[label] for label in self._noted if label in owners} | owners
 

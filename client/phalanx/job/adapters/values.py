@@ -78,6 +78,10 @@ class First:
     replaced: set[Place] = dataclasses.field(default_factory=set)
     # Each object had these fields, by its id. Training may delete one, and move the object.
     contents: dict[int, Mapping[fields.Name, Any]] = dataclasses.field(default_factory=dict)
+    # These are the ones that are still alive. A new object may have been given the id of any other.
+    objects: weakref.WeakValueDictionary[int, Any] = dataclasses.field(
+        default_factory=weakref.WeakValueDictionary
+    )
 
     def keys_at(self, place: Place) -> set[object]:
         saved: Any = self.saved.get(place)
@@ -397,6 +401,8 @@ class Describer:
                 contents[name] = self._field(each, (*place, name))
         if self._is_first:
             self._first.contents[id(value)] = contents
+            with suppress(TypeError):  # Its class may have slots.
+                self._first.objects[id(value)] = value
         contents |= dict.fromkeys(self._first.fields_of(value, place) - contents.keys(), DELETED)
         return LEFT if contents.get(MEMBERS) is LEFT and not self._was_there(type(value), place) else saved
 
