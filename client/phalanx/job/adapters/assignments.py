@@ -122,9 +122,8 @@ def written_by(code: CodeType) -> frozenset[str]:
             while isinstance(holder, ast.Attribute | ast.Subscript):
                 found.add(_name(holder))
                 holder = holder.value
-            found.update(
-                _attributes_in(aliases.get(_name(holder), holder)) if isinstance(holder, ast.Name) else ()
-            )
+            if isinstance(holder, ast.Name) and holder.id in aliases:
+                found.update(_attributes_in(aliases[holder.id]))
     return frozenset(found - {""})
 
 

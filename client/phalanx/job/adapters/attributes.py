@@ -12,13 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..position import Position
-from . import (
-    hooks,
-    layers,
-    traits,
-    values,
-    workers,
-)
+from . import hooks, layers, traits, values, workers
 from .fields import Holds, Owner
 from .iterators import Failures, Iterators
 from .patching import warn

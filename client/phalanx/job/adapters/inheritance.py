@@ -82,7 +82,8 @@ class Inheritance:
             self._add_to(before, state, new, newest, failed)
             closures = attributes.keys() - owners.keys() - self._copied.keys()  # The restore makes these.
             failed = restore(state, self.at_fork, relocated, new | closures)
-        self._add_to(self.copy, state, new, newest, failed)
+        if new:
+            self._add_to(self.copy, state, new, newest, failed)
         self._copied |= {each: owners[each].thing for each in new}
         before.write()
         self._add_other_parts(state)

@@ -108,7 +108,7 @@ class LeftOutState:
         """A finished run needs only this. A test after it may use what its loaders were made with."""
         self._structure.note_loaded()
         if any(map(data_owners.is_made_with_a_loader, saved["attributes"])):
-            with suppress(Exception):  # A hook may need one that runs only in training.
+            with suppress(Exception):  # A loader's hook may rely on a hook that runs only in training.
                 self._make_first_loaders(saved)
                 self.validation.make_late_again(saved, self._relocated)
         self._restore_structure(saved)

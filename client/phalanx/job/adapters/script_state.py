@@ -11,13 +11,7 @@ from typing import Any
 import torch
 
 from ..position import Position
-from . import (
-    assignments,
-    data_owners,
-    fields,
-    hooks,
-    values,
-)
+from . import assignments, data_owners, fields, hooks, values
 from .caches import Caches
 from .clocks import Clocks
 from .fields import Holds, Owner
@@ -106,7 +100,7 @@ class ScriptState:
         self.describe(owners, named, is_first=True)
 
     def worth_saving(self, owners: dict[str, Owner]) -> dict[str, Owner]:
-        """Leave out what data sets load by themselves. Where the code does not show what, that is all."""
+        """Leave out what data sets load by themselves, or a whole data set if its code does not show what."""
         watched, chosen = data_owners.watched_in(self.loaders), {}
         for label, each in owners.items():
             is_loading = self._position.is_self_loading(each.thing)

@@ -134,9 +134,8 @@ class Describer:
         self.unchanged: dict[Place, Any] = {}
         self.unsaved: set[object] = set()  # These name what training has made, and we cannot save.
         self.iterators: dict[Place, Any] = {}  # `iterators.py` saves these.
-        self.loaders: dict[
-            Place, Any
-        ] = {}  # It also saves these, which training has made, and a new `eval_dataset`.
+        # It also saves these loaders, which training has made, and a new `eval_dataset`.
+        self.loaders: dict[Place, Any] = {}
         # What is shared stays shared. The values are kept, so that their ids stay theirs.
         self._done: dict[int, tuple[Any, Any, Place]] = {}
         self._tokens: list[object] = []
@@ -280,7 +279,7 @@ class Describer:
         if randomness.is_generator(value):
             self._add_token(place, lambda: leaves.generator_token(value))
             return MARK, "generator", "", copy.deepcopy(value) if self._is_first else value
-        # Elsewhere it may be a flag that stops this attempt's helpers.
+        # A shared value outside a data set may be a flag that stops this attempt's helper processes.
         is_of_data = self._holds is fields.Holds.DATA and len(place) == 2
         if is_of_data and leaves.is_shared_value(value) and self._was_there(kind, place):
             self._tokens.append(contents := bytes(leaves.shared_bytes(value)))

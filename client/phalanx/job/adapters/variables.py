@@ -214,6 +214,7 @@ class Reach(_Search):
         while new := [each for each in self._named_in_hubs() if id(each) not in self._found]:
             self._found |= {id(each): each for each in new}
             self._search(new)
+        self._named = self._all_names()
 
     def part_of(self, label: str, owner: Owner) -> Owner:
         """Narrow an owner to the attributes that are within reach."""
@@ -222,7 +223,7 @@ class Reach(_Search):
             return owner
         # Several functions may share a variable, which only the first of them owns.
         is_hub, is_closure = key in self._found, kind is FunctionType
-        named = self._all_names() if is_hub or is_closure else self.names.get(label, ())
+        named = self._named if is_hub or is_closure else self.names.get(label, ())
         names = {
             name
             for name, each in owner.kept().items()
