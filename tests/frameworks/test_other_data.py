@@ -2,6 +2,7 @@
 
 import io
 import multiprocessing
+import pickle
 import random
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -209,3 +210,31 @@ def test_a_new_collator_is_saved_though_it_has_the_id_of_an_object_that_has_gone
     collator.rates = [0.125]
 
     assert any(each.get("rates") == [0.125] for each in own.capture().values())
+
+
+@pytest.mark.parametrize("count", [300, 1500])
+def test_an_edit_to_the_last_of_many_joined_data_sets_is_restored(count):
+    import torch
+    from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
+
+    from phalanx.job.adapters import attributes
+    from phalanx.job.position import Position
+
+    class Relabelling(Callback):
+        def on_epoch_end(self):
+            self.data.datasets[-1].tensors[0].fill_(5)
+
+    def begin():
+        callback = Relabelling(data=ConcatDataset([TensorDataset(torch.ones(1)) for _ in range(count)]))
+        own = attributes.Attributes(
+            torch.nn.Linear(2, 2), lambda: attributes.of_callbacks([callback]), list, Position()
+        )
+        own.begin_epoch([DataLoader(callback.data)])
+        return callback, own
+
+    (old, saving), (new, restoring) = begin(), begin()
+    old.on_epoch_end()
+
+    restoring.resume(pickle.loads(pickle.dumps(saving.capture())), str, None)
+
+    assert [int(each) for (each,) in new.data] == [1] * (count - 1) + [5]

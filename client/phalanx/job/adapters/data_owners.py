@@ -13,7 +13,6 @@ from .fields import Holds, Name, Owner
 from .frames import is_iterator
 from .outside_edits import written_by_fetching
 
-_MEMBERS_MAX = 256  # No more of the data sets in one collection are followed.
 _SHARED_BYTES_MAX = 64 << 10
 _LINKS = ("dataset", "collate_fn")
 _MADE = "data["
@@ -103,7 +102,7 @@ def _members_of(value: Any, is_wanted: Callable[[Any], bool]) -> list[Any]:
     """Return the value, or the members of a collection that begins with one that is wanted."""
     members = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
     is_of_kind = any(map(is_wanted, islice(members, 1)))
-    return list(filter(is_wanted, islice(members, _MEMBERS_MAX))) if is_of_kind else []
+    return list(filter(is_wanted, members)) if is_of_kind else []
 
 
 def _is_torchs(thing: object) -> bool:

@@ -223,8 +223,8 @@ class ScriptState:
         )
 
     def _note(self, owners: dict[str, Owner], new: dict[str, Owner]) -> None:
-        for label in new.keys() & self._noted.keys():
-            self.first.forget(label)
+        if replaced := new.keys() & self._noted.keys():
+            self.first.forget(replaced)
         self._noted |= {label: each.thing for label, each in new.items()}
         self._first_names |= {
             label: set(each.kept()) for label, each in new.items() if each.holds is not Holds.VARIABLES

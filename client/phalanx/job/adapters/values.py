@@ -15,7 +15,7 @@ import hashlib
 import io
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from types import MethodType
 from typing import Any, NamedTuple
@@ -94,9 +94,9 @@ class First:
         replaced = saved[3] if form(saved) == "object" and saved[2] == name_of(type(thing)) else {}
         return {*replaced, *self.contents.get(id(thing), ())} - {BLUEPRINT, MEMBERS}
 
-    def forget(self, label: str) -> None:
+    def forget(self, labels: Container[object]) -> None:
         for table in (self.tokens, self.saved, self.shared, self.rows, self.blocks, self.arrays):
-            for place in [each for each in table if each[0] == label]:
+            for place in [each for each in table if each[0] in labels]:
                 del table[place]
 
 
